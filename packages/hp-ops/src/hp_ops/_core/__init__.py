@@ -1,0 +1,1 @@
+"""What all operators share: back-end choice, the custom-op pattern, chips, tiling and launching."""

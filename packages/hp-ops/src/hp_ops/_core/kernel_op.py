@@ -1,0 +1,113 @@
+"""The custom-op pattern: one fake rule and one autograd formula, shared by all our own back ends."""
+
+import importlib
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hp_eager._precision import without_autocast
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+_KERNEL_OPS: dict[object, "KernelOp[..., Any]"] = {}
+
+
+class KernelOp(Generic[_Parameters, _Result]):
+    """Turns a function that allocates an op's outputs into the op `torch.ops.hp.<its name>`.
+
+    That function is the fake rule, and it allocates for real runs too, so the two cannot disagree. It returns a
+    tensor or a tuple, with None for an output that is not wanted; its last parameter is `backend: str`. The function
+    of the same name in the folder's `<backend>_backend.py` takes the other arguments, then the outputs, and fills
+    them. When the first argument is empty nothing runs, and the outputs are zeros.
+    """
+
+    def __init__(self, allocate: Callable[_Parameters, _Result]) -> None:
+        self._allocate: Callable[..., _Result] = allocate
+        self._name = allocate.__name__
+        self._folder = allocate.__module__.rpartition(".")[0]
+        self._definition = torch.library.custom_op(
+            f"hp::{self._name}", self.run, mutates_args=(), schema=_schema(allocate)
+        )
+        self._definition.register_fake(allocate)
+        self.overload = getattr(torch.ops.hp, self._name).default
+        _KERNEL_OPS[self.overload] = self
+
+    def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        result: _Result = self.overload(*args, **kwargs)
+        return result
+
+    def run(self, *arguments: Any) -> _Result:
+        """What the dispatcher runs below autograd."""
+        result = self._allocate(*arguments)
+        outputs = result if isinstance(result, tuple) else (result,)
+        *inputs, backend = arguments
+        if inputs[0].numel() == 0:
+            for output in outputs:
+                if output is not None:
+                    output.zero_()
+        else:
+            fill = getattr(importlib.import_module(f"{self._folder}.{backend}_backend"), self._name)
+            with without_autocast(inputs[0]):
+                fill(*inputs, *outputs)
+        return result
+
+    def differentiate(
+        self, save: Callable[[Any, tuple[Any, ...], Any], None], backward: Callable[..., Sequence[Tensor | None]]
+    ) -> None:
+        """Set the autograd formula: `save(ctx, inputs, output)`, and `backward(ctx, *output_gradients)`.
+
+        An output that nothing used has None for its gradient. `backward` returns the gradients of the leading
+        arguments; the rest get None. `ctx.backend` is the back end of the forward.
+        """
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.set_materialize_grads(False)
+            ctx.backend, ctx.argument_count = inputs[-1], len(inputs)
+            save(ctx, inputs, output)
+
+        def padded_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+            leading = backward(ctx, *gradients) if any(gradient is not None for gradient in gradients) else ()
+            return (*leading, *[None] * (ctx.argument_count - len(leading)))
+
+        self._definition.register_autograd(padded_backward, setup_context=setup_context)
+
+
+def _schema(allocate: Callable[..., Any]) -> str:
+    """torch infers the parameters; it has no spelling for the optional outputs."""
+    signature = inspect.signature(allocate)
+
+    def prototype() -> None: ...
+
+    prototype.__signature__ = signature.replace(return_annotation=Tensor)  # type: ignore[attr-defined]
+    parameters = torch.library.infer_schema(prototype, mutates_args=()).rpartition(" -> ")[0]
+    if signature.return_annotation is Tensor:
+        return f"{parameters} -> Tensor"
+    outputs = ["Tensor" if output is Tensor else "Tensor?" for output in typing.get_args(signature.return_annotation)]
+    return f"{parameters} -> ({', '.join(outputs)})"
+
+
+def find_kernel_op(overload: object) -> KernelOp[..., Any] | None:
+    """The op behind what a dispatch mode was handed, if it is ours. Its `run` shows the mode the scratch buffers."""
+    return _KERNEL_OPS.get(overload)
+
+
+class ExpandKernelOps(TorchDispatchMode):
+    """Runs our ops' back ends even on fake tensors, where the fake rule would answer. For dry runs."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = find_kernel_op(func)
+        if op is None:
+            return func(*args, **(kwargs or {}))
+        with self:
+            return op.run(*args)
+
+
+def gradient_like(tensor: Tensor | None, wanted: bool = True) -> Tensor | None:
+    """A contiguous buffer for the gradient of `tensor`, if it has one and that is wanted."""
+    return tensor.new_empty(tensor.shape) if tensor is not None and wanted else None

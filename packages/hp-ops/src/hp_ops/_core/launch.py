@@ -1,0 +1,52 @@
+"""The one way in which a Triton kernel is started."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hp_ops._core.simulation import current_simulation
+
+
+@dataclass(frozen=True)
+class Launch:
+    module: str
+    name: str
+    programs: int
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
+    warps: int
+
+    @property
+    def kernel(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.name)
+
+    def run(self) -> None:
+        device = next(argument.device for argument in self.arguments if isinstance(argument, torch.Tensor))
+        start = self.kernel[(self.programs,)]
+        if device.type == "cpu":
+            start(*self.arguments, **self.constants)
+            return
+        options = {"num_warps": self.warps} if device.type == "cuda" else {}
+        # Triton launches on the current device, which need not be the tensors'.
+        with torch.get_device_module(device).device(device):
+            start(*self.arguments, **self.constants, **options)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Starts the kernels of one module by name, so that launch code runs without importing Triton."""
+
+    module: str
+
+    def __call__(self, name: str, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+        """Run `programs` copies of a kernel. Run-time arguments go by position, `tl.constexpr` ones by keyword."""
+        if programs == 0:
+            return
+        launch = Launch(self.module, name, programs, arguments, constants, warps)
+        simulation = current_simulation()
+        if simulation is not None and simulation.on_launch is not None:
+            simulation.on_launch(launch)
+        elif simulation is None or not simulation.dry_run:
+            launch.run()

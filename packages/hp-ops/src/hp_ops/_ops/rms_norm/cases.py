@@ -1,0 +1,41 @@
+from typing import Any
+
+import torch
+
+from hp_ops._conformance.cases import Case, Suite
+
+
+def _case(*shape: int, **options: Any) -> Case:
+    return lambda draw: {"x": draw(*shape), "weight": draw(shape[-1], scale=0.3, shift=1.0), **options}
+
+
+SUITES = [
+    Suite(
+        "rms_norm",
+        cases={
+            "typical": _case(2, 5, 72),
+            "offset": _case(3, 40, offset=1.0, eps=1e-5),
+            "no weight": _case(3, 40, weight=None),
+            "one element": _case(1, eps=0.5),
+            "many rows": _case(301, 1000),
+            "wider than the buffer": _case(3, 20011, offset=1.0),
+            "wider, no weight": _case(2, 9000, weight=None),
+            "large values": lambda draw: {"x": draw(3, 40, scale=300), "weight": draw(40)},
+        },
+        empty={"no rows": _case(2, 0, 8), "no features": _case(3, 0)},
+        invalid={
+            "x: integers": lambda draw: {"x": draw.integers(0, 9, 2, 72)},
+            "x: scalar": lambda draw: {"x": draw()},
+            "weight: width": lambda draw: {"weight": draw(71)},
+            "weight: rank": lambda draw: {"weight": draw(1, 72)},
+            "eps: negative": lambda draw: {"eps": -1.0},
+            "offset: not finite": lambda draw: {"offset": float("nan")},
+        },
+        model_sizes={
+            **{f"H {width}": _case(8192, width) for width in (128, 576, 2048, 4096, 7168, 16384)},
+            "a million rows": _case(2**20, 128, weight=None),
+            "fp32 weight": lambda draw: {"x": draw(8192, 4096), "weight": draw(4096, dtype=torch.float32)},
+        },
+        huge={"narrow": _case(2**23 + 16, 256), "wide": _case(2**17 + 1, 16384)},
+    )
+]

@@ -1,0 +1,53 @@
+from typing import Any
+
+from torch import Tensor
+
+import hp_eager
+from hp_eager._precision import compute_dtype
+from hp_eager._rms_norm import check_rms_norm
+from hp_ops._core.kernel_op import KernelOp, gradient_like
+from hp_ops._core.operator import Operator
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, offset: float = 0.0, backend: str = "auto"
+) -> Tensor:
+    """Divide each row by its root mean square, and scale it by `offset + weight`.
+
+    x is `[..., H]`; weight is `[H]`, or None for no scale at all. Returns x's shape and dtype.
+    Saves x, weight and one fp32 value a row.
+    """
+    return _OPERATOR(backend, x=x, weight=weight, eps=eps, offset=offset)
+
+
+@KernelOp
+def rms_norm_forward(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, backend: str
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=compute_dtype(x, weight))
+
+
+@KernelOp
+def rms_norm_backward(
+    d_out: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, offset: float, weight_trains: bool, backend: str
+) -> tuple[Tensor, Tensor | None]:
+    return x.new_empty(x.shape), gradient_like(weight, weight_trains)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, _, ctx.offset, _ = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(x, weight, output[1])
+
+
+def _backward(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor, Tensor | None]:
+    x, weight, rstd = ctx.saved_tensors
+    return rms_norm_backward(d_out, x, weight, rstd, ctx.offset, ctx.needs_input_grad[1], ctx.backend)
+
+
+def _fused(backend: str, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    return rms_norm_forward(x, weight, eps, offset, backend)[0]
+
+
+rms_norm_forward.differentiate(_save, _backward)
+_OPERATOR = Operator(hp_eager.rms_norm, check_rms_norm, _fused)
