@@ -1,0 +1,31 @@
+"""Sequences packed end to end in a batch of one.
+
+`cu_seqlens` is `[n + 1]`: 0, then the end of each sequence, so that the last entry is the token count. A sequence
+may be empty.
+"""
+
+import torch
+from torch import Tensor
+
+from hp_eager._checks import INDEX_DTYPES, check_dtype, check_same_device, check_shape
+
+
+def check_cu_seqlens(cu_seqlens: Tensor | None, name: str, packed: Tensor) -> None:
+    """`packed` is the argument `name`, with the batch on its first axis. No value is read."""
+    if cu_seqlens is None:
+        return
+    check_dtype("cu_seqlens", cu_seqlens, INDEX_DTYPES)
+    check_shape("cu_seqlens", cu_seqlens, ["n + 1"])
+    if cu_seqlens.shape[0] == 0:
+        raise ValueError("cu_seqlens must start with 0, but it is empty")
+    if packed.shape[0] != 1:
+        raise ValueError(
+            f"with cu_seqlens, {name} must have a batch of 1, not {packed.shape[0]}: join its rows into one"
+        )
+    check_same_device(**{name: packed, "cu_seqlens": cu_seqlens})
+
+
+def sequence_numbers(cu_seqlens: Tensor, length: int) -> Tensor:
+    """`[length]`, int64: which sequence each token is in, from 0."""
+    tokens = torch.arange(length, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
+    return torch.searchsorted(cu_seqlens[1:].contiguous(), tokens, right=True)

@@ -1,0 +1,35 @@
+"""What back ends need from `cu_seqlens`. For use inside a custom op, where tensors have values."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from hp_eager._packing import sequence_numbers
+from hp_ops._core.simulation import host_integers
+
+
+def host_boundaries(cu_seqlens: Tensor, length: int) -> list[int]:
+    """Read and validate the boundaries of `length` tokens. A dry run takes sequences of equal length."""
+    count = max(cu_seqlens.shape[0] - 1, 1)
+    boundaries = host_integers(cu_seqlens, assumed=[length * index // count for index in range(count + 1)])
+    if boundaries[0] != 0:
+        raise ValueError(f"cu_seqlens must start with 0, not {boundaries[0]}")
+    for start, end in pairwise(boundaries):
+        if end < start:
+            raise ValueError(f"cu_seqlens must not decrease, but {end} follows {start}")
+    if boundaries[-1] != length:
+        raise ValueError(f"cu_seqlens must end with the token count, {length}, not {boundaries[-1]}")
+    return boundaries
+
+
+def token_positions(cu_seqlens: Tensor, length: int) -> Tensor:
+    """`[length]`, int32: each token's distance from the start of its sequence, without waiting for a device.
+
+    So the boundaries are validated only if they are on the host. Whatever they hold, token t gets at most t.
+    """
+    if cu_seqlens.device.type == "cpu":
+        host_boundaries(cu_seqlens, length)
+    tokens = torch.arange(length, dtype=torch.int32, device=cu_seqlens.device)
+    starts = cu_seqlens.index_select(0, sequence_numbers(cu_seqlens, length)).clamp_(0, length).int()
+    return tokens.sub_(starts).clamp_(min=0)
