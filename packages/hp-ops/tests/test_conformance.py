@@ -79,7 +79,10 @@ class TestTriton(CustomOpConformance):
         arguments = suite.huge[huge](Draw(torch.bfloat16, values=False))
         with only_last_tasks():
             results = evaluate(
-                on_backend(suite, "triton"), arguments, gradient=lambda output: output.new_empty(output.shape)
+                on_backend(suite, "triton"),
+                arguments,
+                frozen=suite.frozen_when_huge,
+                gradient=lambda output: output.new_empty(output.shape),
             )
         tensors = [value for value in (*arguments.values(), *results.values()) if isinstance(value, torch.Tensor)]
         assert max(tensor.numel() for tensor in tensors) > 2**31

@@ -53,6 +53,8 @@ class Suite:
     model_sizes: Mapping[str, Case] = field(default_factory=dict)
     # Beyond 2^31 elements, also unfilled. Only the addresses of the last tasks are checked.
     huge: Mapping[str, Case] = field(default_factory=dict)
+    # Arguments whose gradients torch calls compute, which would really run over those sizes.
+    frozen_when_huge: tuple[str, ...] = ()
     # Recurrences and attention have the looser tolerances.
     accumulates: bool = False
     # Floating arguments that the operator documents as not differentiated.

@@ -60,11 +60,14 @@ class Operator(Generic[_Result]):
         self.check(**arguments)
         return self.run(self.choose(backend, arguments).backend, arguments)
 
-    def run(self, backend: str, arguments: dict[str, Any]) -> _Result:
-        """Run a back end that `choose` gave for these checked arguments."""
+    def record(self, backend: str) -> None:
         simulation = current_simulation()
         if simulation is not None:
             simulation.choices.setdefault(self.name, set()).add(backend)
+
+    def run(self, backend: str, arguments: dict[str, Any]) -> _Result:
+        """Run a back end that `choose` gave for these checked arguments."""
+        self.record(backend)
         if backend == "eager":
             return self.reference(**arguments)
         if backend in backends.OWN_BACKENDS:

@@ -79,7 +79,7 @@ def dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 @device_function
 def sigmoid(values: tl.tensor) -> tl.tensor:
     # Capped below fp32's overflow, where the result is zero to 38 digits anyway.
-    return 1.0 / (1.0 + tl.exp(tl.minimum(-values, 88.0)))
+    return 1.0 / (1.0 + tl.exp(tl.minimum(-values, 88.0, propagate_nan=tl.PropagateNan.ALL)))
 
 
 @device_function

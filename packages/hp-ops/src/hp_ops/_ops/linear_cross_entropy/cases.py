@@ -1,0 +1,48 @@
+from typing import Any
+
+import torch
+
+from hp_ops._conformance.cases import Case, Draw, Suite
+
+
+def _case(tokens: tuple[int, ...], width: int, classes: int, *, spread: float = 1.0, **options: Any) -> Case:
+    def build(draw: Draw) -> dict[str, Any]:
+        labels = draw.integers(0, classes, *tokens)
+        labels.view(-1)[1::4] = options.get("ignore_index", -100)
+        weight = draw(classes, width, scale=spread * width**-0.5)
+        return {"hidden": draw(*tokens, width), "weight": weight, "labels": labels, **options}
+
+    return build
+
+
+SUITES = [
+    Suite(
+        "linear_cross_entropy",
+        cases={
+            "typical": _case((2, 7), 24, 101),
+            "sum": _case((9,), 24, 101, reduction="sum"),
+            "none": _case((2, 7), 24, 101, reduction="none"),
+            "a real class is ignored": _case((9,), 8, 3, ignore_index=0),
+            "one token, one class": _case((), 1, 1),
+            "many classes": _case((5,), 16, 9001),
+            "many tokens": _case((1030,), 8, 17, reduction="none"),
+            "confident": _case((11,), 16, 300, spread=8.0),
+            "int32 labels": lambda draw: {
+                **_case((9,), 8, 30)(draw),
+                "labels": draw.integers(0, 30, 9, dtype=torch.int32),
+            },
+            "all ignored": lambda draw: {**_case((3,), 8, 30)(draw), "labels": draw.exactly([-100] * 3)},
+        },
+        empty={"sum": _case((0,), 8, 30, reduction="sum"), "mean": _case((2, 0), 8, 30)},
+        invalid={
+            "weight: width": lambda draw: {"weight": draw(101, 23)},
+            "weight: no classes": lambda draw: {"weight": draw(0, 24)},
+            "labels: shape": lambda draw: {"labels": draw.integers(0, 9, 14)},
+            "labels: floats": lambda draw: {"labels": draw(2, 7)},
+            "ignore_index": lambda draw: {"ignore_index": None},
+            "reduction": lambda draw: {"reduction": "batchmean"},
+        },
+        model_sizes={"V 152K": _case((16384,), 4096, 151_936)},
+        autocasts=True,
+    )
+]

@@ -1,0 +1,80 @@
+from typing import Any
+
+from torch import Tensor
+
+import hp_eager
+from hp_eager._linear_cross_entropy import check_linear_cross_entropy
+from hp_eager._precision import autocast_operand, compute_dtype
+from hp_ops._core.kernel_op import KernelOp, gradient_like
+from hp_ops._core.operator import Operator
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    backend: str = "auto",
+) -> Tensor:
+    """The cross entropy of the logits `hidden @ weight.T`, in fp32, holding one tile of them at a time.
+
+    hidden is `[..., H]`, weight `[V, H]` and labels `[...]`; labels are not shifted. "none" returns `[...]`.
+    "mean" divides by the number of labels that count, and gives NaN when none does, as torch's own loss does.
+    Saves its inputs and one fp32 value a token; backward computes the logits again.
+    """
+    return _OPERATOR(
+        backend, hidden=hidden, weight=weight, labels=labels, ignore_index=ignore_index, reduction=reduction
+    )
+
+
+@KernelOp
+def linear_cross_entropy_forward(
+    hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, backend: str
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and the log of its softmax denominator."""
+    dtype = compute_dtype(hidden, weight)
+    return hidden.new_empty(labels.shape, dtype=dtype), hidden.new_empty(labels.shape, dtype=dtype)
+
+
+@KernelOp
+def linear_cross_entropy_backward(
+    d_losses: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    log_sums: Tensor,
+    ignore_index: int,
+    hidden_trains: bool,
+    weight_trains: bool,
+    backend: str,
+) -> tuple[Tensor | None, Tensor | None]:
+    return gradient_like(hidden, hidden_trains), gradient_like(weight, weight_trains)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    hidden, weight, labels, ctx.ignore_index, _ = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(hidden, weight, labels, output[1])
+
+
+def _backward(ctx: Any, d_losses: Tensor, _: None) -> tuple[Tensor | None, Tensor | None]:
+    hidden, weight, labels, log_sums = ctx.saved_tensors
+    hidden_trains, weight_trains = ctx.needs_input_grad[:2]
+    return linear_cross_entropy_backward(
+        d_losses, hidden, weight, labels, log_sums, ctx.ignore_index, hidden_trains, weight_trains, ctx.backend
+    )
+
+
+def _fused(backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    losses, _ = linear_cross_entropy_forward(
+        autocast_operand(hidden), autocast_operand(weight), labels, ignore_index, backend
+    )
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum()
+
+
+linear_cross_entropy_forward.differentiate(_save, _backward)
+_OPERATOR = Operator(hp_eager.linear_cross_entropy, check_linear_cross_entropy, _fused)

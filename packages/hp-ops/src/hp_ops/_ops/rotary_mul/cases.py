@@ -1,0 +1,45 @@
+from hp_ops._conformance.cases import Case, Suite
+
+
+def _case(x: tuple[int, ...], table: tuple[int, ...], mode: str = "half") -> Case:
+    # Unrelated tables: real ones repeat each angle, which would hide a pair read from the wrong half.
+    return lambda draw: {"x": draw(*x), "cos": draw(*table), "sin": draw(*table), "rotary_mode": mode}
+
+
+SUITES = [
+    Suite(
+        "rotary_mul",
+        cases={
+            "typical": _case((2, 3, 7, 24), (1, 1, 7, 24)),
+            "a table for each row": _case((2, 3, 7, 24), (2, 1, 7, 24)),
+            "heads after positions": _case((2, 70, 3, 16), (70, 1, 16)),
+            "nothing broadcast": _case((2, 3, 4, 6), (2, 3, 4, 6), "interleave"),
+            "interleave": _case((2, 3, 7, 24), (7, 24), "interleave"),
+            "partial": _case((2, 2, 5, 80), (2, 1, 5, 20)),
+            "partial interleave": _case((5, 3, 81), (5, 1, 20), "interleave"),
+            "many heads": _case((3, 23, 2, 8), (2, 8)),
+            "one position": _case((5, 2, 1, 128), (128,)),
+            "one pair": _case((2,), (2,)),
+            "five axes": _case((2, 3, 2, 4, 8), (3, 1, 4, 8)),
+            "wider than the buffer": _case((2, 10_006), (10_006,)),
+            "wider, interleave": _case((2, 10_006), (2, 10_006), "interleave"),
+        },
+        empty={"no positions": _case((2, 3, 0, 8), (0, 8)), "no batch": _case((0, 3, 4, 8), (1, 1, 4, 8))},
+        invalid={
+            "cos: odd width": lambda draw: {"cos": draw(7, 23), "sin": draw(7, 23)},
+            "cos: too wide": lambda draw: {"cos": draw(7, 26), "sin": draw(7, 26)},
+            "cos: other length": lambda draw: {"cos": draw(8, 24), "sin": draw(8, 24)},
+            "cos: more axes": lambda draw: {"cos": draw(1, 1, 1, 7, 24), "sin": draw(1, 1, 1, 7, 24)},
+            "sin: other shape": lambda draw: {"sin": draw(2, 1, 7, 24)},
+            "rotary_mode": lambda draw: {"rotary_mode": "quarter"},
+        },
+        model_sizes={
+            "D 128": _case((2, 32, 4096, 128), (2, 1, 4096, 128)),
+            "64 of D 256": _case((2, 16, 4096, 256), (4096, 64)),
+            "interleave, 64": _case((2, 128, 4096, 64), (4096, 64), "interleave"),
+            "D 16384": _case((2, 2, 64, 16384), (64, 16384)),
+        },
+        huge={"a million positions": _case((1, 17, 2**20, 128), (2**20, 128))},
+        frozen_when_huge=("cos", "sin"),
+    )
+]

@@ -1,0 +1,69 @@
+import triton.language as tl
+
+from hp_ops._core.triton_language import device_function, kernel, load, offset_of, store, tile_pointers
+
+
+@device_function
+def _slab(
+    base: tl.tensor, slab: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor
+) -> tl.tensor:
+    return base + offset_of(slab // inner, outer_stride) + offset_of(slab % inner, inner_stride)
+
+
+@device_function
+def _load_pairs(
+    base: tl.tensor, row: tl.tensor, stride: tl.tensor, columns: tl.tensor, live: tl.tensor, pairs: tl.tensor,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    if INTERLEAVE:
+        a, b = tl.split(tl.reshape(load(tile_pointers(base, row, stride, columns, ROWS), live), (ROWS, PAIRS, 2)))
+    else:
+        a = load(tile_pointers(base, row, stride, columns, ROWS), live)
+        b = load(tile_pointers(base + pairs, row, stride, columns, ROWS), live)
+    return a, b
+
+
+@kernel
+def rotate(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor,
+    x_outer: tl.tensor, x_inner: tl.tensor, x_row: tl.tensor,
+    cos_outer: tl.tensor, cos_inner: tl.tensor, cos_row: tl.tensor,
+    sin_outer: tl.tensor, sin_inner: tl.tensor, sin_row: tl.tensor,
+    out_outer: tl.tensor, out_inner: tl.tensor, out_row: tl.tensor,
+    tasks: tl.tensor, inner: tl.tensor, rows: tl.tensor, pairs: tl.tensor, sharing: tl.tensor, share: tl.tensor,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVE: tl.constexpr, TRANSPOSED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A slab is one `[rows, features]` matrix. TRANSPOSED applies the transpose of the rotation: its backward."""
+    pair_tiles, row_tiles, splits = tl.cdiv(pairs, PAIRS), tl.cdiv(rows, ROWS), tl.cdiv(sharing, share)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, group = task // pair_tiles % row_tiles * ROWS, task // pair_tiles // row_tiles
+        if INTERLEAVE:
+            columns = task % pair_tiles * 2 * PAIRS + tl.arange(0, 2 * PAIRS)
+            live_columns = columns < 2 * pairs
+        else:
+            columns = task % pair_tiles * PAIRS + tl.arange(0, PAIRS)
+            live_columns = columns < pairs
+        live = (row + tl.arange(0, ROWS) < rows)[:, None] & live_columns[None, :]
+
+        family = group // splits * sharing
+        cosines, sines = (
+            _slab(cos, family, inner, cos_outer, cos_inner),
+            _slab(sin, family, inner, sin_outer, sin_inner),
+        )
+        cos_a, cos_b = _load_pairs(cosines, row, cos_row, columns, live, pairs, ROWS, PAIRS, INTERLEAVE)
+        sin_a, sin_b = _load_pairs(sines, row, sin_row, columns, live, pairs, ROWS, PAIRS, INTERLEAVE)
+        if TRANSPOSED:
+            b_into_a, a_into_b = sin_b, -sin_a
+        else:
+            b_into_a, a_into_b = -sin_a, sin_b
+
+        first = family + group % splits * share
+        for slab in range(first, tl.minimum(first + share, family + sharing)):
+            source, target = _slab(x, slab, inner, x_outer, x_inner), _slab(out, slab, inner, out_outer, out_inner)
+            a, b = _load_pairs(source, row, x_row, columns, live, pairs, ROWS, PAIRS, INTERLEAVE)
+            rotated_a, rotated_b = a * cos_a + b * b_into_a, b * cos_b + a * a_into_b
+            if INTERLEAVE:
+                store(tile_pointers(target, row, out_row, columns, ROWS), tl.interleave(rotated_a, rotated_b), live)
+            else:
+                store(tile_pointers(target, row, out_row, columns, ROWS), rotated_a, live)
+                store(tile_pointers(target + pairs, row, out_row, columns, ROWS), rotated_b, live)

@@ -1,0 +1,56 @@
+from typing import Any
+
+from hp_ops._conformance.cases import Case, Suite
+
+
+def _separate(*shape: int, scale: float = 1.0, **options: Any) -> Case:
+    return lambda draw: {"gate": draw(*shape, scale=scale), "up": draw(*shape, scale=scale), **options}
+
+
+def _packed(*shape: int, **options: Any) -> Case:
+    return lambda draw: {"x": draw(*shape), **options}
+
+
+SUITES = [
+    Suite(
+        "silu_mul",
+        cases={
+            "typical": _separate(2, 5, 72),
+            "limit": _separate(7, 33, limit=0.75),
+            "scalar": _separate(),
+            "saturated": _separate(4, 50, scale=60),
+            "many tiles": _separate(13, 3001),
+        },
+        empty={"no rows": _separate(0, 8), "no features": _separate(3, 0)},
+        invalid={
+            "gate: integers": lambda draw: {"gate": draw.integers(0, 9, 2, 5, 72)},
+            "up: would broadcast": lambda draw: {"up": draw(72)},
+            "limit: zero": lambda draw: {"limit": 0.0},
+        },
+        model_sizes={"I 12288": _separate(8192, 12288), "limit": _separate(8192, 2048, limit=10.0)},
+        huge={"80K tokens": _separate(80_000, 36_864)},
+    ),
+    Suite(
+        "swiglu",
+        cases={
+            "typical": _packed(2, 5, 72),
+            "limit": _packed(7, 66, limit=0.75),
+            "one pair": _packed(2),
+            "first axis": _packed(6, 5, 7, dim=0),
+            "middle axis": _packed(3, 4, 7, dim=-2),
+            "many rows": _packed(301, 100),
+            "wider than the buffer": _packed(2, 40_002),
+        },
+        empty={"no rows": _packed(0, 8), "no features": _packed(3, 0)},
+        invalid={
+            "x: odd width": lambda draw: {"x": draw(2, 7)},
+            "dim: out of range": lambda draw: {"dim": 3},
+            "limit: negative": lambda draw: {"limit": -1.0},
+        },
+        model_sizes={
+            **{f"I {width}": _packed(8192, 2 * width) for width in (128, 768, 16384)},
+            "limit": _packed(8192, 4096, limit=10.0),
+        },
+        huge={"80K tokens": _packed(80_000, 2 * 36_864)},
+    ),
+]
