@@ -1,0 +1,50 @@
+"""Gathering the keys that each query lists, and adding up their gradients, for the torch back end."""
+
+import torch
+from torch import Tensor
+
+from hp_ops._core.simulation import host_integers
+
+
+def key_table(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """`[B,L,D]` as `[B*L + 1, D]`. Padding reads the last row, which is zero, so that no real key leaks through it."""
+    table = keys.new_zeros(keys.shape[0] * keys.shape[1] + 1, keys.shape[2], dtype=dtype)
+    without_padding_row(table, keys).copy_(keys)
+    return table
+
+
+def without_padding_row(table: Tensor, keys: Tensor) -> Tensor:
+    return table[:-1].view(keys.shape)
+
+
+def check_in_range(name: str, indices: Tensor, length: int) -> None:
+    """Only on the host: an accelerator would stall for the answer, so there such an index counts as padding."""
+    if indices.device.type == "cpu" and indices.numel():
+        (largest,) = host_integers(indices.max().view(1), assumed=[-1])
+        if largest >= length:
+            raise ValueError(f"{name} holds {largest}, but there are only {length} keys")
+
+
+def table_rows(indices: Tensor, tokens: slice, keys: Tensor, sequence: int) -> tuple[Tensor, Tensor]:
+    """Where a span of the `[B*S, K]` indices points in the table of `keys`, and which of them are padding."""
+    batch, length = keys.shape[:2]
+    listed = indices[tokens]
+    padding = (listed < 0) | (listed >= length)
+    first_rows = torch.arange(tokens.start, tokens.stop, device=indices.device) // sequence * length
+    return (listed + first_rows[:, None]).masked_fill_(padding, batch * length), padding
+
+
+def gather_rows(table: Tensor, rows: Tensor) -> Tensor:
+    return table.index_select(0, rows.flatten()).view(*rows.shape, table.shape[1])
+
+
+def add_to_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
+    table.index_add_(0, rows.flatten(), values.flatten(0, 1))
+
+
+def softmax_beside_sink(logits: Tensor, padding: Tensor, sinks: Tensor) -> Tensor:
+    """`[T,N,K]` logits, which are overwritten, give `[T,N,K+1]` weights; the sink's comes last."""
+    # Adding a bias that the heads share is several times faster than filling through a mask.
+    logits += logits.new_zeros(padding.shape).masked_fill_(padding, -torch.inf)[:, None]
+    sink = sinks.to(logits.dtype).clamp_min(torch.finfo(logits.dtype).min)
+    return torch.cat((logits, sink[:, None].expand(len(logits), -1, 1)), -1).softmax(-1)
