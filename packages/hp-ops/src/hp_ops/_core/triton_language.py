@@ -41,7 +41,7 @@ def widen(values: tl.tensor) -> tl.tensor:
 @device_function
 def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest `dtype`, ties to even."""
-    if _INTERPRETED and dtype == tl.bfloat16 and values.dtype == tl.float32:
+    if _INTERPRETED and (dtype == tl.bfloat16 and values.dtype == tl.float32):
         bits = values.to(tl.int32, bitcast=True)
         rounded = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         narrowed = rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
