@@ -1,0 +1,50 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hp_eager
+from hp_eager._mhc_post import check_mhc_post
+from hp_ops._core.kernel_op import KernelOp
+from hp_ops._core.operator import Operator
+
+
+def mhc_post(
+    x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int, *, backend: str = "auto"
+) -> Tensor:
+    """Mix the residual streams and add a block's output: `y[j] = h_post[j] x + sum_i h_res[i, j] residual[i]`.
+
+    With n = num_stream, x is `[..., D]`, residual `[..., n * D]`, h_post `[..., n]` and h_res `[..., n, n]`.
+    Returns residual's shape, in the promoted dtype of x and residual. Saves only its inputs.
+    """
+    return _OPERATOR(backend, x=x, residual=residual, h_post=h_post, h_res=h_res, num_stream=num_stream)
+
+
+@KernelOp
+def mhc_post_forward(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, backend: str) -> Tensor:
+    return residual.new_empty(residual.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+
+
+@KernelOp
+def mhc_post_backward(
+    d_out: Tensor, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, backend: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    d_x, d_residual, d_post, d_res = (tensor.new_empty(tensor.shape) for tensor in (x, residual, h_post, h_res))
+    return d_x, d_residual, d_post, d_res
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+
+
+def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+    x, residual, h_post, h_res = ctx.saved_tensors
+    return mhc_post_backward(d_out, x, residual, h_post, h_res, ctx.backend)
+
+
+def _fused(backend: str, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:
+    return mhc_post_forward(x, residual, h_post, h_res, backend)
+
+
+mhc_post_forward.differentiate(_save, _backward)
+_OPERATOR = Operator(hp_eager.mhc_post, check_mhc_post, _fused)

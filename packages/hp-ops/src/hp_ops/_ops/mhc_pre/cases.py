@@ -1,0 +1,60 @@
+from typing import Any
+
+import torch
+
+from hp_ops._conformance.cases import Case, Draw, Suite
+
+
+def _case(
+    *tokens: int,
+    n: int,
+    width: int,
+    gamma: bool = False,
+    scale: float = 1.0,
+    parameters: torch.dtype | None = None,
+    **options: Any,
+) -> Case:
+    def arguments(draw: Draw) -> dict[str, Any]:
+        return {
+            "x": draw(*tokens, n, width, scale=scale),
+            "phi": draw(n * (n + 2), n * width, scale=(n * width) ** -0.5, dtype=parameters),
+            "alpha": draw(3, scale=0.3, shift=1.0, dtype=parameters),
+            "bias": draw(n * (n + 2), dtype=parameters),
+            "gamma": draw(n, width, scale=0.3, shift=1.0, dtype=parameters) if gamma else None,
+            **options,
+        }
+
+    return arguments
+
+
+SUITES = [
+    Suite(
+        "mhc_pre",
+        cases={
+            "typical": _case(2, 2, n=4, width=24, gamma=True),
+            "one element": _case(n=1, width=1, norm_eps=0.5),
+            "large epsilons": _case(3, n=3, width=20, norm_eps=0.3, hc_eps=0.2),
+            "eight streams, fp32 parameters": _case(2, n=8, width=40, gamma=True, parameters=torch.float32),
+            "large values": _case(3, n=2, width=40, scale=300.0),
+            "many tokens": _case(67, n=2, width=8),
+            "wider than the buffer": _case(1, n=2, width=2100),
+        },
+        empty={"no tokens": _case(2, 0, n=4, width=8, gamma=True)},
+        invalid={
+            "x: integers": lambda draw: {"x": draw.integers(0, 9, 2, 4, 24)},
+            "x: no stream axis": lambda draw: {"x": draw(96)},
+            "x: no features": lambda draw: {"x": draw(2, 4, 0), "phi": draw(24, 0), "gamma": None},
+            "phi: transposed": lambda draw: {"phi": draw(96, 24)},
+            "alpha: two entries": lambda draw: {"alpha": draw(2)},
+            "bias: length": lambda draw: {"bias": draw(8)},
+            "gamma: flat": lambda draw: {"gamma": draw(96)},
+            "norm_eps: negative": lambda draw: {"norm_eps": -1.0},
+            "hc_eps: not finite": lambda draw: {"hc_eps": float("inf")},
+        },
+        model_sizes={
+            f"n {n}, D {width}": _case(2, 4096, n=n, width=width, parameters=torch.float32)
+            for n, width in ((4, 2048), (4, 7168), (6, 4096), (8, 7168))
+        },
+        huge={"many tokens": _case(2**19 + 1, n=2, width=2048)},
+    )
+]
