@@ -1,0 +1,132 @@
+"""`fuse` and `apply_plan`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from hp_modules._factory import Factory, builtins
+from hp_modules._fusion import adopt, find_fusion, fusion_of
+from hp_modules._matching import match_rules
+from hp_modules._plan import Plan
+from hp_modules._report import Report
+from hp_modules._stock import LeftAlone, known_base, qualified_name
+from hp_modules._swap import all_or_nothing, replaced_by, structure, swap_in
+from hp_ops._core.backends import check_backend_name
+
+# Classes that a user would expect `fuse` to replace, so that the report says when it did not.
+_LOOKS_FUSABLE = re.compile(r"Norm|MLP|Attention|Experts|DeltaNet|ForCausalLM|ForConditionalGeneration|LMHeadModel")
+
+
+def fuse(model: nn.Module, backend: str = "auto", *, quiet: bool = False) -> Report:
+    """Replace, in place, every module that a factory knows. Returns the report, and prints it unless `quiet`."""
+    _check_arguments(model, backend)
+    factories = {name: entry.factory for entry in builtins().values() for name in entry.classes}
+    report = Report()
+    with all_or_nothing(model):
+        for name, module in _children_first(model):
+            base, fusion = known_base(module, factories), find_fusion(module)
+            factory = None if base is None else factories[qualified_name(base)]
+            earlier = replaced_by(module) or (fusion.factory if fusion else None)
+            if earlier is not None and (factory is None or earlier != factory.__name__):
+                report.unchanged[name] = earlier
+            elif factory is not None:
+                _replace(model, name, module, factory, {}, backend, report)
+            elif _LOOKS_FUSABLE.search(type(module).__name__):
+                report.skipped[name] = f"no factory knows {type(module).__name__}"
+    return _finish(report, quiet)
+
+
+def apply_plan(model: nn.Module, plan: Plan, *, backend: str = "auto", quiet: bool = False) -> Report:
+    """Make, in place, all the replacements of a plan from `load_plan`, or on an error none of them.
+
+    `backend` serves the entries that name none. Returns the report, and prints it unless `quiet`.
+    """
+    _check_arguments(model, backend)
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must come from load_plan, but it is a {type(plan).__name__}")
+    rules = match_rules(model, plan)
+    report = Report(notes=list(plan.notes))
+    with all_or_nothing(model):
+        for name, module in _children_first(model):
+            if module in rules:
+                _replace(model, name, module, rules[module].factory, rules[module].options, backend, report)
+    return _finish(report, quiet)
+
+
+def _check_arguments(model: nn.Module, backend: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    check_backend_name(backend)
+
+
+def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Each module once, after everything inside it, so that a parent's factory sees its replaced children."""
+    order: dict[nn.Module, str] = {}
+
+    def visit(name: str, module: nn.Module) -> None:
+        for child_name, child in module.named_children():
+            if child not in order:
+                visit(f"{name}.{child_name}" if name else child_name, child)
+        order[module] = name
+
+    visit("", model)
+    return [(name, module) for module, name in order.items()]
+
+
+def _replace(
+    model: nn.Module,
+    name: str,
+    module: nn.Module,
+    factory: Factory,
+    options: Mapping[str, Any],
+    backend: str,
+    report: Report,
+) -> None:
+    ours = any(entry.factory is factory for entry in builtins().values())
+    label = factory.__name__ if ours else qualified_name(factory)
+    if replaced_by(module) == label:
+        report.unchanged[name] = label
+        return
+    before = {} if ours else structure(module)
+    try:
+        new = factory(module=module, module_fqn=name, context={"backend": backend}, **options)
+    except LeftAlone as refusal:
+        earlier = find_fusion(module)
+        if earlier is not None and earlier.factory == label:  # and wrapped since
+            report.unchanged[name] = label
+        else:
+            report.skipped[name] = str(refusal.__cause__ or refusal)
+        return
+    if not ours:
+        _check_structure(before, new, f"{label} cannot replace {name or 'the model'}")
+        swap_in(model, module, new, label)
+    elif find_fusion(module) == fusion_of(new):
+        report.unchanged[name] = label
+        return
+    else:
+        adopt(module, new)
+        fusion, requested = fusion_of(module), options.get("backend") or backend
+        lacking = [operator for operator, chosen in fusion.backends.items() if chosen == "auto" != requested]
+        report.notes += [f"{operator} has no {requested} back end, and chooses as auto does" for operator in lacking]
+        report.notes += fusion.notes
+    report.replaced[name] = label
+
+
+def _check_structure(before: Mapping[str, Tensor], new: object, refusal: str) -> None:
+    if not isinstance(new, nn.Module):
+        raise TypeError(f"{refusal}: it returned a {type(new).__name__}, not an nn.Module")
+    after = structure(new)
+    if before.keys() != after.keys():
+        raise ValueError(f"{refusal}: the state_dict keys would differ in {sorted(before.keys() ^ after.keys())}")
+    copied = [key for key, tensor in before.items() if after[key] is not tensor]
+    if copied:
+        raise ValueError(f"{refusal}: the replacement must hold the source's own tensors, but {copied} are new")
+
+
+def _finish(report: Report, quiet: bool) -> Report:
+    report.notes = list(dict.fromkeys(report.notes))
+    if not quiet:
+        print(report)
+    return report

@@ -1,0 +1,180 @@
+"""How one module comes to run a fused forward, with its type, weights and hooks as they were."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from hp_modules._stock import LeftAlone, runs_class_forward, with_globals
+
+Forward = Callable[..., Any]
+StockGlobals = Callable[[Mapping[str, str]], Mapping[str, object]]
+
+_FUSION, _RESTORER, _REPLICATE = "_hp_fusion", "_hp_restorer", "_replicate_for_data_parallel"
+_BLANK = vars(nn.Module())
+HOOK_TABLES = tuple(name for name, value in _BLANK.items() if "hooks" in name and isinstance(value, dict))
+TABLES = tuple(name for name, value in _BLANK.items() if isinstance(value, (dict, set)))
+
+
+@dataclass
+class Fusion:
+    """What a factory decided for one module. Everything in it pickles."""
+
+    factory: str
+    backends: dict[str, str]  # operator -> the `backend` to call it with
+    forward: Forward | None
+    stock_globals: StockGlobals | None
+    settings: dict[str, Any]
+    notes: tuple[str, ...]
+
+
+def fusion_of(module: nn.Module) -> Fusion:
+    return module._hp_fusion  # type: ignore[return-value]
+
+
+def find_fusion(module: nn.Module) -> Fusion | None:
+    """Unlike `getattr`, this does not see through wrappers that pass attributes on."""
+    return module.__dict__.get(_FUSION)
+
+
+def replacement(
+    module: nn.Module,
+    context: Mapping[str, Any] | None,
+    forward: Forward | None = None,
+    *,
+    stock_globals: StockGlobals | None = None,
+    notes: Sequence[str] = (),
+    **settings: Any,
+) -> nn.Module:
+    """A shallow copy of `module` that runs `forward(module, ...)`. `context` is the one that `@builtin` passed in.
+
+    With `stock_globals` the copy runs its class's own forward, which sees `stock_globals(backends)` in place of the
+    globals of those names; a `forward` given as well gets that function as its first argument. Both are module-level
+    functions, so that they pickle. `notes` go to the report, and `settings` to `fusion_of(module).settings`.
+    The factory may go on to set attributes of the copy, or its children to their own replacements.
+    """
+    assert context is not None
+    fusion = Fusion(context["factory"], context["backends"], forward, stock_globals, settings, tuple(notes))
+    if (forward or stock_globals) and not _has_known_forward(module):
+        raise LeftAlone("something else has replaced its forward")
+    twin = object.__new__(type(module))
+    # The handles of existing hooks point at the source's tables, so the two share those.
+    shared = HOOK_TABLES if any(vars(module).get(name) for name in HOOK_TABLES) else ()
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if name in TABLES and name not in shared else _moved(value, module, twin)
+    _install(twin, fusion)
+    return twin
+
+
+def is_twin(candidate: nn.Module, source: nn.Module) -> bool:
+    """`candidate` came from `replacement(source, ...)`."""
+    fusion = find_fusion(candidate)
+    return type(candidate) is type(source) and fusion is not None and fusion is not find_fusion(source)
+
+
+def adopt(source: nn.Module, twin: nn.Module) -> None:
+    """Make `source` itself what `twin` is, so that wrappers and users who hold on to it hold the fused module."""
+    for name, child in twin._modules.items():
+        old = source._modules.get(name)
+        if child is not None and old is not None and is_twin(child, old):
+            adopt(old, child)
+            twin._modules[name] = old
+    for name, value in vars(twin).items():
+        if name in TABLES:
+            vars(source)[name].update(value)
+        else:
+            vars(source)[name] = _moved(value, twin, source)
+    _install(source, fusion_of(twin))
+
+
+def runs_fused_forward(module: nn.Module) -> bool:
+    """Nothing but Accelerate's device wrapper has taken the place of the forward that we installed."""
+    return getattr(module.__dict__.get(_forward_slot(module)), "is_fused", False)
+
+
+def _forward_slot(module: nn.Module) -> str:
+    # Accelerate's wrapper moves weights and inputs, then calls `_old_forward`. We go beneath it.
+    return "_old_forward" if "_hf_hook" in module.__dict__ and "_old_forward" in module.__dict__ else "forward"
+
+
+def _has_known_forward(module: nn.Module) -> bool:
+    slot = _forward_slot(module)
+    # functools.wraps copies our mark to a wrapper, and adds `__wrapped__`.
+    ours = runs_fused_forward(module) and not hasattr(vars(module)[slot], "__wrapped__")
+    return ours or runs_class_forward(module, slot)
+
+
+def _moved(value: Any, old: nn.Module, new: nn.Module) -> Any:
+    """An attribute of `old` as `new` should have it: what was bound to the one is bound to the other."""
+    if isinstance(value, MethodType) and value.__self__ is old:
+        return MethodType(value.__func__, new)
+    if isinstance(value, functools.partial) and value.args and value.args[0] is old:
+        moved = functools.partial(value.func, new, *value.args[1:], **value.keywords)
+        vars(moved).update({name: _moved(item, old, new) for name, item in vars(value).items()})
+        return moved
+    return value
+
+
+def _install(module: nn.Module, fusion: Fusion) -> None:
+    state = vars(module)
+    state[_FUSION], state[_RESTORER] = fusion, _Restorer(module, fusion)
+    if fusion.forward is None and fusion.stock_globals is None:
+        return
+    backends = tuple(fusion.backends.items())
+    function = _forward_function(type(module).forward, fusion.forward, fusion.stock_globals, backends)
+    for name, method in ((_forward_slot(module), function), (_REPLICATE, _replicate_for_data_parallel)):
+        state.pop(name, None)  # so that it follows the restorer in a pickle
+        state[name] = MethodType(method, module)
+
+
+@functools.cache
+def _forward_function(
+    stock: Forward, fused: Forward | None, stock_globals: StockGlobals | None, backends: tuple[tuple[str, str], ...]
+) -> Forward:
+    """The function to bind as `forward`. It shows the stock signature, which Trainer and `generate` read."""
+    run = fused
+    if stock_globals is not None:
+        rebound = with_globals(stock, stock_globals(dict(backends)))
+        run = rebound if fused is None else functools.partial(fused, rebound)
+    assert run is not None
+    signature = inspect.signature(stock)
+    first = [*signature.parameters, ""][1]
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not args and first in kwargs:  # classes that share a fused forward name this one differently
+            args = (kwargs.pop(first),)
+        return run(self, *args, **kwargs)
+
+    # torch.compile keeps a few graphs for each code object, which all kinds of module would otherwise share.
+    forward.__code__ = forward.__code__.replace()
+    forward.__doc__ = stock.__doc__
+    vars(forward).update(__signature__=signature, is_fused=True)
+    return forward
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    """DataParallel copies `__dict__`, which would leave each replica running on the original's weights."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    vars(replica).update({name: _moved(value, module, replica) for name, value in vars(replica).items()})
+    return replica
+
+
+class _Restorer:
+    """Pickle stores a bound method as `getattr(module, name)`. This is loaded first, and makes that the fused one."""
+
+    def __init__(self, module: nn.Module, fusion: Fusion) -> None:
+        self.module, self.fusion = module, fusion
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.module, self.fusion)
+
+
+def _restore(module: nn.Module, fusion: Fusion) -> _Restorer:
+    _install(module, fusion)
+    restorer: _Restorer = vars(module)[_RESTORER]
+    return restorer

@@ -1,0 +1,38 @@
+"""What `fuse` and `apply_plan` did."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Report:
+    """Modules go by their qualified names; the model itself is ""."""
+
+    replaced: dict[str, str] = field(default_factory=dict)  # module -> factory
+    unchanged: dict[str, str] = field(default_factory=dict)  # module -> the factory that had replaced it already
+    skipped: dict[str, str] = field(default_factory=dict)  # module -> why it was left alone
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [] if self.replaced else ["Replaced nothing."]
+        sections = {"Replaced": self.replaced, "Already replaced": self.unchanged, "Left alone": self.skipped}
+        for title, section in sections.items():
+            groups = defaultdict(list)
+            for name, label in section.items():
+                groups[label].append(name)
+            if groups:
+                lines.append(f"{title} ({len(section)}):")
+                lines += [f"  {_summary(names)}: {label}" for label, names in groups.items()]
+        lines += [f"Note: {note}" for note in self.notes]
+        # Names come from models and plan files, and must not steer the terminal.
+        return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+
+
+def _summary(names: Iterable[str]) -> str:
+    """The names, with those that differ only in a layer's number counted together."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name or "the model")
+    return ", ".join(same[0] if len(same) == 1 else f"{pattern} x{len(same)}" for pattern, same in groups.items())

@@ -1,0 +1,91 @@
+"""Recognising the modules that we know, without importing their libraries, and running their own code."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import nn
+
+# A subclass may redefine these and still compute the same function.
+_HARMLESS_OVERRIDES = ("__init__", "extra_repr", "reset_parameters")
+
+
+class UnknownModule(TypeError):
+    """The factory is not for this kind of module. A plan that asks for it fails."""
+
+
+class LeftAlone(TypeError):
+    """The right kind of module, but not known to compute the same function. `fuse` and plans report it and go on."""
+
+
+def transformers_classes(suffix: str, *model_types: str) -> list[str]:
+    """Qualified names: ("MLP", "qwen3_5_moe") is `Qwen3_5MoeMLP` in that model type's modeling file."""
+    names = []
+    for model_type in model_types:
+        prefix = "".join(f"_{part}" if part.isdigit() else part.capitalize() for part in model_type.split("_"))
+        names.append(f"transformers.models.{model_type}.modeling_{model_type}.{prefix}{suffix}")
+    return names
+
+
+def qualified_name(definition: Any) -> str:
+    return f"{definition.__module__}.{definition.__qualname__}"
+
+
+def known_base(module: nn.Module, classes: Collection[str]) -> type | None:
+    """The nearest of the module's classes whose qualified name is listed."""
+    return next((base for base in type(module).__mro__ if qualified_name(base) in classes), None)
+
+
+def require_known(module: nn.Module, classes: Collection[str]) -> str:
+    """The listed name of the module's class, provided that the module still runs that class's code."""
+    base = known_base(module, classes)
+    if base is None:
+        raise UnknownModule(f"{qualified_name(type(module))} is not a class that it knows")
+    for name, method in vars(base).items():
+        if not inspect.isfunction(method) or name in _HARMLESS_OVERRIDES:
+            continue
+        if inspect.getattr_static(type(module), name) is not method:
+            raise LeftAlone(f"its class {type(module).__name__} overrides {name}")
+        if name != "forward" and name in vars(module):
+            raise LeftAlone(f"something else has replaced its {name}")
+    forward = vars(base).get("forward")
+    if forward is not None and getattr(forward, "__module__", None) != base.__module__:
+        raise LeftAlone(f"something else has patched {base.__name__}.forward")
+    return qualified_name(base)
+
+
+def runs_class_forward(module: nn.Module, attribute: str = "forward") -> bool:
+    """The instance has no forward of its own, or just its class's, as removing a wrapper leaves it."""
+    if attribute not in module.__dict__:
+        return True
+    own = module.__dict__[attribute]
+    return getattr(own, "__func__", None) is type(module).forward and own.__self__ is module
+
+
+def call_stock(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the module's unfused forward. Its children stay as they are."""
+    return type(module).forward(module, *args, **kwargs)
+
+
+def global_names(function: Callable[..., Any]) -> set[str]:
+    """The globals that a function refers to, beneath its decorators."""
+    inner = inspect.unwrap(function)
+    return set(inner.__code__.co_names) & set(inner.__globals__)
+
+
+def with_globals(function: Any, overrides: Mapping[str, object]) -> Callable[..., Any]:
+    """A private copy of `function`, decorators included, that sees `overrides` in place of those globals."""
+    inner, closure, scope = getattr(function, "__wrapped__", None), function.__closure__, function.__globals__
+    if inner is None:
+        # Given `__name__`, torch.compile would read the globals of the module of that name instead.
+        scope = {name: value for name, value in scope.items() if name != "__name__"} | dict(overrides)
+    elif any(cell.cell_contents is inner for cell in closure or ()):
+        rebound = CellType(with_globals(inner, overrides))
+        closure = tuple(rebound if cell.cell_contents is inner else cell for cell in closure)
+    else:
+        raise LeftAlone(f"{function.__qualname__} has a decorator that cannot be copied")
+    # torch.compile tells functions apart by their code objects, so the copy gets its own.
+    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,0 +1,69 @@
+"""Reading a YAML file that may be anything: too large, too deep, or an alias bomb."""
+
+import os
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 8 << 20
+MAX_VALUES = 200_000  # with every alias written out
+MAX_DEPTH = 64
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def read_yaml(path: str | os.PathLike[str]) -> Any:
+    """The file's one document, in plain Python types. UTF-8 and UTF-16 are told apart by a byte-order mark."""
+    with open(path, "rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    try:
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        _check_events(content)
+        return yaml.load(content, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        reason = str(error).replace('in "<byte string>", ', "at ")
+        raise ValueError(f"{os.fspath(path)} cannot be read as YAML: {reason}") from error
+
+
+def _check_events(content: bytes) -> None:
+    """Measure the document before anything is built from it, and refuse a key that would silently override another."""
+    values = 0
+    sizes: dict[str, int] = {}
+    stack: list[_Collection] = []
+    for event in yaml.parse(content, _Loader):
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.NodeEvent) and stack:
+            stack[-1].add(event, line)
+        if isinstance(event, yaml.AliasEvent):
+            if any(collection.anchor == event.anchor for collection in stack):
+                raise ValueError(f"the alias at line {line} is inside the value that it names")
+            values += sizes.get(event.anchor or "", 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            values += 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            stack.append(_Collection(event, values))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            closed = stack.pop()
+            if closed.anchor is not None:
+                sizes[closed.anchor] = values - closed.values_before
+        if values > MAX_VALUES:
+            raise ValueError(f"it has more than {MAX_VALUES:,} values once its aliases are written out")
+        if len(stack) > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep at line {line}")
+
+
+class _Collection:
+    def __init__(self, start: yaml.CollectionStartEvent, values_before: int) -> None:
+        self.anchor, self.values_before = start.anchor, values_before
+        self._is_mapping = isinstance(start, yaml.MappingStartEvent)
+        self._items = 0
+        self._keys: set[str] = set()
+
+    def add(self, event: yaml.NodeEvent, line: int) -> None:
+        if self._is_mapping and self._items % 2 == 0 and isinstance(event, yaml.ScalarEvent) and event.value != "<<":
+            if event.value in self._keys:
+                raise ValueError(f"the key {event.value!r} is given twice, the second time at line {line}")
+            self._keys.add(event.value)
+        self._items += 1
