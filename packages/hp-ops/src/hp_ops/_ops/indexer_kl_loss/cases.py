@@ -1,0 +1,54 @@
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from hp_ops._conformance.cases import Case, Draw, Suite
+
+
+def _case(batch: int, sequence: int, keys: int, listed: int, sink: float = 0.0, **options: Any) -> Case:
+    def build(draw: Draw) -> dict[str, Any]:
+        return {
+            "index_query": draw(batch, sequence, 3, 8),
+            "index_key": draw(batch, keys, 8),
+            "merge_weight": draw(batch, sequence, 3, scale=0.3),
+            "attention_query": draw(batch, 4, sequence, 12),
+            "compressed_key": draw(batch, keys, 12),
+            "topk_indices": draw.integers(-1 - keys // 2, keys, batch, sequence, listed, dtype=torch.int32),
+            "sinks": draw(4, shift=sink),
+            "attention_scale": 0.3,
+            "loss_coeff": 0.7,
+            "query_chunk_size": 8,
+            **options,
+        }
+
+    return build
+
+
+SUITES = [
+    Suite(
+        "indexer_kl_loss",
+        cases={
+            "typical": _case(2, 7, 9, 5),
+            "empty rows": _case(2, 20, 3, 2),
+            "one query": _case(1, 1, 9, 6),
+            "sinks take nearly all": _case(2, 7, 9, 5, sink=40.0),
+            "no weight": _case(2, 7, 9, 5, loss_coeff=0.0),
+            "two equal ranks": _case(2, 7, 9, 5, tp_context=SimpleNamespace(reduce_sum=lambda part: part.mul_(2))),
+        },
+        empty={"no queries": _case(2, 0, 4, 3), "nothing listed": _case(2, 3, 4, 0), "no keys": _case(2, 3, 0, 2)},
+        invalid={
+            "index_query: no heads": lambda draw: {"index_query": draw(2, 7, 0, 8)},
+            "index_key: width": lambda draw: {"index_key": draw(2, 9, 7)},
+            "merge_weight: heads": lambda draw: {"merge_weight": draw(2, 7, 2)},
+            "attention_query: token-major": lambda draw: {"attention_query": draw(2, 7, 4, 12)},
+            "compressed_key: count": lambda draw: {"compressed_key": draw(2, 8, 12)},
+            "topk_indices: floating": lambda draw: {"topk_indices": draw(2, 7, 5)},
+            "sinks: heads": lambda draw: {"sinks": draw(3)},
+            "loss_coeff: not finite": lambda draw: {"loss_coeff": float("nan")},
+            "query_chunk_size: zero": lambda draw: {"query_chunk_size": 0},
+            "tp_context: no reduce_sum": lambda draw: {"tp_context": 2},
+        },
+        constants=("attention_query", "compressed_key", "sinks"),
+    )
+]

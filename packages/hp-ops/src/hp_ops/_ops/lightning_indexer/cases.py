@@ -1,0 +1,63 @@
+from typing import Any
+
+import torch
+
+from hp_ops._conformance.cases import Case, Draw, Suite
+
+
+def _suite(operator: str, **counts: int) -> Suite:
+    def case(batch: int, sequence: int, keys: int, heads: int = 3, width: int = 8, **options: Any) -> Case:
+        def whole_numbers(draw: Draw, *shape: int) -> torch.Tensor:
+            """Their scores are exact in fp32, so every device must make the same choice. Many scores tie."""
+            return draw.integers(-2, 3, *shape, dtype=draw.dtype)
+
+        def build(draw: Draw) -> dict[str, Any]:
+            arguments = {
+                "query": whole_numbers(draw, batch, sequence, heads, width),
+                "key": whole_numbers(draw, batch, keys, width),
+                "merge_weight": whole_numbers(draw, batch, sequence, heads),
+                "minimum_key_indices": draw.integers(-1, 3, batch, sequence),
+                "visible_key_counts": draw.integers(0, 3 * keys + 1, batch, sequence, dtype=torch.int32),
+            }
+            if operator == "compressed_candidate_topk":
+                arguments["candidate_blocks"] = draw.integers(-2, keys // 3 + 2, batch, sequence, 4, dtype=torch.int32)
+            return {**arguments, "compress_ratio": 2, "query_chunk_size": 16, **counts, **options}
+
+        return build
+
+    unbounded = {"minimum_key_indices": None, "visible_key_counts": None}
+    invalid: dict[str, Case] = {
+        "query: rank": lambda draw: {"query": draw(2, 27, 8)},
+        "key: width": lambda draw: {"key": draw(2, 13, 7)},
+        "merge_weight: heads": lambda draw: {"merge_weight": draw(2, 27, 2)},
+        "minimum_key_indices: floating": lambda draw: {"minimum_key_indices": draw(2, 27)},
+        "visible_key_counts: length": lambda draw: {"visible_key_counts": draw.integers(0, 9, 2, 26)},
+        "compress_ratio: zero": lambda draw: {"compress_ratio": 0},
+        "query_offset: negative": lambda draw: {"query_offset": -1},
+        "reduce_sum: no function": lambda draw: {"reduce_sum": 2},
+        f"{next(iter(counts))}: zero": lambda draw: {next(iter(counts)): 0},
+    }
+    if operator == "compressed_candidate_topk":
+        invalid["candidate_blocks: rank"] = lambda draw: {"candidate_blocks": draw.integers(0, 3, 2, 27)}
+    return Suite(
+        operator,
+        cases={
+            "typical": case(2, 27, 13),
+            "one element": case(1, 1, 1, 1, 1, compress_ratio=1, **unbounded),
+            "fewer keys than places": case(2, 9, 2, **unbounded),
+            "chunks that see nothing": case(1, 40, 2, compress_ratio=20, **unbounded),
+            "a later shard of the sequence": case(2, 5, 50, query_offset=70),
+            "summed over ranks": case(2, 27, 13, reduce_sum=torch.neg),
+        },
+        empty={"no queries": case(2, 0, 4), "no batch": case(0, 5, 4), "no keys": case(2, 5, 0)},
+        invalid=invalid,
+        constants=("query", "key", "merge_weight"),
+    )
+
+
+SUITES = [
+    _suite("compressed_causal_topk", sparse_count=5),
+    _suite("compressed_causal_candidates", topk_blocks=2, block_size=3),
+    _suite("compressed_causal_topk_and_candidates", sparse_count=5, topk_blocks=2, block_size=3),
+    _suite("compressed_candidate_topk", sparse_count=5, block_size=3),
+]
