@@ -51,6 +51,8 @@ class Suite:
     invalid: Mapping[str, Case]
     # Real models' sizes. They are never filled: the compile check reads the launches that they cause.
     model_sizes: Mapping[str, Case] = field(default_factory=dict)
+    # The same for a private function of the folder, whose launches the operator itself never makes.
+    private_sizes: Mapping[str, tuple[Callable[..., Any], Case]] = field(default_factory=dict)
     # Beyond 2^31 elements, also unfilled. Only the addresses of the last tasks are checked.
     huge: Mapping[str, Case] = field(default_factory=dict)
     # Arguments whose gradients torch calls compute, which would really run over those sizes.

@@ -1,5 +1,6 @@
 """The Triton launches that a call makes, read without running any."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from hp_ops._core.launch import Launch
 from hp_ops._core.simulation import Simulation, simulate
 
 
-def planned_launches(suite: Suite, case: Case, chip: Chip, dtype: torch.dtype) -> list[Launch]:
+def planned_launches(
+    suite: Suite, case: Case, chip: Chip, dtype: torch.dtype, function: Callable[..., Any] | None = None
+) -> list[Launch]:
     """Forward and backward on fake tensors, as the launch code configures them for `chip`."""
     launches: list[Launch] = []
     with simulate(Simulation(chip, dry_run=True, on_launch=launches.append)), FakeTensorMode(), ExpandKernelOps():
         arguments: dict[str, Any] = {**case(Draw(dtype, values=False)), "backend": "triton"}
-        evaluate(suite.function, arguments, gradient=lambda output: output.new_empty(output.shape))
+        evaluate(function or suite.function, arguments, gradient=lambda output: output.new_empty(output.shape))
     return launches

@@ -26,7 +26,7 @@ CHIPS = {
         Chip("910b4", "npu", "A2", 40, 20, 192 * KIB),
         # Core counts vary within these two families; a real device reports its own.
         Chip("910c", "npu", "A3", 48, 24, 192 * KIB),
-        Chip("950", "npu", "950", 64, 32, 248 * KIB),
+        Chip("950", "npu", "950", 72, 36, 248 * KIB),
         Chip("cuda", "cuda", "gpu", 132 * 8, 132, 256 * KIB),
         # The interpreter runs Ascend's tiles, on so few programs that small inputs exercise the task loops.
         Chip("cpu", "cpu", "host", 4, 2, 192 * KIB),

@@ -19,7 +19,8 @@ _INTERPRETED = tl.constexpr(triton_is_interpreting())
 
 def kernel(function: _Function) -> _Function:
     """An entry point that a `Launcher` starts. The compile check finds these, and demands a launch of each."""
-    jitted = triton.jit(function)
+    name = f"hp_{function.__module__.split('.')[-2]}_{function.__name__}"  # as a profiler shows it
+    jitted = triton.jit(function, repr=lambda _: name)
     jitted.is_entry_point = True
     return cast(_Function, jitted)
 

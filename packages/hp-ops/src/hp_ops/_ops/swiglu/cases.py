@@ -1,6 +1,7 @@
 from typing import Any
 
 from hp_ops._conformance.cases import Case, Suite
+from hp_ops._ops.swiglu.projected import silu_mul_linear
 
 
 def _separate(*shape: int, scale: float = 1.0, **options: Any) -> Case:
@@ -9,6 +10,10 @@ def _separate(*shape: int, scale: float = 1.0, **options: Any) -> Case:
 
 def _packed(*shape: int, **options: Any) -> Case:
     return lambda draw: {"x": draw(*shape), **options}
+
+
+def _projected(limit: float | None) -> Case:
+    return lambda draw: {**_separate(8192, 12288, limit=limit)(draw), "weight": draw(4096, 12288)}
 
 
 SUITES = [
@@ -28,6 +33,10 @@ SUITES = [
             "limit: zero": lambda draw: {"limit": 0.0},
         },
         model_sizes={"I 12288": _separate(8192, 12288), "limit": _separate(8192, 2048, limit=10.0)},
+        private_sizes={
+            "projected": (silu_mul_linear, _projected(None)),
+            "limit, projected": (silu_mul_linear, _projected(10.0)),
+        },
         huge={"80K tokens": _separate(80_000, 36_864)},
     ),
     Suite(

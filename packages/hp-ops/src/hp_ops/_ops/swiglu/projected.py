@@ -33,8 +33,8 @@ def silu_mul_linear(
         return linear(SILU_MUL.run(chosen, {"gate": gate, "up": up, "limit": limit}), weight, bias)
 
     # Recomputation stops at the last saved tensor, which is before the matrix product runs.
-    projected = checkpoint(project, gate, up, use_reentrant=False, preserve_rng_state=False)
-    return projected
+    recomputed: Tensor = checkpoint(project, gate, up, use_reentrant=False, preserve_rng_state=False)
+    return recomputed
 
 
 class _SiluMulLinear(torch.autograd.Function):

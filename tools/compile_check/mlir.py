@@ -1,0 +1,60 @@
+"""Reading the Ascend compiler's intermediate code and messages."""
+
+import math
+import re
+
+_BUFFER = re.compile(r"pointer_cast\(([^)]*)\).*? : memref<((?:\d+x)*)[a-z]+(\d+),.*address_space<ub>")
+_CONSTANT = re.compile(r"(%[\w-]+) = arith\.constant (\d+) : i64")
+_SCALAR_ACCESS = re.compile(
+    r"memref\.(?:load|store) .*: memref<(?:1x)+[a-z]|(?:copy|materialize_in_destination) .*memref<(?:1x)+[a-z]"
+)
+
+
+def unified_buffer_bytes(planned: str) -> int:
+    """The end of the highest buffer in a planned module. Each function names its own constants."""
+    end = 0
+    for function in planned.split("func.func"):
+        constants = dict(_CONSTANT.findall(function))
+        for addresses, shape, bits in _BUFFER.findall(function):
+            size = -(-math.prod(int(side) for side in shape.split("x") if side) * int(bits) // 8)
+            end = max([end, *(int(constants[name]) + size for name in addresses.split(", ") if name in constants)])
+    return end
+
+
+def reported_bytes(messages: str) -> int:
+    return max((int(bits) // 8 for bits in re.findall(r"Allocated UB size = (\d+) bits", messages)), default=0)
+
+
+def overflow(messages: str) -> str | None:
+    match = re.search(r"(\w+) overflow, requires (\d+) bits while (\d+) bits", messages)
+    return None if match is None else f"{match[1]} needs {int(match[2]) // 8:,} bytes of {int(match[3]) // 8:,}"
+
+
+def has_elementwise_access(linalg: str) -> bool:
+    """Whether, inside a loop of the kernel, a load or store became a loop that moves one element a trip.
+
+    The adapter marks the loops that it makes. One that copies a row a trip is a fine gather.
+    """
+    loops: list[tuple[int, list[str]]] = []  # the open ones: indentation, and the lines directly inside
+    found: list[int] = []  # the indentation of each outermost loop that was made for such an access
+    for line in linalg.splitlines():
+        indent = len(line) - len(line.lstrip())
+        if loops and indent == loops[-1][0] and line.lstrip().startswith("}"):
+            body = loops.pop()[1]
+            if "ExtractedLoadOrStore" not in line:
+                if any(depth > indent for depth in found):
+                    return True
+            elif any(_SCALAR_ACCESS.search(inner) for inner in body):
+                found.append(indent)
+            if not loops:
+                found.clear()
+        elif re.search(r"\bscf\.(for|while)\b", line):
+            loops.append((indent, []))
+        elif loops:
+            loops[-1][1].append(line)
+    return False
+
+
+def first_error(messages: str) -> str:
+    lines = [line.strip() for line in messages.splitlines() if line.strip() and "hivmc" not in line]
+    return next((line for line in lines if "error:" in line.lower() or "Assertion" in line), " ".join(lines[:3]))[:400]

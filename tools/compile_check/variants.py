@@ -1,0 +1,97 @@
+"""Which kernels exist, and in which forms the operators' launch code asks for them."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from hp_ops import _ops
+from hp_ops._conformance.cases import Suite
+from hp_ops._conformance.launches import planned_launches
+from hp_ops._core.chips import Chip
+from hp_ops._core.launch import Launch
+
+_POINTERS = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
+    torch.bool: "*i1",
+}
+
+
+@dataclass
+class Variant:
+    """One compilation: a kernel, specialised on its arguments as Triton's launcher would."""
+
+    launch: Launch
+    origin: str
+    signature: dict[str, str] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    aligned: set[str] = field(default_factory=set)  # divisible by 16
+
+    def __post_init__(self) -> None:
+        self.constants.update(self.launch.constants)
+        for name, value in zip(self.launch.kernel.arg_names, self.launch.arguments, strict=False):
+            if isinstance(value, torch.Tensor):
+                self.signature[name] = _POINTERS[value.dtype]
+                if value.storage_offset() * value.element_size() % 16 == 0:
+                    self.aligned.add(name)
+            elif isinstance(value, (bool, float)):
+                self.signature[name] = "i1" if isinstance(value, bool) else "fp32"
+            elif value is None or value == 1:
+                self.constants[name] = value
+            else:
+                self.signature[name] = "i32" if -(2**31) <= value < 2**31 else "i64"
+                if value % 16 == 0:
+                    self.aligned.add(name)
+
+    @property
+    def kernel_name(self) -> str:
+        return short_name(self.launch.module, self.launch.name)
+
+    @property
+    def key(self) -> str:
+        return repr((self.launch.module, self.launch.name, self.signature, self.constants))
+
+
+@dataclass
+class Outcome:
+    on_chip_bytes: int | None = None
+    faults: list[str] = field(default_factory=list)
+    remark: str = ""
+
+
+def short_name(module: str, name: str) -> str:
+    return f"{module.removeprefix(_ops.__name__ + '.').replace('.triton_kernels', '').replace('.triton_', '.')}.{name}"
+
+
+def all_kernel_names() -> set[str]:
+    """Every `@kernel` under the operator folders."""
+    return {
+        short_name(module.name, name)
+        for module in pkgutil.walk_packages(_ops.__path__, f"{_ops.__name__}.")
+        for name, value in vars(importlib.import_module(module.name)).items()
+        if getattr(value, "is_entry_point", False) and value.fn.__module__ == module.name
+    }
+
+
+def collect_variants(
+    suites: Iterable[Suite], chip: Chip, dtypes: Iterable[torch.dtype], cases: str = ""
+) -> list[Variant]:
+    """The distinct variants that the model sizes with `cases` in their name launch, each with its largest grid."""
+    found: dict[str, Variant] = {}
+    for suite, dtype in ((suite, dtype) for suite in suites for dtype in dtypes):
+        sizes = {name: (suite.function, case) for name, case in suite.model_sizes.items()}
+        for name, (function, case) in {**sizes, **suite.private_sizes}.items():
+            for launch in planned_launches(suite, case, chip, dtype, function) if cases in name else ():
+                variant = Variant(launch, f"{suite.operator}, {name}, {str(dtype).removeprefix('torch.')}")
+                if variant.key not in found or launch.programs > found[variant.key].launch.programs:
+                    found[variant.key] = variant
+    return list(found.values())

@@ -1,0 +1,32 @@
+"""Kernels with the faults that the compile check must catch."""
+
+import triton.language as tl
+
+from hp_ops._core.triton_language import kernel
+
+
+@kernel
+def square(source, target, count, BLOCK: tl.constexpr):
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        lanes = start + tl.arange(0, BLOCK)
+        values = tl.load(source + lanes, mask=lanes < count, other=0.0)
+        tl.store(target + lanes, values * values, mask=lanes < count)
+
+
+@kernel
+def gather(source, order, target, count, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        lanes = start + tl.arange(0, BLOCK)
+        picks = tl.load(order + lanes)
+        if WIDTH == 1:
+            tl.store(target + lanes, tl.load(source + picks))
+        else:
+            columns = tl.arange(0, WIDTH)[None, :]
+            tl.store(target + lanes[:, None] * WIDTH + columns, tl.load(source + picks[:, None] * WIDTH + columns))
+
+
+@kernel
+def scatter(source, order, target, count, BLOCK: tl.constexpr):
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        lanes = start + tl.arange(0, BLOCK)
+        tl.store(target + tl.load(order + lanes), tl.load(source + lanes))
