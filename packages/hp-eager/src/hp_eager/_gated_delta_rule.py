@@ -1,0 +1,111 @@
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from hp_eager._checks import check_floating, check_number, check_same_device, check_shape
+from hp_eager._packing import check_cu_seqlens
+from hp_eager._precision import compute_dtype, without_autocast
+
+L2_EPS = 1e-6
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule, token by token: decay the state, correct what it recalls for the key, then query it.
+
+    q and k are `[B, T, H, K]`; v is `[B, T, Hv, V]`, where each of the H heads serves `Hv / H` consecutive value
+    heads; g, the logarithm of the decay, and beta are `[B, T, Hv]`. scale defaults to `K ** -0.5`. States are
+    `[N, Hv, K, V]`, one for each row of the batch or for each sequence of `cu_seqlens`.
+    Returns v's shape in q's dtype, and the final state in fp32 if it is asked for.
+    """
+    check_chunk_gated_delta_rule(
+        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    )
+    dtype, out_dtype = compute_dtype(q, k, v, g, beta, initial_state), q.dtype
+    q, k, v, g, beta = (tensor.to(dtype) for tensor in (q, k, v, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = (tensor * torch.rsqrt(tensor.square().sum(-1, keepdim=True) + L2_EPS) for tensor in (q, k))
+    q = q * (q.shape[3] ** -0.5 if scale is None else scale)
+    q, k = (tensor.repeat_interleave(v.shape[2] // q.shape[2], dim=2) for tensor in (q, k))
+    state = v.new_zeros(state_shape(q, v, cu_seqlens)) if initial_state is None else initial_state.to(dtype, copy=True)
+    with without_autocast(q):
+        if cu_seqlens is None or q.shape[1] == 0:
+            out, state = _recurrence(q, k, v, g, beta, state)
+        else:
+            lengths = _lengths(cu_seqlens, q.shape[1])
+            sequences = zip(*(tensor.split(lengths, 1) for tensor in (q, k, v, g, beta)), state.split(1), strict=True)
+            outs, states = zip(*(_recurrence(*sequence) for sequence in sequences), strict=True)
+            out, state = torch.cat(outs, 1), torch.cat(states)
+    return out.to(out_dtype), state if output_final_state else None
+
+
+def _recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    if q.shape[1] == 0:  # an empty result that still depends on every input
+        return v * ((q * k).sum(-1) * g * beta)[..., None], state
+    outs = []
+    for query, key, value, gate, rate in zip(*(tensor.unbind(1) for tensor in (q, k, v, g, beta)), strict=True):
+        state = state * gate.exp()[..., None, None]
+        correction = rate[..., None, None] * (value[..., None, :] - key[..., None, :] @ state)
+        state = state + key[..., :, None] * correction
+        outs.append((query[..., None, :] @ state).squeeze(-2))
+    return torch.stack(outs, 1), state
+
+
+def _lengths(cu_seqlens: Tensor, tokens: int) -> list[int]:
+    boundaries = cu_seqlens.tolist()
+    if boundaries[0] != 0 or boundaries[-1] != tokens or boundaries != sorted(boundaries):
+        raise ValueError(f"cu_seqlens must rise from 0 to the token count, {tokens}, but it is {cu_seqlens}")
+    return [end - start for start, end in pairwise(boundaries)]
+
+
+def state_shape(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, int, int, int]:
+    return q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1, v.shape[2], q.shape[3], v.shape[3]
+
+
+def check_chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    use_qk_l2norm_in_kernel: bool,
+    cu_seqlens: Tensor | None,
+) -> None:
+    check_floating(q=q, k=k, v=v, g=g, beta=beta)
+    check_shape("q", q, ["B", "T", "H", "K"])
+    check_shape("k", k, q.shape)
+    check_shape("v", v, [*q.shape[:2], "Hv", "V"])
+    for name, tensor in (("q", q), ("v", v)):
+        if tensor.shape[2] == 0 or tensor.shape[3] == 0:
+            raise ValueError(f"{name} must have at least one head and one feature, not shape {list(tensor.shape)}")
+    if v.shape[2] % q.shape[2]:
+        raise ValueError(f"v has {v.shape[2]} heads, which is not a multiple of the {q.shape[2]} of q and k")
+    check_shape("g", g, v.shape[:3])
+    check_shape("beta", beta, v.shape[:3])
+    if scale is not None:
+        check_number("scale", scale)
+    check_cu_seqlens(cu_seqlens, "q", q)
+    if initial_state is not None:
+        check_floating(initial_state=initial_state)
+        check_shape("initial_state", initial_state, state_shape(q, v, cu_seqlens))
+    check_same_device(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
+    for name, flag in (
+        ("output_final_state", output_final_state),
+        ("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel),
+    ):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {type(flag).__name__}")
