@@ -36,7 +36,8 @@ def _row(chip: str, variant: Variant, outcome: Outcome) -> str:
     size = "-" if outcome.on_chip_bytes is None else f"{outcome.on_chip_bytes:,}"
     tile = " ".join(f"{name}={value}" for name, value in variant.launch.constants.items())
     verdict = "FAIL " + "; ".join(outcome.faults) if outcome.faults else outcome.remark
-    return f"{chip:6}{size:>9}{variant.launch.programs:>6}  {variant.kernel_name}({tile})  [{variant.origin}]  {verdict}".rstrip()
+    kernel = f"{variant.kernel_name}({tile})  [{variant.origin}]"
+    return f"{chip:6}{size:>9}{variant.launch.programs:>6}  {kernel}  {verdict}".rstrip()
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -21,7 +21,10 @@ from tools.compile_check.variants import Outcome, Variant
 TARGETS = {"910b3": "Ascend910B3", "910c": "Ascend910_9382", "950": "Ascend950PR_9599"}
 
 _PROGRAMS = Path(ascendnpuir.__file__).with_name("bin")
-_FLAGS = ("auto-bind-sub-block", "auto-multi-buffer", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
+_FLAGS = ("auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
+# The 950's compiler plans five times over when the assembler is missing, unless in tuning mode, which hides errors.
+# Its planned module is too low-level to read sizes from, so it is asked for them.
+_FIRST_TRY_950 = ("tuning-mode", "print-memory-allocated-size")
 _front_end = threading.Lock()
 
 
@@ -40,18 +43,18 @@ def _lower(variant: Variant, target_name: str) -> str:
     return str(compiler._parse_linalg_metadata(linalg, metadata)[0])
 
 
-def _plan(linalg: str, target_name: str, *, retries: bool) -> tuple[str | None, str]:
-    """The planned module, if the compiler got that far, and its messages. Its retries give up double buffering."""
-    flags = [f"--enable-{flag}=true" for flag in _FLAGS] + [f"--enable-tuning-mode={str(not retries).lower()}"]
-    if target_name == TARGETS["950"]:  # its planned module is too low-level to read sizes from
-        flags.append("--enable-print-memory-allocated-size=true")
+def _plan(linalg: str, chip: str, *options: str) -> tuple[str | None, str]:
+    """The planned module, if the compiler got that far, and its messages."""
+    flags = [f"--enable-{flag}=true" for flag in (*_FLAGS, *options)]
+    if "auto-multi-buffer" not in options:
+        flags.append("--enable-auto-multi-buffer=false")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(linalg)
         done = subprocess.run(
             [
                 _PROGRAMS / "bishengir-compile",
                 "kernel.mlir",
-                f"--target={target_name}",
+                f"--target={TARGETS[chip]}",
                 *flags,
                 f"--save-temps={folder}",
                 "-o",
@@ -74,16 +77,20 @@ def compile_variant(variant: Variant, chip: str) -> Outcome:
     except subprocess.CalledProcessError as error:
         return Outcome(faults=[f"not lowered: {mlir.first_error(error.stderr.decode(errors='replace'))}"])
     outcome = Outcome(faults=["element-by-element access in a loop"] if mlir.has_elementwise_access(linalg) else [])
-    planned, messages = _plan(linalg, TARGETS[chip], retries=False)
+    planned, messages = _plan(linalg, chip, "auto-multi-buffer", *(_FIRST_TRY_950 if chip == "950" else ()))
     if planned is not None:
         outcome.on_chip_bytes = mlir.reported_bytes(messages) or mlir.unified_buffer_bytes(planned)
+        if "enable-auto-multi-buffer to false" in messages:
+            outcome.faults.append("lost double buffering: it fits only without")
+        elif "enable-code-motion to false" in messages:
+            outcome.remark = "fits only without hoisting out of loops"
         return outcome
-    planned, more_messages = _plan(linalg, TARGETS[chip], retries=True)
-    needed = mlir.overflow(messages + more_messages)
-    if planned is not None:
-        outcome.faults.append(f"lost double buffering: {needed or 'it fits only without'}")
-    elif needed is not None:
-        outcome.faults.append(f"buffer overflow: {needed}")
+    if chip == "950":
+        messages = _plan(linalg, chip, "auto-multi-buffer")[1]
+    needed = mlir.overflow(messages)
+    if needed is None:
+        outcome.faults.append(f"not compiled: {mlir.first_error(messages)}")
     else:
-        outcome.faults.append(f"not compiled: {mlir.first_error(more_messages)}")
+        fits_single = _plan(linalg, chip)[0] is not None
+        outcome.faults.append(f"{'lost double buffering' if fits_single else 'buffer overflow'}: {needed}")
     return outcome
