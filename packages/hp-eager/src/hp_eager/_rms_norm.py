@@ -19,6 +19,20 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, offset: flo
     return out.to(x.dtype)
 
 
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
+    """`rms_norm(x, weight, eps) * silu(gate)`. x and gate are `[..., H]`. Returns x's shape and dtype."""
+    check_gated_rms_norm(x, gate, weight, eps)
+    dtype = compute_dtype(x, gate, weight)
+    return (rms_norm(x.to(dtype), weight, eps) * torch.nn.functional.silu(gate.to(dtype))).to(x.dtype)
+
+
+def check_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> None:
+    check_rms_norm(x, weight, eps, 0.0)
+    check_floating(gate=gate)
+    check_shape("gate", gate, x.shape)
+    check_same_device(x=x, gate=gate)
+
+
 def check_rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> None:
     check_floating(x=x)
     check_has_features("x", x)

@@ -9,6 +9,10 @@ def _case(*shape: int, **options: Any) -> Case:
     return lambda draw: {"x": draw(*shape), "weight": draw(shape[-1], scale=0.3, shift=1.0), **options}
 
 
+def _gated(*shape: int, **options: Any) -> Case:
+    return lambda draw: {**_case(*shape, **options)(draw), "gate": draw(*shape, scale=2.0)}
+
+
 SUITES = [
     Suite(
         "rms_norm",
@@ -37,5 +41,22 @@ SUITES = [
             "fp32 weight": lambda draw: {"x": draw(8192, 4096), "weight": draw(4096, dtype=torch.float32)},
         },
         huge={"narrow": _case(2**23 + 16, 256), "wide": _case(2**17 + 1, 16384)},
-    )
+    ),
+    Suite(
+        "gated_rms_norm",
+        cases={
+            "typical": _gated(2, 5, 72),
+            "no weight": _gated(3, 40, weight=None, eps=1e-3),
+            "many rows": _gated(301, 128),
+            "wider than the buffer": _gated(3, 9001),
+        },
+        empty={"no rows": _gated(2, 0, 8)},
+        invalid={
+            "gate: would broadcast": lambda draw: {"gate": draw(72)},
+            "gate: missing": lambda draw: {"gate": None},
+            "weight: width": lambda draw: {"weight": draw(71)},
+        },
+        model_sizes={f"H {width}": _gated(2**17, width) for width in (128, 256, 16384)},
+        huge={"narrow": _gated(2**23 + 16, 256)},
+    ),
 ]

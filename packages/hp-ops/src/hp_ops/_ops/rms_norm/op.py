@@ -4,7 +4,7 @@ from torch import Tensor
 
 import hp_eager
 from hp_eager._precision import compute_dtype
-from hp_eager._rms_norm import check_rms_norm
+from hp_eager._rms_norm import check_gated_rms_norm, check_rms_norm
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 
@@ -17,37 +17,57 @@ def rms_norm(
     x is `[..., H]`; weight is `[H]`, or None for no scale at all. Returns x's shape and dtype.
     Saves x, weight and one fp32 value a row.
     """
-    return _OPERATOR(backend, x=x, weight=weight, eps=eps, offset=offset)
+    return _RMS_NORM(backend, x=x, weight=weight, eps=eps, offset=offset)
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor | None, eps: float = 1e-6, *, backend: str = "auto"
+) -> Tensor:
+    """`rms_norm(x, weight, eps) * silu(gate)`. x and gate are `[..., H]`. Returns x's shape and dtype.
+
+    Saves its inputs and one fp32 value a row.
+    """
+    return _GATED_RMS_NORM(backend, x=x, gate=gate, weight=weight, eps=eps)
 
 
 @KernelOp
 def rms_norm_forward(
-    x: Tensor, weight: Tensor | None, eps: float, offset: float, backend: str
+    x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, offset: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=compute_dtype(x, weight))
+    return x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=compute_dtype(x, gate, weight))
 
 
 @KernelOp
 def rms_norm_backward(
-    d_out: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, offset: float, weight_trains: bool, backend: str
-) -> tuple[Tensor, Tensor | None]:
-    return x.new_empty(x.shape), gradient_like(weight, weight_trains)
+    d_out: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    rstd: Tensor,
+    offset: float,
+    weight_trains: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    return x.new_empty(x.shape), gradient_like(gate), gradient_like(weight, weight_trains)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, _, ctx.offset, _ = inputs
+    x, gate, weight, _, ctx.offset, _ = inputs
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(x, weight, output[1])
+    ctx.save_for_backward(x, gate, weight, output[1])
 
 
-def _backward(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor, Tensor | None]:
-    x, weight, rstd = ctx.saved_tensors
-    return rms_norm_backward(d_out, x, weight, rstd, ctx.offset, ctx.needs_input_grad[1], ctx.backend)
+def _backward(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    x, gate, weight, rstd = ctx.saved_tensors
+    return rms_norm_backward(d_out, x, gate, weight, rstd, ctx.offset, ctx.needs_input_grad[2], ctx.backend)
 
 
-def _fused(backend: str, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
-    return rms_norm_forward(x, weight, eps, offset, backend)[0]
+def _fused(
+    backend: str, x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0, gate: Tensor | None = None
+) -> Tensor:
+    return rms_norm_forward(x, gate, weight, eps, offset, backend)[0]
 
 
 rms_norm_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.rms_norm, check_rms_norm, _fused)
+_RMS_NORM = Operator(hp_eager.rms_norm, check_rms_norm, _fused)
+_GATED_RMS_NORM = Operator(hp_eager.gated_rms_norm, check_gated_rms_norm, _fused)

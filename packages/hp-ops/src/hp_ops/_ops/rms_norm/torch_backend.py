@@ -1,41 +1,60 @@
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from hp_ops._core.layout import as_rows
 from hp_ops._core.tiling import row_spans
 
 
-def rms_norm_forward(x: Tensor, weight: Tensor | None, eps: float, offset: float, out: Tensor, rstd: Tensor) -> None:
+def rms_norm_forward(
+    x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, offset: float, out: Tensor, rstd: Tensor
+) -> None:
     x, out, rstd = as_rows(x), as_rows(out), rstd.view(-1, 1)
+    gate = None if gate is None else as_rows(gate)
     scale = None if weight is None else weight.to(rstd.dtype) + offset
     for span in row_spans(x):
         rows = x[span].to(rstd.dtype)
-        work = rows * rows
+        work = torch.mul(rows, rows, out=out[span] if out.dtype == rstd.dtype else None)
         torch.rsqrt(work.mean(-1, keepdim=True).add_(eps), out=rstd[span])
         torch.mul(rows, rstd[span], out=work)
-        out[span] = work if scale is None else work.mul_(scale)
+        if scale is not None:
+            work *= scale
+        if gate is not None:
+            work *= silu(gate[span].to(rstd.dtype))
+        if out.dtype != rstd.dtype:
+            out[span] = work
 
 
 def rms_norm_backward(
     d_out: Tensor,
     x: Tensor,
+    gate: Tensor | None,
     weight: Tensor | None,
     rstd: Tensor,
     offset: float,
     weight_trains: bool,
     d_x: Tensor,
+    d_gate: Tensor | None,
     d_weight: Tensor | None,
 ) -> None:
     d_out, x, d_x, rstd = as_rows(d_out), as_rows(x), as_rows(d_x), rstd.reshape(-1, 1)
+    gate = None if gate is None else as_rows(gate)
     width = x.shape[1]
     scale = rstd.new_ones(width) if weight is None else weight.to(rstd.dtype) + offset
     d_scale = rstd.new_zeros(width)
     for span in row_spans(x):
-        d_rows, normed = d_out[span].to(rstd.dtype), x[span].to(rstd.dtype, copy=True).mul_(rstd[span])
-        work = d_rows * normed
+        d_rows, normed = d_out[span].to(rstd.dtype), x[span].to(rstd.dtype) * rstd[span]
+        work = torch.mul(d_rows, normed, out=d_x[span] if d_x.dtype == rstd.dtype else None)
+        if gate is not None and d_gate is not None:
+            gates = gate[span].to(rstd.dtype)
+            as_rows(d_gate)[span] = torch.ops.aten.silu_backward(work, gates).mul_(scale)
+            d_rows = silu(gates).mul_(d_rows)
+            torch.mul(d_rows, normed, out=work)
         if weight_trains:
             d_scale += work.sum(0)
         along_row = work.mul_(scale).mean(-1, keepdim=True)
-        d_x[span] = torch.mul(d_rows, scale, out=work).addcmul_(normed, along_row, value=-1).mul_(rstd[span])
+        torch.mul(d_rows, scale, out=work).addcmul_(normed, along_row, value=-1).mul_(rstd[span])
+        if d_x.dtype != rstd.dtype:
+            d_x[span] = work
     if d_weight is not None:
         d_weight.copy_(d_scale)

@@ -19,29 +19,36 @@ def _row_groups(x: Tensor, tile: Tile, min_rows: int) -> int:
     return min(cores, ceil_div(rows, max(tile.rows, min_rows)))
 
 
-def _row_dots(left: Tensor, right: Tensor | None, weight: Tensor | None, offset: float, like: Tensor) -> Tensor:
-    """`[rows]`: the sum of `left * right * (offset + weight)`, where no right means left again."""
-    rows, width = left.shape
-    chip, dots = chip_of(left), like.new_empty(rows)
-    tile = row_tile(chip, width, 40, whole_rows=False)
-    strides = (left.stride(0), 0 if right is None else right.stride(0))
+def _stride(rows: Tensor | None) -> int:
+    return 0 if rows is None else rows.stride(0)
+
+
+def _row_dots(
+    x: Tensor, d_out: Tensor | None, gate: Tensor | None, weight: Tensor | None, offset: float, rstd: Tensor
+) -> Tensor:
+    """`[rows]`: the sum of `x * x`, or given d_out, of `x * d_out * silu(gate) * (offset + weight)`."""
+    (rows, width), chip = x.shape, chip_of(x)
+    tile, dots = row_tile(chip, width, 40 if gate is None else 64, whole_rows=False), rstd.new_empty(rows)
     _launch(
         "row_dots", grid(chip, ceil_div(rows, tile.rows)),
-        left, right, weight, dots, *strides, rows, width, offset,
+        x, d_out, gate, weight, dots, *map(_stride, (x, d_out, gate)), rows, width, offset,
         ROWS=tile.rows, COLUMNS=tile.columns,
     )  # fmt: skip
     return dots
 
 
-def rms_norm_forward(x: Tensor, weight: Tensor | None, eps: float, offset: float, out: Tensor, rstd: Tensor) -> None:
-    x, weight = as_rows(x), None if weight is None else weight.contiguous()
+def rms_norm_forward(
+    x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, offset: float, out: Tensor, rstd: Tensor
+) -> None:
+    x, gate = as_rows(x), None if gate is None else as_rows(gate)
+    weight = None if weight is None else weight.contiguous()
     (rows, width), chip = x.shape, chip_of(x)
-    tile = row_tile(chip, width, 16 + 4 * x.element_size())
-    squares = _row_dots(x, None, None, 0.0, rstd) if width > tile.columns else None
+    tile = row_tile(chip, width, 16 + 4 * x.element_size() + (0 if gate is None else 16))
+    squares = _row_dots(x, None, None, None, 0.0, rstd) if width > tile.columns else None
     groups = _row_groups(x, tile, 1 if chip.generation == "gpu" else _MIN_GROUP_ROWS // 2)
     _launch(
         "forward", grid(chip, groups * ceil_div(width, tile.columns)),
-        x, weight, squares, out, rstd, x.stride(0), rows, width, groups, eps, offset,
+        x, gate, weight, squares, out, rstd, _stride(x), _stride(gate), rows, width, groups, eps, offset,
         ROWS=tile.rows, COLUMNS=tile.columns, warps=warps(tile.rows * tile.columns),
     )  # fmt: skip
 
@@ -49,23 +56,27 @@ def rms_norm_forward(x: Tensor, weight: Tensor | None, eps: float, offset: float
 def rms_norm_backward(
     d_out: Tensor,
     x: Tensor,
+    gate: Tensor | None,
     weight: Tensor | None,
     rstd: Tensor,
     offset: float,
     weight_trains: bool,
     d_x: Tensor,
+    d_gate: Tensor | None,
     d_weight: Tensor | None,
 ) -> None:
-    d_out, x, weight = as_rows(d_out), as_rows(x), None if weight is None else weight.contiguous()
+    d_out, x, gate = as_rows(d_out), as_rows(x), None if gate is None else as_rows(gate)
+    weight = None if weight is None else weight.contiguous()
     (rows, width), chip = x.shape, chip_of(x)
-    tile = row_tile(chip, width, 20 + 6 * x.element_size())
-    dots = _row_dots(x, d_out, weight, offset, rstd) if width > tile.columns else None
+    tile = row_tile(chip, width, 20 + 6 * x.element_size() + (0 if gate is None else 32))
+    dots = _row_dots(x, d_out, gate, weight, offset, rstd) if width > tile.columns else None
     groups = _row_groups(x, tile, _MIN_GROUP_ROWS)
     partials = rstd.new_empty(groups, width) if weight_trains else None
     _launch(
         "backward", grid(chip, groups * ceil_div(width, tile.columns)),
-        d_out, x, weight, rstd.contiguous(), dots, d_x, partials, d_out.stride(0), x.stride(0), rows, width, groups,
-        offset, ROWS=tile.rows, COLUMNS=tile.columns, warps=warps(tile.rows * tile.columns),
+        d_out, x, gate, weight, rstd.contiguous(), dots, d_x, d_gate, partials,
+        *map(_stride, (d_out, x, gate)), rows, width, groups, offset,
+        ROWS=tile.rows, COLUMNS=tile.columns, warps=warps(tile.rows * tile.columns),
     )  # fmt: skip
     if d_weight is not None and partials is not None:
         d_weight.copy_(partials.sum(0))

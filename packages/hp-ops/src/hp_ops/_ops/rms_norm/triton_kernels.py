@@ -1,13 +1,13 @@
 import triton.language as tl
 
-from hp_ops._core.triton_language import device_function, kernel, load, offset_of, store, tile_pointers
+from hp_ops._core.triton_language import device_function, kernel, load, offset_of, sigmoid, store, tile_pointers
 
 
 @kernel
 def row_dots(
-    left: tl.tensor, right: tl.tensor, weight: tl.tensor, dots: tl.tensor,
-    left_stride: tl.tensor, right_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, offset: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, d_out: tl.tensor, gate: tl.tensor, weight: tl.tensor, dots: tl.tensor,
+    x_stride: tl.tensor, d_out_stride: tl.tensor, gate_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     for row in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         live_rows = row + tl.arange(0, ROWS) < rows
@@ -15,11 +15,14 @@ def row_dots(
         for column in range(0, width, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)
             live = live_rows[:, None] & (columns < width)[None, :]
-            terms = load(tile_pointers(left, row, left_stride, columns, ROWS), live)
-            if right is None:
+            terms = load(tile_pointers(x, row, x_stride, columns, ROWS), live)
+            if d_out is None:
                 terms *= terms
             else:
-                terms *= load(tile_pointers(right, row, right_stride, columns, ROWS), live)
+                terms *= load(tile_pointers(d_out, row, d_out_stride, columns, ROWS), live)
+            if gate is not None:
+                gates = load(tile_pointers(gate, row, gate_stride, columns, ROWS), live)
+                terms *= gates * sigmoid(gates)
             if weight is not None:
                 terms *= _scale(weight, offset, columns, width)
             sums += terms
@@ -33,9 +36,9 @@ def _scale(weight: tl.tensor, offset: tl.tensor, columns: tl.tensor, width: tl.t
 
 @kernel
 def forward(
-    x: tl.tensor, weight: tl.tensor, squares: tl.tensor, out: tl.tensor, rstd: tl.tensor,
-    x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor, eps: tl.tensor, offset: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, squares: tl.tensor, out: tl.tensor, rstd: tl.tensor,
+    x_stride: tl.tensor, gate_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor,
+    eps: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`squares` is None when a tile holds whole rows."""
     for task in range(tl.program_id(0), groups * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
@@ -56,15 +59,18 @@ def forward(
             values *= inverse[:, None]
             if weight is not None:
                 values *= scale
+            if gate is not None:
+                gates = load(tile_pointers(gate, row, gate_stride, columns, ROWS), live)
+                values *= gates * sigmoid(gates)
             store(tile_pointers(out, row, width, columns, ROWS), values, live)
 
 
 @kernel
 def backward(
-    d_out: tl.tensor, x: tl.tensor, weight: tl.tensor, rstd: tl.tensor, dots: tl.tensor,
-    d_x: tl.tensor, partials: tl.tensor,
-    d_out_stride: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor,
-    offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    d_out: tl.tensor, x: tl.tensor, gate: tl.tensor, weight: tl.tensor, rstd: tl.tensor, dots: tl.tensor,
+    d_x: tl.tensor, d_gate: tl.tensor, partials: tl.tensor,
+    d_out_stride: tl.tensor, x_stride: tl.tensor, gate_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    groups: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`dots` is None when a tile holds whole rows, and `partials`, `[groups, width]`, when the weight is frozen."""
     for task in range(tl.program_id(0), groups * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
@@ -78,6 +84,14 @@ def backward(
             inverse = load(rstd + row_lanes, row_lanes < rows)
             normed = load(tile_pointers(x, row, x_stride, columns, ROWS), live) * inverse[:, None]
             d_normed = load(tile_pointers(d_out, row, d_out_stride, columns, ROWS), live)
+            if gate is not None:
+                gates = load(tile_pointers(gate, row, gate_stride, columns, ROWS), live)
+                share = sigmoid(gates)
+                d_gates = d_normed * normed * share * (1.0 + gates * (1.0 - share))
+                if weight is not None:
+                    d_gates *= scale
+                store(tile_pointers(d_gate, row, width, columns, ROWS), d_gates, live)
+                d_normed *= gates * share
             if partials is not None:
                 d_scale += d_normed * normed
             if weight is not None:
