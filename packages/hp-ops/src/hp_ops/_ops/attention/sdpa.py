@@ -45,7 +45,9 @@ def _one_query(
 
 
 def _call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor | None:
-    grouped = bool(query.shape[1] != key.shape[1])
+    grouped = False
+    if query.shape[1] != key.shape[1]:  # under torch.compile only a branch turns a symbolic comparison into a bool
+        grouped = True
     if not _has_fused_kernel(query, value, grouped):
         return None
     query, key, value = unit_stride(query), unit_stride(key), unit_stride(value)

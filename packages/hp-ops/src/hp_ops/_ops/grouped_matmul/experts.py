@@ -1,0 +1,123 @@
+"""A layer of SwiGLU experts that keeps, of all its per-route activations, only the gate and up projections.
+
+The backward gathers the tokens again and recomputes the SwiGLU product. It never needs the experts' outputs: a routing
+weight's gradient, `d_out . (product @ down.T)`, is also `(d_out @ down) . product`. No matrix product runs twice.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
+from hp_ops._ops.grouped_matmul.op import GROUPED_MATMUL, grouped_matmul, grouped_matmul_weight_backward
+from hp_ops._ops.moe_routing.op import moe_token_permute, moe_token_unpermute
+from hp_ops._ops.moe_routing.slots import inverted
+from hp_ops._ops.swiglu.op import swiglu
+
+EXPERT_OPERATORS = ("moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute")
+
+
+def swiglu_experts(
+    tokens: Tensor,
+    indices: Tensor,
+    probs: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    limit: float | None,
+    backends: Mapping[str, str],
+) -> Tensor:
+    """tokens is `[T, H]`, indices and probs `[T, K]`, the weights `[E, 2I, H]` and `[E, H, I]`. Returns `[T, H]`.
+
+    An index of E or more is a route to another rank's expert, and adds nothing. `backends` has one for each of
+    `EXPERT_OPERATORS`.
+    """
+    rows, sorted_indices = moe_token_permute(autocast_operand(tokens), indices, backend=backends["moe_token_permute"])
+    sizes, matmul = _group_sizes(indices, gate_up_weight.shape[0]), backends["grouped_matmul"]
+    if matmul == "eager":
+        gate_up = grouped_matmul(rows, gate_up_weight.mT, sizes, backend=matmul)
+        product = swiglu(gate_up, limit=limit, backend=backends["swiglu"])
+        rows = grouped_matmul(product, down_weight.mT, sizes, backend=matmul)
+        out = moe_token_unpermute(rows, sorted_indices, probs, backend=backends["moe_token_unpermute"])
+    else:
+        gate_up = _GateUp.apply(rows, gate_up_weight, tokens, sorted_indices, sizes, matmul)
+        del rows
+        product = swiglu(gate_up, limit=limit, backend=backends["swiglu"])
+        out = _Down.apply(product, down_weight, probs, gate_up, sorted_indices, sizes, limit, backends)
+    return out.to(tokens.dtype)
+
+
+def _group_sizes(indices: Tensor, experts: int) -> Tensor:
+    """Unlike `bincount`, this has a known shape and does not wait for the device."""
+    bins = indices.flatten().long().clamp(max=experts)
+    return bins.new_zeros(experts + 1).scatter_add_(0, bins, torch.ones_like(bins))[:experts]
+
+
+def _rows_of(tokens: Tensor, routes: Tensor) -> Tensor:
+    """Each route's token. Routes are numbered `t * K + k`."""
+    return tokens.index_select(0, routes // max(routes.shape[0] // max(tokens.shape[0], 1), 1))
+
+
+def _weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor, sizes: Tensor, backend: str) -> Tensor:
+    """For `grouped_matmul(x, weight.mT, sizes)`, on the back end that this gets."""
+    chosen = GROUPED_MATMUL.choose(backend, {"x": x, "weight": weight.mT, "group_sizes": sizes}).backend
+    return grouped_matmul_weight_backward(d_out, x, sizes, chosen)
+
+
+class _GateUp(torch.autograd.Function):
+    """`rows` is `tokens` permuted."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, tokens: Tensor, sorted_indices: Tensor, sizes: Tensor, backend: str
+    ) -> Tensor:
+        ctx.save_for_backward(weight, tokens if ctx.needs_input_grad[1] else None, sorted_indices, sizes)
+        ctx.backend = backend
+        return grouped_matmul(rows, weight.mT, sizes, backend=backend)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        weight, tokens, sorted_indices, sizes = ctx.saved_tensors
+        weight, d_rows, d_weight = weight.to(d_out.dtype), None, None
+        with without_autocast(d_out):
+            if tokens is not None:
+                rows = _rows_of(tokens.to(d_out.dtype), inverted(sorted_indices, torch.int32))
+                d_weight = _weight_gradient(d_out, rows, weight, sizes, ctx.backend)
+                del rows
+            if ctx.needs_input_grad[0]:
+                d_rows = grouped_matmul(d_out, weight, sizes, backend=ctx.backend)
+        return d_rows, d_weight, None, None, None, None
+
+
+class _Down(torch.autograd.Function):
+    """The down projection and each token's weighted sum. `product` is the SwiGLU of `gate_up`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, product: Tensor, weight: Tensor, probs: Tensor, gate_up: Tensor, sorted_indices: Tensor,
+        sizes: Tensor, limit: float | None, backends: Mapping[str, str],
+    ) -> Tensor:  # fmt: skip
+        ctx.save_for_backward(weight, probs, gate_up, sorted_indices, sizes)
+        ctx.limit, ctx.matmul, ctx.swiglu = limit, backends["grouped_matmul"], backends["swiglu"]
+        rows = grouped_matmul(product, weight.mT, sizes, backend=ctx.matmul)
+        return moe_token_unpermute(rows, sorted_indices, probs, backend=backends["moe_token_unpermute"])
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        weight, probs, gate_up, sorted_indices, sizes = ctx.saved_tensors
+        weight_trains, probs_train = ctx.needs_input_grad[1:3]
+        routes = inverted(sorted_indices, torch.int32)
+        row_probs, d_rows = probs.flatten().index_select(0, routes)[:, None], _rows_of(d_out, routes)
+        weight, d_weight, d_probs = weight.to(d_out.dtype), None, None
+        with without_autocast(d_out):
+            d_product = grouped_matmul(d_rows, weight, sizes, backend=ctx.matmul)
+            if weight_trains or probs_train:
+                product = swiglu(gate_up, limit=ctx.limit, backend=ctx.swiglu).to(d_out.dtype)
+            if probs_train:
+                dots = (d_product * product).sum(-1, dtype=compute_dtype(product))
+                d_probs = dots.index_select(0, sorted_indices).view(probs.shape)
+            if weight_trains:
+                d_weight = _weight_gradient(d_rows, product.mul_(row_probs), weight, sizes, ctx.matmul)
+        return d_product.mul_(row_probs), d_weight, d_probs, None, None, None, None, None

@@ -1,0 +1,57 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hp_eager
+from hp_eager._grouped_matmul import check_grouped_matmul
+from hp_eager._precision import autocast_operand
+from hp_ops._core.kernel_op import KernelOp
+from hp_ops._core.operator import Operator
+
+
+def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor, *, backend: str = "auto") -> Tensor:
+    """Multiply the first `group_sizes[0]` rows of x by `weight[0]`, the next `group_sizes[1]` by `weight[1]`, ...
+
+    x is `[M, K]`, weight `[E, K, N]` and group_sizes `[E]`. Returns `[M, N]` in the promoted dtype; rows past the last
+    group are zeros, and so is the gradient of an empty group's weight. x is saved only if weight needs a gradient.
+    """
+    return GROUPED_MATMUL(backend, x=x, weight=weight, group_sizes=group_sizes)
+
+
+@KernelOp
+def grouped_matmul_forward(x: Tensor, weight: Tensor, group_sizes: Tensor, backend: str) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[2])
+
+
+@KernelOp
+def grouped_matmul_weight_backward(x: Tensor, d_out: Tensor, group_sizes: Tensor, backend: str) -> Tensor:
+    """`x.T @ d_out` over the rows of each group. The fused experts call this, so every kernel back end provides it."""
+    return x.new_empty(group_sizes.shape[0], x.shape[1], d_out.shape[1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, group_sizes, _ = inputs
+    ctx.transposed = weight.stride(1) < weight.stride(2)
+    ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None, group_sizes)
+
+
+def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    x, weight, group_sizes = ctx.saved_tensors
+    d_x = None if weight is None else grouped_matmul_forward(d_out, weight.mT, group_sizes, ctx.backend)
+    if x is None:
+        return d_x, None
+    # In the weight's own memory order, autograd adopts the gradient without copying it.
+    if ctx.transposed:
+        return d_x, grouped_matmul_weight_backward(d_out, x, group_sizes, ctx.backend).mT
+    return d_x, grouped_matmul_weight_backward(x, d_out, group_sizes, ctx.backend)
+
+
+def _fused(backend: str, x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
+    x, weight = autocast_operand(x), autocast_operand(weight)
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return grouped_matmul_forward(x.to(dtype), weight.to(dtype), group_sizes, backend)
+
+
+grouped_matmul_forward.differentiate(_save, _backward)
+GROUPED_MATMUL = Operator(hp_eager.grouped_matmul, check_grouped_matmul, _fused)

@@ -1,0 +1,39 @@
+"""One matrix product a group, straight into the result. The sizes are read on the host, once a call."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from hp_ops._core.simulation import host_integers
+from hp_ops._core.tiling import spans
+
+
+def _boundaries(group_sizes: Tensor, rows: int) -> list[int]:
+    groups = group_sizes.shape[0]
+    sizes = host_integers(group_sizes, assumed=[rows // max(groups, 1)] * groups)
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"group_sizes must not be negative, but one is {min(sizes)}")
+    if sum(sizes) > rows:
+        raise ValueError(f"group_sizes add up to {sum(sizes)}, but x has {rows} rows: give counts, not running totals")
+    return [0, *accumulate(sizes)]
+
+
+def _groups(boundaries: list[int]) -> list[tuple[int, slice]]:
+    return [(one.start, slice(boundaries[one.start], boundaries[one.stop])) for one in spans(len(boundaries) - 1, 1)]
+
+
+def grouped_matmul_forward(x: Tensor, weight: Tensor, group_sizes: Tensor, out: Tensor) -> None:
+    boundaries = _boundaries(group_sizes, x.shape[0])
+    for group, rows in _groups(boundaries):
+        if rows.start < rows.stop:
+            torch.mm(x[rows], weight[group], out=out[rows])
+    out[boundaries[-1] :].zero_()
+
+
+def grouped_matmul_weight_backward(x: Tensor, d_out: Tensor, group_sizes: Tensor, d_weight: Tensor) -> None:
+    for group, rows in _groups(_boundaries(group_sizes, x.shape[0])):
+        if rows.start < rows.stop:
+            torch.mm(x[rows].T, d_out[rows], out=d_weight[group])
+        else:
+            d_weight[group].zero_()

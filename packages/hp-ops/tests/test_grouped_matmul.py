@@ -1,0 +1,60 @@
+import functools
+
+import pytest
+import torch
+from ops_support import draw_for, saved_beyond_inputs
+
+import hp_ops
+from hp_ops._conformance.compare import evaluate, incoming_gradient
+
+on_each_backend = pytest.mark.parametrize("backend", ["eager", "torch"])
+
+
+def grouped(sizes, rows):
+    draw = draw_for()
+    return {"x": draw(rows, 8), "weight": draw(len(sizes), 8, 4), "group_sizes": draw.exactly(sizes)}
+
+
+@on_each_backend
+@pytest.mark.parametrize(("sizes", "rows"), [([162, 0, 2577, 446, 0, 83], 3268), ([0, 0], 0), ([0, 0], 3)])
+def test_an_empty_groups_weight_gets_exact_zeros(backend, sizes, rows):
+    results = evaluate(functools.partial(hp_ops.grouped_matmul, backend=backend), grouped(sizes, rows))
+    assert results["d weight"].flatten(1).any(1).tolist() == [size > 0 for size in sizes]
+
+
+@on_each_backend
+def test_rows_past_the_last_group_are_zeroed_whatever_they_hold(backend):
+    def poisoned(rows):
+        rows[5:] = torch.nan
+        return rows
+
+    function, arguments = functools.partial(hp_ops.grouped_matmul, backend=backend), grouped([2, 3], 9)
+    clean = evaluate(function, arguments)
+    assert not clean["output 0"][5:].any()
+    assert not clean["d x"][5:].any()
+    poisoned(arguments["x"])
+    torch.testing.assert_close(
+        evaluate(function, arguments, gradient=lambda out: poisoned(incoming_gradient(out))), clean
+    )
+
+
+@pytest.mark.parametrize(("sizes", "reason"), [([2, 5], "add up to 7, but x has 5 rows"), ([6, -1], "negative")])
+def test_impossible_sizes_are_refused(sizes, reason):
+    with pytest.raises(ValueError, match=f"group_sizes.*{reason}"):
+        hp_ops.grouped_matmul(**grouped(sizes, 5), backend="torch")
+
+
+def test_x_is_saved_only_for_the_gradient_of_the_weight():
+    def multiply_a_copy(x, **others):
+        return hp_ops.grouped_matmul(x.clone(), **others, backend="torch")
+
+    arguments = grouped([2, 3], 5)
+    assert saved_beyond_inputs(multiply_a_copy, arguments) == arguments["x"].nbytes
+    assert saved_beyond_inputs(multiply_a_copy, arguments, frozen=["weight"]) == 0
+
+
+def test_the_gradient_has_the_memory_order_of_the_weight():
+    arguments = grouped([2, 3], 5)
+    for weight in (arguments["weight"], arguments["weight"].mT.contiguous().mT):
+        results = evaluate(functools.partial(hp_ops.grouped_matmul, backend="torch"), {**arguments, "weight": weight})
+        assert results["d weight"].stride() == weight.stride()
