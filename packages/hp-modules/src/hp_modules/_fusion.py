@@ -28,7 +28,7 @@ class Fusion:
     factory: str
     backends: dict[str, str]  # operator -> the `backend` to call it with
     forward: Forward | None
-    stock_globals: StockGlobals | None
+    stock_globals: tuple[StockGlobals, ...]
     settings: dict[str, Any]
     notes: tuple[str, ...]
 
@@ -47,19 +47,21 @@ def replacement(
     context: Mapping[str, Any] | None,
     forward: Forward | None = None,
     *,
-    stock_globals: StockGlobals | None = None,
+    stock_globals: StockGlobals | tuple[StockGlobals, ...] = (),
     notes: Sequence[str] = (),
     **settings: Any,
 ) -> nn.Module:
     """A shallow copy of `module` that runs `forward(module, ...)`. `context` is the one that `@builtin` passed in.
 
     With `stock_globals` the copy runs its class's own forward, which sees `stock_globals(backends)` in place of the
-    globals of those names; a `forward` given as well gets that function as its first argument. Both are module-level
-    functions, so that they pickle. `notes` go to the report, and `settings` to `fusion_of(module).settings`.
+    globals of those names; a `forward` given as well gets that function as its first argument, or one such function
+    for each of several. All are module-level functions, so that they pickle.
+    `notes` go to the report, and `settings` to `fusion_of(module).settings`.
     The factory may go on to set attributes of the copy, or its children to their own replacements.
     """
     assert context is not None
-    fusion = Fusion(context["factory"], context["backends"], forward, stock_globals, settings, tuple(notes))
+    variants = stock_globals if isinstance(stock_globals, tuple) else (stock_globals,)
+    fusion = Fusion(context["factory"], context["backends"], forward, variants, settings, tuple(notes))
     if (forward or stock_globals) and not _has_known_forward(module):
         raise LeftAlone("something else has replaced its forward")
     twin = object.__new__(type(module))
@@ -123,7 +125,7 @@ def _moved(value: Any, old: nn.Module, new: nn.Module) -> Any:
 def _install(module: nn.Module, fusion: Fusion) -> None:
     state = vars(module)
     state[_FUSION], state[_RESTORER] = fusion, _Restorer(module, fusion)
-    if fusion.forward is None and fusion.stock_globals is None:
+    if fusion.forward is None and not fusion.stock_globals:
         return
     backends = tuple(fusion.backends.items())
     function = _forward_function(type(module).forward, fusion.forward, fusion.stock_globals, backends)
@@ -134,14 +136,11 @@ def _install(module: nn.Module, fusion: Fusion) -> None:
 
 @functools.cache
 def _forward_function(
-    stock: Forward, fused: Forward | None, stock_globals: StockGlobals | None, backends: tuple[tuple[str, str], ...]
+    stock: Forward, fused: Forward | None, variants: tuple[StockGlobals, ...], backends: tuple[tuple[str, str], ...]
 ) -> Forward:
     """The function to bind as `forward`. It shows the stock signature, which Trainer and `generate` read."""
-    run = fused
-    if stock_globals is not None:
-        rebound = with_globals(stock, stock_globals(dict(backends)))
-        run = rebound if fused is None else functools.partial(fused, rebound)
-    assert run is not None
+    rebound = [with_globals(stock, variant(dict(backends))) for variant in variants]
+    run = rebound[0] if fused is None else functools.partial(fused, *rebound) if rebound else fused
     signature = inspect.signature(stock)
     first = [*signature.parameters, ""][1]
 

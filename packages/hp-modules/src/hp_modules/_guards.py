@@ -29,11 +29,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def can_skip_call(module: nn.Module, kind: type) -> bool:
+    """Calling the module would do exactly what the forward of the class `kind` does."""
+    return type(module) is kind and runs_class_forward(module) and not has_hooks(module)
+
+
 def is_plain_linear(module: nn.Module) -> bool:
     """Its weight and bias may be used without calling it: nothing adapts, wraps, shards, parametrizes or watches it."""
-    return (
-        type(module) is nn.Linear
-        and runs_class_forward(module)
-        and not has_hooks(module)
-        and are_plain(module.weight, module.bias)
-    )
+    return can_skip_call(module, nn.Linear) and are_plain(module.weight, module.bias)

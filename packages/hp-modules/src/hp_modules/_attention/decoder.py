@@ -1,0 +1,96 @@
+"""What a decoder's own forward finds in place of Transformers' mask functions."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import masking_utils
+from transformers.cache_utils import DynamicCache
+from transformers.utils import is_tracing
+
+from hp_modules._attention.layer import is_stock_sdpa
+from hp_modules._attention.visibility import Visibility
+from hp_modules._fusion import find_fusion, runs_fused_forward
+from hp_modules._guards import are_plain
+from hp_modules._stock import call_stock
+
+
+def forward(packed: Callable[..., Any], unpacked: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`packed` and `unpacked` are the decoder's own forward, seeing `packed_masks` and `masks`."""
+    if not is_stock_sdpa(model.config._attn_implementation) or not _layers_take_visibility(model):
+        return call_stock(model, *args, **kwargs)
+    # Only the caller's own positions can mark packed samples. Knowing that needs no value from the device.
+    has_positions = len(args) > 2 or kwargs.get("position_ids") is not None
+    return (packed if has_positions else unpacked)(model, *args, **kwargs)
+
+
+def masks(backends: Mapping[str, str], may_be_packed: bool = False) -> dict[str, object]:
+    return {
+        "create_causal_mask": functools.partial(_describe, may_be_packed, False),
+        "create_sliding_window_causal_mask": functools.partial(_describe, may_be_packed, True),
+    }
+
+
+def packed_masks(backends: Mapping[str, str]) -> dict[str, object]:
+    return masks(backends, may_be_packed=True)
+
+
+def _layers_take_visibility(model: Any) -> bool:
+    """Every attention layer is fused, and no hook on the way could be expecting a tensor."""
+    for block in model.layers:
+        layer = getattr(block, "self_attn", None)
+        if layer is None and hasattr(block, "linear_attn"):
+            continue
+        if layer is None or not runs_fused_forward(layer) or layer.config is not model.config:
+            return False
+        fusion = find_fusion(layer)
+        if fusion is None or fusion.factory != "GQAAttention" or _shows_keywords(block) or _shows_keywords(layer):
+            return False
+    return True
+
+
+def _shows_keywords(module: nn.Module) -> bool:
+    """A hook sees the module's keyword arguments. FSDP's does, but only to cast and move tensors."""
+    if module._forward_hooks_with_kwargs or nn.modules.module._global_forward_hooks_with_kwargs:
+        return True
+    hooks = [module._forward_pre_hooks[number] for number in module._forward_pre_hooks_with_kwargs]
+    return not all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
+
+
+def _describe(may_be_packed: bool, sliding: bool, /, **arguments: Any) -> Any:
+    """A Visibility where the keys are just this call's tokens, and otherwise Transformers' own mask."""
+    config, embeddings, tokens = arguments["config"], arguments["inputs_embeds"], arguments["attention_mask"]
+    cache = arguments.get("cache", arguments.get("past_key_values"))
+    stock = masking_utils.create_sliding_window_causal_mask if sliding else masking_utils.create_causal_mask
+    describable = (
+        getattr(config, "is_causal", True)
+        and (cache is None or (type(cache) is DynamicCache and cache.get_seq_length() == 0))
+        and are_plain(embeddings, tokens)
+        and (tokens is None or tokens.shape == embeddings.shape[:2])
+    )
+    if not describable:
+        return stock(**arguments)
+    cu_seqlens = None
+    if tokens is not None:
+        tokens = tokens.to(embeddings.device, torch.bool)[:, None, None]
+        tokens = None if _is_readable(tokens) and tokens.all() else tokens
+    elif may_be_packed and cache is None and arguments.get("position_ids") is not None:
+        samples = masking_utils.find_packed_sequence_indices(arguments["position_ids"])
+        if samples is not None:
+            if not _is_readable(samples):  # their number would be a shape that depends on data
+                return stock(**arguments)
+            cu_seqlens = _boundaries(samples.expand(embeddings.shape[:2])).to(embeddings.device)
+    window = config.sliding_window if sliding and embeddings.shape[1] > config.sliding_window else None
+    return None if tokens is None and cu_seqlens is None and window is None else Visibility(tokens, cu_seqlens, window)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return not is_tracing(tensor) and not tensor.is_meta
+
+
+def _boundaries(samples: Tensor) -> Tensor:
+    """From `[B, S]` sample numbers, counted in each row, to `cu_seqlens` over the rows joined end to end."""
+    starts = nn.functional.pad(samples.diff() != 0, (1, 0), value=True).flatten()
+    return nn.functional.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()

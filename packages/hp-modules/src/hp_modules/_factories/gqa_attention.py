@@ -1,0 +1,62 @@
+import contextlib
+import inspect
+from typing import Any
+
+from torch import nn
+
+from hp_modules._factories.rms_norm import RMSNorm
+from hp_modules._factory import Context, builtin
+from hp_modules._fusion import find_fusion, replacement
+from hp_modules._stock import LeftAlone, UnknownModule, require_known, transformers_classes
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "qwen3_next", "deepseek_v3")
+_LAYERS = transformers_classes("Attention", *_FAMILIES, "qwen3_5", "qwen3_5_moe")
+# The stacks of decoder layers, which make the masks.
+_DECODERS = [*transformers_classes("Model", *_FAMILIES), *transformers_classes("TextModel", "qwen3_5", "qwen3_5_moe")]
+_CLASSES = [*_LAYERS, *_DECODERS]
+
+
+@builtin(
+    classes=_CLASSES,
+    operators=["rotary_mul", "attention"],
+    targets=["GroupedQueryAttention", "replace_qwen3_flash_attention", "replace_qwen3_moe_flash_attention"],
+)
+def GQAAttention(
+    *, module: nn.Module, module_fqn: str = "", context: Context = None, ulysses_degree: int = 1
+) -> nn.Module:
+    """An attention layer with fused RoPE and q/k norms, whose "sdpa" implementation is `hp_ops.attention`.
+
+    Given the decoder that holds such layers, it makes that describe padding, packing and windows without a mask of
+    one sequence by another. `ulysses_degree` is HyperParallel's context parallelism, which must be off.
+    """
+    if ulysses_degree != 1:
+        raise ValueError(f"GQAAttention does not split sequences: ulysses_degree must be 1, not {ulysses_degree!r}")
+    is_decoder = require_known(module, _CLASSES) in _DECODERS
+    # These import Transformers, which a model of its making has loaded by now.
+    from hp_modules._attention import decoder, layer
+
+    if is_decoder:
+        _require_stock_globals(module, decoder.packed_masks({}))
+        return replacement(module, context, decoder.forward, stock_globals=(decoder.packed_masks, decoder.masks))
+
+    assert context is not None
+    _require_stock_globals(module, layer.stock_globals(context["backends"]))
+    config: Any = module.config
+    notes = []
+    if not layer.is_stock_sdpa(config._attn_implementation):
+        notes.append(f"attention keeps the {config._attn_implementation} implementation; only its RoPE is fused")
+    fused = replacement(module, context, stock_globals=layer.stock_globals, notes=notes)
+    for name in ("q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"):
+        norm = fused._modules.get(name)
+        if norm is not None and find_fusion(norm) is None:
+            with contextlib.suppress(LeftAlone, UnknownModule):  # the layer calls its norms, fused or not
+                setattr(fused, name, RMSNorm(module=norm, context=context))
+    return fused
+
+
+def _require_stock_globals(module: nn.Module, overrides: Any) -> None:
+    """What we take the place of must be Transformers' own, or the `kernels` library's wrapper around that."""
+    scope = inspect.unwrap(type(module).forward).__globals__
+    for name in overrides.keys() & scope.keys():
+        if getattr(scope[name], "__module__", "").partition(".")[0] not in ("transformers", "kernels"):
+            raise LeftAlone(f"something else has patched {name} in {scope['__name__']}")
