@@ -59,7 +59,7 @@ SUITES = [
             "cu_seqlens: a batch": rule_case(2, 5, bounds=[0, 5]),
         },
         model_sizes={
-            "K 64": rule_case(1, 4096, (16, 32), (64, 64)),
+            "K 64": rule_case(1, 4096, (16, 16), (64, 64)),
             "K 128": rule_case(1, 4096, (16, 32), (128, 128), states=False),
             "K 256": rule_case(1, 4096, (16, 32), (256, 256)),
         },

@@ -1,0 +1,220 @@
+"""Forward: inverses and scores for all chunks at once, then one scan that writes the output and no chunk state.
+
+Backward: replay the scan for the states and updates, scan back for their gradients, then finish chunk by chunk.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hp_eager._gated_delta_rule import L2_EPS
+from hp_ops._core.chips import Chip
+from hp_ops._core.launch import Launcher
+from hp_ops._core.layout import as_rows
+from hp_ops._core.simulation import chip_of
+from hp_ops._core.tiling import MIN_BLOCK, ceil_div, grid, next_power_of_2, row_tile
+from hp_ops._ops.gated_delta_rule.chunk_table import chunk_table
+from hp_ops._ops.gated_delta_rule.chunks import CHUNK, MIN_LOG_DECAY
+
+_norms, _matrices, _scans, _pairs, _inputs = (
+    Launcher(f"{__package__}.triton_kernels_{stage}") for stage in ("norms", "matrices", "scans", "pairs", "inputs")
+)
+# A scan holds all rows of a state at once.
+_MAX_KEY_SIZE = 256
+# Elements of the block of a state that one task of a scan carries.
+_STATE_BLOCK = 8192
+
+
+def refuse_chunk_gated_delta_rule(chip: Chip, q: Tensor, **_: Any) -> str | None:
+    if q.shape[3] > _MAX_KEY_SIZE:
+        return f"q and k have {q.shape[3]} features a head, and its kernels take at most {_MAX_KEY_SIZE}"
+    return None
+
+
+def _block(size: int, limit: int = 64) -> int:
+    return max(min(next_power_of_2(size), limit), MIN_BLOCK)
+
+
+def _heads_first(scalars: Tensor) -> Tensor:
+    """A copy of `[B, T, heads]` as `[heads, B, T]` in fp32."""
+    return scalars.movedim(2, 0).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+class _Stages:
+    """One pass over one call's inputs. A method launches the kernel of its name."""
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, cu_seqlens: Tensor | None, gates: Tensor, inverse: Tensor,
+        scale: float, normalize: bool,
+    ) -> None:  # fmt: skip
+        self.chip, self.tokens = chip_of(q), q.shape[0] * q.shape[1]
+        (self.key_heads, self.key_size), (self.heads, self.value_size) = q.shape[2:], v.shape[2:]
+        self.group = self.heads // self.key_heads
+        self.keys, self.values = _block(self.key_size), _block(self.value_size)
+        self.key_blocks = ceil_div(self.key_size, self.keys)
+        self.table, self.firsts = chunk_table(q, cu_seqlens)
+        self.chunks = len(self.table)
+        # What most kernels take after their strides.
+        self.geometry = (self.table, self.chunks, self.tokens, self.key_heads, self.group)
+
+        self.gates, self.inverse, self.beta = gates.contiguous(), inverse.contiguous(), _heads_first(beta)
+        self.q, self.k, self.v = self.operand(q), self.operand(k), as_rows(v.flatten(2))
+        self.q_factors = self.norm_factors(self.q, scale, normalize)
+        self.k_factors = self.norm_factors(self.k, 1.0, normalize)
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """`[tokens, heads * size]`, in the dtype of the matrix products."""
+        return as_rows(tensor.flatten(2).to(self.inverse.dtype))
+
+    def _programs(self, tasks_per_chunk: int) -> int:
+        return grid(self.chip, self.chunks * tasks_per_chunk, uses_dot=True)
+
+    def _norm_kernel(self, name: str, x: Tensor, result: Tensor, *numbers: float) -> None:
+        tile = row_tile(self.chip, self.key_size, 40)
+        _norms(
+            name, grid(self.chip, ceil_div(self.tokens, tile.rows) * self.key_heads),
+            x, result, x.stride(0), self.tokens, self.key_heads, self.key_size, *numbers,
+            ROWS=tile.rows, COLUMNS=tile.columns,
+        )  # fmt: skip
+
+    def norm_factors(self, x: Tensor, scale: float, normalize: bool) -> Tensor:
+        factors = self.gates.new_empty(self.key_heads, self.tokens)
+        if not normalize:
+            return factors.fill_(scale)
+        self._norm_kernel("norm_factors", x, factors, scale, L2_EPS)
+        return factors
+
+    def norm_gradient(self, x: Tensor, d_x: Tensor) -> None:
+        self._norm_kernel("norm_gradient", x, d_x, L2_EPS)
+
+    def chunk_inverses(self, g: Tensor) -> None:
+        _matrices(
+            "chunk_inverses", self._programs(self.key_heads),
+            self.k, self.k_factors, _heads_first(g).clamp_(min=MIN_LOG_DECAY), self.beta, self.gates, self.inverse,
+            self.k.stride(0), *self.geometry, self.key_size, KEYS=self.keys, warps=8,
+        )  # fmt: skip
+
+    def chunk_scores(self) -> Tensor:
+        scores = torch.empty_like(self.inverse)
+        _matrices(
+            "chunk_scores", self._programs(self.key_heads),
+            self.q, self.k, self.q_factors, self.k_factors, self.gates, scores,
+            self.q.stride(0), self.k.stride(0), *self.geometry, self.key_size, KEYS=self.keys,
+        )  # fmt: skip
+        return scores
+
+    def _scan_kernel(self, name: str, by_value: Tensor, *tensors: Tensor | None) -> None:
+        keys, sequences = _block(self.key_size, _MAX_KEY_SIZE), len(self.firsts) - 1
+        values = min(self.values, _STATE_BLOCK // keys)
+        _scans(
+            name, grid(self.chip, sequences * self.heads * ceil_div(self.value_size, values), uses_dot=True),
+            self.q, self.k, by_value, self.q_factors, self.k_factors, self.gates, self.beta, self.inverse, *tensors,
+            self.q.stride(0), self.k.stride(0), by_value.stride(0), self.table, self.firsts, sequences, self.tokens,
+            self.heads, self.group, self.key_size, self.value_size, KEYS=keys, VALUES=values, warps=8,
+        )  # fmt: skip
+
+    def scan(self, scores: Tensor, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:
+        self._scan_kernel("scan", self.v, scores, _contiguous(initial), out, final, None, None)
+
+    def replay_scan(self, initial: Tensor | None) -> tuple[Tensor, Tensor]:
+        states = self.inverse.new_empty(self.chunks, self.heads, self.key_size, self.value_size)
+        updates = self.inverse.new_empty(self.v.shape)
+        self._scan_kernel("scan", self.v, None, _contiguous(initial), None, None, states, updates)
+        return states, updates
+
+    def scan_back(
+        self, d_out: Tensor, scores: Tensor, d_final: Tensor | None, d_initial: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        d_states = self.inverse.new_empty(self.chunks, self.heads, self.key_size, self.value_size)
+        d_errors = self.inverse.new_empty(self.v.shape)
+        self._scan_kernel("scan_back", d_out, scores, _contiguous(d_final), d_initial, d_states, d_errors)
+        return d_states, d_errors
+
+    def score_gradients(self, d_out: Tensor, updates: Tensor, scores: Tensor, d_gates: Tensor) -> Tensor:
+        d_qk = self.inverse.new_empty(self.key_heads, self.tokens, CHUNK)
+        _pairs(
+            "score_gradients", self._programs(self.key_heads),
+            d_out, updates, scores, self.q_factors, self.k_factors, self.gates, d_qk, d_gates,
+            d_out.stride(0), *self.geometry, self.value_size, VALUES=self.values,
+        )  # fmt: skip
+        return d_qk
+
+    def system_gradients(self, d_errors: Tensor, updates: Tensor, d_gates: Tensor, d_beta: Tensor) -> Tensor:
+        d_kk = self.inverse.new_empty(self.key_heads, self.tokens, CHUNK)
+        _pairs(
+            "system_gradients", self._programs(self.key_heads),
+            self.k, d_errors, updates, self.k_factors, self.gates, self.beta, d_kk, d_gates, d_beta,
+            self.k.stride(0), *self.geometry, self.key_size, self.value_size,
+            KEYS=self.keys, VALUES=self.values, warps=8,
+        )  # fmt: skip
+        return d_kk
+
+    def query_gradient(self, d_out: Tensor, states: Tensor, d_qk: Tensor, d_q: Tensor, d_gates: Tensor) -> None:
+        _inputs(
+            "query_gradient", self._programs(self.key_heads * self.key_blocks),
+            self.q, self.k, d_out, states, d_qk, self.q_factors, self.gates, d_q, d_gates,
+            self.q.stride(0), self.k.stride(0), d_out.stride(0), *self.geometry, self.key_size, self.value_size,
+            KEYS=self.keys, VALUES=self.values,
+        )  # fmt: skip
+
+    def key_gradient(self, sources: tuple[Tensor, ...], d_k: Tensor, d_gates: Tensor, d_beta: Tensor) -> None:
+        _inputs(
+            "key_gradient", self._programs(self.key_heads * self.key_blocks),
+            self.q, self.k, *sources, self.k_factors, self.gates, self.beta, d_k, d_gates, d_beta,
+            self.q.stride(0), self.k.stride(0), *self.geometry, self.key_size, self.value_size,
+            KEYS=self.keys, VALUES=self.values, warps=8,
+        )  # fmt: skip
+
+    def value_and_gate_gradients(
+        self, d_errors: Tensor, gate_parts: Tensor, beta_parts: Tensor, d_v: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        d_g, d_beta = torch.empty_like(self.gates), torch.empty_like(self.gates)
+        _inputs(
+            "value_and_gate_gradients", grid(self.chip, self.chunks * self.heads),
+            self.v, d_errors, self.beta, gate_parts, beta_parts, d_v, d_g, d_beta,
+            self.v.stride(0), len(beta_parts), self.table, self.chunks, self.tokens, self.heads, self.value_size,
+            VALUES=self.values,
+        )  # fmt: skip
+        return d_g.movedim(0, 2), d_beta.movedim(0, 2)
+
+
+def gated_delta_rule_forward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None,
+    scale: float, normalize: bool, output_final_state: bool,
+    out: Tensor, final: Tensor | None, gates: Tensor, inverse: Tensor,
+) -> None:  # fmt: skip
+    stages = _Stages(q, k, v, beta, cu_seqlens, gates, inverse, scale, normalize)
+    stages.chunk_inverses(g)
+    stages.scan(stages.chunk_scores(), initial_state, out, final)
+
+
+def gated_delta_rule_backward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None,
+    gates: Tensor, inverse: Tensor, d_out: Tensor, d_final: Tensor | None,
+    scale: float, normalize: bool, state_trains: bool,
+    d_q: Tensor, d_k: Tensor, d_v: Tensor, d_g: Tensor, d_beta: Tensor, d_initial: Tensor | None,
+) -> None:  # fmt: skip
+    stages = _Stages(q, k, v, beta, cu_seqlens, gates, inverse, scale, normalize)
+    d_out, scores = stages.operand(d_out), stages.chunk_scores()
+    states, updates = stages.replay_scan(initial_state)
+    d_states, d_errors = stages.scan_back(d_out, scores, d_final, d_initial)
+
+    # One part from a chunk matrix, then one from each block of features: for the queries' side, and for the keys'.
+    gate_parts = gates.new_empty(2, 1 + stages.key_blocks, *gates.shape)
+    (by_queries, by_keys), beta_parts = gate_parts, gates.new_empty(gate_parts.shape[1:])
+    d_qk = stages.score_gradients(d_out, updates, scores, by_queries[0])
+    del scores
+    d_kk = stages.system_gradients(d_errors, updates, by_keys[0], beta_parts[0])
+    stages.query_gradient(d_out, states, d_qk, d_q, by_queries[1:])
+    stages.key_gradient((updates, d_errors, states, d_states, d_qk, d_kk), d_k, by_keys[1:], beta_parts[1:])
+    if normalize:
+        stages.norm_gradient(stages.q, d_q)
+        stages.norm_gradient(stages.k, d_k)
+    d_log_decay, d_rate = stages.value_and_gate_gradients(d_errors, gate_parts, beta_parts, d_v)
+    d_g.copy_(d_log_decay).masked_fill_(g < MIN_LOG_DECAY, 0)
+    d_beta.copy_(d_rate)
