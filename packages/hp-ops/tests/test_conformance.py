@@ -73,6 +73,7 @@ class TestTriton(CustomOpConformance):
         assert 0 < max(grids) <= chip.vector_cores
 
     @pytest.mark.skipif(not INTERPRETING, reason="addresses are watched in the interpreter")
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # arithmetic on unfilled memory
     def test_offsets_beyond_32_bits(self, suite, huge):
         """An offset that wrapped around lands before its tensor, where the guard stops it."""
         torch._C._set_deterministic_algorithms(False)  # unfilled pages are never mapped

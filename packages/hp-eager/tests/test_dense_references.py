@@ -1,0 +1,58 @@
+"""The references of the dense operators, against torch's own functions and against complex arithmetic."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import hp_eager
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def test_rms_norm():
+    x, weight, gate = randn(3, 4, 10), randn(10), randn(3, 4, 10)
+    torch.testing.assert_close(hp_eager.rms_norm(x, weight, 0.1), functional.rms_norm(x, [10], weight, 0.1))
+    torch.testing.assert_close(hp_eager.rms_norm(x, weight, offset=1), functional.rms_norm(x, [10], weight + 1, 1e-6))
+    torch.testing.assert_close(hp_eager.rms_norm(x, None, offset=1), functional.rms_norm(x, [10], None, 1e-6))
+    gated = functional.rms_norm(x, [10], weight, 0.1) * gate * gate.sigmoid()
+    torch.testing.assert_close(hp_eager.gated_rms_norm(x, gate, weight, 0.1), gated)
+
+
+def test_half_precision_is_rounded_once():
+    x, weight = randn(64, 64).bfloat16(), randn(64).bfloat16()
+    assert torch.equal(hp_eager.rms_norm(x, weight), hp_eager.rms_norm(x.float(), weight.float()).bfloat16())
+    assert torch.equal(hp_eager.silu_mul(x, x.T), hp_eager.silu_mul(x.float(), x.T.float()).bfloat16())
+
+
+def test_swiglu_takes_the_gate_first():
+    gate, up = randn(3, 5), randn(3, 5)
+    expected = functional.glu(torch.cat((gate * up, gate), 0), 0)
+    torch.testing.assert_close(hp_eager.swiglu(torch.cat((gate, up), 0), 0), expected)
+    torch.testing.assert_close(hp_eager.silu_mul(gate, up), expected)
+
+
+def test_the_limit_leaves_negative_gates_alone():
+    gate, up = torch.tensor([9.0, -9.0, 1.0]), torch.tensor([1.0, 9.0, -9.0])
+    expected = functional.silu(torch.tensor([2.0, -9.0, 1.0])) * torch.tensor([1.0, 2.0, -2.0])
+    torch.testing.assert_close(hp_eager.silu_mul(gate, up, limit=2.0), expected)
+
+
+@pytest.mark.parametrize("mode", ["half", "interleave"])
+def test_rotary_mul_multiplies_pairs_by_unit_complex_numbers(mode):
+    x, angles = randn(2, 5, 11), randn(5, 4)
+    real, imaginary = (slice(0, 4), slice(4, 8)) if mode == "half" else (slice(0, 8, 2), slice(1, 8, 2))
+    table = angles.repeat(1, 2) if mode == "half" else angles.repeat_interleave(2, 1)
+    product = torch.complex(x[..., real], x[..., imaginary]) * torch.polar(torch.ones_like(angles), angles)
+    expected = x.clone()
+    expected[..., real], expected[..., imaginary] = product.real, product.imag
+    torch.testing.assert_close(hp_eager.rotary_mul(x, table.cos(), table.sin(), mode), expected)
+
+
+def test_linear_cross_entropy():
+    hidden, weight, labels = randn(2, 3, 8), randn(11, 8), torch.tensor([[0, 7, 10], [7, 2, 3]])
+    each = -(hidden @ weight.T).log_softmax(-1).gather(-1, labels[..., None])[..., 0] * (labels != 7)
+    for reduction, expected in {"none": each, "sum": each.sum(), "mean": each.sum() / 4}.items():
+        loss = hp_eager.linear_cross_entropy(hidden, weight, labels, ignore_index=7, reduction=reduction)
+        torch.testing.assert_close(loss, expected)
