@@ -1,0 +1,176 @@
+"""The `hp-census` command."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import io
+import json
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from hp_census import _job
+from hp_census._census import census
+from hp_census._devices import DEVICES
+from hp_census._errors import CensusError
+from hp_census._views.wording import printable
+
+_QUIET_SECONDS = 15  # a log hears of progress only once the work is this long
+_EXAMPLES = """examples:
+  hp-census HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 1k --compare
+  hp-census qwen3_moe --fsdp 8 --recompute full --fit seq-len
+  hp-census train.yaml --device 910b4 --html census.html
+
+The exit status is 0 when the job was priced, whether or not it fits; else 2."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CensusError(f"{message} (see --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="hp-census",
+        usage="%(prog)s MODEL [options]",
+        description="The memory of one rank in a training step, counted without weights or a device.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hub id, folder, config.json, model type or train.yaml")
+    add("--version", action="version", version=f"%(prog)s {_version()}")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--seq-len", metavar="N", help="tokens in a sequence, as 32768 or 32k (default 4096)")
+    add("--batch-size", metavar="N", help="sequences on one rank at once (default 1)")
+    add("--dtype", help=_choices(_job.DTYPES))
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="change the config; may be repeated")
+    add("--plan", help="fused (default), none, or a file with plan_overrides")
+    add("--backend", help=_choices(_job.BACKENDS))
+    add("--trust-remote-code", action="store_true", help="run the code that the config's auto_map names")
+
+    add = parser.add_argument_group("device").add_argument
+    add("--device", help=_choices(list(DEVICES)))
+    add("--memory", metavar="SIZE", help="the device's memory, as 64GiB (default: the chip's)")
+    add("--cann", metavar="VERSION", help="the CANN release (default: installed, else 9.0.0)")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--recompute", metavar="MODE", help=_choices(_job.RECOMPUTE))
+    add("--optimizer", metavar="NAME", help=_choices(_job.OPTIMIZERS))
+    add("--lora", metavar="RANK", help="train adapters on the linear layers alone")
+    add("--fsdp", metavar="N", help="shard over N ranks with FSDP2")
+    add("--tp", metavar="N", help="split over N ranks with tensor parallelism")
+
+    add = parser.add_argument_group("answer").add_argument
+    add("--compare", action="store_true", help="show the stock model beside the plan")
+    add("--fit", metavar="WHAT", help="find the longest seq-len, the largest batch-size or the fewest devices")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--html", metavar="FILE", type=Path, help="also write a page with the memory timeline")
+    return parser
+
+
+def _choices(names: Sequence[str]) -> str:
+    return f"{names[0]} (default), {', '.join(names[1:])}"
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("hp-census")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        _run(_parser().parse_args(arguments))
+    except CensusError as error:
+        print(f"hp-census: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `| head`; Python would complain again as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    options = vars(arguments)
+    as_json, page = options.pop("json"), options.pop("html")
+    options["set"] = dict(map(_assignment, options["set"]))
+    if page is not None:
+        _check_page(page)
+    with _progress() as progress, _libraries_silenced():
+        report = census(**options, progress=progress)
+    if page is not None:
+        try:
+            page.write_text(report.to_html(), encoding="utf-8")
+        except OSError as error:
+            raise CensusError(f"--html: cannot write {page}: {error.strerror}") from None
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2), flush=True)
+    else:
+        from rich.console import Console
+
+        from hp_census._views.terminal import print_report
+
+        print_report(report, Console(highlight=False))
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key.strip() or not equals:
+        raise CensusError(f"--set takes KEY=VALUE, as in num_hidden_layers=4, not {text!r}")
+    return key, value
+
+
+def _check_page(page: Path) -> None:
+    if not os.path.isdir(page.parent):
+        raise CensusError(f"--html: there is no folder {page.parent}")
+    if os.path.isdir(page):
+        raise CensusError(f"--html: {page} is a folder")
+    # `--html train.yaml` is a slip that would cost the user that file.
+    if os.path.isfile(page) and page.suffix.lower() in (".json", ".yaml", ".yml"):
+        raise CensusError(f"--html: {page} exists and is no page, so it is left alone")
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status("") as status:
+            yield lambda stage: status.update(Text(stage))
+        return
+    last = time.monotonic()
+
+    def log(stage: str) -> None:
+        nonlocal last
+        # Only a search is long enough to report: one trace that fails must leave its one line alone.
+        if stage.startswith("trying") and time.monotonic() - last > _QUIET_SECONDS:
+            last = time.monotonic()
+            print(f"hp-census: {stage}", file=sys.stderr, flush=True)
+
+    yield log
+
+
+@contextlib.contextmanager
+def _libraries_silenced() -> Iterator[None]:
+    """Their advice is about running the model, and their prints would break the JSON."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,61 @@
+"""Finds the longest sequence, the largest batch or the fewest devices that fit, in few traces."""
+
+import bisect
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from hp_census._errors import CensusError
+from hp_census._job import Job
+from hp_census._report import Report
+
+
+class _Axis(NamedTuple):
+    setting: str
+    values: Sequence[int]  # by rising memory
+    load: Callable[[int], float]  # what memory is nearly linear in
+
+
+_AXES = {
+    "seq-len": _Axis("seq_len", [*range(2, 1024), *range(1024, (1 << 20) + 1, 128)], float),
+    "batch-size": _Axis("batch_size", range(1, 4097), float),
+    "devices": _Axis("fsdp", range(4096, 0, -1), lambda ranks: 1 / ranks),
+}
+
+
+def find_fit(job: Job, what: str, price: Callable[[Job, str], Report]) -> Report:
+    """The report of the best job that fits or, if none does, of the smallest."""
+    axis, capacity = _AXES[what], job.capacity
+    if capacity is None:
+        raise CensusError("--fit needs --memory, since this device's memory is not known")
+    loads = [axis.load(value) for value in axis.values]
+    reports: dict[int, Report] = {}
+    fitting, failing = -1, len(loads)
+    index = min(bisect.bisect_left(loads, axis.load(getattr(job, axis.setting))), failing - 1)
+    while failing - fitting > 1:
+        trial: dict[str, Any] = {axis.setting: axis.values[index]}
+        reports[index] = price(dataclasses.replace(job, **trial), f"trying {axis.setting} {axis.values[index]}")
+        fitting, failing = (index, failing) if reports[index].fits else (fitting, index)
+        index = min(max(_next_trial(reports, loads, capacity, fitting, failing), fitting + 1), failing - 1)
+    value = None if fitting < 0 else axis.values[fitting] * (job.tp if what == "devices" else 1)
+    at_limit = failing == len(loads) and what != "devices"
+    return dataclasses.replace(reports[max(fitting, 0)], fit={"what": what, "value": value, "at_limit": at_limit})
+
+
+def _next_trial(reports: dict[int, Report], loads: list[float], capacity: int, fitting: int, failing: int) -> int:
+    """Where the first phase reaches the capacity, on a line through the last two trials."""
+    tried = list(reports)
+    if len(tried) == 1:
+        return bisect.bisect_right(loads, loads[tried[0]] * (2 if fitting >= 0 else 1 / 8)) - 1
+    if len(tried) > 6 and len(tried) % 2:  # lines are doing badly
+        return (fitting + failing) // 2
+    before, last = tried[-2:]
+    reach = loads[-1]
+    for phase, peak in reports[last].phase_peak_bytes.items():
+        slope = (peak - reports[before].phase_peak_bytes[phase]) / (loads[last] - loads[before])
+        if slope > 0:
+            reach = min(reach, loads[last] + (capacity - peak) / slope)
+        elif peak > capacity:
+            reach = 0
+    # A flat stretch says little of what comes after it, and long sequences can be slow to trace.
+    return bisect.bisect_right(loads, min(reach, 8 * loads[fitting]) if fitting >= 0 else reach) - 1

@@ -1,0 +1,1 @@
+"""Makes the model that a job trains: built, replaced, adapted, checkpointed and sharded."""

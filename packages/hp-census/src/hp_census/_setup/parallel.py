@@ -1,0 +1,101 @@
+"""Rank 0 of FSDP2 and tensor parallelism: torch's own, on a process group that moves nothing."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from hp_census._errors import CensusError
+from hp_census._job import Job
+from hp_census._trace.kinds import find_layers
+
+# Transformers' names for the styles. None leaves the module whole on every rank.
+_STYLES = {
+    "colwise": ColwiseParallel(),
+    "rowwise": RowwiseParallel(),
+    "colwise_gather_output": ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split_input": RowwiseParallel(input_layouts=Replicate()),
+    "embedding_rowwise": RowwiseParallel(input_layouts=Replicate()),
+    "replicated_with_grad_allreduce": None,
+    "mla_kv_a_proj": None,
+}
+
+
+@contextlib.contextmanager
+def fake_ranks(job: Job) -> Iterator[dict[str, DeviceMesh]]:
+    """Yields the mesh of each degree above 1."""
+    if dist.is_initialized():
+        raise CensusError("--fsdp and --tp need a process group of their own: take the census before starting yours")
+    degrees = {name: degree for name, degree in (("fsdp", job.fsdp), ("tp", job.tp)) if degree > 1}
+    hook = sys.excepthook
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job.fsdp * job.tp)
+    try:
+        mesh = init_device_mesh("cpu", tuple(degrees.values()), mesh_dim_names=tuple(degrees))
+        yield {name: mesh[name] for name in degrees}
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = hook
+
+
+def distribute(model: nn.Module, job: Job, meshes: dict[str, DeviceMesh], notes: list[str]) -> None:
+    if "tp" in meshes:
+        _split(model, job, meshes["tp"], notes)
+    if "fsdp" in meshes:
+        policy = MixedPrecisionPolicy(*(name and getattr(torch, name) for name in (job.gather_dtype, job.reduce_dtype)))
+        for module in (*(layer.module for layer in find_layers(model)), model):
+            for part in (*_minority_modules(module), module):
+                fully_shard(part, mesh=meshes["fsdp"], mp_policy=policy)
+
+
+def _minority_modules(unit: nn.Module) -> list[nn.Module]:
+    """FSDP needs one dtype among a unit's trained parameters, so modules that are kept in fp32 are units too."""
+    own = {parameter for parameter in unit.parameters() if parameter.requires_grad and not _is_sharded(parameter)}
+    if len({parameter.dtype for parameter in own}) < 2:
+        return []
+    usual = max(own, key=lambda parameter: parameter.numel()).dtype
+    return [
+        module
+        for module in reversed(list(unit.modules())[1:])
+        if any(parameter in own and parameter.dtype != usual for parameter in module.parameters(recurse=False))
+    ]
+
+
+def _is_sharded(parameter: nn.Parameter) -> bool:
+    return "fsdp" in getattr(getattr(parameter, "device_mesh", None), "mesh_dim_names", ())
+
+
+def _split(model: Any, job: Job, mesh: DeviceMesh, notes: list[str]) -> None:
+    plan = getattr(model, "tp_plan", None)
+    if not plan:
+        raise CensusError(f"--tp: {type(model).__name__} has no tensor-parallel plan in Transformers")
+    if job.lora:
+        raise CensusError("--tp together with --lora is not priced")
+    config = model.config.get_text_config()
+    for key in ("num_attention_heads", "num_key_value_heads"):
+        heads = getattr(config, key, None)
+        if isinstance(heads, int) and heads % job.tp and any(re.search("attn|attention", name) for name in plan):
+            raise CensusError(f"--tp {job.tp} does not divide the model's {key}, {heads}")
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = head is not None and head.weight is embedding.weight
+    for name, module in list(model.named_modules()):
+        style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
+        if tied and module in (embedding, head):
+            style = "embedding_rowwise" if module is embedding else "colwise_gather_output"
+        if style is not None and style not in _STYLES:
+            raise CensusError(f"--tp: the style {style} of {name} has no counterpart in torch, and is not priced")
+        if style is not None and _STYLES[style] is not None:
+            parallelize_module(module, mesh, _STYLES[style], src_data_rank=None)
+    if tied:
+        head.weight = embedding.weight
+    if any(parameter.dim() == 3 and "experts" in name for name, parameter in model.named_parameters()):
+        notes.append("the model's tensor-parallel plan leaves its experts whole on every rank")

@@ -1,0 +1,126 @@
+"""The two things that a census can be taken of. Each trace gets a model of its own."""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hp_census._config import Blueprint, BuildError
+from hp_census._errors import CensusError, describe
+from hp_census._job import Job
+from hp_census._trace.hollow import map_leaves, tensors_in
+
+
+@dataclass
+class Configured:
+    """A causal language model, built from its config."""
+
+    name: str
+    blueprint: Blueprint
+
+    def build(self, job: Job) -> nn.Module:
+        dtype, blueprint = getattr(torch, job.dtype), self.blueprint
+        from transformers.initialization import no_init_weights
+
+        try:
+            with torch.device("meta"), no_init_weights():
+                model = blueprint.model_class._from_config(
+                    copy.deepcopy(blueprint.config), dtype=dtype, **blueprint.options
+                )
+            model.tie_weights()
+        except Exception as error:
+            raise BuildError(f"Transformers cannot build {self.name}: {describe(error)}") from error
+        _widen_as_loading_does(model, dtype)
+        built: nn.Module = model.train()
+        return built
+
+
+@dataclass
+class Given:
+    """The caller's module, which is copied without its values and never changed."""
+
+    module: nn.Module
+    inputs: Any
+    loss: Callable[[Any], Tensor] | None
+    cast: bool
+
+    @property
+    def name(self) -> str:
+        return type(self.module).__name__
+
+    def build(self, job: Job) -> nn.Module:
+        stand_ins: dict[int, Any] = {}
+        for parameter in self.module.parameters():
+            if hasattr(parameter, "__tensor_flatten__"):
+                raise CensusError(
+                    f"a {type(parameter).__name__} cannot be priced: give the plain model, and fsdp or tp"
+                )
+            stand_ins[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        for buffer in self.module.buffers():
+            stand_ins[id(buffer)] = buffer.detach()  # its values may steer the model; nothing writes to it
+        try:
+            model = copy.deepcopy(self.module, stand_ins)
+        except Exception as error:
+            raise CensusError(f"{self.name} cannot be copied: {describe(error)}") from error
+        return (model.to(getattr(torch, job.dtype)) if self.cast else model).train()
+
+
+Subject = Configured | Given
+
+
+def takes_tokens(subject: Subject) -> bool:
+    return isinstance(subject, Configured) or subject.inputs is None
+
+
+def example_inputs(subject: Subject, model: nn.Module, job: Job) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of the model's call, as plain tensors."""
+    if isinstance(subject, Given) and subject.inputs is not None:
+        inputs = dict(subject.inputs) if isinstance(subject.inputs, Mapping) else subject.inputs
+        if subject.cast:
+            dtype = getattr(torch, job.dtype)
+            inputs = map_leaves(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs)
+        if isinstance(inputs, dict):
+            return (), inputs
+        return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
+    if not hasattr(model, "config"):
+        raise CensusError(f"{subject.name} is no Transformers model, so the census needs example inputs")
+    special = [value for key, value in vars(model.config).items() if re.search("(token_id|_index)$", key)]
+    token = next(token for token in range(5, 100) if token not in special)
+    tokens = torch.full((1, 1), token).expand(job.batch_size, job.seq_len)
+    if tokens.numel() > 1 << 26:
+        raise CensusError(f"{job.batch_size:,} x {job.seq_len:,} tokens on one rank is more than {1 << 26:,}")
+    tokens = tokens.contiguous()
+    parameters = inspect.signature(type(model).forward).parameters
+    caches = "use_cache" in parameters or any(item.kind is item.VAR_KEYWORD for item in parameters.values())
+    return (), {"input_ids": tokens, "labels": tokens, **({"use_cache": False} if caches else {})}
+
+
+def loss_of(subject: Subject, output: Any) -> Tensor:
+    if isinstance(subject, Given) and subject.loss is not None:
+        loss = subject.loss(output)
+    elif isinstance(output, Mapping) and output.get("loss") is not None:
+        loss = output["loss"]
+    else:
+        loss = next((tensor for tensor in tensors_in(output) if tensor.requires_grad), None)
+        if takes_tokens(subject) and (loss is None or loss.dim()):
+            raise CensusError(f"{subject.name} returns no loss when it is given labels")
+    if not isinstance(loss, Tensor) or not loss.requires_grad:
+        raise CensusError(f"{subject.name} gives nothing that needs a gradient, so there is no backward to price")
+    return loss.sum() if loss.dim() else loss
+
+
+def _widen_as_loading_does(model: Any, dtype: torch.dtype) -> None:
+    """`from_pretrained` keeps some models' sensitive weights in fp32."""
+    patterns = [*(model._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        patterns += model._keep_in_fp32_modules or ()
+    if patterns:
+        wanted = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.dtype == dtype and wanted.search(name):
+                tensor.data = tensor.data.float()

@@ -1,0 +1,90 @@
+"""Works out what MODEL is, and gathers the job's settings, before anything heavy is imported."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hp_census import _spelling
+from hp_census._errors import CensusError
+from hp_census._files import read_mapping
+from hp_census._job import STOCK, Job, read_setting
+from hp_census._train_yaml import read_train_yaml
+
+_FILE_ENDINGS = (".json", ".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's config as a file gives it. A bare model type has that key alone."""
+
+    name: str
+    config: dict[str, Any]
+    location: str | None = None  # the folder or Hub id where its own code would be
+
+
+def read_job(flags: Mapping[str, object], defaults: Mapping[str, Any]) -> Job:
+    job = Job(**{**defaults, **{name: read_setting(name, value) for name, value in flags.items()}})
+    if job.plan != STOCK and importlib.util.find_spec("hp_modules") is None:
+        raise CensusError(
+            f"--plan {job.plan.name} needs hp-modules: from hp's repository, run `pip install packages/hp-eager "
+            "packages/hp-ops packages/hp-modules`. Or price the stock model with --plan none"
+        )
+    return job
+
+
+def locate(model: str, flags: Mapping[str, object]) -> tuple[Source, Job]:
+    document = _read_local(model)
+    if document is None or "model_type" in document or "auto_map" in document:
+        job = read_job(flags, {})
+        return _source(model, document), job
+    name, settings = read_train_yaml(Path(model).expanduser(), document, flags)
+    job = read_job(flags, settings)
+    return _source(name, _read_local(name)), job
+
+
+def _read_local(model: str) -> dict[str, Any] | None:
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        if os.path.exists(os.path.join(path, "config.json")):
+            return read_mapping(Path(path, "config.json"))
+        if re.fullmatch(r"\w+", model):
+            return None  # a model type, which a folder here happens to be named after
+        raise CensusError(f"the folder {model} has no config.json")
+    return read_mapping(Path(path)) if os.path.exists(path) else None
+
+
+def _source(model: str, document: dict[str, Any] | None) -> Source:
+    if document is not None:
+        path = Path(model).expanduser()
+        return Source(model, document, str(path if path.is_dir() else path.parent))
+    model = model.strip().removeprefix("https://huggingface.co/")
+    if not model.lower().endswith(_FILE_ENDINGS):
+        if re.fullmatch(r"\w[\w.-]*", model):
+            return Source(model, {"model_type": model})
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*/?", model):
+            return Source(model, _download(model.rstrip("/")), model.rstrip("/"))
+    raise CensusError(f"there is no file or folder {_spelling.shown(model)}, and it is no Hub id or model type")
+
+
+def _download(repository: str) -> dict[str, Any]:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return read_mapping(Path(hf_hub_download(repository, "config.json")))
+    except CensusError:
+        raise
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its licence and run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        reason = "the Hub has no such model, or it is private"
+    except errors.LocalEntryNotFoundError:
+        reason = "it is not in the cache, and the Hub cannot be reached or refused it"
+    except errors.EntryNotFoundError:
+        reason = "that repository has none"
+    except Exception as error:  # each HTTP library under the Hub's client has its own errors
+        reason = f"the Hub cannot be reached or refused it ({type(error).__name__})"
+    raise CensusError(f"cannot get the config.json of {repository}: {reason}. A local config.json or folder works too")

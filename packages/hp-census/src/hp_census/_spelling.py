@@ -1,0 +1,56 @@
+"""Values as people write them, in flags and in files."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+
+from hp_census._errors import CensusError
+
+_NUMBER = r"\+?(\d{1,3}(?:[,_ ]\d{3}){1,6}|\d{1,20})(\.\d{1,20})?"
+_COUNT = re.compile(rf"{_NUMBER} ?([km]?)", re.IGNORECASE)
+_SIZE = re.compile(rf"{_NUMBER} ?(?:([kmgt])(i?)(b?)|(b?))", re.IGNORECASE)
+
+
+def shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def count(name: str, value: object, *, least: int = 1, most: int) -> int:
+    """A whole number: 4096, "4,096", "4k" (k is 1024) or 4096.0."""
+    match = _COUNT.fullmatch(str(value).strip())
+    number = None if match is None else _decimal(match) * 1024 ** " km".index(match[3].lower() or " ")
+    if number is None or number != int(number):
+        raise CensusError(f"{name} must be a whole number such as 8 or 32k, not {shown(value)}")
+    if not least <= number <= most:
+        raise CensusError(f"{name} must be from {least} to {most:,}, not {int(number):,}")
+    return int(number)
+
+
+def size(name: str, value: object) -> int:
+    """Bytes: "64GiB", or "64G" or "64GB", by which a data sheet means the same."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if match is None:
+        raise CensusError(f"{name} must be a size such as 64GiB, not {shown(value)}")
+    nbytes = int(_decimal(match) * 1024 ** " kmgt".index((match[3] or " ").lower()))
+    if nbytes == 0 or (nbytes < 4096 and not match[3] and not match[6]):
+        raise CensusError(f"{name} must be above 0 and have a unit, as in 64GiB, not {shown(value)}")
+    return nbytes
+
+
+def choice(name: str, value: object, choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
+    known, text = list(choices), str(value).strip().lower()
+    text = (aliases or {}).get(text, text)
+    if text not in known:
+        raise CensusError(f"{name} must be one of {', '.join(known)}, not {shown(value)}")
+    return text
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:100].lower(), list(known), 3, 0.7)
+    return f"; did you mean {' or '.join(close)}?" if close else ""
+
+
+def _decimal(match: re.Match[str]) -> Decimal:
+    return Decimal(re.sub(r"\D", "", match[1]) + (match[2] or ""))

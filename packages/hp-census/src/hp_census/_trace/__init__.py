@@ -1,0 +1,1 @@
+"""Runs a training step on tensors that have no memory, and records the life of every storage."""

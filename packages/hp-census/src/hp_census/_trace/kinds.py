@@ -1,0 +1,94 @@
+"""Finds a model's layers, and tells which of them are built alike."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+_EVERY_MODULE_HAS = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "_is_hf_initialized"}
+
+
+class Layer(NamedTuple):
+    name: str
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    module: nn.Module
+
+
+def find_layers(model: nn.Module, prefix: str = "") -> Iterator[Layer]:
+    """The members of the outermost lists of modules."""
+    if isinstance(model, nn.ModuleList | nn.Sequential) and len(model):
+        for index, (name, child) in enumerate(model.named_children()):
+            if isinstance(child, nn.ModuleList):
+                yield from find_layers(child, f"{prefix}{name}.")
+            else:
+                yield Layer(prefix + name, index, len(model), child)
+    else:
+        for name, child in model.named_children():
+            yield from find_layers(child, f"{prefix}{name}.")
+
+
+def kind_of(layer: Layer, configs: dict[int, Any]) -> Hashable:
+    """Equal for layers that differ in nothing but their number and their weights' values. `configs` is a cache."""
+    parts: list[Hashable] = []
+    for name, module in layer.module.named_modules():
+        parts.append((name, type(module).__qualname__, len(module._forward_hooks), len(module._forward_pre_hooks)))
+        parts.extend(_summary(tensor) for tensor in (*module._parameters.values(), *module._buffers.values()))
+        for key, value in vars(module).items():
+            if key in _EVERY_MODULE_HAS or _is_number_of(layer, key, value):
+                continue
+            parts.append((key, _summary(value)))
+            if key == "config":
+                if id(value) not in configs:
+                    configs[id(value)] = [item for item in vars(value).values() if isinstance(item, list | tuple)]
+                entries = [item[layer.index] for item in configs[id(value)] if len(item) >= layer.count]
+                parts.append((id(value), _summary(entries)))
+    return tuple(parts)
+
+
+def _summary(value: Any) -> Hashable:
+    if value is None or isinstance(value, bool | int | str | torch.dtype):
+        return value
+    if isinstance(value, float):
+        return value if value in (0.0, 1.0) else float  # a scale changes no size; a rate of 0 or 1 may
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.requires_grad
+    if isinstance(value, list | tuple):
+        return tuple(map(_summary, value))
+    if isinstance(value, dict):
+        return tuple((key, _summary(item)) for key, item in value.items())
+    return type(value), getattr(value, "__qualname__", None)
+
+
+def _is_number_of(layer: Layer, key: str, value: Any) -> bool:
+    return type(value) is int and value == layer.index and key.endswith(("idx", "index", "layer_id", "layer_number"))
+
+
+@contextlib.contextmanager
+def watching_number(layer: Layer, on_use: Callable[[], None]) -> Iterator[None]:
+    """Report any decision that the layer takes on its own number. Indexing a list of the config is in its kind."""
+
+    def watched(name: str) -> Callable[..., Any]:
+        def method(self: int, *others: Any) -> Any:
+            on_use()
+            return getattr(int, name)(self, *others)
+
+        return method
+
+    names = "eq ne lt le gt ge bool hash mod floordiv add radd sub rsub mul rmul and"
+    spy = type("LayerNumber", (int,), {f"__{name}__": watched(f"__{name}__") for name in names.split()})
+    places = [
+        (vars(module), key)
+        for module in layer.module.modules()
+        for key, value in vars(module).items()
+        if _is_number_of(layer, key, value)
+    ]
+    for attributes, key in places:
+        attributes[key] = spy(layer.index)
+    try:
+        yield
+    finally:
+        for attributes, key in places:
+            attributes[key] = layer.index

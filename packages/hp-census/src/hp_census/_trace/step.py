@@ -1,0 +1,126 @@
+"""One steady training step, from a model whose tensors are hollow to a finished ledger."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hp_census._trace.graph import survey
+from hp_census._trace.hollow import Layout, block_of, map_leaves, tensors_in
+from hp_census._trace.ledger import NEVER, Block, Ledger, Place, Role
+from hp_census._trace.playback import Playback
+from hp_census._trace.tracer import Tracer
+
+
+@dataclass
+class Step:
+    """A finished trace. Its forward runs from tick `start`, its backward from `turn`, its optimizer from `update`."""
+
+    ledger: Ledger
+    start: int
+    turn: int
+    update: int
+    saved: list[Block]
+    gradients: list[Block]
+
+
+def hollow_out(tracer: Tracer, model: nn.Module) -> None:
+    """Replace every tensor of the model, keeping tied ones tied."""
+    replaced: dict[int, tuple[Tensor, Tensor]] = {}
+    for name, module in model.named_modules():
+        for attributes in (module._parameters, module._buffers, vars(module)):
+            for key, tensor in attributes.items():
+                if isinstance(tensor, Tensor):
+                    if id(tensor) not in replaced:
+                        replaced[id(tensor)] = tensor, _hollow_twin(tracer, tensor, Place(name, key))
+                    attributes[key] = replaced[id(tensor)][1]  # type: ignore[index]
+
+
+def hollow_inputs(tracer: Tracer, inputs: Any) -> Any:
+    twins = {id(tensor): _hollow_twin(tracer, tensor, Place("", "input")) for tensor in tensors_in(inputs)}
+    return map_leaves(lambda tensor: twins[id(tensor)], inputs)
+
+
+def _hollow_twin(tracer: Tracer, tensor: Tensor, place: Place) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        twin: Tensor = tracer.new(Layout.of(tensor), place)
+        twin.requires_grad_(tensor.requires_grad)._is_param = True  # type: ignore[attr-defined]
+    else:
+        twin = tracer.adopt(tensor).requires_grad_(tensor.requires_grad)
+    block = block_of(twin)
+    block.maker, block.constant = place, False
+    return twin
+
+
+def trace_step(
+    tracer: Tracer,
+    model: nn.Module,
+    inputs: Any,
+    compute_loss: Callable[[Any], Tensor],
+    optimizers: list[torch.optim.Optimizer],
+    *,
+    play_back: bool,
+    on_phase: Callable[[str], None],
+) -> Step:
+    """Trace `compute_loss(inputs).backward()`, then each optimizer's step, inside `tracer.tracing()`."""
+    ledger = tracer.ledger
+    tracer.follow(model)
+    playback = Playback(tracer, model) if play_back else None
+    for block in ledger.blocks:
+        block.role = Role.OTHER
+    for parameter in model.parameters():
+        block_of(parameter).role = Role.PARAMETER
+    weights = {block_of(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    start = ledger.advance(1)
+
+    on_phase("forward")
+    with tracer.saving():
+        loss = compute_loss(inputs)
+    turn = ledger.advance(1)
+    holders = {**tracer.holders(survey(tracer, loss)), **(playback.holders if playback else {})}
+    for parameter in model.parameters():  # FSDP leaves the outermost module's gathered
+        if block_of(parameter) not in weights:
+            block_of(parameter).role = Role.GATHERED
+    alive = [block for block in ledger.blocks if block.died == NEVER and block not in weights]
+
+    on_phase("backward")
+    loss.backward()
+    update = ledger.advance(1)
+    gradients = [block_of(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+    for block in gradients:
+        block.role = Role.GRADIENT
+    # Saved tensors that pass no hook (a checkpoint's keyword arguments, a function's attributes) die with the graph.
+    loss = loss.detach()
+    saved = [block for block in alive if block.role is not Role.GATHERED and (block in holders or block.died != NEVER)]
+    for block in saved:
+        block.holder = holders.get(block)
+        if block.role is Role.TEMPORARY:
+            block.role = Role.SAVED
+
+    on_phase("optimizer")
+    for optimizer in optimizers:
+        optimizer.step()
+    model.zero_grad()
+    del loss
+    _make_steady(tracer, optimizers)
+    saved += [block for repeat in ledger.repeats for block in repeat.alive_at(turn)]
+    return Step(ledger, start, turn, update, saved, list(dict.fromkeys(gradients)))
+
+
+def _make_steady(tracer: Tracer, optimizers: list[torch.optim.Optimizer]) -> None:
+    """What the first step leaves behind, a steady one finds there from its beginning."""
+    for block in tracer.ledger.blocks:
+        if block.died == NEVER:
+            block.born, block.died = 0, tracer.ledger.clock
+            if block.role in (Role.TEMPORARY, Role.SAVED):
+                block.role = Role.OTHER
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            for tensor in tensors_in(state):
+                block_of(tensor).role = Role.OPTIMIZER
+            if tracer.device_type != "cpu":
+                with contextlib.suppress(KeyError):
+                    block_of(state["step"]).nbytes = 0  # it stays on the host

@@ -1,0 +1,89 @@
+"""The settings in a HyperParallel train.yaml."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from hp_census import _spelling
+from hp_census._errors import CensusError
+from hp_census._job import MOST_RANKS, STOCK, Plan, read_setting
+
+_MODEL_KEYS = ("model.pretrained_model_name_or_path", "model.config_path")
+# The first key that the file has gives the setting.
+_KEYS = {
+    "seq_len": (
+        "dataset.data_transform.max_seq_len",
+        "dataset.data_config.seq_length",
+        "dataset.data_transform.seq_len",
+    ),
+    "batch_size": ("training.micro_batch_size",),
+    "dtype": ("model_init_dtype", "model.model_init_dtype", "model.torch_dtype", "model.dtype"),
+    "gather_dtype": ("fsdp_config.mix_precision.param_dtype",),
+    "reduce_dtype": ("fsdp_config.mix_precision.reduce_dtype",),
+    "recompute": ("activation_checkpoint.mode",),
+    "fsdp": ("fsdp_config.dp_shard_size",),
+    "tp": ("accelerator.tp_size",),
+}
+_NOT_PRICED = {"ep_size": "expert", "cp_size": "context", "pp_size": "pipeline"}
+_IGNORED = (
+    "accelerator.sequence_parallel",
+    "accelerator.loss_parallel",
+    "activation_checkpoint.swap_inputs",
+    "activation_checkpoint.selection.layer_count",
+    "activation_swap",
+    "fsdp_config.enable_offload",
+    "peft",
+)
+
+
+def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Collection[str]) -> tuple[str, dict[str, Any]]:
+    """The model that the file names, and its settings but for those that flags override."""
+    for key, kind in _NOT_PRICED.items():
+        value = _find(path, document, f"accelerator.{key}")
+        if value is not None and _spelling.count(f"{path}: accelerator.{key}", value, most=MOST_RANKS) > 1:
+            raise CensusError(f"{path}: accelerator.{key} is {value}, and {kind} parallelism is not priced yet")
+    settings: dict[str, Any] = {}
+    for setting, keys in _KEYS.items():
+        # --dtype stands for the whole of the file's precision
+        if setting in overridden or (setting.endswith("dtype") and "dtype" in overridden):
+            continue
+        for key in keys:
+            value = _find(path, document, key)
+            if value is not None and str(value).lower() != "auto":
+                settings[setting] = read_setting(setting, value, f"{path}: {key}")
+                break
+    notes = [
+        f"{key} of {path.name} is not priced"
+        for key in _IGNORED
+        if str(_find(path, document, key)).lower() not in ("none", "false", "off", "0", "{}")
+    ]
+    if "seq_len" not in settings and "seq_len" not in overridden:
+        notes.append(f"{path.name} gives no sequence length, so the default is priced")
+    optimizer = str(_find(path, document, "optimizer")).lower()
+    settings["optimizer"] = next((name for name in ("muon", "sgd") if name in optimizer), "adamw")
+    settings["plan"] = Plan(path.name, document) if document.get("plan_overrides") else STOCK
+    return _model(path, document), {**settings, "notes": tuple(notes)}
+
+
+def _model(path: Path, document: Mapping[str, Any]) -> str:
+    for key in _MODEL_KEYS:
+        name = _find(path, document, key)
+        if isinstance(name, str) and name.strip():
+            beside = path.parent / os.path.expanduser(name.strip())
+            return str(beside) if os.path.exists(beside) else name.strip()
+    advice = "; to use it as a plan, name a model and add --plan FILE" if "plan_overrides" in document else ""
+    raise CensusError(f"{path} has neither a config's model_type nor a train.yaml's {_MODEL_KEYS[0]}{advice}")
+
+
+def _find(path: Path, document: Mapping[str, Any], key: str) -> Any:
+    value: Any = document
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        if value is None:
+            return None
+        if not isinstance(value, Mapping):
+            section = ".".join(parts[:depth])
+            raise CensusError(f"{path}: {section} must hold keys such as {part}, not {_spelling.shown(value)}")
+        value = value.get(part, next((item for name, item in value.items() if str(name).lower() == part), None))
+    return value

@@ -1,0 +1,1 @@
+"""A report as people read it: in a terminal, or as a page."""

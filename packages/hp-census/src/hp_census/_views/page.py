@@ -1,0 +1,131 @@
+"""The report as one page that needs no script and no other file."""
+
+import html
+import importlib.resources
+import math
+
+from hp_census._report import Report
+from hp_census._views import wording
+from hp_census._views.wording import Breakdown, size
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 80, 870, 26, 290
+_PHASE_WIDTHS = {"forward": 3, "backward": 4, "optimizer": 1.5}
+
+
+def render_page(report: Report) -> str:
+    columns = wording.columns(report)
+    style = importlib.resources.files("hp_census._views").joinpath("page.css").read_text(encoding="utf-8")
+    parts = [
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<title>Memory census of {_escape(report.model)}</title><link rel="icon" href="data:,">',
+        f"<style>{style}</style></head><body><main>",
+        f'<h1>{_escape(report.model)}</h1><p class="faint">{_escape(wording.job_line(report))}</p>',
+        f'<div class="cards">{"".join(_card(name, each, report) for name, each in columns.items())}</div>',
+        f'<h2>Memory through one step</h2><div class="scroll">{_timeline(report)}</div>',
+        '<p class="faint">Within a phase, the horizontal axis counts allocations, not time.</p>',
+        *(_breakdown(breakdown, report) for breakdown in wording.breakdowns(report)),
+        _tensors(report),
+    ]
+    for title, lines in wording.remarks(report).items():
+        parts.append(f"<h2>{title}</h2><ul>{''.join(f'<li>{_escape(line)}</li>' for line in lines)}</ul>")
+    return "\n".join([*parts, "</main></body></html>\n"])
+
+
+def _escape(text: str) -> str:
+    return html.escape(wording.printable(text))
+
+
+def _series(each: Report, report: Report) -> str:
+    return "main" if each is report else "beside"
+
+
+def _card(name: str, each: Report, report: Report) -> str:
+    answer, figures = wording.verdict(each)
+    fit = f"<p><b>{wording.fit_answer(each.fit)}</b></p>" if each.fit else ""
+    return (
+        f'<section class="card {_series(each, report)}"><h2>{name}</h2>'
+        f'<p class="answer {"bad" if each.fits is False else "good"}">{answer}</p>{fit}<p>{figures}</p>'
+        f'<p class="faint">{_escape(wording.peak_place(each))}</p></section>'
+    )
+
+
+def _timeline(report: Report) -> str:
+    columns = wording.columns(report)
+    top = max(each.peak_bytes for each in columns.values())
+    capacity = report.capacity_bytes if report.capacity_bytes and report.capacity_bytes <= 2 * top else None
+    top = max(top, capacity or 0, 4)
+    step = 1 << math.ceil(math.log2(top / 6)) if top > 6 else 1
+
+    def y(nbytes: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * nbytes / top, 1)
+
+    parts = []
+    for level in range(0, top + 1, step):
+        parts.append(f'<line class="grid" x1="{_LEFT}" x2="{_RIGHT}" y1="{y(level)}" y2="{y(level)}"/>')
+        label = size(level).replace(".00 ", " ").replace(".0 ", " ")
+        parts.append(f'<text x="{_LEFT - 8}" y="{y(level) + 4}" text-anchor="end">{label}</text>')
+    spans, left = {}, float(_LEFT)
+    for phase in report.timeline:
+        width = (_RIGHT - _LEFT) * _PHASE_WIDTHS[phase] / sum(map(_PHASE_WIDTHS.__getitem__, report.timeline))
+        spans[phase], left = (left, width), left + width
+        parts.append(f'<line class="grid" x1="{left:.1f}" x2="{left:.1f}" y1="{_TOP}" y2="{_BOTTOM + 24}"/>')
+        parts.append(f'<text x="{left - width / 2:.1f}" y="{_BOTTOM + 20}" text-anchor="middle">{phase}</text>')
+    if capacity:
+        parts.append(f'<line class="capacity" x1="{_LEFT}" x2="{_RIGHT}" y1="{y(capacity)}" y2="{y(capacity)}"/>')
+        parts.append(f'<text class="limit" x="{_LEFT + 6}" y="{y(capacity) - 6}">capacity {size(capacity)}</text>')
+    labelled: list[tuple[float, float]] = []
+    for name, each in columns.items():
+        points = [
+            (round(spans[phase][0] + spans[phase][1] * (index + 0.5) / len(values), 1), y(value))
+            for phase, values in each.timeline.items()
+            for index, value in enumerate(values)
+        ]
+        line = " ".join(f"{x},{height}" for x, height in points)
+        x, height = min(points, key=lambda point: point[1])
+        crowded = any(abs(x - other[0]) < 140 and abs(height - other[1]) < 18 for other in labelled)
+        labelled.append((x, height))
+        parts.append(
+            f'<g class="{_series(each, report)}">'
+            f'<polygon class="area" points="{points[0][0]},{_BOTTOM} {line} {points[-1][0]},{_BOTTOM}"/>'
+            f'<polyline class="curve" points="{line}"/><circle cx="{x}" cy="{height}" r="3.5"/>'
+            f'<text class="peak" x="{min(max(x, _LEFT + 60), _RIGHT - 60)}" y="{height + (22 if crowded else -9):.1f}" '
+            f'text-anchor="middle">{name} {size(each.peak_bytes)}</text></g>'
+        )
+    label = "Bytes alive through the forward pass, the backward pass and the optimizer step"
+    return f'<svg viewBox="0 0 880 {_BOTTOM + 28}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+
+
+def _breakdown(breakdown: Breakdown, report: Report) -> str:
+    series = {name: _series(each, report) for name, each in wording.columns(report).items()}
+    longest = max((max(row.values) for row in breakdown.rows), default=1)
+
+    def cells(row: wording.Row) -> str:
+        numbers = (f'<td class="number" title="{n:,} bytes">{size(n) if n else "-"}</td>' for n in row.values)
+        return f'<th scope="row" class="name">{_escape(row.label)}</th>{"".join(numbers)}'
+
+    def bars(row: wording.Row) -> str:
+        pairs = zip(series.values(), row.values, strict=True)
+        return "".join(
+            f'<div class="{kind}" style="width:{100 * value / longest:.1f}%"></div>' for kind, value in pairs
+        )
+
+    head = "".join(f'<th scope="col" class="number {kind}">{name}</th>' for name, kind in series.items())
+    body = "".join(f'<tr>{cells(row)}<td class="bars">{bars(row)}</td></tr>' for row in breakdown.rows)
+    return (
+        f'<h2>{breakdown.title}</h2><table><thead><tr><td></td>{head}<td class="bars"></td></tr></thead>'
+        f"<tbody>{body}</tbody><tfoot><tr>{cells(breakdown.total)}</tr></tfoot></table>"
+    )
+
+
+def _tensors(report: Report) -> str:
+    rows = "".join(
+        f'<tr><td class="name">{_escape(module)}</td><td>{_escape(operator)}</td><td>{shape}</td>'
+        f'<td class="number">{nbytes}</td></tr>'
+        for nbytes, shape, module, operator in wording.tensor_rows(report)
+    )
+    head = '<th>module</th><th>operator</th><th>tensor</th><th class="number">size</th>'
+    return (
+        '<h2>Largest activations where the passes peak</h2><div class="scroll">'
+        f'<table class="tensors"><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></div>'
+    )

@@ -1,0 +1,78 @@
+"""The report in a terminal. It is laid out for 80 columns."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from hp_census._report import Report
+from hp_census._views import wording
+from hp_census._views.wording import Breakdown, printable, size
+
+_WIDTH = 80
+_BAR = 10
+_TENSORS = 6
+
+
+def print_report(report: Report, console: Console) -> None:
+    width = min(console.width, _WIDTH)
+    columns = wording.columns(report)
+    parts: list[Text | Table | Padding] = [_text(report.model, "bold"), _text(wording.job_line(report), "dim"), Text()]
+    labelled = [(f"{name:<7}" if len(columns) > 1 else "", each) for name, each in columns.items()]
+    if report.fit is not None:
+        parts += [Text.assemble(label, (wording.fit_answer(each.fit or {}), "bold")) for label, each in labelled]
+        parts.append(Text())
+    for label, each in labelled:
+        answer, figures = wording.verdict(each)
+        parts.append(Text.assemble(label, (answer, "bold red" if each.fits is False else "bold green"), f": {figures}"))
+        parts.append(Padding(_text(wording.peak_place(each), "dim"), (0, 0, 0, len(label) or 2), expand=False))
+    for breakdown in wording.breakdowns(report):
+        parts += [Text(), _breakdown(breakdown, list(columns), width, console.options.ascii_only)]
+    if report.largest_tensors:
+        parts += [Text(), _text("Largest activations where the passes peak", "bold"), _tensors(report)]
+    for title, lines in wording.remarks(report).items():
+        items = Table.grid(Column(width=3), Column(overflow="fold"))
+        for line in lines:
+            items.add_row("  -", Padding(_text(line), (0, 0, 0, 1)))
+        parts += [Text(), _text(title, "bold"), items]
+    for part in parts:
+        # Line by line, to drop the spaces that tables are padded with.
+        for segments in console.render_lines(part, console.options.update(width=width), pad=False):
+            text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            text.rstrip()
+            console.print(text, soft_wrap=True)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style, overflow="fold")
+
+
+def _breakdown(breakdown: Breakdown, names: list[str], width: int, ascii_only: bool) -> Table:
+    table = Table(box=None, width=width, padding=(0, 0, 0, 1), pad_edge=False, header_style="bold", expand=True)
+    table.add_column(breakdown.title, ratio=1, overflow="fold")
+    for name in names:
+        table.add_column(name, justify="right", width=10)
+    table.add_column("ratio" if len(names) > 1 else "share", justify="right", width=6)
+    table.add_column(width=_BAR + 1 if width > 70 else 1)
+    longest = max((max(row.values) for row in breakdown.rows), default=1)
+    for row in (*breakdown.rows, breakdown.total):
+        first, last = row.values[0], row.values[-1]
+        if len(names) > 1:
+            relative = f"{last / first:.2f}" if first and last < 100 * first else ""
+        else:
+            relative = f"{last / max(breakdown.total.values[0], 1):.0%}"
+        bar = Text(" ")
+        if row is not breakdown.total and width > 70:
+            filled, before = round(_BAR * last / longest), round(_BAR * first / longest)
+            bar.append(("#" if ascii_only else "■") * filled, "cyan")
+            bar.append(("." if ascii_only else "·") * (before - filled), "dim")
+        sizes = [size(value) if value else "-" for value in row.values]
+        table.add_row(_text(f"  {row.label}"), *sizes, relative, bar, style="bold" if row is breakdown.total else "")
+    return table
+
+
+def _tensors(report: Report) -> Padding:
+    table = Table.grid(Column(justify="right", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for nbytes, shape, module, operator in wording.tensor_rows(report)[:_TENSORS]:
+        table.add_row(nbytes, _text(module).append(_text(f"  {shape} {operator}", "dim")))
+    return Padding(table, (0, 0, 0, 2))

@@ -1,0 +1,112 @@
+"""Real runs to hold the census against, and small models to run."""
+
+import itertools
+import weakref
+
+import torch
+import transformers
+from torch.profiler import ProfilerActivity, profile
+
+_SMALL = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SMALL_MODELS = {
+    "llama": {**_SMALL, "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 160},
+    "qwen3_moe": {**_SMALL, **_EXPERTS, "num_key_value_heads": 2, "num_experts": 4},
+    "qwen3_next": {
+        **_SMALL,
+        **_EXPERTS,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "num_experts": 4,
+        "shared_expert_intermediate_size": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+    "deepseek_v4": {
+        **_SMALL,
+        **_EXPERTS,
+        "head_dim": 32,
+        "q_lora_rank": 32,
+        "o_lora_rank": 16,
+        "o_groups": 2,
+        "n_routed_experts": 4,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_topk": 8,
+        "sliding_window": 32,
+        "hc_sinkhorn_iters": 3,
+    },
+}
+
+
+def real_model(model_type, dtype=torch.float32, **changes):
+    config = transformers.AutoConfig.for_model(model_type, **{**SMALL_MODELS.get(model_type, {}), **changes})
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+
+
+def language_loss(model, seq_len, batch_size=1):
+    """A function that runs the forward, and the tensors that it reads."""
+    tokens = torch.randint(5, model.config.vocab_size, (batch_size, seq_len))
+    return lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss, [tokens]
+
+
+def local(tensor):
+    while hasattr(tensor, "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
+def storage_bytes(tensors):
+    storages = {id(storage): storage for storage in (local(tensor).untyped_storage() for tensor in tensors)}
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def real_saved_bytes(model, compute_loss):
+    """The distinct storages that autograd saved and still holds after the forward, less the model's own."""
+    aliases = []
+
+    def pack(tensor):
+        alias = tensor.detach()
+        aliases.append(weakref.ref(alias))
+        return alias
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda alias: alias):
+        loss = compute_loss()
+    own = [*model.parameters(), *model.buffers()]
+    saved = storage_bytes([*own, *(alias() for alias in aliases if alias() is not None)]) - storage_bytes(own)
+    del loss
+    return saved
+
+
+def allocations(run):
+    """What torch's allocator gave out (positive) and took back (negative) during `run()`, in order."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        run()
+    events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def real_held_bytes(compute_loss):
+    """What the forward leaves allocated beside the loss, by the allocator. Unlike hooks, it sees into checkpoints."""
+    kept = []
+    return sum(allocations(lambda: kept.append(compute_loss()))) - storage_bytes(kept)
+
+
+def real_peak_bytes(model, compute_loss, inputs, optimizers=None, micro_batches=1):
+    """The allocator's peak in the second step of a training loop."""
+    if optimizers is None:
+        optimizers = [torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])]
+
+    def step():
+        for _ in range(micro_batches):
+            compute_loss().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+
+    step()
+    state = [value for optimizer in optimizers for entry in optimizer.state.values() for value in entry.values()]
+    resident = storage_bytes([*model.parameters(), *model.buffers(), *inputs, *filter(torch.is_tensor, state)])
+    return resident + max(itertools.accumulate(allocations(step)))
