@@ -1,0 +1,77 @@
+"""DeepSeek-V4's attention over lists of keys."""
+
+import inspect
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from hp_modules._factories.sparse_attention import attention, compression, window
+from hp_modules._factory import Context, builtin
+from hp_modules._fusion import replacement
+from hp_modules._stock import LeftAlone, UnknownModule, global_names, require_known, transformers_classes
+
+_ATTENTION, _MODEL, _COMPRESSOR, _INDEXER, _SCORER, _QUERY_NORM = (
+    transformers_classes(suffix, "deepseek_v4")[0]
+    for suffix in ("Attention", "Model", "Compressor", "Indexer", "IndexerScorer", "UnweightedRMSNorm")
+)
+
+
+@builtin(
+    classes=[_ATTENTION, _MODEL],
+    operators=["sparse_attention_with_sink", "compressed_causal_topk", "rms_norm", "rotary_mul"],
+    targets=["SharedCompressedDSAAttention", "CompressedSparseAttention2"],
+)
+def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
+    """DeepSeek-V4's window, compressed entries and sinks, with no score matrix.
+
+    It takes an attention layer, whose compressor and indexer are replaced with it, or the `DeepseekV4Model`, which
+    then gives such layers their windows as indices and builds no dense mask.
+    """
+    if require_known(module, [_ATTENTION, _MODEL]) == _MODEL:
+        _require_global(module, "create_sliding_window_causal_mask")
+        return replacement(module, context, window.model_forward, stock_globals=window.stock_globals)
+    theirs, ours = (list(inspect.signature(call).parameters)[2:] for call in (type(module).forward, attention.forward))
+    if theirs != ours:
+        raise LeftAlone(f"its forward takes {', '.join(theirs)} in this release of Transformers")
+    norm_type = _stock_type(module.get_submodule("q_b_norm"), _QUERY_NORM)
+    fused = replacement(module, context, attention.forward, norm_type=norm_type)
+    if module.compressor is not None:
+        try:
+            fused.compressor = _replace_compressor(module.compressor, context)
+        except (LeftAlone, UnknownModule) as refusal:
+            raise LeftAlone(f"its compressor is not the stock one: {refusal}") from refusal
+    return fused
+
+
+def _replace_compressor(compressor: Any, context: Context) -> nn.Module:
+    require_known(compressor, [_COMPRESSOR])
+    _require_global(compressor, "build_selection_mask")
+    fused = replacement(
+        compressor, context, compression.compressor_forward, stock_globals=compression.compressor_globals
+    )
+    indexer = compressor.indexer
+    if indexer is not None:
+        require_known(indexer, [_INDEXER])
+        _require_global(indexer, "select_compression_indices")
+        fused.indexer = replacement(
+            indexer,
+            context,
+            compression.indexer_forward,
+            stock_globals=compression.indexer_globals,
+            scorer_type=_stock_type(indexer.scorer, _SCORER),
+        )
+    return fused
+
+
+def _require_global(module: nn.Module, name: str) -> None:
+    if name not in global_names(type(module).forward):
+        raise LeftAlone(f"its forward does not call {name} in this release of Transformers")
+
+
+def _stock_type(child: nn.Module, known: str) -> type | None:
+    """The class of a child whose work we may do ourselves, or None if the child must be called."""
+    with suppress(LeftAlone, UnknownModule):
+        require_known(child, [known])
+        return type(child)
+    return None

@@ -1,0 +1,76 @@
+"""The compressor and the indexer keep Transformers' pooling and caching. Scoring and selection are ours."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hp_ops
+from hp_modules._fusion import fusion_of, runs_fused_forward
+from hp_modules._guards import can_skip_call
+from hp_modules._stock import call_stock
+
+
+def compress(compressor: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Call a compressor for its `[B,1,C,D]` entries, and the int32 `[B,S,K]` list of those that each query takes."""
+    if runs_fused_forward(compressor):
+        kwargs["keep_indices"] = True
+    entries, chosen = compressor(*args, **kwargs)
+    if chosen.dtype == torch.bool:  # a layer without an indexer takes every complete entry
+        chosen = torch.where(chosen, torch.arange(chosen.shape[2], dtype=torch.int32, device=chosen.device), -1)
+    return entries, chosen.int()
+
+
+def compressor_forward(
+    with_indices: Callable[..., Any], compressor: Any, *args: Any, keep_indices: bool = False, **kwargs: Any
+) -> Any:
+    """Any other caller gets the stock mask."""
+    return (with_indices if keep_indices else call_stock)(compressor, *args, **kwargs)
+
+
+def compressor_globals(backends: Mapping[str, str]) -> dict[str, object]:
+    return {"build_selection_mask": lambda indices, length: indices}
+
+
+class _WithoutScoring:
+    """An indexer as its stock forward should see it: the scorer hands on its operands, for `_select` to score."""
+
+    def __init__(self, indexer: Any) -> None:
+        self._indexer = indexer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._indexer, name)
+
+    def scorer(self, query: Tensor, key: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scorer = self._indexer.scorer
+        return query, key, scorer.weights_proj(hidden).float() * (scorer.softmax_scale * scorer.weights_scaling)
+
+
+def indexer_forward(with_selection: Callable[..., Any], indexer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not can_skip_call(indexer.scorer, fusion_of(indexer).settings["scorer_type"]):
+        return call_stock(indexer, *args, **kwargs)
+    with torch.no_grad():  # only indices come out
+        return with_selection(_WithoutScoring(indexer), *args, **kwargs)
+
+
+def indexer_globals(backends: Mapping[str, str]) -> dict[str, object]:
+    return {"select_compression_indices": functools.partial(_select, backends["compressed_causal_topk"])}
+
+
+def _select(
+    backend: str, operands: tuple[Tensor, Tensor, Tensor], counts: Tensor, budget: int, group_size: int, **_: Any
+) -> Tensor:
+    """`counts` is the running number of real tokens, from before the first that the cache could hold."""
+    sequence = operands[0].shape[1]
+    before, through = counts[:, -sequence - 1 : -1], counts[:, -sequence:]
+    indices: Tensor = hp_ops.compressed_causal_topk(
+        *operands,
+        compress_ratio=group_size,
+        sparse_count=budget,
+        query_offset=counts.shape[1] - 1 - sequence,  # an upper bound, known without reading the device
+        visible_key_counts=torch.where(through > before, through // group_size, 0),
+        backend=backend,
+    )
+    return indices.long()

@@ -1,0 +1,49 @@
+"""DeepSeek-V4 rotates the trailing features of each head, in interleaved pairs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import hp_ops
+from hp_eager._precision import compute_dtype
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, backends: Mapping[str, str]) -> Tensor:
+    """x is `[B,S,N,D]`, and the tables are `[B,S,1,R]`."""
+    kept, turned = x.split([x.shape[-1] - cos.shape[-1], cos.shape[-1]], -1)
+    return torch.cat((kept, hp_ops.rotary_mul(turned, cos, sin, "interleave", backend=backends["rotary_mul"])), -1)
+
+
+class NormalizeAndRotate(torch.autograd.Function):
+    """An unweighted RMS norm, then `rotate`, differentiated from the result.
+
+    Attention saves that result anyway. Saving the input too would add a tensor of the layer's largest size.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, eps: float, backends: Mapping[str, str]) -> Tensor:
+        out: Tensor = hp_ops.rms_norm(x, None, eps, backend=backends["rms_norm"])
+        tail = out[..., x.shape[-1] - cos.shape[-1] :]
+        tail.copy_(hp_ops.rotary_mul(tail, cos, sin, "interleave", backend=backends["rotary_mul"]))
+        if ctx.needs_input_grad[0]:
+            length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=compute_dtype(x))
+            ctx.save_for_backward(out, torch.rsqrt(length.square() / x.shape[-1] + eps), cos, sin)
+            ctx.backend = backends["rotary_mul"]
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        out, rstd, cos, sin = ctx.saved_tensors
+        split = out.shape[-1] - cos.shape[-1]
+        # A rotation and its transpose cancel in this sum, so it equals the one that the norm's gradient needs.
+        along_row = (d_out * out).mean(-1, keepdim=True)
+        d_x = torch.addcmul(d_out, out, along_row, value=-1)
+        # The tables may scale as well as turn, and then undoing them takes their transpose over that gain.
+        gain = cos.to(rstd.dtype).square() + sin.to(rstd.dtype).square()
+        d_tail = d_out[..., split:] - out[..., split:] * (along_row / gain)
+        d_x[..., split:] = hp_ops.rotary_mul(d_tail, cos, -sin, "interleave", backend=ctx.backend)
+        return d_x.mul_(rstd), None, None, None, None
