@@ -26,8 +26,9 @@ def _stacked_blocks(draw: Draw) -> dict[str, Any]:
     return {**_case(3, 2, 24)(draw), "history": draw(4, 3, 24)[:2].transpose(0, 1)}
 
 
-def _fp32_prefix(draw: Draw) -> dict[str, Any]:
-    return {**_case(4096, 8, 4608, normalize_values=True)(draw), "prefix": draw(4096, 4608, dtype=torch.float32)}
+def _fp32_prefix(width: int) -> Case:
+    case = _case(4096, 8, width, normalize_values=True)
+    return lambda draw: {**case(draw), "prefix": draw(4096, width, dtype=torch.float32)}
 
 
 SUITES = [
@@ -63,7 +64,7 @@ SUITES = [
             "H 2048, N 8": _case(4096, 8, 2048),
             "H 4096, N 8": _case(4096, 8, 4096),
             "H 7168, N 16": _case(4096, 16, 7168),
-            "H 4608, normalised, fp32 prefix": _fp32_prefix,
+            **{f"H {width}, normalised, fp32 prefix": _fp32_prefix(width) for width in (4096, 4608)},
         },
         huge={"narrow": _case(2**17 + 1, 8, 2048)},
     )

@@ -8,7 +8,7 @@ from hp_eager._precision import compute_dtype
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 from hp_ops._ops.attention_residuals.common import only_block, result_dtype
-from hp_ops._ops.rms_norm.op import rms_norm_forward
+from hp_ops._ops.rms_norm.op import rms_norm
 
 
 def block_attention_residuals(
@@ -107,7 +107,7 @@ def _fused(
             prefix, history, projection, norm_weight, norm_eps, normalize_values, backend
         )[0]
     if normalize_values:
-        prefix = rms_norm_forward(prefix.to(result_dtype(prefix, history)), None, norm_eps, 0.0, backend)[0]
+        prefix = rms_norm(prefix.to(result_dtype(prefix, history)), None, norm_eps, backend=backend)
     return only_block(prefix, history, projection, norm_weight)
 
 

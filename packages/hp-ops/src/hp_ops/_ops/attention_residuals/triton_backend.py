@@ -13,7 +13,7 @@ _launch = Launcher(f"{__package__}.triton_kernels")
 # Each group of tokens reads the query and writes its own fp32 gradient of it; this keeps both small beside the blocks.
 _MIN_GROUP_TOKENS = 8
 # What a tile's element takes on chip. A GPU has no second buffers.
-_FORWARD_BYTES, _BACKWARD_BYTES, _GPU_BYTES = 48, 48, 32
+_FORWARD_BYTES, _GPU_BYTES = 48, 32
 
 
 def _tile(ascend_bytes: int, *tensors: Tensor) -> Tile:
@@ -99,7 +99,7 @@ def attention_residuals_backward(
 ) -> None:
     d_out, prefix, history = unit_stride(d_out), unit_stride(prefix), unit_stride(history)
     width, probabilities = prefix.shape[1], scores.softmax(0)
-    tile = Tile(1, _tile(_BACKWARD_BYTES, prefix).columns)
+    tile = Tile(1, _tile(40 + 4 * d_out.element_size(), prefix).columns)
     pulls = None
     if width > tile.columns:
         of_d_out = probabilities * rstd if normalize_values else probabilities

@@ -1,0 +1,239 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from modules_support import (
+    assert_same_results,
+    assert_same_text,
+    assert_same_training,
+    batch,
+    fused_copy,
+    kernel_calls,
+    saved_bytes,
+    tiny_model,
+)
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import hp_modules
+
+WIDTH = 16
+FORWARD = "attention_residuals_forward"
+
+
+def inkling(**settings):
+    """Its queries start at zero, where every softmax is uniform."""
+    model = tiny_model("inkling2", **settings)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_input.query"):
+            nn.init.normal_(parameter)
+    return model
+
+
+def only_residuals_fused(model, backend="auto"):
+    fused = copy.deepcopy(model)
+    for parent in list(fused.modules()):
+        for name, child in parent.named_children():
+            if type(child).__name__ == "Inkling2BlockAttentionResidual":
+                setattr(parent, name, hp_modules.AttentionResiduals(module=child, backend=backend))
+    return fused
+
+
+def fused_calls(function, *args, **kwargs):
+    return [backend for op, backend in kernel_calls(function, *args, **kwargs) if op == FORWARD]
+
+
+@pytest.mark.parametrize("layers_per_block", [1, 2])
+def test_a_fused_inkling_trains_and_generates_as_transformers_does(layers_per_block):
+    stock = inkling(n_layers_per_attn_res_block=layers_per_block)
+    fused = fused_copy(stock)
+    assert_same_training(stock, fused)
+    assert_same_text(stock, fused, new_tokens=3)
+    # Before each MLP, before the second layer's query, key and value, and at the end.
+    assert fused_calls(fused, **batch()) == ["torch"] * 6
+
+
+def test_inkling_on_the_triton_back_end():
+    stock, inputs = inkling(), batch(1, 3)
+    fused = only_residuals_fused(stock, "triton")
+    assert_same_training(stock, fused, inputs)
+    assert set(fused_calls(fused, **inputs)) == {"triton"}
+
+
+@pytest.mark.parametrize("blocks", [0, 3])
+def test_inkling_gives_fp32_for_half_precision_blocks(blocks):
+    stock = inkling().model.layers[1].attention_input
+    arguments = torch.randn(2, 5, blocks, 32).bfloat16(), torch.randn(2, 5, 32).bfloat16()
+    torch.testing.assert_close(hp_modules.AttentionResiduals(module=stock)(*arguments), stock(*arguments))
+
+
+def test_a_fused_inkling_saves_less():
+    stock = inkling()
+    assert saved_bytes(only_residuals_fused(stock)) < saved_bytes(stock)
+
+
+def test_inkling_is_left_alone_when_ascendc_is_named():
+    report = hp_modules.fuse(inkling().model.final_input, "ascendc", quiet=True)
+    assert "normalised blocks" in report.skipped[""]
+
+
+def test_a_hook_on_inklings_norm_still_runs():
+    module, seen = hp_modules.AttentionResiduals(module=inkling().model.final_input), []
+    module.norm.register_forward_hook(lambda *_: seen.append(True))
+    assert not fused_calls(module, torch.randn(1, 2, 3, 32), torch.randn(1, 2, 32))
+    assert seen
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.score = nn.RMSNorm(WIDTH, eps=1e-5), nn.Linear(WIDTH, 1, bias=False)
+        nn.init.normal_(self.norm.weight)
+
+    def mix(self, blocks):
+        return (self.score(self.norm(blocks)).softmax(-2) * blocks).sum(-2)
+
+    def forward(self, running, finished):
+        return self.mix(torch.cat([finished, running.unsqueeze(-2)], -2))
+
+    def arguments(self, prefix, history):
+        return prefix, history
+
+
+class FromList(Mixer):
+    def forward(self, finished, running):
+        return self.mix(torch.stack([*finished, running], -2))
+
+    def arguments(self, prefix, history):
+        return list(history.unbind(-2)), prefix
+
+
+class BlocksFirst(Mixer):
+    def forward(self, finished, running):
+        blocks = torch.cat([finished, running[None]])
+        return torch.einsum("nbs,nbsh->bsh", self.score(self.norm(blocks))[..., 0].softmax(0), blocks)
+
+    def arguments(self, prefix, history):
+        return history.movedim(-2, 0), prefix
+
+
+class BareQuery(Mixer):
+    """Scaled scores, normalised values, a result in fp32, and an epsilon that no attribute holds."""
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.query = nn.Parameter(torch.randn(WIDTH))
+
+    def mix(self, blocks):
+        normed = nn.functional.rms_norm(blocks.float(), [WIDTH], eps=1e-4)
+        return ((normed @ self.query.float() / WIDTH**0.5).softmax(-1)[..., None] * normed).sum(-2)
+
+
+def results_of(module, blocks=3):
+    generator = torch.Generator().manual_seed(0)
+    prefix = torch.randn(2, 5, WIDTH, generator=generator).requires_grad_()
+    history = torch.randn(2, 5, blocks, WIDTH, generator=generator).requires_grad_()
+    out = module(*module.arguments(prefix, history))
+    leaves = {"prefix": prefix, **({"history": history, **dict(module.named_parameters())} if blocks else {})}
+    gradients = torch.autograd.grad(out.sin().sum(), list(leaves.values()))
+    return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+@pytest.mark.parametrize("kind", [Mixer, FromList, BlocksFirst, BareQuery])
+def test_a_users_own_module(kind):
+    stock = kind()
+    fused = hp_modules.AttentionResiduals(module=stock, **({"norm_eps": 1e-4} if kind is BareQuery else {}))
+    assert type(fused) is kind
+    assert all(ours is theirs for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True))
+    for blocks in (0, 3):
+        assert_same_results(results_of(fused, blocks), results_of(stock, blocks))
+    assert fused_calls(results_of, fused) == ["torch"]
+    half = stock.bfloat16().arguments(torch.randn(2, 5, WIDTH).bfloat16(), torch.randn(2, 5, 3, WIDTH).bfloat16())
+    assert fused(*half).dtype == stock(*half).dtype
+
+
+def test_arguments_by_keyword():
+    stock, prefix, history = Mixer(), torch.randn(4, WIDTH), torch.randn(4, 2, WIDTH)
+    fused = hp_modules.AttentionResiduals(module=stock)
+    torch.testing.assert_close(fused(finished=history, running=prefix), stock(prefix, history))
+    assert fused_calls(fused, prefix, finished=history)
+    with pytest.raises(TypeError, match="older"):
+        fused(prefix, older=history)
+
+
+def variant(mix):
+    return type("Variant", (Mixer,), {"mix": mix})()
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda self, blocks: (self.score(self.norm(blocks)).sigmoid() * blocks).sum(-2),
+        lambda self, blocks: (self.score(self.norm(blocks)).softmax(-2) * self.norm(blocks)).sum(-2),
+        lambda self, blocks: Mixer.mix(self, blocks).clamp(-100, 100),
+        lambda self, blocks: Mixer.mix(self, blocks[..., -2:, :]),
+        lambda self, blocks: nn.functional.dropout(Mixer.mix(self, blocks), 0.1, self.training),
+        lambda self, blocks: Mixer.mix(self, blocks) + blocks[..., -1, :],
+    ],
+    ids=["sigmoid", "weighted values", "clamp", "last blocks only", "dropout", "skip connection"],
+)
+def test_a_module_that_computes_something_else_is_refused(mix):
+    with pytest.raises(TypeError, match=r"cannot replace layers\.0: on trial inputs"):
+        hp_modules.AttentionResiduals(module=variant(mix).eval(), module_fqn="layers.0")
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "reason"),
+    [
+        (BareQuery, {}, "pass the option norm_eps"),
+        (BareQuery, {"norm_eps": 1e-6}, "on trial inputs"),
+        (lambda: nn.Linear(4, 4), {}, "must take a prefix and a history"),
+        (lambda: nn.Bilinear(4, 4, 4), {}, "must hold a query"),
+    ],
+)
+def test_refusals_give_their_reason(build, options, reason):
+    with pytest.raises(TypeError, match=reason):
+        hp_modules.AttentionResiduals(module=build(), **options)
+
+
+def test_the_trial_leaves_no_trace():
+    stock, seen = Mixer().eval(), []
+    for part in stock.modules():
+        part.register_forward_hook(lambda *_: seen.append(True))
+    weights, random_state = copy.deepcopy(stock.state_dict()), torch.get_rng_state()
+    hp_modules.AttentionResiduals(module=stock)
+    assert not seen
+    assert not any(part.training for part in stock.modules())
+    assert torch.equal(torch.get_rng_state(), random_state)
+    torch.testing.assert_close(stock.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", [FakeTensorMode, lambda: torch.device("meta")], ids=["fake", "meta"])
+def test_a_module_without_values_can_be_replaced(mode):
+    with mode():
+        fused = hp_modules.AttentionResiduals(module=Mixer())
+        assert fused_calls(fused, torch.empty(4, WIDTH), torch.empty(4, 2, WIDTH)) == ["torch"]
+
+
+def test_an_adapter_added_later_is_not_bypassed():
+    stock = Mixer()
+    fused = hp_modules.AttentionResiduals(module=stock)
+    stock.score = fused.score = nn.Sequential(stock.score, nn.Tanh())
+    assert_same_results(results_of(fused), results_of(stock))
+
+
+def test_from_a_plan_twice_then_copied_and_compiled(tmp_path):
+    path = tmp_path / "plan.yaml"
+    path.write_text(
+        "plan_overrides:\n- match: mixer\n  replace: {kind: module, implementation: hp_modules.AttentionResiduals}\n"
+    )
+    model, plan = nn.ModuleDict({"mixer": Mixer()}), hp_modules.load_plan(path)
+    expected = results_of(model.mixer)
+    assert list(hp_modules.apply_plan(model, plan, quiet=True).replaced) == ["mixer"]
+    assert list(hp_modules.apply_plan(model, plan, quiet=True).unchanged) == ["mixer"]
+    for module in (copy.deepcopy(model.mixer), pickle.loads(pickle.dumps(model.mixer))):
+        assert_same_results(results_of(module), expected)
+        assert fused_calls(results_of, module)
+    model.mixer.compile(fullgraph=True, backend="aot_eager")
+    assert_same_results(results_of(model.mixer), expected)
