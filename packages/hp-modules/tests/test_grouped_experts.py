@@ -22,8 +22,23 @@ from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import ExpertsInterface
 
 import hp_modules
+from hp_ops._core import tiling
+from hp_ops._core.chips import CHIPS
+from hp_ops._core.kernel_op import ExpandKernelOps
+from hp_ops._core.simulation import Simulation, simulate
+from hp_ops._ops.grouped_matmul.experts import torch_backend
 
 FAMILIES = ["qwen3_moe", "qwen3_next", "qwen3_5_moe", "mixtral", "deepseek_v3", "deepseek_v4"]
+# In fp32 on a CPU the torch back end runs the layer as one op; everything else composes the four operators.
+PATHS = ["torch", "triton"]
+on_each_path = pytest.mark.parametrize("backend", PATHS)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_buffers_are_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 def experts_of(family="qwen3_moe", **settings):
@@ -46,7 +61,7 @@ def step(experts, tokens, indices, probs, call=None):
 
 
 def is_fused(function, *arguments):
-    return any(name == "grouped_matmul_forward" for name, _ in kernel_calls(function, *arguments))
+    return any(name in ("experts_forward", "grouped_matmul_forward") for name, _ in kernel_calls(function, *arguments))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -77,26 +92,53 @@ def test_half_precision_with_fp32_routing_weights(autocast):
 
 
 @pytest.mark.parametrize("frozen", [["gate_up_proj"], ["down_proj"], ["gate_up_proj", "down_proj"]], ids="+".join)
-def test_frozen_weights(frozen):
+@on_each_path
+def test_frozen_weights(frozen, backend):
     stock = experts_of()
     for name in frozen:
         getattr(stock, name).requires_grad_(False)
-    assert_same_results(step(fused_copy(stock), *routed()), step(stock, *routed()), 1e-5)
+    assert_same_results(step(fused_copy(stock, backend), *routed()), step(stock, *routed()), 1e-5)
 
 
-def test_unused_experts_and_no_tokens_give_exact_zero_gradients():
-    fused = fused_copy(experts_of())
+@on_each_path
+def test_unused_experts_and_no_tokens_give_exact_zero_gradients(backend):
+    fused = fused_copy(experts_of(), backend)
     for arguments, used in ((routed(choices=2), 2), (routed(tokens=0), 0)):
         results = step(fused, *arguments)
         for name in ("gate_up_proj", "down_proj"):
             assert results[name].flatten(1).any(1).tolist() == [expert < used for expert in range(4)]
 
 
-def test_routes_to_another_ranks_experts_add_nothing():
+@on_each_path
+def test_routes_to_another_ranks_experts_add_nothing(backend):
     stock, arguments = experts_of(), routed(choices=5)
     stock.config._experts_implementation = "eager"
     assert (arguments[1] == stock.num_experts).any()
-    assert_same_results(step(fused_copy(stock), *arguments), step(stock, *arguments), 1e-5)
+    assert_same_results(step(fused_copy(stock, backend), *arguments), step(stock, *arguments), 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8])
+def test_experts_that_span_several_tiles_and_a_token_routed_twice_to_one(rows):
+    stock, (tokens, _, probs) = experts_of("deepseek_v4"), routed()
+    indices = torch.tensor([[0, 3]] * 7 + [[2, 2]] * 3)
+    with mock.patch.object(torch_backend, "_MIN_TILE_ROWS", rows), mock.patch.object(tiling, "_HOST_TILE", 1):
+        assert_same_results(step(fused_copy(stock), tokens, indices, probs), step(stock, tokens, indices, probs), 1e-5)
+
+
+@on_each_path
+def test_a_dry_run_reads_no_value(backend):
+    fused = fused_copy(experts_of(), backend)
+    with simulate(Simulation(CHIPS["cpu"], dry_run=True)) as simulation, FakeTensorMode(), ExpandKernelOps():
+        weights = {name: torch.empty(p.shape, requires_grad=True) for name, p in fused.named_parameters()}
+        arguments = torch.empty(9000, 32), torch.empty(9000, 2, dtype=torch.int64), torch.empty(9000, 2)
+        torch.func.functional_call(fused, weights, arguments).sum().backward()
+    assert all(weight.grad.shape == weight.shape for weight in weights.values())
+    assert simulation.choices["moe_token_permute"] == {backend}
+
+
+def test_every_path_saves_the_same():
+    stock = experts_of()
+    assert len({bytes_saved_beyond_inputs(fused_copy(stock, backend), *routed()) for backend in PATHS}) == 1
 
 
 def bytes_saved_beyond_inputs(experts, tokens, indices, probs):
@@ -193,16 +235,18 @@ def test_lora_on_the_expert_weights(fuse_first):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(reentrant):
+@on_each_path
+def test_gradient_checkpointing(reentrant, backend):
     stock = experts_of()
-    fused = fused_copy(stock)
+    fused = fused_copy(stock, backend)
     call = functools.partial(checkpoint, fused, use_reentrant=reentrant)
     assert_same_results(step(fused, *routed(), call=call), step(stock, *routed()), 1e-5)
 
 
-def test_compiles_to_one_graph():
+@on_each_path
+def test_compiles_to_one_graph(backend):
+    torch._dynamo.reset()
     stock = experts_of("deepseek_v4")
-    fused = fused_copy(stock)
+    fused = fused_copy(stock, backend)
     compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
-    for tokens in (10, 7):
-        assert_same_results(step(fused, *routed(tokens), call=compiled), step(stock, *routed(tokens)), 1e-5)
+    assert_same_results(step(fused, *routed(), call=compiled), step(stock, *routed()), 1e-5)

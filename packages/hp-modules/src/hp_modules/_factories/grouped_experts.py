@@ -12,17 +12,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hp_modules._activation import require_silu
 from hp_modules._factory import Context, builtin
 from hp_modules._fusion import find_fusion, fusion_of, replacement
-from hp_modules._guards import are_plain, has_hooks
+from hp_modules._guards import are_plain, can_skip_call
 from hp_modules._stock import (
     LeftAlone,
-    qualified_name,
     require_known,
     runs_class_forward,
     transformers_classes,
 )
-from hp_ops._ops.grouped_matmul.experts import EXPERT_OPERATORS, swiglu_experts
+from hp_ops._ops.grouped_matmul.experts.layer import EXPERT_OPERATORS, swiglu_experts
 
 _IMPLEMENTATION = "_hp_fused"
 _CLAMPED = transformers_classes("Experts", "deepseek_v4")
@@ -31,7 +31,6 @@ _CLASSES = [
     *_CLAMPED,
 ]
 _LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False}
-_SILU = ("transformers.activations.SiLUActivation", qualified_name(nn.SiLU))
 
 
 @builtin(
@@ -44,14 +43,15 @@ def GroupedExperts(*, module: nn.Module, module_fqn: str = "", context: Context 
     clamped = require_known(module, _CLASSES) in _CLAMPED
     if any(getattr(module, name, None) != value for name, value in _LAYOUT.items()):
         raise LeftAlone("its weights are not packed gate and up projections behind Transformers' experts interface")
-    if qualified_name(type(module.act_fn)) not in _SILU:
-        raise LeftAlone(f"its activation is {type(module.act_fn).__name__}, not SiLU")
+    activation = require_silu(module)
     if clamped and not (isinstance(module.limit, (int, float)) and 0 < module.limit < math.inf):
         raise LeftAlone(f"its SwiGLU limit is {module.limit}, not a positive number")
     earlier = find_fusion(module)
     config: Any = module.config if earlier is None else earlier.settings["config"]
     notes = [] if runs_class_forward(module) else ["wrapped experts are fused only if the wrapper calls their forward"]
-    fused = replacement(module, context, notes=notes, clamped=clamped, config=config, registration=_register())
+    fused = replacement(
+        module, context, notes=notes, activation=activation, clamped=clamped, config=config, registration=_register()
+    )
     own_config = copy.copy(config)
     # The public setter would write through to sub-configs, which the copy shares.
     own_config._experts_implementation_internal = _IMPLEMENTATION
@@ -75,11 +75,10 @@ def _register() -> _Registration:
 
 
 def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    fusion, activation = fusion_of(module), module.act_fn
+    fusion = fusion_of(module)
     # Read once: LoRA on these parameters computes them at each access.
     tensors = (hidden_states, top_k_index, top_k_weights, module.gate_up_proj, module.down_proj)
-    plain_silu = qualified_name(type(activation)) in _SILU and runs_class_forward(activation)
-    if not are_plain(*tensors) or not plain_silu or has_hooks(activation):
+    if not are_plain(*tensors) or not can_skip_call(module.act_fn, fusion.settings["activation"]):
         return _stock_experts(module, hidden_states, top_k_index, top_k_weights)
     limit = module.limit if fusion.settings["clamped"] else None
     return swiglu_experts(*tensors, limit=limit, backends=fusion.backends)

@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hp_ops._core.chips import detect_chip
+from hp_ops._core.device_kind import device_kind
 from hp_ops._core.layout import unit_stride
-from hp_ops._core.operator import constant_when_compiled
-from hp_ops._core.simulation import current_simulation
 
 
 def fused_sdpa(
@@ -56,7 +54,7 @@ def _call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal
 
 def _has_fused_kernel(query: Tensor, value: Tensor, grouped: bool) -> bool:
     """By rule, because torch's own answer is wrong for fake tensors and unavailable for a simulated device."""
-    device_type, features, value_features = _device_type(query.device), query.shape[3], value.shape[3]
+    device_type, features, value_features = device_kind(query.device), query.shape[3], value.shape[3]
     if device_type == "cpu":
         return features == value_features
     if query.dtype == torch.float64:
@@ -67,9 +65,3 @@ def _has_fused_kernel(query: Tensor, value: Tensor, grouped: bool) -> bool:
         return False
     # The memory-efficient kernel takes no grouped heads. Flash attention does.
     return not grouped or (query.dtype != torch.float32 and features == value_features and features <= 256)
-
-
-@constant_when_compiled
-def _device_type(device: torch.device) -> str:
-    simulation = current_simulation()
-    return (detect_chip(device) if simulation is None else simulation.chip).device_type

@@ -9,7 +9,7 @@ from hp_ops._core.simulation import host_integers
 from hp_ops._core.tiling import spans
 
 
-def _boundaries(group_sizes: Tensor, rows: int) -> list[int]:
+def group_boundaries(group_sizes: Tensor, rows: int) -> list[int]:
     groups = group_sizes.shape[0]
     sizes = host_integers(group_sizes, assumed=[rows // max(groups, 1)] * groups)
     if min(sizes, default=0) < 0:
@@ -24,7 +24,7 @@ def _groups(boundaries: list[int]) -> list[tuple[int, slice]]:
 
 
 def grouped_matmul_forward(x: Tensor, weight: Tensor, group_sizes: Tensor, out: Tensor) -> None:
-    boundaries = _boundaries(group_sizes, x.shape[0])
+    boundaries = group_boundaries(group_sizes, x.shape[0])
     for group, rows in _groups(boundaries):
         if rows.start < rows.stop:
             torch.mm(x[rows], weight[group], out=out[rows])
@@ -32,7 +32,7 @@ def grouped_matmul_forward(x: Tensor, weight: Tensor, group_sizes: Tensor, out: 
 
 
 def grouped_matmul_weight_backward(x: Tensor, d_out: Tensor, group_sizes: Tensor, d_weight: Tensor) -> None:
-    for group, rows in _groups(_boundaries(group_sizes, x.shape[0])):
+    for group, rows in _groups(group_boundaries(group_sizes, x.shape[0])):
         if rows.start < rows.stop:
             torch.mm(x[rows].T, d_out[rows], out=d_weight[group])
         else:

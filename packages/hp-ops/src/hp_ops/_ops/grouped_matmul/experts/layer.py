@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hp_eager._checks import check_same_device, check_shape
+from hp_eager._moe_routing import check_moe_token_permute
 from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
+from hp_ops._core.device_kind import device_kind
+from hp_ops._core.operator import OPERATORS
+from hp_ops._ops.grouped_matmul.experts.host import experts_forward
 from hp_ops._ops.grouped_matmul.op import GROUPED_MATMUL, grouped_matmul, grouped_matmul_weight_backward
 from hp_ops._ops.moe_routing.op import moe_token_permute, moe_token_unpermute
 from hp_ops._ops.moe_routing.slots import inverted
@@ -34,8 +39,16 @@ def swiglu_experts(
     An index of E or more is a route to another rank's expert, and adds nothing. `backends` has one for each of
     `EXPERT_OPERATORS`.
     """
-    rows, sorted_indices = moe_token_permute(autocast_operand(tokens), indices, backend=backends["moe_token_permute"])
+    _check(tokens, indices, probs, gate_up_weight, down_weight)
     sizes, matmul = _group_sizes(indices, gate_up_weight.shape[0]), backends["grouped_matmul"]
+    operand = autocast_operand(tokens)
+    if _is_for_the_host(backends, operand, probs, gate_up_weight, down_weight):
+        for name in EXPERT_OPERATORS:
+            OPERATORS[name].record("torch")
+        routes = indices.flatten().argsort(stable=True).int()
+        return experts_forward(tokens, probs, gate_up_weight, down_weight, routes, sizes, limit, "torch")[0]
+    rows, sorted_indices = moe_token_permute(operand, indices, backend=backends["moe_token_permute"])
+    del operand
     if matmul == "eager":
         gate_up = grouped_matmul(rows, gate_up_weight.mT, sizes, backend=matmul)
         product = swiglu(gate_up, limit=limit, backend=backends["swiglu"])
@@ -47,6 +60,23 @@ def swiglu_experts(
         product = swiglu(gate_up, limit=limit, backend=backends["swiglu"])
         out = _Down.apply(product, down_weight, probs, gate_up, sorted_indices, sizes, limit, backends)
     return out.to(tokens.dtype)
+
+
+def _check(tokens: Tensor, indices: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> None:
+    check_moe_token_permute(tokens, indices)
+    check_shape("indices", indices, ["T", "K"])
+    check_shape("probs", probs, indices.shape)
+    check_shape("down_weight", down_weight, ["E", tokens.shape[1], "I"])
+    check_shape("gate_up_weight", gate_up_weight, [down_weight.shape[0], 2 * down_weight.shape[2], tokens.shape[1]])
+    check_same_device(tokens=tokens, probs=probs, gate_up_weight=gate_up_weight, down_weight=down_weight)
+
+
+def _is_for_the_host(backends: Mapping[str, str], tokens: Tensor, *others: Tensor) -> bool:
+    return (
+        device_kind(tokens.device) == "cpu"
+        and all(backend in ("auto", "torch") for backend in backends.values())
+        and all(tensor.dtype == compute_dtype(tokens) for tensor in (tokens, *others))
+    )
 
 
 def _group_sizes(indices: Tensor, experts: int) -> Tensor:

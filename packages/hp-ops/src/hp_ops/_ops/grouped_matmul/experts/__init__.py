@@ -1,0 +1,1 @@
+"""A whole layer of SwiGLU experts, for the GroupedExperts factory."""
