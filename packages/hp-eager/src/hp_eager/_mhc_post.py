@@ -13,7 +13,7 @@ def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_str
     """
     check_mhc_post(x, residual, h_post, h_res, num_stream)
     dtype = compute_dtype(x, residual, h_post, h_res)
-    streams = residual.to(dtype).unflatten(-1, (num_stream, x.shape[-1]))
+    streams: Tensor = residual.to(dtype).unflatten(-1, (num_stream, x.shape[-1]))
     mixed = (h_res.to(dtype)[..., :, :, None] * streams[..., :, None, :]).sum(-3)
     added = h_post.to(dtype)[..., :, None] * x.to(dtype)[..., None, :]
     return (mixed + added).flatten(-2).to(torch.promote_types(x.dtype, residual.dtype))

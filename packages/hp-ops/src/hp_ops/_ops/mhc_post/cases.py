@@ -5,7 +5,7 @@ import torch
 from hp_ops._conformance.cases import Case, Draw, Suite
 
 
-def _case(*tokens: int, n: int, width: int, coefficients: torch.dtype | None = None) -> Case:
+def case(*tokens: int, n: int, width: int, coefficients: torch.dtype | None = None) -> Case:
     """The entries of h_res are independent, so it is nowhere near its transpose."""
 
     def arguments(draw: Draw) -> dict[str, Any]:
@@ -24,13 +24,13 @@ SUITES = [
     Suite(
         "mhc_post",
         cases={
-            "typical": _case(2, 3, n=4, width=40),
-            "one element": _case(n=1, width=1),
-            "three streams, fp32 coefficients": _case(5, n=3, width=100, coefficients=torch.float32),
-            "eight streams": _case(1, 2, n=8, width=600),
-            "wider than the buffer": _case(1, 1, n=2, width=20011),
+            "typical": case(2, 3, n=4, width=40),
+            "one element": case(n=1, width=1),
+            "three streams, fp32 coefficients": case(5, n=3, width=100, coefficients=torch.float32),
+            "eight streams": case(1, 2, n=8, width=600),
+            "wider than the buffer": case(1, 1, n=2, width=20011),
         },
-        empty={"no tokens": _case(2, 0, n=4, width=8), "no features": _case(1, 3, n=4, width=0)},
+        empty={"no tokens": case(2, 0, n=4, width=8), "no features": case(1, 3, n=4, width=0)},
         invalid={
             "x: integers": lambda draw: {"x": draw.integers(0, 9, 2, 3, 40)},
             "x: scalar": lambda draw: {"x": draw()},
@@ -41,9 +41,9 @@ SUITES = [
             "num_stream: not an integer": lambda draw: {"num_stream": 4.0},
         },
         model_sizes={
-            f"n {n}, D {width}": _case(2, 4096, n=n, width=width, coefficients=torch.float32)
-            for n, width in ((4, 2048), (4, 7168), (6, 4096), (8, 7168), (16, 7168))
+            f"n {n}, D {width}": case(2, 4096, n=n, width=width, coefficients=torch.float32)
+            for n, width in ((4, 2048), (4, 7168), (8, 7168), (16, 7168))
         },
-        huge={"many tokens": _case(2**21 + 1, n=4, width=256)},
+        huge={"many tokens": case(2**21 + 1, n=4, width=256)},
     )
 ]

@@ -5,7 +5,7 @@ import torch
 from hp_ops._conformance.cases import Case, Draw, Suite
 
 
-def _case(
+def case(
     *tokens: int,
     n: int,
     width: int,
@@ -31,15 +31,15 @@ SUITES = [
     Suite(
         "mhc_pre",
         cases={
-            "typical": _case(2, 2, n=4, width=24, gamma=True),
-            "one element": _case(n=1, width=1, norm_eps=0.5),
-            "large epsilons": _case(3, n=3, width=20, norm_eps=0.3, hc_eps=0.2),
-            "eight streams, fp32 parameters": _case(2, n=8, width=40, gamma=True, parameters=torch.float32),
-            "large values": _case(3, n=2, width=40, scale=300.0),
-            "many tokens": _case(67, n=2, width=8),
-            "wider than the buffer": _case(1, n=2, width=2100),
+            "typical": case(2, 2, n=4, width=24, gamma=True),
+            "one element": case(n=1, width=1, norm_eps=0.5),
+            "large epsilons": case(3, n=3, width=20, norm_eps=0.3, hc_eps=0.2),
+            "eight streams, fp32 parameters": case(2, n=8, width=40, gamma=True, parameters=torch.float32),
+            "large values": case(3, n=2, width=40, scale=300.0),
+            "many tokens": case(67, n=2, width=8),
+            "wider than the buffer": case(1, n=2, width=2100),
         },
-        empty={"no tokens": _case(2, 0, n=4, width=8, gamma=True)},
+        empty={"no tokens": case(2, 0, n=4, width=8, gamma=True)},
         invalid={
             "x: integers": lambda draw: {"x": draw.integers(0, 9, 2, 4, 24)},
             "x: no stream axis": lambda draw: {"x": draw(96)},
@@ -52,9 +52,9 @@ SUITES = [
             "hc_eps: not finite": lambda draw: {"hc_eps": float("inf")},
         },
         model_sizes={
-            f"n {n}, D {width}": _case(2, 4096, n=n, width=width, parameters=torch.float32)
+            f"n {n}, D {width}": case(2, 4096, n=n, width=width, parameters=torch.float32)
             for n, width in ((4, 2048), (4, 7168), (6, 4096), (8, 7168))
         },
-        huge={"many tokens": _case(2**19 + 1, n=2, width=2048)},
+        huge={"many tokens": case(2**19 + 1, n=2, width=2048)},
     )
 ]

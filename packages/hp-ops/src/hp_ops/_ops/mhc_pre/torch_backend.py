@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.tiling import row_spans
-from hp_ops._ops.mhc_pre.parameters import folded_weight, unfold_gradient
+from hp_ops._ops.mhc_pre.parameters import fill_logit_gradients, folded_weight, unfold_gradient
 
 
 def _scales(alpha: Tensor, n: int) -> Tensor:
@@ -77,7 +77,6 @@ def mhc_pre_backward(
         along_row = (d_mix * normed[span]).sum(-1, keepdim=True).mul_(rstd[span] / (n * width))
         d_streams = (d_mix @ weight).view_as(streams).addcmul_(streams, along_row[..., None], value=-1)
         d_x[span] = d_streams.addcmul_(pre[span, :, None] + hc_eps, d_tile)
-    d_bias.copy_(d_logits.sum(0))
-    d_alpha.copy_(torch.stack([part.sum() for part in (d_logits * normed).split([n, n, n * n], 1)]))
+    fill_logit_gradients(d_logits, normed, n, d_alpha, d_bias)
     if d_weight is not None and d_phi is not None:
         unfold_gradient(d_weight, phi, gamma, d_phi, d_gamma)

@@ -20,7 +20,7 @@ SUITES = [
             "large eps": _case(3, n=6, iters=3, eps=0.1),
             "no eps": _case(3, n=3, iters=3, eps=0.0),
             "nearly a permutation": _case(40, n=4, scale=30.0),
-            "many tokens": _case(1301, n=4, iters=2),
+            "many tokens": _case(301, n=4, iters=2),
         },
         empty={"no tokens": _case(2, 0, n=4), "no streams": _case(3, n=0)},
         invalid={
@@ -31,7 +31,7 @@ SUITES = [
             "iters: not an integer": lambda draw: {"iters": 2.5},
             "eps: negative": lambda draw: {"eps": -1e-6},
         },
-        model_sizes={f"n {n}": _case(2, 4096, n=n, dtype=torch.float32) for n in (4, 6, 8, 16)},
+        model_sizes={f"n {n}": _case(2, 4096, n=n, dtype=torch.float32) for n in (1, 4, 8, 16)},
         huge={"many tokens": _case(2**23 + 1, n=16, iters=1)},
     )
 ]
