@@ -102,16 +102,17 @@ def _replace(
     if not ours:
         _check_structure(before, new, f"{label} cannot replace {name or 'the model'}")
         swap_in(model, module, new, label)
-    elif find_fusion(module) == fusion_of(new):
-        report.unchanged[name] = label
+        report.replaced[name] = label
         return
+    fusion, requested = fusion_of(new), options.get("backend") or backend
+    if fusion == find_fusion(module):
+        report.unchanged[name] = label
     else:
         adopt(module, new)
-        fusion, requested = fusion_of(module), options.get("backend") or backend
-        lacking = [operator for operator, chosen in fusion.backends.items() if chosen == "auto" != requested]
-        report.notes += [f"{operator} has no {requested} back end, and chooses as auto does" for operator in lacking]
-        report.notes += fusion.notes
-    report.replaced[name] = label
+        report.replaced[name] = label
+    lacking = [operator for operator, chosen in fusion.backends.items() if chosen == "auto" != requested]
+    report.notes += [f"{operator} has no {requested} back end, and chooses as auto does" for operator in lacking]
+    report.notes += fusion.notes
 
 
 def _check_structure(before: Mapping[str, Tensor], new: object, refusal: str) -> None:

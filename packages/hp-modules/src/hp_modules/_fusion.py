@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
@@ -30,7 +30,7 @@ class Fusion:
     forward: Forward | None
     stock_globals: tuple[StockGlobals, ...]
     settings: dict[str, Any]
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = field(compare=False)
 
 
 def fusion_of(module: nn.Module) -> Fusion:
@@ -94,6 +94,11 @@ def adopt(source: nn.Module, twin: nn.Module) -> None:
     _install(source, fusion_of(twin))
 
 
+def rebind(new: nn.Module, source: nn.Module) -> None:
+    """`new` may be a plain shallow copy of `source`. Make what it took over run on its own weights."""
+    vars(new).update({name: _moved(value, source, new) for name, value in vars(new).items()})
+
+
 def runs_fused_forward(module: nn.Module) -> bool:
     """Nothing but Accelerate's device wrapper has taken the place of the forward that we installed."""
     return getattr(module.__dict__.get(_forward_slot(module)), "is_fused", False)
@@ -115,6 +120,8 @@ def _moved(value: Any, old: nn.Module, new: nn.Module) -> Any:
     """An attribute of `old` as `new` should have it: what was bound to the one is bound to the other."""
     if isinstance(value, MethodType) and value.__self__ is old:
         return MethodType(value.__func__, new)
+    if isinstance(value, _Restorer) and value.module is old:
+        return _Restorer(new, value.fusion)
     if isinstance(value, functools.partial) and value.args and value.args[0] is old:
         moved = functools.partial(value.func, new, *value.args[1:], **value.keywords)
         vars(moved).update({name: _moved(item, old, new) for name, item in vars(value).items()})
@@ -159,7 +166,7 @@ def _forward_function(
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
     """DataParallel copies `__dict__`, which would leave each replica running on the original's weights."""
     replica: nn.Module = type(module)._replicate_for_data_parallel(module)
-    vars(replica).update({name: _moved(value, module, replica) for name, value in vars(replica).items()})
+    rebind(replica, module)
     return replica
 
 

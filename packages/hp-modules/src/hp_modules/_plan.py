@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -147,8 +148,7 @@ def _patterns(match: object) -> tuple[str, ...]:
 def _dotted(key: str, value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{key} must be a dotted name, but it is {_kind(value)}")
-    parts = value.strip().split(".")
-    if len(parts) < 2 or not all(part.isidentifier() or part == "<locals>" for part in parts):
+    if not re.fullmatch(r"[\w<>-]+(\.[\w<>-]+)+", value.strip()):
         raise ValueError(f"{key} must be a dotted name such as package.module.Name, not {value!r}")
     return value.strip()
 

@@ -24,7 +24,7 @@ class Report:
                 groups[label].append(name)
             if groups:
                 lines.append(f"{title} ({len(section)}):")
-                lines += [f"  {_summary(names)}: {label}" for label, names in groups.items()]
+                lines += [f"  {label}: {_summary(names)}" for label, names in groups.items()]
         lines += [f"Note: {note}" for note in self.notes]
         # Names come from models and plan files, and must not steer the terminal.
         return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
@@ -34,5 +34,5 @@ def _summary(names: Iterable[str]) -> str:
     """The names, with those that differ only in a layer's number counted together."""
     groups = defaultdict(list)
     for name in names:
-        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name or "the model")
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name or "the model itself")
     return ", ".join(same[0] if len(same) == 1 else f"{pattern} x{len(same)}" for pattern, same in groups.items())

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from hp_modules._fusion import HOOK_TABLES, TABLES, adopt, is_twin
+from hp_modules._fusion import HOOK_TABLES, TABLES, adopt, is_twin, rebind
 
 _REPLACED_BY = "_hp_replaced_by"
 
@@ -55,6 +55,7 @@ def swap_in(model: nn.Module, source: nn.Module, new: nn.Module, factory: str) -
             raise TypeError(f"{factory} returned a new module for the model itself, which cannot be swapped in place")
         if not any(part is source for part in new.modules()):  # otherwise the source still runs its own hooks
             _take_over_hooks(source, new)
+            rebind(new, source)
         new.training = source.training
         kept = set(new.modules())
         for parent in [module for module in model.modules() if module not in kept]:

@@ -23,6 +23,8 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         return yaml.load(content, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).replace('in "<byte string>", ', "at ")
+        if "alias" in reason and isinstance(error, yaml.YAMLError):
+            reason += "\nA pattern that starts with * must be in quotes."
         raise ValueError(f"{os.fspath(path)} cannot be read as YAML: {reason}") from error
 
 

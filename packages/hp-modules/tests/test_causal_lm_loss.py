@@ -1,0 +1,91 @@
+import pytest
+import torch
+from modules_support import VOCABULARY, assert_same_training, batch, fused_copy, saved_tensors, tiny_model
+from torch import nn
+
+import hp_modules
+
+
+@pytest.fixture
+def stock():
+    return tiny_model()
+
+
+@pytest.fixture
+def fused(stock):
+    return fused_copy(stock)
+
+
+TOKENS = batch()["input_ids"]
+PARTLY_IGNORED = TOKENS.masked_fill(TOKENS % 3 == 0, -100)
+KEPT = TOKENS % 2 == 0
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"labels": PARTLY_IGNORED},
+        {"labels": PARTLY_IGNORED, "num_items_in_batch": 50},
+        {"num_items_in_batch": torch.tensor(50)},
+        {"shift_labels": PARTLY_IGNORED.flip(1)},
+        {"shift_labels": PARTLY_IGNORED.flatten(), "num_items_in_batch": 7},
+        {"ignore_index": int(TOKENS[0, 3])},
+        {"logits_to_keep": 4, "labels": TOKENS[:, -4:]},
+        {"logits_to_keep": KEPT, "shift_labels": TOKENS[KEPT]},
+        {"labels": torch.full_like(TOKENS, -100), "num_items_in_batch": 3},
+    ],
+    ids=lambda arguments: "+".join(arguments),
+)
+def test_loss_arguments(stock, fused, arguments):
+    assert "logits" not in fused(**batch() | arguments)
+    assert_same_training(stock, fused, batch() | arguments)
+
+
+def test_labels_by_position(stock, fused):
+    output = fused(TOKENS, None, None, None, None, TOKENS)
+    assert output.logits is None
+    torch.testing.assert_close(output[0], stock(**batch()).loss)
+
+
+def test_nothing_of_the_vocabularys_width_is_saved(stock, fused):
+    assert any(tensor.shape[-1:] == (VOCABULARY,) for tensor in saved_tensors(stock))
+    assert not any(tensor.shape[-1:] == (VOCABULARY,) for tensor in saved_tensors(fused))
+
+
+def test_logits_come_back_without_labels_in_evaluation_and_in_a_tuple(stock, fused):
+    expected = stock(**batch())
+    for logits in (fused(TOKENS).logits, fused(**batch(), return_dict=False)[1], fused.eval()(**batch()).logits):
+        torch.testing.assert_close(logits, expected.logits, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(fused(**batch()).loss, expected.loss)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "deepseek_v4"])
+def test_the_routers_auxiliary_loss_is_added(family):
+    stock = tiny_model(family, router_aux_loss_coef=0.5)
+    fused = fused_copy(stock)
+    inputs = batch() | {"output_router_logits": True, "attention_mask": torch.arange(12) < torch.tensor([[12], [9]])}
+    output = fused(**inputs)
+    assert output.logits is None
+    assert output.aux_loss > 1
+    assert_same_training(stock, fused, inputs)
+
+
+@pytest.mark.parametrize("fuse_first", [True, False])
+def test_a_users_loss_function_gets_the_logits(stock, fuse_first):
+    fused = fused_copy(stock) if fuse_first else tiny_model()
+    stock.loss_function = fused.loss_function = lambda logits, **_: logits.square().mean()
+    report = hp_modules.fuse(fused, quiet=True)
+    assert fuse_first or report.skipped == {"": "it has a loss function of its own"}
+    assert_same_training(stock, fused)
+
+
+def test_a_head_with_a_bias(stock):
+    stock.lm_head = nn.Linear(32, VOCABULARY)
+    assert_same_training(stock, fused_copy(stock))
+
+
+def test_a_vocabulary_resized_after_fusing(stock, fused):
+    for model in (stock, fused):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(VOCABULARY + 5, mean_resizing=False)
+    assert_same_training(stock, fused)

@@ -1,0 +1,240 @@
+"""No fused path goes around an adapter, a hook or a wrapper, whether it came before fusing or after."""
+
+import copy
+from collections import Counter
+
+import peft
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, cpu_offload
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate.state import AcceleratorState
+from modules_support import (
+    assert_same_results,
+    assert_same_text,
+    assert_same_training,
+    batch,
+    fused_copy,
+    kernel_calls,
+    tiny_model,
+    training_step,
+)
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.nn.utils import parametrize, prune
+
+import hp_modules
+
+either_order = pytest.mark.parametrize("fuse_first", [True, False], ids=["fused first", "fused last"])
+# What a fused forward would otherwise use without calling it.
+SKIPPABLE = ("model.layers.0.mlp.down_proj", "lm_head")
+
+
+def changed_pair(change, fuse_first, family="qwen3"):
+    """A stock model and a fused one that have been through the same change, which may return a wrapper."""
+    pair = []
+    for model in (tiny_model(family), fused_copy(tiny_model(family)) if fuse_first else tiny_model(family)):
+        torch.manual_seed(1)
+        pair.append(change(model) or model)
+    if not fuse_first:
+        hp_modules.fuse(pair[1], quiet=True)
+    return pair
+
+
+def operators_run(model):
+    return {name.removesuffix("_forward") for name, _ in kernel_calls(model, **batch())}
+
+
+class Doubling(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+class DoublingHook(ModelHook):
+    def post_forward(self, module, output):
+        return 2 * output
+
+
+class DoublingLinear(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+CHANGES = {
+    "forward hook": lambda m: m.register_forward_hook(lambda _, args, output: 2 * output),
+    "forward pre-hook": lambda m: m.register_forward_pre_hook(lambda _, args: 2 * args[0]),
+    "backward hook": lambda m: m.register_full_backward_hook(lambda _, inputs, outputs: (2 * inputs[0],)),
+    "backward pre-hook": lambda m: m.register_full_backward_pre_hook(lambda _, outputs: (2 * outputs[0],)),
+    "accelerate": lambda m: add_hook_to_module(m, DoublingHook()),
+    "parametrization": lambda m: parametrize.register_parametrization(m, "weight", Doubling()),
+    "pruning": lambda m: prune.l1_unstructured(m, "weight", 0.5),
+    "subclass": lambda m: setattr(m, "__class__", DoublingLinear),
+}
+
+
+@either_order
+@pytest.mark.parametrize("kind", CHANGES)
+def test_a_changed_module_is_still_called(kind, fuse_first):
+    names = [*SKIPPABLE]
+    if kind != "subclass":
+        names.append("model.norm")
+    if "hook" in kind or kind == "accelerate":
+        names.append("model.layers.1.mlp.act_fn")
+
+    def change(model):
+        for name in names:
+            CHANGES[kind](model.get_submodule(name))
+
+    stock, fused = changed_pair(change, fuse_first)
+    assert_same_training(stock, fused)
+    assert operators_run(fused) == {"rms_norm", "rotary_mul", "silu_mul"}
+
+
+def test_a_global_hook_sees_every_call_that_it_would_in_the_stock_model():
+    stock = tiny_model("qwen3")
+    fused, seen = fused_copy(stock), Counter()
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.update([module])):
+        stock(**batch())
+        fused(**batch())
+    assert [seen[module] for module in fused.modules()] == [seen[module] for module in stock.modules()]
+    assert "linear_cross_entropy" in operators_run(fused)
+
+
+def test_an_activation_changed_after_fusing_is_used():
+    stock, fused = changed_pair(lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.GELU()), True)
+    assert_same_training(stock, fused)
+
+
+def test_the_report_says_what_a_hook_costs():
+    model = tiny_model()
+    for name in SKIPPABLE:
+        CHANGES["forward hook"](model.get_submodule(name))
+    notes = hp_modules.fuse(model, quiet=True).notes
+    assert ["down_proj" in notes[0], "lm_head" in notes[1]] == [True, True]
+
+
+@either_order
+@pytest.mark.parametrize(
+    ("options", "fused_loss"),
+    [
+        ({"target_modules": "all-linear", "modules_to_save": ["norm", "input_layernorm"]}, True),
+        ({"target_modules": ["q_proj", "down_proj", "lm_head"], "use_dora": True}, False),
+        ({"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "mlp"]}, False),
+    ],
+)
+def test_lora(options, fused_loss, fuse_first):
+    def adapt(model):
+        config = peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM", **options)
+        model = peft.get_peft_model(model, config)
+        for parameter in model.parameters():
+            if parameter.requires_grad:  # so that a saved module differs from the one it was copied from
+                parameter.data *= 1.25
+        return model
+
+    stock, fused = changed_pair(adapt, fuse_first)
+    assert_same_training(stock, fused)
+    calls = [name for name, _ in kernel_calls(fused, **batch())]
+    assert (calls.count("rms_norm_forward"), calls.count("silu_mul_forward")) == (9, 2)
+    assert ("linear_cross_entropy_forward" in calls) == fused_loss
+    assert_same_text(stock.merge_and_unload(), fused.merge_and_unload())
+
+
+@either_order
+def test_offloaded_weights(fuse_first):
+    stock, fused = changed_pair(lambda model: cpu_offload(model.eval(), "cpu"), fuse_first)
+    assert fused.model.norm.weight.is_meta
+    with torch.no_grad():
+        torch.testing.assert_close(fused(**batch()).logits, stock(**batch()).logits, atol=1e-5, rtol=1e-4)
+        assert operators_run(fused) == {"rms_norm", "rotary_mul", "silu_mul"}
+
+
+def test_a_module_stays_fused_when_accelerates_wrapper_is_copied_or_removed():
+    source, x = add_hook_to_module(tiny_model().model.norm, DoublingHook()), torch.randn(2, 32)
+    fused = copy.deepcopy(hp_modules.RMSNorm(module=source))
+    torch.testing.assert_close(fused(x), source(x))
+    assert kernel_calls(fused, x)
+    assert not kernel_calls(source, x)
+    remove_hook_from_module(fused)
+    torch.testing.assert_close(2 * fused(x), source(x))
+    assert kernel_calls(fused, x)
+
+
+@pytest.fixture
+def _fresh_accelerator():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.usefixtures("_fresh_accelerator")
+def test_accelerates_mixed_precision_wraps_and_unwraps():
+    stock = tiny_model()
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    fused = accelerator.prepare(fused_copy(stock))
+    assert not hp_modules.fuse(fused, quiet=True).replaced
+    assert 0 < abs(fused(**batch()).loss - stock(**batch()).loss) < 0.05
+    fused = accelerator.unwrap_model(fused, keep_fp32_wrapper=False)
+    assert_same_training(stock, fused)
+    assert "linear_cross_entropy" in operators_run(fused)
+
+
+@pytest.mark.usefixtures("_fresh_accelerator")
+def test_trainer_with_accumulation_over_unequal_batches(tmp_path):
+    tokens = batch(rows=8)["input_ids"]
+    rows = [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(12) < index, -100), "unused": "text"}
+        for index, row in enumerate(tokens)
+    ]
+    arguments = transformers.TrainingArguments(
+        tmp_path, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, max_steps=2, optim="sgd",
+        learning_rate=0.1, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+    )  # fmt: skip
+    results = []
+    for model in (tiny_model(), fused_copy(tiny_model())):
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        loss, logits = trainer.train().training_loss, trainer.predict(rows).predictions
+        results.append(model.state_dict() | {"loss": torch.tensor(loss), "logits": torch.tensor(logits)})
+    assert_same_results(*results, tolerance=1e-5)
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+def _whole(results):
+    return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in results.items()}
+
+
+@either_order
+@pytest.mark.parametrize("shard_linears", [False, True])
+def test_fully_sharded(mesh, shard_linears, fuse_first):
+    def shard(model):
+        linears = [model.get_submodule(name) for name in SKIPPABLE if shard_linears]
+        for module in (*linears, *model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+
+    _, fused = changed_pair(shard, fuse_first, "mistral")
+    assert_same_results(_whole(training_step(fused)), training_step(tiny_model("mistral")))
+    assert ("linear_cross_entropy" in operators_run(fused)) != shard_linears
+
+
+@either_order
+def test_tensor_parallel(mesh, fuse_first):
+    def shard(model):
+        styles = {
+            "model.layers.*.mlp.gate_proj": ColwiseParallel(use_local_output=False),
+            "model.layers.*.mlp.up_proj": ColwiseParallel(use_local_output=False),
+            "model.layers.*.mlp.down_proj": RowwiseParallel(),
+            "model.norm": SequenceParallel(use_local_output=True),
+            "lm_head": ColwiseParallel(output_layouts=Replicate()),
+        }
+        parallelize_module(model, mesh, styles)
+
+    _, fused = changed_pair(shard, fuse_first)
+    assert_same_results(_whole(training_step(fused)), training_step(tiny_model("qwen3")))
