@@ -49,6 +49,8 @@ class Suite:
     empty: Mapping[str, Case]
     # What to replace in the first case to make it wrong, by "argument" or "argument: what is wrong".
     invalid: Mapping[str, Case]
+    # One layer's call in a real model, on about a thousand tokens: within vendors' limits, and checkable on a host.
+    realistic: Case | None = None
     # Real models' sizes. They are never filled: the compile check reads the launches that they cause.
     model_sizes: Mapping[str, Case] = field(default_factory=dict)
     # The same for a private function of the folder, whose launches the operator itself never makes.
@@ -63,6 +65,11 @@ class Suite:
     constants: tuple[str, ...] = ()
     # Under autocast the operands are cast as for a matrix product, so the result is as exact as that dtype.
     autocasts: bool = False
+
+    @property
+    def workload(self) -> Case:
+        """The call that is timed, and that back-end choice is shown for."""
+        return self.realistic or next(iter(self.cases.values()))
 
     def tolerance(self, dtype: torch.dtype) -> float:
         """The relative norm error allowed against the reference in float64."""

@@ -1,5 +1,6 @@
 """An operator: its checks, its back ends, and the choice among them."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -55,6 +56,13 @@ class Operator(Generic[_Result]):
     def backends(self) -> tuple[str, ...]:
         """Those that hp-ops itself has for this operator, installed or not."""
         return ("eager", *self._modules)
+
+    def has_backend(self, backend: str) -> bool:
+        """Counting one that another installed package adds."""
+        if backend == "omni":
+            with contextlib.suppress(ImportError):
+                return hasattr(backends.load_plugin(backend), self.name)
+        return backend in self.backends
 
     def __call__(self, backend: str, **arguments: Any) -> _Result:
         self.check(**arguments)

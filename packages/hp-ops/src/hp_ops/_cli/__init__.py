@@ -1,0 +1,1 @@
+"""The `hp-ops` command."""

@@ -1,0 +1,129 @@
+"""What is installed, and whether it is a set that works together."""
+
+import base64
+import contextlib
+import hashlib
+import importlib.metadata
+import importlib.util
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from hp_ops._core import cann
+from hp_ops._core.chips import detect_chip
+from hp_ops._core.libraries import require
+
+_DISTRIBUTIONS = (
+    "hp-eager", "hp-ops", "hp-modules", "hp-census", "hp-omni-compat", "torch", "torch-npu", "triton", "triton-ascend",
+    "numpy", "transformers", "cann-ops-transformer", "omni-training-custom-ops",
+)  # fmt: skip
+_REINSTALL_TRITON = "Run `pip uninstall triton triton-ascend`, then install triton-ascend again."
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str
+    platform: str
+    packages: dict[str, str]  # only those installed
+    cann: str | None
+    device: str
+    chip: str
+    torch_npu_error: str | None = None
+    triton_overwritten: bool = False
+
+
+def load_torch_npu() -> str | None:
+    """Import torch_npu if it is there, which is what gives torch the device. Returns what went wrong."""
+    if importlib.util.find_spec("torch_npu") is not None:
+        try:
+            require("torch_npu", "Source CANN's set_env.sh in this shell, and check the pairing of versions.")
+        except ImportError as error:
+            return str(error)
+    return None
+
+
+def _default_device() -> str:
+    return next(
+        (kind for kind in ("npu", "cuda") if hasattr(torch, kind) and getattr(torch, kind).is_available()), "cpu"
+    )
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def _triton_overwritten() -> bool:
+    """Whether a file that both distributions install is no longer triton-ascend's."""
+    for file in importlib.metadata.files("triton-ascend") or ():
+        if file.as_posix() == "triton/__init__.py" and file.hash is not None:
+            try:
+                digest = hashlib.new(file.hash.mode, file.read_binary()).digest()
+            except FileNotFoundError:  # uninstalling triton took it along
+                return True
+            return base64.urlsafe_b64encode(digest).decode().rstrip("=") != file.hash.value
+    return False
+
+
+def inspect_environment(device_name: str | None) -> Environment:
+    packages = {}
+    for name in _DISTRIBUTIONS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            packages[name] = importlib.metadata.version(name)
+    torch_npu_error = load_torch_npu()
+    device = _usable_device(device_name or _default_device())
+    return Environment(
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+        packages=packages,
+        cann=cann.installed_cann(),
+        device=str(device),
+        chip=detect_chip(device).name,
+        torch_npu_error=torch_npu_error,
+        triton_overwritten="triton-ascend" in packages and _triton_overwritten(),
+    )
+
+
+def _triton_problems(environment: Environment, versions: dict[str, str]) -> list[str]:
+    ascend = versions.get("triton-ascend")
+    if ascend is None:
+        has_only_upstream = "triton" in versions and "torch-npu" in versions
+        return ["triton is installed in place of triton-ascend, and cannot run on an NPU."] if has_only_upstream else []
+    problems = []
+    # From 3.2.1 on, triton-ascend itself depends on triton, so as to be installed after it.
+    if "triton" in versions and (ascend.startswith("3.2.0") or environment.triton_overwritten):
+        problems.append(
+            f"Both triton and triton-ascend are installed, and they write the same files. {_REINSTALL_TRITON}"
+        )
+    elif environment.triton_overwritten:
+        problems.append(f"triton-ascend's files were replaced or removed. {_REINSTALL_TRITON}")
+    if ascend.startswith("3.2.0") and cann.version_key(versions.get("numpy", "1")) >= (2,):
+        problems.append(f"triton-ascend {ascend} needs numpy 1.26, not {versions['numpy']}.")
+    return problems
+
+
+def _pairing_problems(environment: Environment, versions: dict[str, str]) -> list[str]:
+    torch_npu = versions.get("torch-npu")
+    problems = [environment.torch_npu_error] if environment.torch_npu_error else []
+    if torch_npu is not None and cann.torch_for(torch_npu) != versions.get("torch"):
+        problems.append(f"torch_npu {torch_npu} needs torch {cann.torch_for(torch_npu)}, not {versions.get('torch')}.")
+    if environment.cann is None:
+        no_cann = "torch_npu is installed, but no CANN was found under ASCEND_HOME_PATH. Source CANN's set_env.sh."
+        return problems if torch_npu is None else [*problems, no_cann]
+    release = cann.release_of(environment.cann)
+    if release is None:
+        return [*problems, f"CANN {environment.cann} is not supported; these are: {', '.join(cann.RELEASES)}."]
+    if torch_npu not in (release.torch_npu, *release.other_torch_npu):
+        problems.append(f"CANN {environment.cann} goes with torch_npu {release.torch_npu}, not {torch_npu or 'none'}.")
+    if versions.get("triton-ascend") not in (None, release.triton_ascend):
+        paired = f"triton-ascend {release.triton_ascend}" if release.triton_ascend else "no published triton-ascend"
+        problems.append(f"CANN {environment.cann} goes with {paired}, not {versions['triton-ascend']}.")
+    return problems
+
+
+def find_problems(environment: Environment) -> list[str]:
+    versions = {name: version.partition("+")[0] for name, version in environment.packages.items()}
+    return _pairing_problems(environment, versions) + _triton_problems(environment, versions)
