@@ -15,6 +15,8 @@ from hp_ops._cli.main import main
 from hp_ops._core import cann
 from hp_ops._core.operator import OPERATORS
 
+pytestmark = pytest.mark.stack_independent
+
 
 def problems(cann_version, overwritten=False, **packages):
     packages = {name.replace("_", "-"): version for name, version in packages.items()}

@@ -1,0 +1,171 @@
+"""`tools/test` runs every default session, two at a time. `nox -s NAME -- ARGS` runs one, with ARGS for its tool."""
+
+import hashlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+from filelock import FileLock
+
+ROOT = Path(__file__).parent
+CONSTRAINTS = ROOT / "constraints.txt"
+PIP_INSTALL = ("--quiet", "--no-compile")
+# torch is a need of every package; the rest only runs tests and builds wheels.
+SHARED = ("torch", "pytest", "hypothesis", "hatchling")
+# Each package, after those of ours that it needs.
+NEEDS = {
+    "hp-eager": ("hp-eager",),
+    "hp-ops": ("hp-eager", "hp-ops"),
+    "hp-modules": ("hp-eager", "hp-ops", "hp-modules"),
+    "hp-census": ("hp-census",),
+    "hp-omni-compat": ("hp-eager", "hp-ops", "hp-omni-compat"),
+}
+SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--compare")
+
+nox.options.default_venv_backend = "virtualenv"
+
+
+def _link_shared_tools(session: nox.Session) -> None:
+    """Install torch once for all sessions: it takes longer than most of their tests."""
+    version = session.run_install("python", "-VV", silent=True, log=False)
+    key = hashlib.sha256(f"{version}{SHARED}{CONSTRAINTS.read_text()}".encode()).hexdigest()[:12]
+    shared = (session.cache_dir / f"shared-{key}").resolve()
+    with FileLock(f"{shared}.lock"):
+        if not shared.exists():
+            staged = shared.with_suffix(".partial")
+            shutil.rmtree(staged, ignore_errors=True)
+            session.install(*PIP_INSTALL, "-c", str(CONSTRAINTS), "--target", str(staged), *SHARED)
+            staged.rename(shared)
+    for site_packages in Path(session.virtualenv.location).glob("lib/python*/site-packages"):
+        (site_packages / "shared-tools.pth").write_text(f"{shared}\n")
+
+
+def _folders(*packages: str) -> list[str]:
+    return [str(ROOT / "packages" / package) for package in packages]
+
+
+def _install(session: nox.Session, *requirements: str) -> None:
+    _link_shared_tools(session)
+    session.install(*PIP_INSTALL, "--no-build-isolation", "-c", str(CONSTRAINTS), *requirements)
+
+
+def _pytest(session: nox.Session, *arguments: str, interpret: bool = True) -> None:
+    env = {} if interpret else {"TRITON_INTERPRET": "0"}
+    session.run("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, *session.posargs, env=env)
+
+
+def _test_package(session: nox.Session, *optional: str) -> None:
+    _install(session, *_folders(*NEEDS[session.name]), *optional)
+    _pytest(session, f"packages/{session.name}")
+
+
+# The longest sessions come first, so that two at a time finish together.
+
+
+@nox.session(name="cann-8.5.0")
+def oldest_stack(session: nox.Session) -> None:
+    """The operators and modules on CANN 8.5.0's pins, less torch_npu, in triton-ascend's interpreter."""
+    pins = [line for line in (ROOT / "tools/pins/cann-8.5.0.txt").read_text().splitlines() if not line.startswith("#")]
+    host_pins = [pin for pin in pins if not pin.startswith(("torch-npu", "triton-ascend"))]
+    session.install(*PIP_INSTALL, *host_pins, "pytest", "hypothesis", "transformers", *_folders(*NEEDS["hp-modules"]))
+    # On x86, torch brings upstream Triton, which owns the same files as triton-ascend.
+    session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton")
+    session.install(*PIP_INSTALL, *(pin for pin in pins if pin.startswith("triton-ascend")))
+    _pytest(session, *(f"packages/{package}" for package in NEEDS["hp-modules"]), "-m", "not stack_independent")
+
+
+@nox.session(name="hp-ops")
+def ops(session: nox.Session) -> None:
+    """hp-ops with its `triton` extra. The kernels run in the interpreter, or on the accelerator if there is one."""
+    _test_package(session, "triton", "numpy")
+
+
+@nox.session(name="all")
+def together(session: nox.Session) -> None:
+    """The five packages as the root project installs them: real models, several ranks, the examples and the tools."""
+    _install(session, str(ROOT), "triton", "peft", "accelerate", "einops")
+    session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), "fla-core")
+    _pytest(session, "tests-integration", "tools")
+
+
+@nox.session(name="ascend-compile")
+def ascend_compile(session: nox.Session) -> None:
+    """Compile every Triton kernel for 910B, 910C and 950, and show that planted faults are caught."""
+    _install(session, *_folders(*NEEDS["hp-ops"]), "triton-ascend", "ascendnpu-ir", "pybind11", "numpy<2")
+    session.run("python", "-m", "tools.compile_check", *session.posargs)
+    if not session.posargs:
+        _pytest(session, "tools/tests/ascend_test_planted_faults.py", interpret=False)
+
+
+@nox.session(name="hp-modules")
+def modules(session: nox.Session) -> None:
+    """hp-modules, with the Transformers that its tests compare against."""
+    _test_package(session, "transformers", "triton")
+
+
+@nox.session(name="hp-census")
+def census(session: nox.Session) -> None:
+    """hp-census with none of our other packages."""
+    _test_package(session)
+
+
+@nox.session(name="cuda-compile")
+def cuda_compile(session: nox.Session) -> None:
+    """Compile every Triton kernel for sm_90."""
+    _install(session, *_folders(*NEEDS["hp-ops"]), "triton", "numpy")
+    session.run("python", "-m", "tools.compile_check", "--chip", "cuda", *session.posargs)
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on the source."""
+    _install(session, "mypy", "nox", "transformers", "rich", "types-PyYAML")
+    session.run("mypy", *session.posargs)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Outside the checkout: hp-eager's wheel alone, then the census from all five wheels, and from a git URL."""
+    _install(session, "build")
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        for package in _folders(*NEEDS):  # by way of the source archive, so that both are known to be whole
+            session.run("python", "-m", "build", "--no-isolation", "--outdir", folder, package, silent=True)
+        wheels = sorted(str(wheel) for wheel in Path(folder).glob("*.whl"))
+        session.install(*PIP_INSTALL, *(wheel for wheel in wheels if "hp_eager" in wheel))
+        session.run(
+            "python", "-c", "import torch, hp_eager; assert hp_eager.rms_norm(torch.full([4], 2.0), None, 0).sum() == 4"
+        )
+        session.install(*PIP_INSTALL, "-c", str(CONSTRAINTS), *wheels)
+        session.run("hp-census", *SMALL_CENSUS)
+        session.run("hp-ops", "doctor")
+        session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", *NEEDS)
+        session.install(*PIP_INSTALL, f"git+{ROOT.as_uri()}")
+        session.run("hp-census", *SMALL_CENSUS)
+
+
+@nox.session(name="hp-omni-compat")
+def omni_compat(session: nox.Session) -> None:
+    """hp-omni-compat with only its needs."""
+    _test_package(session)
+
+
+@nox.session(name="hp-eager")
+def eager(session: nox.Session) -> None:
+    """hp-eager alone."""
+    _test_package(session)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code."""
+    session.install(*PIP_INSTALL, "-c", str(CONSTRAINTS), "ruff")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session(default=False)
+def release(session: nox.Session) -> None:
+    """`nox -s release -- 9.0.0` builds the wheels and pinned requirements for that CANN under dist/."""
+    _install(session, *_folders(*NEEDS["hp-ops"]))
+    session.run("python", "-m", "tools.release", *session.posargs)
