@@ -27,7 +27,7 @@ def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: 
     if probs is None:
         return rows
     dtype = compute_dtype(rows, probs)
-    return (rows.to(dtype).unflatten(0, probs.shape) * probs.to(dtype)[..., None]).sum(1).to(rows.dtype)
+    return (rows.to(dtype).view(*probs.shape, rows.shape[1]) * probs.to(dtype)[..., None]).sum(1).to(rows.dtype)
 
 
 def check_moe_token_permute(tokens: Tensor, indices: Tensor) -> None:

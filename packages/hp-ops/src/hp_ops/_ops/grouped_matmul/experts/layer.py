@@ -55,10 +55,10 @@ def swiglu_experts(
         rows = grouped_matmul(product, down_weight.mT, sizes, backend=matmul)
         out = moe_token_unpermute(rows, sorted_indices, probs, backend=backends["moe_token_unpermute"])
     else:
-        gate_up = _GateUp.apply(rows, gate_up_weight, tokens, sorted_indices, sizes, matmul)
+        gate_up = _GateUp.apply(rows, gate_up_weight, tokens, sorted_indices, sizes, matmul)  # type: ignore[no-untyped-call]
         del rows
         product = swiglu(gate_up, limit=limit, backend=backends["swiglu"])
-        out = _Down.apply(product, down_weight, probs, gate_up, sorted_indices, sizes, limit, backends)
+        out = _Down.apply(product, down_weight, probs, gate_up, sorted_indices, sizes, limit, backends)  # type: ignore[no-untyped-call]
     return out.to(tokens.dtype)
 
 
