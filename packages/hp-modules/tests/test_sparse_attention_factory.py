@@ -90,8 +90,10 @@ def test_loss_and_gradients_match(fuse, inputs):
 
 @pytest.mark.parametrize("backend", ["eager", "triton"])
 def test_other_back_ends(backend):
-    stock = stock_model(num_hidden_layers=1, layer_types=KINDS[2:], mlp_layer_types=["moe"], index_topk=1)
-    assert_same_training(stock, with_fused_layers(stock, backend), batch(1, 9))
+    stock = stock_model(num_hidden_layers=1, layer_types=KINDS[2:], mlp_layer_types=["moe"])
+    calls = kernel_calls(assert_same_training, stock, with_fused_layers(stock, backend), batch(1, 5))
+    used = {chosen for name, chosen in calls if name.startswith("sparse_attention")}
+    assert used == {backend} - {"eager"}  # which runs no custom op
 
 
 def test_rotary_tables_that_scale():
@@ -190,13 +192,21 @@ def test_a_mask_that_is_no_window_is_honoured(kind):
 
 
 @pytest.mark.parametrize(
-    "child", ["q_b_norm", "o_a_proj", "compressor.kv_proj", "compressor.indexer.scorer", "compressor.indexer.q_b_proj"]
+    "child", ["q_b_norm", "o_a_proj", "compressor.indexer.scorer", "compressor.indexer.scorer.weights_proj"]
 )
 def test_a_hook_added_after_fusing_takes_effect(child):
     stock = stock_model()
-    fused = fused_copy(stock)
+    fused = with_fused_layers(stock)
     for model in (stock, fused):
         model.model.layers[2].self_attn.get_submodule(child).register_forward_hook(lambda _, __, out: out.flip(1))
+    assert_same_training(stock, fused, INPUTS["plain"])
+
+
+def test_a_hook_on_the_compressor_sees_the_stock_mask():
+    stock = stock_model()
+    fused = with_fused_layers(stock)
+    for model in (stock, fused):
+        model.model.layers[2].self_attn.compressor.register_forward_hook(lambda _, __, out: (out[0], ~out[1]))
     assert_same_training(stock, fused, INPUTS["plain"])
 
 

@@ -187,7 +187,7 @@ def _best(scores: Tensor, count: int) -> Tensor:
 def block_scores(scores: Tensor, visible: Tensor, block_size: int) -> Tensor:
     """The best score in each block, and +inf for the block of the last visible key."""
     whole_blocks = pad(scores, (0, -scores.shape[-1] % block_size), value=-torch.inf)
-    best = whole_blocks.unflatten(-1, (whole_blocks.shape[-1] // block_size, block_size)).amax(-1)
+    best: Tensor = whole_blocks.unflatten(-1, (whole_blocks.shape[-1] // block_size, block_size)).amax(-1)
     return best.masked_fill(torch.arange(best.shape[-1], device=best.device) == (visible - 1) // block_size, torch.inf)
 
 

@@ -1,5 +1,6 @@
 """The layer's forward. Heads stay token-major, `[B,S,N,D]`, from the query's projection to the output's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,5 +74,5 @@ def _finish_query(layer: Any, query: Tensor, cos: Tensor, sin: Tensor) -> Tensor
     is_stock = type(norm) is fusion.settings["norm_type"] and (runs_class_forward(norm) or runs_fused_forward(norm))
     if not is_stock or has_hooks(norm) or cos.requires_grad or sin.requires_grad:
         return rotate(norm(query.transpose(1, 2)).transpose(1, 2), cos, sin, fusion.backends)
-    finished: Tensor = NormalizeAndRotate.apply(query, cos, sin, norm.variance_epsilon, fusion.backends)
-    return finished
+    in_one_step: Callable[..., Tensor] = NormalizeAndRotate.apply
+    return in_one_step(query, cos, sin, norm.variance_epsilon, fusion.backends)

@@ -9,16 +9,16 @@ from torch import Tensor
 
 import hp_ops
 from hp_modules._fusion import fusion_of, runs_fused_forward
-from hp_modules._guards import can_skip_call
+from hp_modules._guards import can_skip_call, has_hooks
 from hp_modules._stock import call_stock
 
 
 def compress(compressor: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """Call a compressor for its `[B,1,C,D]` entries, and the int32 `[B,S,K]` list of those that each query takes."""
-    if runs_fused_forward(compressor):
+    if runs_fused_forward(compressor) and not has_hooks(compressor):  # a hook expects the stock mask
         kwargs["keep_indices"] = True
     entries, chosen = compressor(*args, **kwargs)
-    if chosen.dtype == torch.bool:  # a layer without an indexer takes every complete entry
+    if chosen.dtype == torch.bool:  # as it always is without an indexer
         chosen = torch.where(chosen, torch.arange(chosen.shape[2], dtype=torch.int32, device=chosen.device), -1)
     return entries, chosen.int()
 

@@ -88,10 +88,11 @@ class _AcrossRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> _Outputs:
-        *inputs, trains, tp_context = arguments
-        outputs = _allocate(arguments[:7], trains)
+        *inputs, tp_context = arguments
+        outputs = _allocate(arguments[:7], trains=inputs[-1])
+        inputs += [*outputs, tp_context.reduce_sum]
         with without_autocast(inputs[0]):
-            torch_backend.indexer_kl_loss_forward(*inputs, trains, *outputs, reduce_sum=tp_context.reduce_sum)
+            torch_backend.indexer_kl_loss_forward(*inputs)
         ctx.set_materialize_grads(False)
         _save(ctx, arguments, outputs)
         return outputs
@@ -122,7 +123,7 @@ def _fused(
     arguments = (*student, *teacher, attention_scale, loss_coeff, query_chunk_size, trains)
     if tp_context is None:
         return indexer_kl_loss_forward(*arguments, backend)[0]
-    loss: Tensor = _AcrossRanks.apply(*arguments, tp_context)[0]
+    loss: Tensor = _AcrossRanks.apply(*arguments, tp_context)[0]  # type: ignore[no-untyped-call]
     return loss
 
 

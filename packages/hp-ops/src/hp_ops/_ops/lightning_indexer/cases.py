@@ -25,7 +25,7 @@ def _suite(operator: str, **counts: int) -> Suite:
 
         return build
 
-    unbounded = {"minimum_key_indices": None, "visible_key_counts": None}
+    unbounded: dict[str, Any] = {"minimum_key_indices": None, "visible_key_counts": None}
     invalid: dict[str, Case] = {
         "query: rank": lambda draw: {"query": draw(2, 27, 8)},
         "key: width": lambda draw: {"key": draw(2, 13, 7)},

@@ -164,7 +164,10 @@ def _fused(
     scoring = Scoring(query.detach(), key.detach(), merge_weight.detach(), **options)
     wanted = (candidate_blocks, sparse_count, topk_blocks, block_size)
     if scoring.reduce_sum is None:
-        indices, blocks = lightning_indexer(*scoring[:6], *scoring[7:], *wanted, backend)
+        indices, blocks = lightning_indexer(
+            scoring.query, scoring.key, scoring.merge_weight, scoring.compress_ratio, scoring.query_offset,
+            scoring.query_chunk_size, scoring.minimum_key_indices, scoring.visible_key_counts, *wanted, backend,
+        )  # fmt: skip
     else:  # a custom op cannot take a Python function
         indices, blocks = _allocate(query, key, *wanted)
         with without_autocast(query):

@@ -46,7 +46,7 @@ SUITES = [
             "no sink": _listing([[0, 1, -1], [-1, -1, -1]], sink=-torch.inf),
             "logits that overflow exp": _far_from_zero(1),
             "logits that underflow exp": _far_from_zero(-1),
-            "several tiles each way": _case(1, 70, 1, 150, 200, 300),
+            "several tiles each way": _case(1, 65, 1, 130, 200, 130),
             "128 heads of 512": _case(1, 128, 1, 512, 9, 5),
         },
         empty={

@@ -1,0 +1,55 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from ops_support import SUITES, assert_close, assert_matches_reference, draw_for, on_backend, saved_beyond_inputs
+
+from hp_ops._conformance.compare import evaluate
+
+SUITE = SUITES["indexer_kl_loss"]
+STUDENT = ("index_query", "index_key", "merge_weight")
+
+
+def typical(dtype=torch.float32):
+    return SUITE.cases["typical"](draw_for(dtype))
+
+
+@pytest.mark.parametrize("frozen", [(), STUDENT[:1], STUDENT])
+def test_it_saves_the_wanted_gradients_in_fp32_and_nothing_else(frozen):
+    arguments = typical(torch.bfloat16)
+    expected = sum(4 * arguments[name].numel() for name in STUDENT if name not in frozen)
+    assert saved_beyond_inputs(on_backend(SUITE, "torch"), arguments, frozen) == expected
+
+
+def test_a_loss_scale_is_applied_before_fp16_rounds_the_gradients():
+    arguments = {**typical(torch.float16), "loss_coeff": 1e-7}
+    assert_matches_reference(
+        SUITE, "torch", arguments, torch.float16, gradient=lambda loss: torch.full_like(loss, 2**20)
+    )
+
+
+@pytest.mark.parametrize("backend", ["eager", "torch"])
+def test_ranks_that_share_the_heads_give_the_loss_and_gradients_of_one(backend):
+    arguments, function = typical(), on_backend(SUITE, backend)
+
+    def rank(heads, reduce_sum):
+        own = {name: arguments[name][:, :, heads] for name in ("index_query", "merge_weight")}
+        own |= {"attention_query": arguments["attention_query"][:, heads], "sinks": arguments["sinks"][heads]}
+        return evaluate(function, {**arguments, **own, "tp_context": SimpleNamespace(reduce_sum=reduce_sum)})
+
+    def beside(heads, other_heads):
+        sent = []
+        rank(other_heads, lambda part: sent.append(part.clone()) or part)
+        return rank(heads, lambda part: part.add_(sent.pop(0)))
+
+    first, second = beside(slice(1), slice(1, None)), beside(slice(1, None), slice(1))
+    joined = {name: torch.cat((first[name], second[name]), 2) for name in ("d index_query", "d merge_weight")}
+    joined |= {"output 0": first["output 0"], "d index_key": first["d index_key"] + second["d index_key"]}
+    assert_close(joined, evaluate(function, arguments), 1e-5)
+
+
+def test_an_index_past_the_keys_is_named_on_the_host():
+    arguments = {name: value.cpu() if torch.is_tensor(value) else value for name, value in typical().items()}
+    arguments["topk_indices"][0, 0, 0] = 9
+    with pytest.raises(ValueError, match="topk_indices holds 9"):
+        SUITE.function(**arguments)
