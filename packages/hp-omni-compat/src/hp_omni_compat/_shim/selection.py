@@ -1,0 +1,159 @@
+"""Which keys a query reads in Omni's sparse operators. Both layouts become rows of tokens and a list of sequences."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hp_eager._checks import INDEX_DTYPES, check_choice, check_dtype, check_floating, check_integer, check_shape
+from hp_eager._precision import compute_dtype
+from hp_ops._core.key_table import check_in_range, gather_rows, key_table
+from hp_ops._core.tiling import ceil_div, rows_per_span, spans
+
+Lengths = Tensor | Sequence[int] | None
+
+_RANKS = {"TND": 3, "BSND": 4}
+_CAUSAL = 3
+
+
+class Sample(NamedTuple):
+    """One sequence: its rows among all queries and among all keys."""
+
+    queries: slice
+    keys: slice
+    causal: bool
+
+    def visible(self, device: torch.device) -> Tensor:
+        """How many keys each query sees. The causal mask lines up the last query with the last key."""
+        queries, keys = self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
+        if self.causal:
+            return torch.arange(keys - queries + 1, keys + 1, device=device).clamp_min(0)
+        return torch.full((queries,), keys, device=device)
+
+
+def samples(query: Tensor, key: Tensor, sparse_mode: int, layouts: dict[str, str], **lengths: Lengths) -> list[Sample]:
+    """`layouts` and `lengths`, the query's and then the key's, go by the operator's names for them."""
+    for name, layout in layouts.items():
+        check_choice(name, layout, tuple(_RANKS))
+    layout, *others = set(layouts.values())
+    if others:
+        raise ValueError(f"{' and '.join(layouts)} must be the same, not {' and '.join(layouts.values())}")
+    check_choice("sparse_mode", sparse_mode, (0, _CAUSAL))
+    check_floating(query=query, key=key)
+    check_shape("query", query, list(layout))
+    check_shape("key", key, [*query.shape[:-3], "L", 1, query.shape[-1]])
+    queries, keys = (_rows(tensor, *given) for tensor, given in zip((query, key), lengths.items(), strict=True))
+    if len(queries) != len(keys):
+        raise ValueError(f"{' and '.join(lengths)} must be equally long, not {len(queries)} and {len(keys)}")
+    return [Sample(*rows, sparse_mode == _CAUSAL) for rows in zip(queries, keys, strict=True)]
+
+
+def _rows(tensor: Tensor, name: str, lengths: Lengths) -> list[slice]:
+    if isinstance(lengths, Tensor):
+        check_dtype(name, lengths, INDEX_DTYPES)
+        check_shape(name, lengths, ["B"])
+        lengths = lengths.tolist()
+    size = tensor.shape[-3]
+    if tensor.dim() == _RANKS["TND"]:
+        if lengths is None:
+            raise ValueError(f"{name} is required with the layout TND")
+        if any(start > end for start, end in pairwise([0, *lengths, size])):
+            raise ValueError(f"{name} must be cumulative ends that never fall and stay within {size}, not {lengths}")
+        return [slice(*ends) for ends in pairwise([0, *lengths])]
+    lengths = [size] * len(tensor) if lengths is None else lengths
+    if len(lengths) != len(tensor) or any(not 0 <= length <= size for length in lengths):
+        raise ValueError(f"{name} must be {len(tensor)} lengths of at most {size} with the layout BSND, not {lengths}")
+    return [slice(row * size, row * size + length) for row, length in enumerate(lengths)]
+
+
+def tokens(tensor: Tensor) -> Tensor:
+    """`[B,S,N,D]` or `[T,N,D]` as `[T,N,D]`."""
+    return tensor.flatten(0, -3)
+
+
+def table_of(key: Tensor) -> Tensor:
+    """The rows of one KV head in fp32, then a row of zeros for the entries that are not read."""
+    return key_table(tokens(key).transpose(0, 1), compute_dtype(key))
+
+
+def from_table(table: Tensor, key: Tensor) -> Tensor:
+    return table[:-1].reshape(key.shape).to(key.dtype).contiguous()
+
+
+class Tile(NamedTuple):
+    queries: slice
+    rows: Tensor  # [t,K], into a table of keys
+    unread: Tensor  # [t,1,K]
+
+    def gather(self, table: Tensor) -> Tensor:
+        return gather_rows(table, self.rows)
+
+
+def tiles(sequences: list[Sample], query: Tensor, key: Tensor, indices: Tensor, block_size: int) -> Iterator[Tile]:
+    """A few queries at a time, with the keys that the kernel would read for them."""
+    check_dtype("sparse_indices", indices, INDEX_DTYPES)
+    check_shape("sparse_indices", indices, [*query.shape[:-2], 1, "K"])
+    check_integer("sparse_block_size", block_size, at_least=1)
+    (heads, width), zero_row, device = query.shape[-2:], key.shape[:-2].numel(), query.device
+    for sample in sequences:
+        blocks = ceil_div(sample.keys.stop - sample.keys.start, block_size)
+        listed, visible = tokens(indices)[sample.queries, 0, :blocks], sample.visible(device)[:, None]
+        if listed.numel() == 0:
+            continue
+        entries = listed.shape[1] * block_size
+        for span in spans(len(listed), rows_per_span(query, max(entries * width, entries * heads, heads * width))):
+            # The scan ends at the first -1, or after as many entries as the query has visible keys.
+            skipped = (listed[span] < 0).cumsum(1) > 0
+            skipped |= torch.arange(listed.shape[1], device=device) * block_size >= visible[span]
+            starts = listed[span].long().masked_fill(skipped, -1)
+            check_in_range("sparse_indices", starts, blocks)
+            positions = (starts[..., None] * block_size + torch.arange(block_size, device=device)).flatten(1)
+            unread = (positions < 0) | (positions >= visible[span])
+            queries = slice(sample.queries.start + span.start, sample.queries.start + span.stop)
+            yield Tile(queries, (positions + sample.keys.start).masked_fill(unread, zero_row), unread[:, None])
+
+
+class Logits:
+    """`scale * (query . key + query_rope . key_rope)`, as one product of the joined features."""
+
+    def __init__(
+        self, query: Tensor, key: Tensor, query_rope: Tensor | None, key_rope: Tensor | None, scale: float
+    ) -> None:
+        if query_rope is None and key_rope is None:
+            query_rope, key_rope = query[..., :0], key[..., :0]
+        query_rope, key_rope = both_ropes(query_rope, key_rope)
+        check_shape("query_rope", query_rope, [*query.shape[:-1], "R"])
+        check_shape("key_rope", key_rope, [*key.shape[:-1], query_rope.shape[-1]])
+        self.table = table_of(torch.cat((key, key_rope), -1))
+        self._query, self._query_rope, self._scale = tokens(query), tokens(query_rope), scale
+
+    def operands(self, tile: Tile) -> tuple[Tensor, Tensor]:
+        """The `[t,N,D+R]` queries and their `[t,K,D+R]` keys."""
+        queries = torch.cat((self._query[tile.queries], self._query_rope[tile.queries]), -1)
+        return queries.to(self.table.dtype), tile.gather(self.table)
+
+    def of(self, tile: Tile, queries: Tensor, keys: Tensor) -> Tensor:
+        """`[t,N,K]`, with -inf for the entries that are not read."""
+        return (queries @ keys.mT).mul_(self._scale).masked_fill_(tile.unread, -torch.inf)
+
+
+def both_ropes(query_rope: Tensor | None, key_rope: Tensor | None) -> tuple[Tensor, Tensor]:
+    if query_rope is None or key_rope is None:
+        raise ValueError(f"{'query_rope' if query_rope is None else 'key_rope'} is required")
+    return query_rope, key_rope
+
+
+class Statistics:
+    """A forward's softmax maximum and sum. Callers may have merged a sink into them, so they are never recomputed."""
+
+    def __init__(self, query: Tensor, softmax_max: Tensor, softmax_sum: Tensor) -> None:
+        for name, statistic in (("softmax_max", softmax_max), ("softmax_sum", softmax_sum)):
+            if statistic.numel() == 0 and query.numel() > 0:
+                raise ValueError(f"{name} is empty: the forward fills it only with return_softmax_lse=True")
+            check_shape(name, statistic, [*query.shape[:-3], 1, *query.shape[-3:-1]])
+        self._maximum, self._total = (statistic.flatten(0, -2)[..., None] for statistic in (softmax_max, softmax_sum))
+
+    def probabilities(self, tile: Tile, logits: Tensor) -> Tensor:
+        return ((logits - self._maximum[tile.queries]).exp_() / self._total[tile.queries]).masked_fill_(tile.unread, 0)
