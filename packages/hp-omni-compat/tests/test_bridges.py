@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -138,17 +137,15 @@ def test_it_compiles_as_one_graph(name):
 
 @every_operator
 @pytest.mark.parametrize("installed", [True, False])
-def test_fake_tensors_save_what_real_ones_do(name, installed):
+def test_fake_tensors_save_what_real_ones_do(name, installed, monkeypatch):
     def sizes(tensors):
         return [(tensor.shape, tensor.dtype, tensor.untyped_storage().nbytes()) for tensor in tensors]
 
     arguments = MAKERS[name]()
     expected = sizes(saved_by(on_omni(name), arguments))
-    with (
-        mock.patch.dict(sys.modules, {} if installed else {"omni_training_custom_ops": None}),
-        simulate(Simulation(CHIPS["910b3"], dry_run=not installed)),
-        FakeTensorMode() as mode,
-    ):
+    if not installed:
+        monkeypatch.setitem(sys.modules, "omni_training_custom_ops", None)
+    with simulate(Simulation(CHIPS["910b3"], dry_run=not installed)), FakeTensorMode() as mode:
         fakes = {key: mode.from_tensor(value) if torch.is_tensor(value) else value for key, value in arguments.items()}
         assert sizes(saved_by(on_omni(name), fakes)) == expected
         leaves = leaves_of(fakes)
@@ -197,8 +194,9 @@ def test_it_refuses_the_950(name):
 
 
 @every_operator
-def test_auto_takes_omni_and_never_the_shim(name):
-    with simulate(Simulation(CHIPS["910b3"])), mock.patch.dict(sys.modules, torch_npu=None):
+def test_auto_takes_omni_and_never_the_shim(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    with simulate(Simulation(CHIPS["910b3"])):
         choice = hp_ops.explain_backend(getattr(hp_ops, name), **MAKERS[name]())
     if "hp_omni_compat" in sys.modules["omni_training_custom_ops"].__file__:
         assert "shim" in choice.passed_over["omni"]

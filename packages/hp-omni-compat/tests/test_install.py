@@ -56,11 +56,11 @@ def test_a_spawned_worker_can_import_the_shim_which_loads_no_optional_library(tm
     (tmp_path / "job.py").write_text(
         f"import multiprocessing, sys, {MODULE}, torch\n"
         "def work():\n"
-        "    print(torch.ops.custom.npu_sinkhorn.default.name(), {'triton', 'torch_npu'} & set(sys.modules))\n"
+        "    print(torch.ops.custom.npu_sinkhorn, any(map(sys.modules.get, ['triton', 'torch_npu'])))\n"
         "if __name__ == '__main__':\n"
         "    multiprocessing.get_context('spawn').Process(target=work).start()\n"
     )
-    assert run_python("-m", "hp_omni_compat", tmp_path / "job.py") == "custom::npu_sinkhorn set()\n"
+    assert run_python("-m", "hp_omni_compat", tmp_path / "job.py") == "custom.npu_sinkhorn False\n"
 
 
 def test_a_script_gets_its_arguments_its_folder_and_its_exit_status(command, tmp_path, capsys):

@@ -1,6 +1,5 @@
 """The shim's aggregate-hidden and mHC operators, called as code written for Omni calls them."""
 
-import sys
 from unittest import mock
 
 import pytest
@@ -58,14 +57,13 @@ def test_the_schema_and_the_fake_rule_hold(name):
 
 @every_operator
 def test_on_an_npu_it_never_asks_for_the_omni_back_end(name):
-    _, args, kwargs = calls()[name]
+    strict, args, kwargs = calls()[name]
     with (
         mock.patch("hp_omni_compat._backend.stand_in", lambda: None),  # even if `auto` took the shim for Omni
-        mock.patch.dict(sys.modules, triton=None),
         simulate(Simulation(CHIPS["910b3"])) as simulation,
     ):
-        getattr(OPS, name)(*args, **kwargs)
-    assert set().union(*simulation.choices.values()) <= {"torch"}
+        assert_near(getattr(OPS, name)(*args, **kwargs), strict(*args, **kwargs), 1e-2)
+    assert set().union(*simulation.choices.values()) <= {"triton", "torch"}
 
 
 @pytest.mark.parametrize(("name", "results"), [(PRE, 3), ("npu_sinkhorn", 1)])

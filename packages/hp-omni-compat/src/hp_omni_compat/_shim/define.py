@@ -10,6 +10,7 @@ from hp_eager._precision import without_autocast
 from hp_omni_compat._backend.mhc import needs_gradient
 from hp_ops._core.backends import OWN_BACKENDS, auto_order
 from hp_ops._core.operator import OPERATORS
+from hp_ops._core.simulation import chip_of
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
@@ -81,10 +82,10 @@ class _NoDerivative(torch.autograd.Function):
 
 def own_backend(name: str, **arguments: Any) -> str:
     """Check the arguments of an operator of hp-ops, and pick the best of hp-ops' own back ends: never `omni`."""
-    operator, device = OPERATORS[name], next(iter(arguments.values())).device
+    operator, main = OPERATORS[name], next(iter(arguments.values()))
     operator.check(**arguments)
-    for backend in auto_order(device.type):
-        if backend in OWN_BACKENDS and operator.missing(backend, device, True) is None:
+    for backend in auto_order(chip_of(main).device_type):
+        if backend in OWN_BACKENDS and operator.missing(backend, main.device, True) is None:
             try:
                 return operator.choose(backend, arguments).backend
             except ValueError:
