@@ -92,29 +92,29 @@ def test_a_named_backend_runs_every_operator_that_has_it(backend):
         assert set(calls.values()) == {backend}
 
 
-def _error(results, exact):
-    return max(float((results[name].float() - value).norm() / value.norm()) for name, value in exact.items())
-
-
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 @pytest.mark.parametrize("precision", ["bfloat16", "autocast", "autocast with fp32 norms"])
 def test_half_precision_is_as_accurate_as_stock(family, precision):
-    stock = tiny_model(family)
-    exact = training_step(stock)
-    stock = copy.deepcopy(stock)
+    exact, stock = tiny_model(family), tiny_model(family)
     for name, parameter in stock.named_parameters():
         if precision == "bfloat16" or (precision != "autocast" and "norm" not in name):
             parameter.data = parameter.data.bfloat16()
     fused = fused_copy(stock)
-    with torch.autocast("cpu", torch.bfloat16, enabled=precision != "bfloat16"):
-        outputs = [model(**batch(), output_hidden_states=True) for model in (stock, fused)]
-    assert [state.dtype for state in outputs[1].hidden_states] == [state.dtype for state in outputs[0].hidden_states]
-    errors = []
-    for model, output in zip((stock, fused), outputs, strict=True):
-        model.zero_grad()
-        output.loss.backward()
-        errors.append(_error({"loss": output.loss.detach()} | {n: p.grad for n, p in model.named_parameters()}, exact))
-    assert errors[1] < 1.5 * errors[0]
+    # Summed over tensors and batches: in one batch, stock's own worst error varies by a factor of two.
+    errors, dtypes = {stock: 0.0, fused: 0.0}, {}
+    for tokens in batch(rows=8)["input_ids"].split(2):
+        inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+        expected = training_step(exact, inputs)
+        for model in (stock, fused):
+            model.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision != "bfloat16"):
+                output = model(**inputs, output_hidden_states=True)
+            output.loss.backward()
+            dtypes[model] = [output.loss.dtype, *(state.dtype for state in output.hidden_states)]
+            for name, parameter in model.named_parameters():
+                errors[model] += float((parameter.grad - expected[name]).norm() / expected[name].norm())
+    assert dtypes[fused] == dtypes[stock]
+    assert errors[fused] < 1.25 * errors[stock]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next", "deepseek_v4"])

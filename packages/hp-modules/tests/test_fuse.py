@@ -131,3 +131,7 @@ def test_every_declared_class_exists_and_has_one_factory():
     assert len(names) == len(set(names))
     for name in names:
         assert qualified_name(pkgutil.resolve_name(name)) == name
+
+
+def test_every_factory_is_public():
+    assert {name for name in hp_modules.__all__ if name[0].isupper()} == set(builtins())

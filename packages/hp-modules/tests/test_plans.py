@@ -1,6 +1,8 @@
 """Reading plans in both of HyperParallel's forms, and applying them."""
 
+import re
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -10,6 +12,7 @@ from modules_support import assert_same_training, batch, kernel_calls, tiny_mode
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import hp_modules
+from hp_modules._factory import builtins
 
 FORM_1 = """\
 training: {micro_batch_size: 2}
@@ -115,7 +118,7 @@ def _alias_bomb(template):
         ("Plan_Overrides: []", "spell it plan_overrides"),
         ("plan_overrides: {match: x}", "must be a list of entries"),
         ("plan_overrides:\n  - match: *.mlp", "line 2.*in quotes"),
-        ("plan_overrides:\n\t- match: x", "line 2"),
+        ("plan_overrides:\n\t- match: x", "line 2.*not tabs"),
         ("plan_overrides: []\nplan_overrides: []", "'plan_overrides' is given twice, the second time at line 2"),
         ("a: 1\n---\nb: 2", "single document"),
         ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
@@ -230,3 +233,16 @@ def test_patterns_see_through_wrappers():
 def test_apply_plan_wants_a_loaded_plan():
     with pytest.raises(TypeError, match="plan must come from load_plan, but it is a str"):
         hp_modules.apply_plan(tiny_model(), "train.yaml")
+
+
+def test_the_manuals_plan_and_targets(load):
+    manual = (Path(__file__).parents[3] / "docs" / "plans.md").read_text(encoding="utf-8")
+    model = tiny_model("qwen3")
+    report = hp_modules.apply_plan(model, load(re.search(r"(?s)```yaml\n(.*?)```", manual)[1]), quiet=True)
+    assert report.replaced == REPLACED | {"model": "GQAAttention", "": "CausalLMLoss"}
+    table = manual.partition("| HyperParallel | Ours |\n|---|---|\n")[2].partition("\n\n")[0]
+    rows = [[re.findall(r"`(\w+)`", cell) for cell in line.split("|")[1:3]] for line in table.splitlines()]
+    documented = {target: ours[0] for targets, ours in rows for target in targets}
+    assert documented == {target: name for name, own in builtins().items() for target in own.targets if target != name}
+    for target, name in documented.items():
+        assert plan_of(entry(target=f"hyper_parallel.any.{target}")).rules[0].factory is getattr(hp_modules, name)

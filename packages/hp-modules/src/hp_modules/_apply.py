@@ -16,7 +16,9 @@ from hp_modules._swap import all_or_nothing, replaced_by, structure, swap_in
 from hp_ops._core.backends import check_backend_name
 
 # Classes that a user would expect `fuse` to replace, so that the report says when it did not.
-_LOOKS_FUSABLE = re.compile(r"Norm|MLP|Attention|Experts|DeltaNet|ForCausalLM|ForConditionalGeneration|LMHeadModel")
+_LOOKS_FUSABLE = re.compile(
+    r"Norm(?!ed)|MLP|Attention|Experts|DeltaNet|ForCausalLM|ForConditionalGeneration|LMHeadModel"
+)
 
 
 def fuse(model: nn.Module, backend: str = "auto", *, quiet: bool = False) -> Report:

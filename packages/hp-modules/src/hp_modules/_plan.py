@@ -139,7 +139,7 @@ def _mapping(what: str, value: object, keys: Iterable[str]) -> Mapping[str, Any]
 
 
 def _patterns(match: object) -> tuple[str, ...]:
-    patterns = match if isinstance(match, list) else [match]
+    patterns: list[Any] = match if isinstance(match, list) else [match]
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise ValueError("match must be a pattern in quotes, or a list of them")
     return tuple(pattern.strip() for pattern in patterns)

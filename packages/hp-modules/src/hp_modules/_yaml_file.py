@@ -9,6 +9,10 @@ MAX_BYTES = 8 << 20
 MAX_VALUES = 200_000  # with every alias written out
 MAX_DEPTH = 64
 
+_ADVICE = {
+    "alias": "A pattern that starts with * must be in quotes.",
+    "cannot start any token": "Indent with spaces, not tabs, and put a value that starts with a symbol in quotes.",
+}
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -23,8 +27,8 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         return yaml.load(content, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).replace('in "<byte string>", ', "at ")
-        if "alias" in reason and isinstance(error, yaml.YAMLError):
-            reason += "\nA pattern that starts with * must be in quotes."
+        if isinstance(error, yaml.YAMLError):
+            reason += "".join(f"\n{advice}" for symptom, advice in _ADVICE.items() if symptom in reason)
         raise ValueError(f"{os.fspath(path)} cannot be read as YAML: {reason}") from error
 
 
@@ -34,7 +38,7 @@ def _check_events(content: bytes) -> None:
     sizes: dict[str, int] = {}
     stack: list[_Collection] = []
     for event in yaml.parse(content, _Loader):
-        line = event.start_mark.line + 1
+        line = event.start_mark.line + 1 if event.start_mark else 0
         if isinstance(event, yaml.NodeEvent) and stack:
             stack[-1].add(event, line)
         if isinstance(event, yaml.AliasEvent):

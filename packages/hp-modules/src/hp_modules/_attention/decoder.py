@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 from transformers import masking_utils
 from transformers.cache_utils import DynamicCache
-from transformers.utils import is_tracing
+from transformers.utils.import_utils import is_tracing
 
 from hp_modules._attention.layer import is_stock_sdpa
 from hp_modules._attention.visibility import Visibility
 from hp_modules._fusion import find_fusion, runs_fused_forward
 from hp_modules._guards import are_plain
 from hp_modules._stock import call_stock
+
+MASK_FUNCTIONS = ("create_causal_mask", "create_sliding_window_causal_mask")
 
 
 def forward(packed: Callable[..., Any], unpacked: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -27,10 +29,7 @@ def forward(packed: Callable[..., Any], unpacked: Callable[..., Any], model: Any
 
 
 def masks(backends: Mapping[str, str], may_be_packed: bool = False) -> dict[str, object]:
-    return {
-        "create_causal_mask": functools.partial(_describe, may_be_packed, False),
-        "create_sliding_window_causal_mask": functools.partial(_describe, may_be_packed, True),
-    }
+    return {name: functools.partial(_describe, may_be_packed, "sliding" in name) for name in MASK_FUNCTIONS}
 
 
 def packed_masks(backends: Mapping[str, str]) -> dict[str, object]:

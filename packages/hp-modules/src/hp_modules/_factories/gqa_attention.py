@@ -1,5 +1,7 @@
 import contextlib
 import inspect
+import sys
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -7,7 +9,7 @@ from torch import nn
 from hp_modules._factories.rms_norm import RMSNorm
 from hp_modules._factory import Context, builtin
 from hp_modules._fusion import find_fusion, replacement
-from hp_modules._stock import LeftAlone, UnknownModule, require_known, transformers_classes
+from hp_modules._stock import LeftAlone, UnknownModule, global_names, require_known, transformers_classes
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "qwen3_next", "deepseek_v3")
 _LAYERS = transformers_classes("Attention", *_FAMILIES, "qwen3_5", "qwen3_5_moe")
@@ -32,15 +34,15 @@ def GQAAttention(
     if ulysses_degree != 1:
         raise ValueError(f"GQAAttention does not split sequences: ulysses_degree must be 1, not {ulysses_degree!r}")
     is_decoder = require_known(module, _CLASSES) in _DECODERS
+    _require_recent_transformers()
     # These import Transformers, which a model of its making has loaded by now.
     from hp_modules._attention import decoder, layer
 
     if is_decoder:
-        _require_stock_globals(module, decoder.packed_masks({}))
+        _require_stock_globals(module, decoder.MASK_FUNCTIONS)
         return replacement(module, context, decoder.forward, stock_globals=(decoder.packed_masks, decoder.masks))
-
-    assert context is not None
-    _require_stock_globals(module, layer.stock_globals(context["backends"]))
+    _require_stock_globals(module, ["ALL_ATTENTION_FUNCTIONS"])
+    _require_stock_globals(module, ["apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"])
     config: Any = module.config
     notes = []
     if not layer.is_stock_sdpa(config._attn_implementation):
@@ -54,9 +56,19 @@ def GQAAttention(
     return fused
 
 
-def _require_stock_globals(module: nn.Module, overrides: Any) -> None:
-    """What we take the place of must be Transformers' own, or the `kernels` library's wrapper around that."""
-    scope = inspect.unwrap(type(module).forward).__globals__
-    for name in overrides.keys() & scope.keys():
+def _require_recent_transformers() -> None:
+    """Its attention interface and mask functions took other arguments before."""
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) < (5, 5):
+        raise LeftAlone(f"it needs Transformers 5.5 or later, not {version}")
+
+
+def _require_stock_globals(module: nn.Module, names: Collection[str]) -> None:
+    """The forward uses one of these at least, and they are Transformers' own."""
+    forward = type(module).forward
+    scope, used = inspect.unwrap(forward).__globals__, global_names(forward).intersection(names)
+    if not used:
+        raise LeftAlone(f"its forward does not use {' or '.join(names)} in this release of Transformers")
+    for name in sorted(used):
         if getattr(scope[name], "__module__", "").partition(".")[0] not in ("transformers", "kernels"):
             raise LeftAlone(f"something else has patched {name} in {scope['__name__']}")

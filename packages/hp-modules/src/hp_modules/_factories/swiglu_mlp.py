@@ -3,10 +3,11 @@ from typing import Any
 from torch import Tensor, nn
 
 import hp_ops
+from hp_modules._activation import require_silu
 from hp_modules._factory import Context, builtin
 from hp_modules._fusion import fusion_of, replacement
 from hp_modules._guards import are_plain, can_skip_call, is_plain_linear
-from hp_modules._stock import LeftAlone, call_stock, qualified_name, require_known, transformers_classes
+from hp_modules._stock import call_stock, require_known, transformers_classes
 from hp_ops._ops.swiglu.projected import silu_mul_linear
 
 _CLAMPED = transformers_classes("MLP", "deepseek_v4")
@@ -15,15 +16,12 @@ _CLASSES = [
     *transformers_classes("MLP", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
     *_CLAMPED,
 ]
-_SILU = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 
 
 @builtin(classes=_CLASSES, operators=["silu_mul"], targets=["replace_qwen3_swiglu_mlp"])
 def SwiGLUMLP(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """A gated MLP that saves gate and up. Where `down_proj` is a plain Linear it does not save their product."""
-    clamped, activation = require_known(module, _CLASSES) in _CLAMPED, type(module.act_fn)
-    if qualified_name(activation) not in _SILU:
-        raise LeftAlone(f"its activation is {activation.__name__}, not SiLU")
+    clamped, activation = require_known(module, _CLASSES) in _CLAMPED, require_silu(module)
     notes = []
     if not is_plain_linear(module.get_submodule("down_proj")):
         notes.append("an MLP saves the input of its down_proj while that is adapted, hooked, wrapped or sharded")
