@@ -123,7 +123,7 @@ def _stock_result(trial: nn.Module, arguments: tuple[Any, Any]) -> Tensor | None
 def _agreeing_forms(trial: nn.Module, width: int, epsilons: list[float]) -> Iterator[Form]:
     """A module may be written for `[T, H]` or for `[B, S, H]`."""
     for leading, *choices in product([(6,), (2, 3)], (False, True), _LAYOUTS, epsilons, (False, True), (False, True)):
-        form = Form(*choices)  # type: ignore[arg-type]
+        form = Form(*choices)
         if all(_agrees(trial.train(training), form, leading, width, 1 + 3 * training) for training in (False, True)):
             yield form
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hp_eager._checks import check_number
 from hp_modules._factory import Context, builtin
-from hp_modules._fusion import fusion_of, replacement, runs_fused_forward
+from hp_modules._fusion import Forward, fusion_of, replacement, runs_fused_forward
 from hp_modules._guards import are_plain, has_hooks
 from hp_modules._residual_form import Form, discover_form
 from hp_modules._stock import (
@@ -36,6 +36,7 @@ def AttentionResiduals(
     """
     if norm_eps is not None:
         check_number("norm_eps", norm_eps, at_least=0)
+    forward: Forward
     if known_base(module, _CLASSES) is not None:
         forward, form = _inkling_forward, _inkling_form(module)
     else:

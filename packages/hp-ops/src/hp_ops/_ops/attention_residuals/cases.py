@@ -60,7 +60,7 @@ SUITES = [
             "normalize_values: text": lambda draw: {"normalize_values": "no"},
         },
         model_sizes={
-            "H 576, N 4": _case(4096, 4, 576),
+            "H 576, N 1": _case(4096, 1, 576),
             "H 2048, N 8": _case(4096, 8, 2048),
             "H 4096, N 8": _case(4096, 8, 4096),
             "H 7168, N 16": _case(4096, 16, 7168),

@@ -67,6 +67,7 @@ SUITES = [
         model_sizes={
             "H 8192, packed": _packed([0, 1000, 8192], 8192, 4, bias=False),
             "H 7168, bias": _conv(2, 4096, 7168, 4),
+            "one token": _conv(1, 1, 2048, 4),
             "H 2048, long window": _packed([0, 1000, 4096], 2048, 5),
         },
         huge={"long": _conv(1, 2**19 + 1, 4096, 2, bias=False)},
