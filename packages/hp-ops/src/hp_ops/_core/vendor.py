@@ -1,0 +1,71 @@
+"""What the back ends that call torch_npu have in common.
+
+No reference to the library outlives a call, because the census and the tests put a stand-in in its place.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hp_ops._core.cann import cann_in_force, version_key
+from hp_ops._core.chips import Chip
+from hp_ops._core.libraries import require
+from hp_ops._core.operator import constant_when_compiled
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def load_torch_npu() -> None:
+    advice = "Install the torch_npu that matches your torch and CANN (hp-ops' extra `ascend`), and source set_env.sh."
+    require("torch_npu", advice)
+
+
+def npu() -> Any:
+    """torch_npu, by an import statement, which torch.compile can follow."""
+    import torch_npu
+
+    return torch_npu
+
+
+@constant_when_compiled
+def absence(op: str, cann: str = "8.5.0") -> str | None:
+    """Why `op` cannot be called: torch_npu lacks it, or CANN is older than `cann`."""
+    if version_key(cann_in_force()) < version_key(cann):
+        return f"{op} needs CANN {cann} or later, not {cann_in_force()}"
+    return None if hasattr(npu(), op) else f"this torch_npu has no {op}"
+
+
+def is_heads_view(tensor: Tensor) -> bool:
+    """Whether this is `[..., N, S, D]` kept in memory as `[..., S, N, D]`, as models keep their heads."""
+    return tensor.dim() >= 3 and not tensor.is_contiguous() and tensor.transpose(-3, -2).is_contiguous()
+
+
+def copy_refusal(**operands: Tensor) -> str | None:
+    """CANN copies a strided operand on the way in and again in the backward: more than a one-pass kernel moves."""
+    for name, tensor in operands.items():
+        if not tensor.is_contiguous():
+            return f"its kernel would copy {name}, which is not contiguous; the other back ends read it in place"
+    return None
+
+
+def mhc_refusal(chip: Chip, op: str, streams: int) -> str | None:
+    if chip.generation in ("A2", "A3"):
+        return f"torch_npu offers {op} on Ascend 950, not on {chip.name}"
+    if streams not in (4, 6, 8):
+        return f"its kernel takes 4, 6 or 8 streams, not {streams}"
+    # CANN 9.0.0's torch_npu has the forward alone, and autograd would pass nothing through it.
+    return absence(op, "9.0.0") or absence(f"{op}_backward", "9.1.0")
+
+
+def streams_refusal(streams: Tensor, width: int) -> str | None:
+    """The limits of the two mHC kernels that read the residual streams, each `width` wide."""
+    if streams.dtype not in _HALF:
+        return f"its kernel takes streams in fp16 or bf16, not {streams.dtype}"
+    if width % 16 or width > 16384:
+        return f"its kernel takes streams whose width is a multiple of 16, at most 16384, not {width}"
+    return None
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -1,0 +1,106 @@
+"""`npu_fusion_attention`, with torch_npu's autograd.
+
+Its defaults are not ours: the scale is 1, and without a mask it sees every key, whatever `sparse_mode` says.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hp_eager
+from hp_eager._attention import attention_dtype, attention_scale
+from hp_eager._precision import autocast_operand
+from hp_ops._core.chips import Chip
+from hp_ops._core.packing import host_boundaries
+from hp_ops._core.vendor import absence, load_torch_npu, npu
+from hp_ops._ops.attention.ascendc_masks import Band, compressed_mask, full_mask, full_shape
+
+load = load_torch_npu
+
+_MAX_FULL_MASK_BYTES = 1 << 30
+_FULL_MASK, _BOTTOM_RIGHT_CAUSAL, _BAND = 0, 3, 4  # sparse_mode
+_ZERO_BLIND_ROWS = 2  # inner_precise
+
+
+def refuse_attention(
+    chip: Chip, query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None,
+    cu_seqlens: Tensor | None, **_: Any,
+) -> str | None:  # fmt: skip
+    batch, heads, queries, features = query.shape
+    for what, size, limit in (
+        ("features", features, 768),
+        ("value features, as many as the query has", value.shape[3], features),
+        ("heads", heads, 256),
+        ("positions", max(queries, key.shape[2]), 1_000_000),
+        ("batch rows", batch, 2_000_000),
+        ("packed sequences", 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1, 1024),
+    ):
+        if size > limit:
+            return f"its kernel takes at most {limit} {what}, not {size}"
+    if scale is not None and scale <= 0:
+        return f"its kernel is given only a scale above 0, not {scale}"
+    if mask is not None and cu_seqlens is not None:
+        return "its kernel takes no mask of single tokens together with cu_seqlens"
+    if mask is not None and math.prod(full_shape(mask, query, key)) > max(mask.numel(), _MAX_FULL_MASK_BYTES):
+        return f"its kernel would need the mask spelled out as {list(full_shape(mask, query, key))}, over 1 GiB"
+    return absence("npu_fusion_attention")
+
+
+def _masking(query: Tensor, key: Tensor, mask: Tensor | None, band: Band) -> dict[str, Any]:
+    if mask is not None:
+        options = {
+            "atten_mask": full_mask(mask, full_shape(mask, query, key), band),
+            "sparse_mode": _FULL_MASK,
+            "inner_precise": _ZERO_BLIND_ROWS,
+        }
+        # The limits let the kernel skip blocks. In this mode they count from the top left.
+        if query.shape[2] == key.shape[2] and band.after is not None:
+            options.update(pre_tockens=key.shape[2] if band.before is None else band.before, next_tockens=band.after)
+        return options
+    if band.after is None:
+        return {}
+    if band.before is None:
+        return {"atten_mask": compressed_mask(query), "sparse_mode": _BOTTOM_RIGHT_CAUSAL}
+    limits = {"pre_tockens": band.before, "next_tockens": band.after}
+    return {"atten_mask": compressed_mask(query), "sparse_mode": _BAND, **limits}
+
+
+def _call(operands: list[Tensor], heads: int, layout: str, **options: Any) -> Tensor:
+    out: Tensor = npu().npu_fusion_attention(*(tensor.contiguous() for tensor in operands), heads, layout, **options)[0]
+    return out
+
+
+def _copied(operands: list[Tensor]) -> int:
+    return sum([tensor.numel() for tensor in operands if not tensor.is_contiguous()])
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None, window: int | None,
+    sinks: Tensor | None, mask: Tensor | None, cu_seqlens: Tensor | None,
+) -> Tensor:  # fmt: skip
+    if value.numel() == 0:
+        return hp_eager.attention(query, key, value, sinks=sinks)
+    query, key, value = autocast_operand(query), autocast_operand(key), autocast_operand(value)
+    dtype, (_, heads, queries, _) = attention_dtype(query, key, value), query.shape
+    reach = None if window is None or window >= max(queries, key.shape[2]) else window - 1
+    band = Band(reach, 0 if causal else reach)
+    # Queries that stand before every key see none. The kernel is spared them.
+    blind = 0 if mask is not None or band.after is None else max(queries - key.shape[2] - band.after, 0)
+    operands = [(query[:, :, blind:] if blind else query).to(dtype), key.to(dtype), value.to(dtype)]
+    by_position = [tensor.transpose(1, 2) for tensor in operands]
+
+    options = {"scale": float(attention_scale(query, scale)), **_masking(operands[0], key, mask, band)}
+    if sinks is not None:
+        options["sink"] = sinks.float().contiguous()
+    if cu_seqlens is not None:
+        # Ends only, on the host. A zero among them has a meaning of its own, so empty sequences are left out.
+        ends = sorted(set(host_boundaries(cu_seqlens, queries)) - {0})
+        packed = [tensor.squeeze(0) for tensor in by_position]
+        return _call(packed, heads, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends, **options)[None].transpose(1, 2)
+    if _copied(by_position) <= _copied(operands):
+        out = _call(by_position, heads, "BSND", **options).transpose(1, 2)
+    else:
+        out = _call(operands, heads, "BNSD", **options)
+    return torch.nn.functional.pad(out, (0, 0, blind, 0)) if blind else out

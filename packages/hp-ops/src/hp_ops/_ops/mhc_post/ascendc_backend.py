@@ -1,0 +1,28 @@
+"""`npu_mhc_post`, with torch_npu's autograd. It contracts the first index of h_res, as we do."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hp_ops._core.chips import Chip
+from hp_ops._core.vendor import copy_refusal, load_torch_npu, mhc_refusal, npu, streams_refusal
+
+load = load_torch_npu
+
+
+def refuse_mhc_post(chip: Chip, x: Tensor, residual: Tensor, num_stream: int, **_: Any) -> str | None:
+    reason = mhc_refusal(chip, "npu_mhc_post", num_stream) or streams_refusal(residual, x.shape[-1])
+    if reason is None and x.dtype != residual.dtype:
+        reason = f"its kernel needs x in residual's {residual.dtype}, not {x.dtype}"
+    return reason or copy_refusal(x=x, residual=residual)
+
+
+def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:
+    # The vendor's `x` is the residual streams, and its `h_out` the block's output.
+    out: Tensor = npu().npu_mhc_post(
+        residual.view(-1, num_stream, x.shape[-1]),
+        h_res.float().contiguous().view(-1, num_stream, num_stream),
+        x.view(-1, x.shape[-1]),
+        h_post.float().contiguous().view(-1, num_stream),
+    )
+    return out.view(residual.shape)

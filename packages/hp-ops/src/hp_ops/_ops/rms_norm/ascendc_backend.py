@@ -1,0 +1,31 @@
+"""`npu_rms_norm`, with torch_npu's autograd. The gated norm has no vendor kernel that trains."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hp_ops._core.chips import Chip
+from hp_ops._core.vendor import absence, copy_refusal, is_heads_view, load_torch_npu, npu
+
+load = load_torch_npu
+
+
+def refuse_rms_norm(chip: Chip, x: Tensor, **_: Any) -> str | None:
+    return absence("npu_rms_norm") or (None if is_heads_view(x) else copy_refusal(x=x))
+
+
+def _gamma(x: Tensor, weight: Tensor | None, offset: float) -> Tensor:
+    """In x's dtype or in fp32. An offset is added in fp32, where it rounds no small weight away."""
+    if weight is None:
+        return x.new_ones(x.shape[-1])
+    if offset:
+        return weight.float() + offset
+    return weight.to(x.dtype if weight.dtype == x.dtype else torch.float32).contiguous()
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    if is_heads_view(x):
+        return rms_norm(x.transpose(-3, -2), weight, eps, offset).transpose(-3, -2)
+    out: Tensor = npu().npu_rms_norm(x.view(-1, x.shape[-1]), _gamma(x, weight, offset), epsilon=float(eps))[0]
+    return out.view(x.shape)

@@ -1,0 +1,287 @@
+"""torch_npu for the host: the formulas that Huawei documents, within the limits that it documents.
+
+Where the documentation promises nothing, the result is NaN. Nothing here uses hp_eager.
+"""
+
+import functools
+import sys
+from contextlib import contextmanager
+from itertools import pairwise
+from types import ModuleType
+
+import torch
+
+HALF = (torch.float16, torch.bfloat16)
+FLOATS = (*HALF, torch.float32)
+ALL = 2**31 - 1
+NAN = float("nan")
+
+
+def limit(holds, what):
+    if not holds:
+        raise RuntimeError(f"torch_npu: {what}")
+
+
+def check_operands(*tensors, dtypes=FLOATS):
+    limit(tensors[0].dtype in dtypes, f"dtype {tensors[0].dtype} is not supported")
+    limit(all(tensor.dtype == tensors[0].dtype for tensor in tensors), "operands must share one dtype")
+    limit(all(tensor.numel() for tensor in tensors), "empty tensors are not supported")
+
+
+def run_formula(formula, tensors):
+    with torch.autocast("cpu", enabled=False):
+        return formula(*(None if tensor is None else tensor.float() for tensor in tensors))
+
+
+class Kernel(torch.autograd.Function):
+    """Computes `formula` in fp32, and rounds the first result to the first operand's dtype. Saves its operands."""
+
+    @staticmethod
+    def forward(ctx, formula, has_backward, *tensors):
+        ctx.set_materialize_grads(False)
+        ctx.formula, ctx.has_backward = formula, has_backward
+        ctx.save_for_backward(*tensors)
+        first, *others = run_formula(formula, tensors)
+        return tuple(out.clone(memory_format=torch.contiguous_format) for out in (first.to(tensors[0].dtype), *others))
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        limit(ctx.has_backward, "the backward needs out_flag=1")
+        limit(all(gradient is not None for gradient in gradients), "an incoming gradient is undefined")
+        leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
+        with torch.enable_grad():
+            torch.autograd.backward(run_formula(ctx.formula, leaves), [gradient.float() for gradient in gradients])
+        return None, None, *(None if leaf is None else leaf.grad for leaf in leaves)
+
+
+def kernel(formula, *tensors, has_backward=True):
+    return Kernel.apply(lambda *inputs: (formula(*inputs),), has_backward, *tensors)[0]
+
+
+def npu_rms_norm(self, gamma, epsilon=1e-6):
+    check_operands(self)
+    limit(2 <= self.dim() <= 8, "x must have 2 to 8 axes")
+    limit(gamma.dtype in (self.dtype, torch.float32), "gamma must have x's dtype or fp32")
+    limit(gamma.shape == self.shape[-1:], "gamma must cover the last axis")
+
+    def rstd(x):
+        return (x.pow(2).mean(-1, keepdim=True) + epsilon) ** -0.5
+
+    return kernel(lambda x, gamma: x * rstd(x) * gamma, self, gamma), rstd(self.detach().float())
+
+
+def npu_swiglu(self, dim=-1):
+    check_operands(self)
+    limit(self.dim() <= 8 and self.shape[dim] % 2 == 0 and self.is_contiguous(), "x must be contiguous and even")
+
+    def formula(x):
+        a, b = x.chunk(2, dim)
+        return a * a.sigmoid() * b
+
+    return kernel(formula, self)
+
+
+ROTARY_TABLES = {
+    "half": {"BNS": ("11S", "B1S", "BNS"), "BSN": ("1S1", "BS1", "BSN"), "SBN": ("S11", "SB1", "SBN")},
+    "interleave": {"BNS": ("11S",), "BSN": ("1S1",), "SBN": ("S11",)},
+}
+
+
+def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
+    check_operands(self)
+    limit(self.dim() == 4 and self.shape[3] % 2 == 0 and self.shape[3] < 896, "x must be 4-D, with an even D < 896")
+
+    def fits(layout, tables):
+        size = {"1": 1, **dict(zip(layout, self.shape, strict=False))}
+        rows = size["B"] * size["N"]
+        if rotary_mode == "interleave":
+            small = rows < 1000
+        else:
+            small = max(size["B"], size["N"]) < 1000 and (rows <= 1024 or not (r1.requires_grad or r2.requires_grad))
+        return small and any(r1.shape == r2.shape == (*map(size.get, table), self.shape[3]) for table in tables)
+
+    limit(any(fits(*entry) for entry in ROTARY_TABLES[rotary_mode].items()), "unsupported shape of x or the tables")
+
+    def formula(x, cos, sin):
+        if rotary_mode == "half":
+            first, second = x.chunk(2, -1)
+            return x * cos + torch.cat((-second, first), -1) * sin
+        return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
+
+    return kernel(formula, self, r1.to(self.dtype), r2.to(self.dtype))
+
+
+def hidden_keys(shape, mask, sparse_mode, pre, after):
+    """For scores of this shape, `[B, N, Sq, Skv]`."""
+    batch, heads, *square = shape
+    ahead = torch.arange(square[1]) - torch.arange(square[0])[:, None]
+    if mask is None:  # whatever sparse_mode says
+        return torch.zeros(square, dtype=torch.bool)
+    limit(mask.dtype in (torch.bool, torch.uint8), "atten_mask must be bool or uint8")
+    if sparse_mode in (0, 1):
+        shapes = [[*leading, *square] for leading in ([batch, heads], [batch, 1], [1, 1], [])]
+        limit(list(mask.shape) in shapes, f"atten_mask must be BNSS, B1SS, 11SS or SS, not {list(mask.shape)}")
+        outside = (ahead > after) | (ahead < -pre)
+        limit(sparse_mode == 1 or (mask.bool() | ~outside).all(), "the token limits disagree with atten_mask")
+        return mask.bool()
+    limit(mask.shape == (2048, 2048) and mask[::89, ::89].equal(torch.ones(24, 24).triu(1) > 0), "not compressed")
+    limit(not mask.diagonal().any() and mask.diagonal(1).all(), "the compressed mask is True above the diagonal")
+    if sparse_mode == 2:
+        return ahead > 0
+    ahead = ahead - (square[1] - square[0])
+    return {3: ahead > 0, 4: (ahead > after) | (ahead < -pre)}[sparse_mode]
+
+
+def npu_fusion_attention(
+    query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, scale=1.0, keep_prob=1.0,
+    pre_tockens=ALL, next_tockens=ALL, inner_precise=0, prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None,
+    sparse_mode=0, sink=None,
+):  # fmt: skip
+    check_operands(query, key, value)
+    limit(pse is None and padding_mask is None and prefix is None and keep_prob == 1, "not in the stand-in")
+    limit(value.shape[-1] <= query.shape[-1] == key.shape[-1] <= 768, "Dq = Dk >= Dv, at most 768")
+    limit(sink is None or (sink.dtype, sink.shape) == (torch.float32, (head_num,)), "sink must be fp32 [N]")
+    limit(query.dim() == len(input_layout), "input_layout disagrees with the rank")
+
+    def attend(q, k, v, sink):
+        limit(q.shape[1] == head_num <= 256 and head_num % k.shape[1] == 0, "head_num is the query's, at most 256")
+        source = torch.arange(head_num) // (head_num // k.shape[1])
+        scores = scale * q @ k[:, source].mT
+        hidden = hidden_keys(scores.shape, atten_mask, sparse_mode, pre_tockens, next_tockens)
+        blind = hidden.all(-1, keepdim=True)
+        scores = scores.masked_fill(hidden & ~blind, -torch.inf)
+        if sink is not None:
+            scores = torch.cat((scores, sink[:, None, None].expand(*scores.shape[:3], 1)), -1)
+        out = scores.softmax(-1)[..., : k.shape[2]] @ v[:, source]
+        return out.masked_fill(blind, 0 if inner_precise == 2 or sparse_mode == 3 else NAN)
+
+    def by_position(q, k, v, sink):
+        return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sink).transpose(1, 2)
+
+    def packed(q, k, v, sink):
+        limit(type(actual_seq_qlen) is list and actual_seq_qlen == actual_seq_kvlen, "TND needs both lists")
+        limit(actual_seq_qlen[0] > 0 and actual_seq_qlen[-1] == len(q), "the lists hold ends, with no leading 0")
+        limit(len(actual_seq_qlen) <= 1024, "at most 1024 sequences")
+        spans = [(None, slice(*span)) for span in pairwise([0, *actual_seq_qlen])]
+        return torch.cat([by_position(q[span], k[span], v[span], sink)[0] for span in spans])
+
+    formula = {"BNSD": attend, "BSND": by_position, "TND": packed}[input_layout]
+    limit(atten_mask is None or not torch.is_grad_enabled() or not atten_mask.is_inference(), "cannot save the mask")
+    return kernel(formula, query, key, value, sink), None, None, None, 0, 0, 0
+
+
+def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=False):
+    check_operands(tokens)
+    routes = indices.numel() // len(tokens)
+    limit(not num_out_tokens and not padded_mode, "not in the stand-in")
+    limit(1 <= routes <= 512 and 0 <= indices.min() <= indices.max() < 16_777_215, "indices are out of range")
+    order = indices.flatten().sort(stable=True).indices
+    return kernel(lambda tokens: tokens[order // routes], tokens), order.argsort().int()
+
+
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
+    check_operands(permuted_tokens, *([] if probs is None else [probs]))
+    limit(sorted_indices.dtype == torch.int32, "sorted_indices must be int32")
+    limit(probs is None or probs.shape[1] <= 512, "at most 512 routes a token")
+
+    def formula(rows, probs):
+        rows = rows[sorted_indices]
+        return rows if probs is None else torch.einsum("tk,tkh->th", probs, rows.unflatten(0, probs.shape))
+
+    return kernel(formula, permuted_tokens, probs)
+
+
+@torch.no_grad()  # it has no derivative
+def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+    (left,), (right,) = x, weight
+    check_operands(left, right)
+    limit(split_item in (2, 3) and group_type in (0, 2), "split_item must be 2 or 3, and group_type 0 or 2")
+    limit(group_list.dtype == torch.int64 and len(group_list) <= 1024, "group_list must be int64, at most 1024 long")
+    limit(max(left.shape[0 if group_type else 1], *right.shape[1:]) < 65536, "the innermost axis must be < 65536")
+    limit((left.T if group_type else left).is_contiguous(), "x is transposed for group_type 2, and only then")
+    limit(right.is_contiguous() or (group_type == 0 and right.mT.is_contiguous()), "weight has unsupported strides")
+    ends = {0: group_list, 1: group_list.cumsum(0)}[group_list_type].tolist()
+    limit([0, *ends] == sorted([0, *ends]), "group_list must not decrease")
+    limit(ends[-1] <= left.shape[1 if group_type else 0], "group_list goes past the end of x")
+    leading = (len(ends), len(left)) if group_type else (len(left),)
+    out, left, right = left.new_full((*leading, right.shape[-1]), NAN), left.float(), right.float()
+    with torch.autocast("cpu", enabled=False):
+        for group, (start, end) in enumerate(pairwise([0, *ends])):
+            if group_type == 0:
+                out[start:end] = left[start:end] @ right[group]
+            elif start < end:
+                out[group] = left[:, start:end] @ right[start:end]
+    return [out]
+
+
+def check_streams(x, *coefficients):
+    check_operands(x, dtypes=HALF)
+    check_operands(*(tensor for tensor in coefficients if tensor is not None), dtypes=[torch.float32])
+    limit(x.dim() in (3, 4) and x.shape[-2] in (4, 6, 8), "x must be [B, S, n, D] or [T, n, D], with n 4, 6 or 8")
+    limit(x.shape[-1] % 16 == 0 and x.shape[-1] <= 16384, "D must be a multiple of 16, at most 16384")
+
+
+def npu_mhc_pre(x, phi, alpha, bias, *, gamma=None, norm_eps=1e-6, hc_eps=1e-6, out_flag=0):
+    check_streams(x, phi, alpha, bias, gamma)
+    n = x.shape[-2]
+
+    def formula(x, phi, alpha, bias, gamma):
+        inv_rms = (x.flatten(-2).pow(2).mean(-1, keepdim=True) + norm_eps) ** -0.5
+        h_mix = (x if gamma is None else x * gamma).flatten(-2) @ phi.T
+        logits = h_mix * inv_rms * alpha[[0] * n + [1] * n + [2] * n * n] + bias
+        h_in = torch.einsum("...i,...id->...d", logits[..., :n].sigmoid() + hc_eps, x)
+        return h_in, 2 * logits[..., n : 2 * n].sigmoid(), logits[..., 2 * n :].unflatten(-1, (n, n))
+
+    return *Kernel.apply(formula, out_flag == 1, x, phi, alpha, bias, gamma), None, None, None
+
+
+def npu_mhc_sinkhorn(x, *, eps=1e-6, num_iters=20, out_flag=0):
+    check_operands(x, dtypes=[torch.float32])
+    limit(x.dim() in (3, 4) and x.shape[-1] in (4, 6, 8) and 1 <= num_iters <= 100, "n is 4, 6 or 8; 1 to 100 steps")
+
+    def formula(x):
+        y = x.softmax(-1) + eps
+        for step in range(num_iters):
+            y = y / (y.sum(-1, keepdim=True) + eps) if step else y
+            y = y / (y.sum(-2, keepdim=True) + eps)
+        return y
+
+    return kernel(formula, x, has_backward=out_flag == 1), None, None
+
+
+def npu_mhc_post(x, h_res, h_out, h_post):
+    check_streams(x, h_res, h_post)
+    check_operands(x, h_out)
+
+    def formula(x, h_res, h_out, h_post):
+        return torch.einsum("...ji,...jd->...id", h_res, x) + h_post[..., None] * h_out[..., None, :]
+
+    return kernel(formula, x, h_res, h_out, h_post)
+
+
+OPS = {name: function for name, function in list(globals().items()) if name.startswith("npu_")}
+# Only their presence matters: it is how a release shows that it has the derivative.
+BACKWARD_OPS = ("npu_mhc_pre_backward", "npu_mhc_sinkhorn_backward", "npu_mhc_post_backward")
+
+
+@contextmanager
+def torch_npu_installed(without=(), before_call=None):
+    """`import torch_npu` gives the stand-in. Yields the list of its calls, each `(op, args, kwargs)`."""
+    module, calls = ModuleType("torch_npu"), []
+
+    def call(name, *args, **kwargs):
+        calls.append((name, args, kwargs))
+        if before_call is not None:
+            before_call(name, args, kwargs)
+        return OPS[name](*args, **kwargs)
+
+    for name in {*OPS, *BACKWARD_OPS}.difference(without):
+        setattr(module, name, functools.partial(call, name))
+    # Patching all of sys.modules would, on the way out, forget whatever torch has imported meanwhile.
+    previous = {name: sys.modules[name] for name in ["torch_npu"] if name in sys.modules}
+    sys.modules["torch_npu"] = module
+    try:
+        yield calls
+    finally:
+        del sys.modules["torch_npu"]
+        sys.modules.update(previous)
