@@ -111,11 +111,13 @@ class _Stages:
     def _scan_kernel(self, name: str, by_value: Tensor, *tensors: Tensor | None) -> None:
         keys, sequences = _block(self.key_size, _MAX_KEY_SIZE), len(self.firsts) - 1
         values = min(self.values, _STATE_BLOCK // keys)
+        # A GPU fetches the next chunks' q and k early, if its shared memory has room for them.
+        stages = 3 if keys * self.k.element_size() <= 256 else 1
         _scans(
             name, grid(self.chip, sequences * self.heads * ceil_div(self.value_size, values), uses_dot=True),
             self.q, self.k, by_value, self.q_factors, self.k_factors, self.gates, self.beta, self.inverse, *tensors,
             self.q.stride(0), self.k.stride(0), by_value.stride(0), self.table, self.firsts, sequences, self.tokens,
-            self.heads, self.group, self.key_size, self.value_size, KEYS=keys, VALUES=values, warps=8,
+            self.heads, self.group, self.key_size, self.value_size, KEYS=keys, VALUES=values, STAGES=stages, warps=8,
         )  # fmt: skip
 
     def scan(self, scores: Tensor, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:

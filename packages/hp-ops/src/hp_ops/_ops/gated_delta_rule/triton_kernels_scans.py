@@ -36,7 +36,7 @@ def scan(
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
     table: tl.tensor, firsts: tl.tensor, sequences: tl.tensor, tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The forward pass writes `out` and no state. The backward pass replays it for `states` and `updates` instead."""
     dtype: tl.constexpr = k.dtype.element_ty
@@ -46,7 +46,7 @@ def scan(
         sequence, head = number // heads, number % heads
         key_feature, feature = head // group * key_size, head * value_size
         state = _first_state(initial, number, key_size, column, value_size, KEYS, VALUES)
-        for chunk in range(tl.load(firsts + sequence), tl.load(firsts + sequence + 1)):
+        for chunk in tl.range(tl.load(firsts + sequence), tl.load(firsts + sequence + 1), num_stages=STAGES):
             start, count = locate(table, chunk)
             at, key_at = place(head, tokens, start), place(head // group, tokens, start)
             read, write, keep = state_decays(gates + at, count)
@@ -81,7 +81,7 @@ def scan_back(
     q_stride: tl.tensor, k_stride: tl.tensor, d_out_stride: tl.tensor,
     table: tl.tensor, firsts: tl.tensor, sequences: tl.tensor, tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`d_states` gets the gradient of the state after each chunk."""
     dtype: tl.constexpr = k.dtype.element_ty
@@ -92,7 +92,7 @@ def scan_back(
         key_feature, feature = head // group * key_size, head * value_size
         d_state = _first_state(d_final, number, key_size, column, value_size, KEYS, VALUES)
         end = tl.load(firsts + sequence + 1)
-        for step in range(end - tl.load(firsts + sequence)):
+        for step in tl.range(0, end - tl.load(firsts + sequence), num_stages=STAGES):
             chunk = end - 1 - step
             start, count = locate(table, chunk)
             at, key_at = place(head, tokens, start), place(head // group, tokens, start)

@@ -1,0 +1,124 @@
+"""What the forward of a gated delta net finds in place of its chunk rule and its convolution.
+
+Packed samples are described by `seq_idx`, `[B, S]`, a number that changes where a sample begins. Unlike `cu_seqlens`
+its shape does not depend on the data, so nothing here waits for the device, and it all traces and compiles.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import hp_ops
+from hp_eager._packing import sequence_numbers
+from hp_modules._guards import are_plain
+from hp_modules._stock import transformers_classes
+
+FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
+LAYERS = transformers_classes("GatedDeltaNet", *FAMILIES)
+RULE = "chunk_gated_delta_rule"
+RULE_GLOBALS = frozenset({RULE, f"torch_{RULE}"})
+SILU = ("silu", "swish")
+# The keyword for a `seq_idx` read from positions. Most hold one sample, yet Transformers' functions would refuse them.
+INFERRED_SAMPLES = "hp_seq_idx"
+
+# Callers pass on keywords that are meant for others, and those are dropped. These, of FLA's, would change the result.
+_REFUSED_OPTIONS = (
+    "use_gate_in_kernel",
+    "use_beta_sigmoid_in_kernel",
+    "allow_neg_eigval",
+    "state_v_first",
+    "transpose_state_layout",
+    "head_first",
+    "cp_context",
+    "return_intermediate_states",
+)
+_OPTIONS = ("scale", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel", "cu_seqlens")
+_OPERANDS = ("q", "k", "v", "g", "beta")
+_SHORT_NAMES = {"query": "q", "key": "k", "value": "v"}
+
+
+def bound_rule(backends: Mapping[str, str]) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    return functools.partial(_rule, backends[RULE])
+
+
+def rule_globals(backends: Mapping[str, str]) -> dict[str, object]:
+    return dict.fromkeys(RULE_GLOBALS, bound_rule(backends))
+
+
+def layer_globals(backends: Mapping[str, str]) -> dict[str, object]:
+    backend = backends["causal_conv1d"]
+    return rule_globals(backends) | {
+        "causal_conv1d_fn": functools.partial(_convolve, backend),
+        "causal_conv1d_forward": functools.partial(_convolve_with_cache, backend),
+    }
+
+
+def with_samples(hidden_states: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """A layer's keywords, with `seq_idx` in place of `cu_seq_lens_q`, whose tokens count through the rows."""
+    cu_seqlens = options.get("cu_seq_lens_q")
+    if cu_seqlens is None:
+        return options
+    rows, length = hidden_states.shape[:2]
+    numbers = sequence_numbers(cu_seqlens.flatten().to(hidden_states.device), rows * length)
+    return options | {"cu_seq_lens_q": None, "seq_idx": numbers.view(rows, length).int()}
+
+
+def samples_in(options: Mapping[str, Any]) -> Tensor | None:
+    seq_idx: Tensor | None = options.get("seq_idx")
+    return options.get(INFERRED_SAMPLES) if seq_idx is None else seq_idx
+
+
+def can_convolve(layer: Any, hidden_states: Tensor) -> bool:
+    """Not for a single token: the cached step of generation keeps Transformers' own code."""
+    plain = are_plain(hidden_states, layer.conv1d.weight, layer.conv1d.bias, layer.A_log)
+    return plain and layer.activation in SILU and hidden_states.shape[1] > 1
+
+
+def _starts(seq_idx: Tensor) -> Tensor:
+    """Where a sample follows another."""
+    return nn.functional.pad(seq_idx.diff() != 0, (1, 0))
+
+
+def _rule(backend: str, /, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """Takes the calls written for Transformers' function or for FLA's."""
+    if len(operands) > len(_OPERANDS):  # the sixth is chunk_size in the one, and scale in the other
+        raise TypeError(f"{RULE} takes its arguments after beta by keyword")
+    for name in _REFUSED_OPTIONS:
+        if options.get(name):
+            raise ValueError(f"{RULE} has no {name} option here")
+    named = {_SHORT_NAMES.get(name, name): value for name, value in options.items()}
+    arguments = dict(zip(_OPERANDS, operands, strict=False))
+    arguments |= {name: named[name] for name in (*_OPERANDS, *_OPTIONS) if name in named}
+    if (seq_idx := samples_in(options)) is not None:
+        # A decay to zero starts the state afresh. With speculative decoding the last few tokens come separately.
+        g = arguments["g"]
+        arguments["g"] = g.masked_fill(_starts(seq_idx)[:, : g.shape[1], None], -math.inf)
+    return hp_ops.chunk_gated_delta_rule(**arguments, backend=backend)
+
+
+def _convolve(backend: str, /, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    """x is `[B, H, S]`, perhaps with a cache's last tokens before it; weight is `[H, K]`."""
+    tokens, cu_seqlens = x.mT, None
+    if (seq_idx := samples_in(options)) is not None:
+        starts = _starts(seq_idx).expand(len(x), -1)
+        starts = nn.functional.pad(starts, (x.shape[2] - starts.shape[1], 0))
+        numbers = nn.functional.pad(starts[:, 1:], (1, 0), value=True).flatten().cumsum(0)
+        # Room for as many samples as there are tokens; those that are not needed come out empty.
+        wanted = torch.arange(len(numbers) + 1, device=x.device)
+        tokens, cu_seqlens = tokens.flatten(0, 1)[None], torch.searchsorted(numbers, wanted, right=True, out_int32=True)
+    out = hp_ops.causal_conv1d(tokens, weight.T, bias, activation="silu", cu_seqlens=cu_seqlens, backend=backend)
+    return out.reshape(x.mT.shape).mT
+
+
+def _convolve_with_cache(
+    backend: str, /, conv1d: nn.Conv1d, x: Tensor, cache: Any, layer_idx: int, **options: Any
+) -> Tensor:
+    weight = conv1d.weight.squeeze(1)
+    if cache is None:
+        return _convolve(backend, x, weight, conv1d.bias, **options)
+    with_history = cache.update_conv_state(x, layer_idx, conv_kernel_size=weight.shape[1])
+    return _convolve(backend, with_history, weight, conv1d.bias, **options)[..., -x.shape[2] :]

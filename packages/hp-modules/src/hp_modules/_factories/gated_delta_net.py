@@ -1,0 +1,111 @@
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import hp_ops
+from hp_modules import _delta_net as delta_net
+from hp_modules._factories.gqa_attention import _require_stock_globals
+from hp_modules._factory import Context, builtin
+from hp_modules._fusion import find_fusion, fusion_of, replacement
+from hp_modules._guards import are_plain
+from hp_modules._stock import LeftAlone, UnknownModule, call_stock, require_known, transformers_classes
+
+_NORMS = transformers_classes("RMSNormGated", *delta_net.FAMILIES)
+_BLOCKS = transformers_classes("DecoderLayer", *delta_net.FAMILIES)
+_CLASSES = [*delta_net.LAYERS, *_NORMS, *_BLOCKS]
+_OLD_RELEASE = (
+    "this release of Transformers does not tell gated delta nets where packed samples begin, and they keep their own "
+    "convolution: for packing use 5.17 or later"
+)
+
+
+@builtin(classes=_CLASSES, operators=[delta_net.RULE, "causal_conv1d", "gated_rms_norm"])
+def GatedDeltaNet(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
+    """A gated delta net with its convolution, rule and gated norm fused, or that norm alone.
+
+    Given the decoder block around such a layer, it also passes on the packed samples that `position_ids` mark.
+    """
+    assert context is not None
+    known = require_known(module, _CLASSES)
+    if known in _NORMS:
+        return _fused_norm(module, context)
+    return _fused_block(module, context) if known in _BLOCKS else _fused_layer(module, context)
+
+
+def _require_silu(module: nn.Module) -> None:
+    activation = getattr(module, "activation", "silu")
+    if activation not in delta_net.SILU:
+        raise LeftAlone(f"its activation is {activation}, not silu")
+
+
+def _fused_norm(norm: nn.Module, context: Mapping[str, Any]) -> nn.Module:
+    _require_silu(norm)
+    return replacement(norm, context, _norm_forward)
+
+
+def _norm_forward(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+    if not are_plain(x, gate, norm.weight):
+        return call_stock(norm, x, gate)  # type: ignore[no-any-return]
+    backend = fusion_of(norm).backends["gated_rms_norm"]
+    return hp_ops.gated_rms_norm(x, gate, norm.weight, norm.variance_epsilon, backend=backend)
+
+
+def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:
+    if delta_net.RULE in vars(layer):
+        fused = replacement(layer, context, _old_layer_forward, notes=[_OLD_RELEASE])
+        vars(fused)[delta_net.RULE] = delta_net.bound_rule(context["backends"])
+    else:
+        _require_silu(layer)
+        _require_stock_globals(layer, delta_net.layer_globals(context["backends"]))
+        fused = replacement(layer, context, _layer_forward, stock_globals=delta_net.layer_globals)
+    norm = layer.get_submodule("norm")
+    if find_fusion(norm) is None:
+        with contextlib.suppress(LeftAlone, UnknownModule):  # the layer calls its norm, fused or not
+            require_known(norm, _NORMS)
+            fused.norm = _fused_norm(norm, context)
+    return fused
+
+
+def _layer_forward(
+    fused: Callable[..., Tensor], layer: nn.Module, hidden_states: Tensor, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    if not delta_net.can_convolve(layer, hidden_states):
+        return call_stock(layer, hidden_states, *args, **kwargs)  # type: ignore[no-any-return]
+    return fused(layer, hidden_states, *args, **delta_net.with_samples(hidden_states, kwargs))
+
+
+def _old_layer_forward(layer: nn.Module, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """These releases mask padding only in a batch of several rows."""
+    mask = kwargs.get("attention_mask")
+    if mask is not None and mask.shape == (1, hidden_states.shape[1]):
+        hidden_states = hidden_states.masked_fill(mask[..., None] == 0, 0)
+    return call_stock(layer, hidden_states, *args, **kwargs)
+
+
+def _fused_block(block: nn.Module, context: Mapping[str, Any]) -> nn.Module:
+    layer = block._modules.get("linear_attn")
+    if layer is None:
+        raise LeftAlone("a block of full attention needs no change itself")
+    if delta_net.RULE in vars(layer):
+        raise LeftAlone(_OLD_RELEASE)
+    fused = replacement(block, context, _block_forward)
+    if find_fusion(layer) is None:
+        try:
+            require_known(layer, delta_net.LAYERS)
+            fused.linear_attn = _fused_layer(layer, context)
+        except (LeftAlone, UnknownModule) as refusal:
+            raise LeftAlone(f"its gated delta net cannot be fused: {refusal}") from refusal
+    return fused
+
+
+def _block_forward(block: nn.Module, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The block keeps `position_ids` from its layer. With a padding mask they mark no samples, as in attention."""
+    positions = kwargs.get("position_ids")
+    described = any(kwargs.get(name) is not None for name in ("attention_mask", "seq_idx", "cu_seq_lens_q"))
+    if positions is not None and not described and positions.dim() == 2 and positions.shape[1] > 1:
+        restarts = nn.functional.pad(positions.diff() <= 0, (1, 0))
+        kwargs[delta_net.INFERRED_SAMPLES] = restarts.cumsum(1, dtype=torch.int32).expand(hidden_states.shape[:2])
+    return call_stock(block, hidden_states, *args, **kwargs)

@@ -1,0 +1,192 @@
+import math
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+import torch
+from ops_support import (
+    DEVICE,
+    INTERPRETING,
+    SUITES,
+    assert_close,
+    assert_matches_reference,
+    draw_for,
+    on_backend,
+    saved_beyond_inputs,
+)
+
+import hp_ops
+from hp_ops._conformance.compare import evaluate, expected_results, is_floating
+from hp_ops._core import tiling
+from hp_ops._ops.gated_delta_rule import chunk_table
+from hp_ops._ops.gated_delta_rule.cases import rule_case
+
+SUITE = SUITES["chunk_gated_delta_rule"]
+BY_TOKEN = ("q", "k", "v", "g", "beta")
+own_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+
+
+def tokens_of(arguments, start, end):
+    return arguments | {name: arguments[name][:, start:end] for name in BY_TOKEN}
+
+
+@pytest.mark.parametrize("backend", ["eager", "torch", "triton"])
+@pytest.mark.parametrize("length", [1, 63, 64, 65, 300])
+@pytest.mark.parametrize("decay", [0.0, 0.01, 5.0], ids=["no decay", "weak", "extreme"])
+def test_matches_the_recurrence(backend, length, decay):
+    arguments = rule_case(1, length, decay=decay)(draw_for())
+    if decay == 5.0 and length > 1:
+        assert arguments["g"][:, :64].sum() < -200
+    assert_matches_reference(SUITE, backend, arguments)
+
+
+@own_backends
+@pytest.mark.parametrize("decay", [0.0, 5.0], ids=["no decay", "extreme"])
+def test_bf16_holds_over_many_chunks(backend, decay):
+    assert_matches_reference(SUITE, backend, rule_case(1, 200, decay=decay)(draw_for(torch.bfloat16)), torch.bfloat16)
+
+
+@own_backends
+def test_the_tiny_gradient_of_strong_decay_is_not_lost_in_cancellation(backend):
+    arguments = rule_case(1, 70)(draw_for())
+    results = assert_matches_reference(SUITE, backend, arguments | {"g": torch.full_like(arguments["g"], -20.0)})
+    assert 0 < results["d g"].abs().max() < 1e-6
+
+
+@own_backends
+@pytest.mark.parametrize("gate", [-1e4, -math.inf])
+def test_a_gate_that_closes_leaves_the_later_tokens_precise(backend, gate):
+    arguments = rule_case(1, 70)(draw_for())
+    arguments["g"][:, [0, 9, 10, 63]] = gate
+    assert_matches_reference(SUITE, backend, arguments)
+
+
+@own_backends
+@pytest.mark.parametrize("rate", [1.0, 1.9])
+def test_one_key_repeated_without_decay(backend, rate):
+    """The worst case for inverting a chunk: a power series would need terms of 1e17 to cancel."""
+    arguments = rule_case(1, 64, decay=0.0)(draw_for())
+    arguments |= {"k": arguments["k"][:, :1].expand(-1, 64, -1, -1), "beta": torch.full_like(arguments["beta"], rate)}
+    assert_matches_reference(SUITE, backend, arguments)
+
+
+@own_backends
+def test_zero_keys_and_a_state_beyond_the_range_of_fp16(backend):
+    arguments = rule_case(1, 20, scale=1e-3)(draw_for(torch.float16))
+    arguments["k"][:, :3] = 0
+    arguments["initial_state"] = arguments["initial_state"].float() * 1e5
+    assert_matches_reference(SUITE, backend, arguments, torch.float16, frozen=[*BY_TOKEN])
+
+
+@own_backends
+def test_packed_equals_separate(backend):
+    bounds = [0, 0, 1, 71, 71, 135]
+    rule, arguments = on_backend(SUITE, backend), rule_case(1, 135, bounds=bounds)(draw_for())
+
+    def separately(**leaves):
+        results = [
+            rule(**tokens_of(leaves, *span) | {"initial_state": state, "cu_seqlens": None})
+            for span, state in zip(pairwise(bounds), leaves["initial_state"].split(1), strict=True)
+        ]
+        return torch.cat([out for out, _ in results], 1), torch.cat([state for _, state in results])
+
+    assert_close(evaluate(rule, arguments), evaluate(separately, arguments), 1e-6)
+
+
+@own_backends
+def test_a_nan_stays_in_its_own_sequence(backend):
+    arguments = rule_case(1, 12, bounds=[0, 5, 12])(draw_for())
+    for name in BY_TOKEN:
+        arguments[name][:, 5:] = math.nan
+    results = evaluate(on_backend(SUITE, backend), arguments)
+    assert all(results[name][:, :5].isfinite().all() for name in ("output 0", *(f"d {name}" for name in BY_TOKEN)))
+
+
+@own_backends
+@pytest.mark.parametrize("cut", [1, 67])
+def test_two_parts_joined_by_the_state_equal_the_whole(backend, cut):
+    rule, arguments = on_backend(SUITE, backend), rule_case(1, 80)(draw_for())
+
+    def in_two(**leaves):
+        first, state = rule(**tokens_of(leaves, 0, cut))
+        second, state = rule(**tokens_of(leaves, cut, None) | {"initial_state": state})
+        return torch.cat([first, second], 1), state
+
+    assert_close(evaluate(in_two, arguments), expected_results(SUITE, arguments), 1e-5)
+
+
+@own_backends
+@pytest.mark.parametrize("used", [0, 1], ids=["output", "final state"])
+def test_gradients_through_one_result_alone(backend, used):
+    def results(backend):
+        arguments = rule_case(1, 10)(draw_for())
+        return evaluate(lambda **leaves: SUITE.function(**leaves, backend=backend)[used], arguments, frozen=["q"])
+
+    assert_close(results(backend), results("eager"), 1e-5)
+
+
+@pytest.mark.parametrize("bounds", [None, [0, 200, 200, 333]])
+def test_torch_windows_of_several_chunks_and_rows(bounds):
+    arguments = rule_case(3 if bounds is None else 1, 333, (2, 4), (4, 4), bounds=bounds)(draw_for())
+    two_chunks = 2 * 4 * 64 * 8
+    with mock.patch.multiple(tiling, _HOST_TILE=two_chunks, _ACCELERATOR_TILE=two_chunks):
+        assert_matches_reference(SUITE, "torch", arguments)
+
+
+def test_triton_groups_with_several_blocks_of_features():
+    assert_matches_reference(SUITE, "triton", rule_case(1, 66, (1, 2), (80, 72))(draw_for()))
+
+
+@own_backends
+@pytest.mark.parametrize("bounds", [[1, 9], [0, 8], [0, 7, 3, 9], [0]])
+def test_wrong_boundaries_on_the_host_are_refused(backend, bounds):
+    arguments = rule_case(1, 9, states=False, bounds=bounds)(draw_for())
+    if DEVICE == "cpu" or backend == "torch":
+        with pytest.raises(ValueError, match="cu_seqlens"):
+            SUITE.function(**arguments, backend=backend)
+    else:
+        assert SUITE.function(**arguments, backend=backend)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("bounds", [[0, 64, 65, 200], [5, 100], [0, 150, 20, -7, 200], [0, 2**40, 3], [9] * 300])
+def test_chunks_cover_each_token_once_whatever_the_device_holds(bounds):
+    with mock.patch.object(chunk_table, "host_boundaries"):
+        table, firsts = chunk_table.chunk_table(torch.empty(1, 200), torch.tensor(bounds))
+    assert [token for start, count in table.tolist() for token in range(start, start + count)] == list(range(200))
+    assert firsts.tolist() == sorted(firsts.tolist())
+    assert firsts[-1] == table[:, 1].count_nonzero()
+    assert 0 <= table[:, 0].min() <= table[:, 0].max() < 200
+
+
+def test_triton_refuses_keys_wider_than_its_state_and_torch_takes_them():
+    arguments = rule_case(1, 3, sizes=(257, 4))(draw_for())
+    with pytest.raises(ValueError, match=r"257 features.*at most 256"):
+        hp_ops.chunk_gated_delta_rule(**arguments, backend="triton")
+    assert_matches_reference(SUITE, "torch", arguments)
+
+
+@pytest.mark.parametrize("backend", ["torch", *(["triton"] if INTERPRETING else [])])
+def test_no_positive_number_is_exponentiated(backend):
+    largest = []
+
+    def watching(exp):
+        def watched(values):
+            largest.append(float(values.max()))
+            return exp(values)
+
+        return watched
+
+    if backend == "torch":
+        patch = mock.patch.object(torch.Tensor, "exp_", watching(torch.Tensor.exp_))
+    else:
+        patch = mock.patch("numpy.exp", watching(pytest.importorskip("numpy").exp))
+    with patch:
+        evaluate(on_backend(SUITE, backend), rule_case(1, 70, decay=5.0)(draw_for()))
+    assert max(largest) == 0
+
+
+def test_saves_a_gate_and_one_matrix_row_for_each_token():
+    arguments = rule_case(1, 2048, (8, 8), (128, 128), states=False)(draw_for(torch.bfloat16))
+    saved = saved_beyond_inputs(on_backend(SUITE, "torch"), arguments)
+    assert saved == 2048 * 8 * (4 + 64 * 2)
+    assert saved <= 0.5 * sum(value.nbytes for value in arguments.values() if is_floating(value))
