@@ -135,7 +135,7 @@ def hidden_keys(shape, mask, sparse_mode, pre, after):
 def npu_fusion_attention(
     query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, scale=1.0, keep_prob=1.0,
     pre_tockens=ALL, next_tockens=ALL, inner_precise=0, prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None,
-    sparse_mode=0, sink=None,
+    sparse_mode=0, *, sink=None,
 ):  # fmt: skip
     check_operands(query, key, value)
     limit(pse is None and padding_mask is None and prefix is None and keep_prob == 1, "not in the stand-in")

@@ -1,0 +1,101 @@
+"""The suites of the operators that call torch_npu, cut to what its kernels take."""
+
+from dataclasses import replace
+
+import torch
+
+from hp_ops._conformance.cases import Suite, all_suites
+from hp_ops._ops.attention.cases import _case as attention
+from hp_ops._ops.mhc_post.cases import case as mhc_post
+from hp_ops._ops.mhc_pre.cases import case as mhc_pre
+from hp_ops._ops.rotary_mul.cases import _case as rotary_mul
+
+# By operator: its own cases that are beyond the vendor's limits, and a part of each one's reason.
+REFUSED = {
+    "rms_norm": {},
+    "swiglu": {"limit": "no limit"},
+    "rotary_mul": {
+        "partial": "all 80 features",
+        "partial interleave": "all 81 features",
+        "five axes": "cannot broadcast",
+        "wider than the buffer": "at most 894",
+        "wider, interleave": "at most 894",
+    },
+    "attention": {"negative scale": "above 0"},
+    "moe_token_permute": {},
+    "moe_token_unpermute": {"fp32 probs": "needs probs in"},
+    "grouped_matmul": {},
+    "mhc_pre": {"typical": "multiple of 16", "one element": "4, 6 or 8"},
+    "sinkhorn": {"one element": "4, 6 or 8", "no eps": "4, 6 or 8"},
+    "mhc_post": {"typical": "multiple of 16", "one element": "4, 6 or 8"},
+}
+MHC = ("mhc_pre", "sinkhorn", "mhc_post")
+OWN_SUITES = {suite.operator: suite for suite in all_suites() if suite.operator in REFUSED}
+
+
+class HalfSuite(Suite):
+    def tolerance(self, dtype):
+        return super().tolerance(torch.bfloat16)
+
+
+def changed(case, change, *names):
+    return lambda draw: {name: change(value) if name in names else value for name, value in case(draw).items()}
+
+
+def as_heads_view(tensor):
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def in_half(tensor):
+    return tensor.bfloat16() if tensor.dtype == torch.float32 else tensor
+
+
+def left_padded(draw):
+    """Its first queries see only padding."""
+    return {**attention(6, 6, causal=True)(draw), "mask": torch.arange(6) >= torch.tensor([0, 4]).view(2, 1, 1, 1)}
+
+
+_ADDED = {
+    "rms_norm": {"heads view": lambda draw: {"x": as_heads_view(draw(2, 3, 5, 8)), "weight": draw(8)}},
+    "rotary_mul": {
+        "heads view": changed(rotary_mul((2, 3, 7, 24), (2, 1, 7, 24)), as_heads_view, "x"),
+        "interleave, a table for each row": rotary_mul((2, 7, 3, 8), (2, 7, 1, 8), "interleave"),
+        "a thousand positions": changed(rotary_mul((1, 2, 1000, 2), (1000, 2)), as_heads_view, "x"),
+    },
+    "attention": {
+        "causal window": attention(9, 11, causal=True, window=3),
+        "window of one": attention(5, 5, causal=True, window=1),
+        "window over everything": attention(5, 5, causal=True, window=5),
+        "window, more queries than keys": attention(9, 3, window=2, sinks=True),
+        "causal window, more queries than keys": attention(9, 4, causal=True, window=2),
+        "left padding": left_padded,
+        "padding and a window": attention(8, 8, mask=(2, 1, 1, 8), causal=True, window=3),
+        "one mask a head for the batch": attention(5, 7, mask=(4, 5, 7)),
+        "a mask of keys alone": attention(5, 5, mask=(5,), window=2),
+        "heads before positions": changed(attention(5, 5, causal=True), torch.Tensor.contiguous, "query", "key"),
+        "packed, empty first, window": attention(9, 9, batch=1, ends=[0, 4, 9, 9], causal=True, window=2, sinks=True),
+        "packed, not causal": attention(9, 9, batch=1, ends=[4, 9]),
+    },
+}
+_HALF_CASES = {
+    "mhc_pre": {
+        "typical": mhc_pre(2, 3, n=4, width=32, gamma=True),
+        "one token, large epsilons": mhc_pre(n=6, width=16, norm_eps=0.3, hc_eps=0.2, parameters=torch.float32),
+    },
+    "mhc_post": {
+        "typical": mhc_post(2, 3, n=4, width=32),
+        "one token": mhc_post(n=8, width=16, coefficients=torch.float32),
+    },
+}
+
+
+def _within_limits(suite):
+    name = suite.operator
+    if name in _HALF_CASES:
+        cases = {label: changed(case, in_half, "x", "residual") for label, case in _HALF_CASES[name].items()}
+        return HalfSuite(name, cases, suite.empty, {})
+    cases = {label: case for label, case in suite.cases.items() if label not in REFUSED[name]}
+    return replace(suite, cases=cases | _ADDED.get(name, {}))
+
+
+VENDOR_SUITES = {name: _within_limits(suite) for name, suite in OWN_SUITES.items()}
