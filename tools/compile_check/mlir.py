@@ -5,9 +5,8 @@ import re
 
 _BUFFER = re.compile(r"pointer_cast\(([^)]*)\).*? : memref<((?:\d+x)*)[a-z]+(\d+),.*address_space<ub>")
 _CONSTANT = re.compile(r"(%[\w-]+) = arith\.constant (\d+) : i64")
-_SCALAR_ACCESS = re.compile(
-    r"memref\.(?:load|store) .*: memref<(?:1x)+[a-z]|(?:copy|materialize_in_destination) .*memref<(?:1x)+[a-z]"
-)
+# A view of one element of global memory, whatever is then done with it: a load, a store or an atomic.
+_SCALAR_ACCESS = re.compile(r"memref\.reinterpret_cast .* sizes: \[1(?:, 1)*\]")
 
 
 def unified_buffer_bytes(planned: str) -> int:

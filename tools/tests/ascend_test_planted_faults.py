@@ -40,6 +40,11 @@ def test_gathering_or_scattering_elements_fails_and_gathering_rows_passes():
     assert check("gather", VALUES, ORDER, VALUES, BLOCK=16, WIDTH=128).faults == []
 
 
+def test_a_mask_read_from_memory_breaks_an_atomic_add_of_rows_into_elements():
+    assert check("add_rows", VALUES, ORDER, VALUES, BLOCK=16, WIDTH=128, MASKED=False).faults == []
+    assert "element-by-element" in check("add_rows", VALUES, ORDER, VALUES, BLOCK=16, WIDTH=128, MASKED=True).faults[0]
+
+
 def test_a_grid_past_the_limit():
     assert check("square", VALUES, VALUES, programs=65_535, BLOCK=64).faults == []
     assert "65,536" in check("square", VALUES, VALUES, programs=65_536, BLOCK=64).faults[0]

@@ -30,3 +30,12 @@ def scatter(source, order, target, count, BLOCK: tl.constexpr):
     for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
         lanes = start + tl.arange(0, BLOCK)
         tl.store(target + tl.load(order + lanes), tl.load(source + lanes))
+
+
+@kernel
+def add_rows(source, order, target, count, BLOCK: tl.constexpr, WIDTH: tl.constexpr, MASKED: tl.constexpr):
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        lanes, columns = start + tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :]
+        picks = tl.load(order + lanes)[:, None]
+        rows = tl.load(source + lanes[:, None] * WIDTH + columns)
+        tl.atomic_add(target + picks * WIDTH + columns, rows, mask=picks >= 0 if MASKED else None)
