@@ -21,6 +21,7 @@ NEEDS = {
     "hp-census": ("hp-census",),
     "hp-omni-compat": ("hp-eager", "hp-ops", "hp-omni-compat"),
 }
+MODEL_LIBRARIES = ("transformers", "peft", "accelerate")
 SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--compare")
 
 nox.options.default_venv_backend = "virtualenv"
@@ -68,7 +69,7 @@ def oldest_stack(session: nox.Session) -> None:
     """The operators and modules on CANN 8.5.0's pins, less torch_npu, in triton-ascend's interpreter."""
     pins = [line for line in (ROOT / "tools/pins/cann-8.5.0.txt").read_text().splitlines() if not line.startswith("#")]
     host_pins = [pin for pin in pins if not pin.startswith(("torch-npu", "triton-ascend"))]
-    session.install(*PIP_INSTALL, *host_pins, "pytest", "hypothesis", "transformers", *_folders(*NEEDS["hp-modules"]))
+    session.install(*PIP_INSTALL, *host_pins, "pytest", "hypothesis", *MODEL_LIBRARIES, *_folders(*NEEDS["hp-modules"]))
     # On x86, torch brings upstream Triton, which owns the same files as triton-ascend.
     session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton")
     session.install(*PIP_INSTALL, *(pin for pin in pins if pin.startswith("triton-ascend")))
@@ -84,7 +85,7 @@ def ops(session: nox.Session) -> None:
 @nox.session(name="all")
 def together(session: nox.Session) -> None:
     """The five packages as the root project installs them: real models, several ranks, the examples and the tools."""
-    _install(session, str(ROOT), "triton", "peft", "accelerate", "einops")
+    _install(session, str(ROOT), *MODEL_LIBRARIES, "triton", "einops")
     session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), "fla-core")
     _pytest(session, "tests-integration", "tools")
 
@@ -101,7 +102,7 @@ def ascend_compile(session: nox.Session) -> None:
 @nox.session(name="hp-modules")
 def modules(session: nox.Session) -> None:
     """hp-modules, with the Transformers that its tests compare against."""
-    _test_package(session, "transformers", "triton")
+    _test_package(session, *MODEL_LIBRARIES, "triton")
 
 
 @nox.session(name="hp-census")
@@ -142,6 +143,13 @@ def build(session: nox.Session) -> None:
         session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", *NEEDS)
         session.install(*PIP_INSTALL, f"git+{ROOT.as_uri()}")
         session.run("hp-census", *SMALL_CENSUS)
+
+
+@nox.session(name="torch-npu-wheels")
+def torch_npu_wheels(session: nox.Session) -> None:
+    """Our vendor calls and the census's contracts, against the real torch_npu wheel of each CANN release."""
+    _install(session, *_folders(*NEEDS["hp-ops"], "hp-census"))
+    _pytest(session, *sorted(map(str, ROOT.glob("tools/tests/wheels_test_*.py"))))
 
 
 @nox.session(name="hp-omni-compat")
