@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 from conformance import Conformance, floating_names, relaid, tensors_in, typical
-from ops_support import DEVICE, assert_matches_reference, on_backend, saved_beyond_inputs
+from ops_support import DEVICE, assert_close, assert_matches_reference, on_backend, saved_beyond_inputs
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_npu_stand_in import BACKWARD_OPS, OPS, torch_npu_installed
 from vendor_cases import MHC, OWN_SUITES, REFUSED, VENDOR_SUITES, attention, mhc_post, mhc_pre, rotary_mul
 
 import hp_ops
 from hp_ops._conformance.cases import Draw
-from hp_ops._conformance.compare import incoming_gradient, with_leaves
+from hp_ops._conformance.compare import evaluate, expected_results, incoming_gradient, with_leaves
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.operator import OPERATORS
 from hp_ops._core.simulation import Simulation, simulate
@@ -96,6 +96,23 @@ class TestAscendC(Conformance):
     def test_without_torch_npu_the_error_says_what_to_install(self, suite):
         with mock.patch.dict(sys.modules, torch_npu=None), pytest.raises(ImportError, match="Install the torch_npu"):
             suite.function(**typical(suite), backend="ascendc")
+
+
+@pytest.mark.parametrize(
+    ("operator", "case"),
+    [*((name, "typical") for name in VENDOR_SUITES), ("rotary_mul", "heads view"), ("attention", "causal window")],
+)
+def test_compiles_to_one_graph_at_symbolic_sizes(operator, case):
+    torch._dynamo.reset()
+    suite, frozen = VENDOR_SUITES[operator], ["cos", "sin"] if case == "heads view" else []
+    function, arguments = suite.function, suite.cases[case](Draw(torch.float32))
+    compiled = torch.compile(
+        lambda **leaves: function(**leaves, backend="ascendc"), fullgraph=True, dynamic=True, backend="eager"
+    )
+    opaque = {name: torch.compiler.allow_in_graph(op) for name, op in OPS.items()}  # as the real ops are
+    with mock.patch.multiple(sys.modules["torch_npu"], **opaque):
+        results = evaluate(compiled, arguments, frozen=frozen)
+    assert_close(results, expected_results(suite, arguments, frozen=frozen), suite.tolerance(torch.float32))
 
 
 def test_every_back_end_that_calls_torch_npu_is_tested_here():

@@ -10,6 +10,7 @@ from itertools import pairwise
 from types import ModuleType
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
@@ -122,10 +123,14 @@ def hidden_keys(shape, mask, sparse_mode, pre, after):
         shapes = [[*leading, *square] for leading in ([batch, heads], [batch, 1], [1, 1], [])]
         limit(list(mask.shape) in shapes, f"atten_mask must be BNSS, B1SS, 11SS or SS, not {list(mask.shape)}")
         outside = (ahead > after) | (ahead < -pre)
-        limit(sparse_mode == 1 or (mask.bool() | ~outside).all(), "the token limits disagree with atten_mask")
+        limit(
+            sparse_mode == 1 or is_fake(mask) or (mask.bool() | ~outside).all(),
+            "the token limits disagree with atten_mask",
+        )
         return mask.bool()
-    limit(mask.shape == (2048, 2048) and mask[::89, ::89].equal(torch.ones(24, 24).triu(1) > 0), "not compressed")
-    limit(not mask.diagonal().any() and mask.diagonal(1).all(), "the compressed mask is True above the diagonal")
+    limit(mask.shape == (2048, 2048), "the compressed mask is 2048 x 2048")
+    samples = (mask[::89, ::89], mask[:24, :24])
+    limit(is_fake(mask) or all(part.equal(torch.ones(24, 24).triu(1) > 0) for part in samples), "True must hide")
     if sparse_mode == 2:
         return ahead > 0
     ahead = ahead - (square[1] - square[0])
@@ -174,7 +179,8 @@ def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=Fals
     check_operands(tokens)
     routes = indices.numel() // len(tokens)
     limit(not num_out_tokens and not padded_mode, "not in the stand-in")
-    limit(1 <= routes <= 512 and 0 <= indices.min() <= indices.max() < 16_777_215, "indices are out of range")
+    limit(1 <= routes <= 512, "at most 512 routes a token")
+    limit(is_fake(indices) or 0 <= indices.min() <= indices.max() < 16_777_215, "indices are out of range")
     order = indices.flatten().sort(stable=True).indices
     return kernel(lambda tokens: tokens[order // routes], tokens), order.argsort().int()
 

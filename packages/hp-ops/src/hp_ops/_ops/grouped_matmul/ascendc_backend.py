@@ -37,7 +37,7 @@ def _ends(group_sizes: Tensor, rows: int) -> Tensor:
 
 def _multiply(left: Tensor, right: Tensor, ends: Tensor, group_type: int, out: Tensor) -> None:
     """The kernel allocates its result, so `out` gives up its own storage first and takes that one."""
-    out.set_()
+    out.set_()  # type: ignore[call-overload]
     (product,) = npu().npu_grouped_matmul(
         [left], [right], group_list=ends, split_item=_ONE_RESULT, group_type=group_type, group_list_type=_RUNNING_TOTALS
     )

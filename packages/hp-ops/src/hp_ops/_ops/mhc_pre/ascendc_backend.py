@@ -39,5 +39,5 @@ def mhc_pre(
         hc_eps=float(hc_eps),
         out_flag=int(needs_gradient(x, phi, alpha, bias, gamma)),  # 1 also writes what the backward reads
     )
-    h_in, h_post, h_res = _ZerosForUnused.apply(*outputs[:3])
+    h_in, h_post, h_res = _ZerosForUnused.apply(*outputs[:3])  # type: ignore[no-untyped-call]
     return h_in.view(*tokens, width), h_post.view(*tokens, n), h_res.view(*tokens, n, n)

@@ -52,7 +52,8 @@ def _merged(sizes: _Sizes, table: _Sizes) -> tuple[_Sizes, _Sizes]:
     joined: _Sizes = []
     joined_table: _Sizes = []
     for size, table_size in zip(sizes, table, strict=True):
-        if joined and (size == 1 or joined[-1] == 1 or (table_size == 1) == (joined_table[-1] == 1)):
+        # They can be joined if the table would cover all of the new axis, or none of it.
+        if joined and (table_size * joined_table[-1] == size * joined[-1] or table_size * joined_table[-1] == 1):
             size, table_size = size * joined.pop(), table_size * joined_table.pop()
         joined.append(size)
         joined_table.append(table_size)
@@ -112,5 +113,5 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> Tensor:
     if needs_gradient(cos, sin):
         out = _rotate(*ordered, rotary_mode, trained=True)
     else:
-        out = _RotateByFixedTables.apply(*ordered, rotary_mode)
+        out = _RotateByFixedTables.apply(*ordered, rotary_mode)  # type: ignore[no-untyped-call]
     return out.transpose(-3, -2) if is_heads_view(x) else out
