@@ -1,6 +1,7 @@
 import argparse
 import sys
 
+from hp_ops._cli.build import build
 from hp_ops._cli.check import check
 from hp_ops._cli.doctor import doctor
 from hp_ops._cli.environment import inspect_environment
@@ -40,11 +41,14 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", action="append", type=_dtype, choices=list(_DTYPES), help="default: bfloat16; may be repeated"
     )
     checks.add_argument("--all-cases", action="store_true", help="on a CPU too, where the interpreter makes it slow")
+    commands.add_parser("build", help="compile the Ascend C kernels of backend ascendc_bundled with your CANN")
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    if options.command == "build":
+        return build()
     try:
         environment = inspect_environment(options.device)
     except ValueError as error:
