@@ -99,7 +99,8 @@ class Runner:
 def _undisturbed() -> Iterator[None]:
     """Trace with gradients on and leave the caller's random numbers alone, whatever the caller is doing."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0], thresholds[1], 1 << 30)  # full collections would take a third of the time
+    # Looking through the model's many objects for garbage, again and again, would take a third of the time.
+    gc.set_threshold(thresholds[0], 1 << 30)
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
             yield

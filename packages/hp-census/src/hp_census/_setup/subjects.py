@@ -9,11 +9,35 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._device import DeviceContext
+from transformers.initialization import no_init_weights
 
 from hp_census._config import Blueprint, BuildError
 from hp_census._errors import CensusError, describe
 from hp_census._job import Job
-from hp_census._trace.hollow import map_leaves, tensors_in
+from hp_census._trace.hollow import Layout, map_leaves, tensors_in
+
+
+class _OnMeta(DeviceContext):
+    """`torch.device("meta")`, with the shapes of rotary tables remembered: each layer may compute its own, slowly."""
+
+    _REMEMBERED = frozenset({"arange", "div", "__rpow__", "__rdiv__"})
+
+    def __init__(self) -> None:
+        super().__init__("meta")
+        self._layouts: dict[str, Layout] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) not in self._REMEMBERED:
+            return super().__torch_function__(func, types, args, kwargs)
+        key = repr((func, map_leaves(lambda tensor: (Layout.of(tensor), tensor.device), (args, kwargs))))
+        if key in self._layouts:
+            shape, strides, dtype = self._layouts[key]
+            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, Tensor) and result.is_meta:
+            self._layouts[key] = Layout.of(result)
+        return result
 
 
 @dataclass
@@ -25,10 +49,8 @@ class Configured:
 
     def build(self, job: Job) -> nn.Module:
         dtype, blueprint = getattr(torch, job.dtype), self.blueprint
-        from transformers.initialization import no_init_weights
-
         try:
-            with torch.device("meta"), no_init_weights():
+            with _OnMeta(), no_init_weights():
                 model = blueprint.model_class._from_config(
                     copy.deepcopy(blueprint.config), dtype=dtype, **blueprint.options
                 )

@@ -1,6 +1,7 @@
 """Finds a model's layers, and tells which of them are built alike."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,22 +31,30 @@ def find_layers(model: nn.Module, prefix: str = "") -> Iterator[Layer]:
             yield from find_layers(child, f"{prefix}{name}.")
 
 
-def kind_of(layer: Layer, configs: dict[int, Any]) -> Hashable:
-    """Equal for layers that differ in nothing but their number and their weights' values. `configs` is a cache."""
-    parts: list[Hashable] = []
-    for name, module in layer.module.named_modules():
-        parts.append((name, type(module).__qualname__, len(module._forward_hooks), len(module._forward_pre_hooks)))
-        parts.extend(_summary(tensor) for tensor in (*module._parameters.values(), *module._buffers.values()))
-        for key, value in vars(module).items():
-            if key in _EVERY_MODULE_HAS or _is_number_of(layer, key, value):
-                continue
-            parts.append((key, _summary(value)))
-            if key == "config":
-                if id(value) not in configs:
-                    configs[id(value)] = [item for item in vars(value).values() if isinstance(item, list | tuple)]
-                entries = [item[layer.index] for item in configs[id(value)] if len(item) >= layer.count]
-                parts.append((id(value), _summary(entries)))
-    return tuple(parts)
+class Kinds:
+    def __init__(self) -> None:
+        self._configs: list[tuple[dict[str, Any], list[Any]]] = []  # the keys of each distinct one, and its lists
+
+    def of(self, layer: Layer) -> Hashable:
+        """Equal for layers that differ in nothing but their number and their weights' values."""
+        parts: list[Hashable] = []
+        for name, module in layer.module.named_modules():
+            parts.append((name, type(module).__qualname__, len(module._forward_hooks), len(module._forward_pre_hooks)))
+            parts += map(_summary, (*module._parameters.values(), *module._buffers.values()))
+            for key, value in vars(module).items():
+                if key == "config" and hasattr(value, "__dict__"):
+                    parts.append(self._of_config(layer, vars(value)))
+                elif key not in _EVERY_MODULE_HAS and not _is_number_of(layer, key, value):
+                    parts.append((key, _summary(value)))
+        return tuple(parts)
+
+    def _of_config(self, layer: Layer, keys: dict[str, Any]) -> Hashable:
+        """Which config it is, and this layer's entry in each list that has one for every layer."""
+        for number, (known, lists) in enumerate(self._configs):
+            if known is keys or known == keys:
+                return number, _summary([items[layer.index] for items in lists if len(items) >= layer.count])
+        self._configs.append((keys, [value for value in keys.values() if isinstance(value, list | tuple)]))
+        return self._of_config(layer, keys)
 
 
 def _summary(value: Any) -> Hashable:
@@ -59,6 +68,8 @@ def _summary(value: Any) -> Hashable:
         return tuple(map(_summary, value))
     if isinstance(value, dict):
         return tuple((key, _summary(item)) for key, item in value.items())
+    if dataclasses.is_dataclass(value) and not hasattr(value, "to_dict"):  # such as a fused module's settings
+        return type(value), _summary(getattr(value, "__dict__", None))
     return type(value), getattr(value, "__qualname__", None)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hp_census._trace.hollow import Hollow, block_of, map_leaves
-from hp_census._trace.kinds import Layer, find_layers, kind_of
+from hp_census._trace.kinds import Kinds, Layer, find_layers
 from hp_census._trace.ledger import Block, Place, Repeat, Role
 from hp_census._trace.rehearsal import (
     Port,
@@ -31,11 +31,12 @@ class Playback:
     def __init__(self, tracer: Tracer, model: nn.Module) -> None:
         self.tracer = tracer
         self.holders: dict[Block, Place] = {}  # what the played layers save of the tensors at their edges
+        self.token = torch.empty(0)  # saved by every played layer, to see whose hooks are in force
         self._scripts: dict[Hashable, Script | None] = {}
-        configs: dict[int, Any] = {}
+        kinds = Kinds()
         by_kind: dict[Hashable, list[Layer]] = collections.defaultdict(list)
         for layer in find_layers(model):
-            by_kind[kind_of(layer, configs)].append(layer)
+            by_kind[kinds.of(layer)].append(layer)
         for kind, layers in enumerate(by_kind.values()):
             for layer in layers if len(layers) > 1 else ():
                 layer.module.forward = functools.partial(self._forward, kind, layer, layer.module.forward)
@@ -79,7 +80,7 @@ class _Play(torch.autograd.Function):
             playback.holders.setdefault(block_of(tensor), repeat.rename(holder))
         for block, holder in script.constants.items():
             playback.holders.setdefault(block, holder)
-        ctx.save_for_backward(*(tensor for _, tensor in kept))
+        ctx.save_for_backward(playback.token, *(tensor for _, tensor in kept))
         ctx.playback, ctx.script, ctx.repeat = playback, script, repeat
         ctx.releases = [(block_of(tensor), port.block.died) for port, tensor in kept]
         ctx.specs = [getattr(tensor, "_spec", None) for tensor in tensors]

@@ -1,6 +1,5 @@
 """One steady training step, from a model whose tensors are hollow to a finished ledger."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from hp_census._trace.hollow import Layout, block_of, map_leaves, tensors_in
 from hp_census._trace.ledger import NEVER, Block, Ledger, Place, Role
 from hp_census._trace.playback import Playback
 from hp_census._trace.tracer import Tracer
+from hp_census._trace.update import count_copies, run_optimizer
 
 
 @dataclass
@@ -94,33 +94,31 @@ def trace_step(
         block.role = Role.GRADIENT
     # Saved tensors that pass no hook (a checkpoint's keyword arguments, a function's attributes) die with the graph.
     loss = loss.detach()
-    saved = [block for block in alive if block.role is not Role.GATHERED and (block in holders or block.died != NEVER)]
+    saved = [
+        block
+        for block in alive
+        if block.nbytes and block.role is not Role.GATHERED and (block in holders or block.died != NEVER)
+    ]
     for block in saved:
         block.holder = holders.get(block)
         if block.role is Role.TEMPORARY:
             block.role = Role.SAVED
 
     on_phase("optimizer")
+    copies = count_copies(model) if play_back and optimizers else {}
     for optimizer in optimizers:
-        optimizer.step()
+        run_optimizer(tracer, optimizer, copies)
     model.zero_grad()
     del loss
-    _make_steady(tracer, optimizers)
+    _make_steady(ledger)
     saved += [block for repeat in ledger.repeats for block in repeat.alive_at(turn)]
     return Step(ledger, start, turn, update, saved, list(dict.fromkeys(gradients)))
 
 
-def _make_steady(tracer: Tracer, optimizers: list[torch.optim.Optimizer]) -> None:
+def _make_steady(ledger: Ledger) -> None:
     """What the first step leaves behind, a steady one finds there from its beginning."""
-    for block in tracer.ledger.blocks:
+    for block in ledger.blocks:
         if block.died == NEVER:
-            block.born, block.died = 0, tracer.ledger.clock
+            block.born, block.died = 0, ledger.clock
             if block.role in (Role.TEMPORARY, Role.SAVED):
                 block.role = Role.OTHER
-    for optimizer in optimizers:
-        for state in optimizer.state.values():
-            for tensor in tensors_in(state):
-                block_of(tensor).role = Role.OPTIMIZER
-            if tracer.device_type != "cpu":
-                with contextlib.suppress(KeyError):
-                    block_of(state["step"]).nbytes = 0  # it stays on the host

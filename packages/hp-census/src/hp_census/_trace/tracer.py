@@ -70,17 +70,21 @@ class Tracer(TorchDispatchMode):
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        resize = torch.UntypedStorage.resize_
+        """Also stands in for resizing a storage, which is how FSDP frees and refills its gathered parameters."""
+        real_size, real_resize = torch.UntypedStorage.size, torch.UntypedStorage.resize_
 
-        def resize_and_book(storage: Any, nbytes: int) -> Any:
-            resize(storage, nbytes)
-            if hasattr(storage, "lease"):  # FSDP frees and refills its gathered parameters this way
-                old = storage.lease.block
-                storage.lease = Lease(self.ledger, self.ledger.open(nbytes, old.shape, old.dtype, old.maker))
-                old.role = storage.lease.block.role = Role.GATHERED
+        def size(storage: Any) -> Any:
+            return storage.lease.block.nbytes if hasattr(storage, "lease") else real_size(storage)
+
+        def resize(storage: Any, nbytes: int) -> Any:
+            if not hasattr(storage, "lease"):
+                return real_resize(storage, nbytes)
+            old = storage.lease.block
+            storage.lease = Lease(self.ledger, self.ledger.open(nbytes, old.shape, old.dtype, old.maker))
+            old.role = storage.lease.block.role = Role.GATHERED
             return storage
 
-        with mock.patch.object(torch.UntypedStorage, "resize_", resize_and_book), self:
+        with mock.patch.multiple(torch.UntypedStorage, size=size, resize_=resize), self:
             yield
 
     def saving(self) -> contextlib.AbstractContextManager[Any]:
@@ -168,7 +172,9 @@ class Tracer(TorchDispatchMode):
             return lambda func, args, kwargs: func(*args, **kwargs)
         has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
         if has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(DispatchKey.CPU):
-            return self._decompose
+            return functools.partial(self._decompose, DispatchKey.CompositeImplicitAutograd)
+        if func.name() == "fsdp::all_gather_copy_in":  # it returns views, which its schema does not say
+            return functools.partial(self._decompose, DispatchKey.CPU)
         if func.is_view or func.overloadpacket in _VIEWS_BY_ANOTHER_NAME:
             return self._view
         if torch.Tag.inplace_view in func.tags:
@@ -184,9 +190,9 @@ class Tracer(TorchDispatchMode):
         finally:
             self._kernel = outer
 
-    def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _decompose(self, key: DispatchKey, func: Any, args: Any, kwargs: Any) -> Any:
         with self:
-            return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return func._op_dk(key, *args, **kwargs)
 
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
         source = self.adopt(args[0])
@@ -227,7 +233,7 @@ class Tracer(TorchDispatchMode):
         if traits.in_place:
             if known and not traits.random:
                 self._evaluate(func, args, kwargs)
-            self._scratch(func, args, kwargs, args[0], place)
+            self._scratch(func, args, args[0], place)
             return args[0] if func._schema.returns else None
         if traits.for_each:
             return [self.new(Layout.of(tensor), place) for tensor in args[0]]
@@ -242,7 +248,7 @@ class Tracer(TorchDispatchMode):
             block_of(tensor).constant = constant
         if self._kernel is None and (known or traits.reads_shapes_only):
             values.fill(func, outputs, functools.partial(self._evaluate, func, args, kwargs), args)
-        self._scratch(func, args, kwargs, result, place)
+        self._scratch(func, args, result, place)
         if self._in_place_when_real(func, args):
             self.ledger.backdate(leases[0].block, block_of(result).born)
         return result
@@ -268,8 +274,9 @@ class Tracer(TorchDispatchMode):
         lease_of(tensor).values = result.untyped_storage()
         return tensor
 
-    def _scratch(self, func: Any, args: Any, kwargs: Any, result: Any, place: Place) -> None:
-        self.borrow(scratch_bytes(self.device_type, func, args, kwargs, result), place)
+    def _scratch(self, func: Any, args: Any, result: Any, place: Place) -> None:
+        if self.device_type == "cpu":
+            self.borrow(scratch_bytes(func, args, result), place)
 
     def borrow(self, nbytes: int, place: Place) -> None:
         """Book memory that a kernel takes and gives back."""

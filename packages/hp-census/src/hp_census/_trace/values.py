@@ -49,7 +49,7 @@ def traits(func: Any) -> Traits:
     return Traits(
         writes=writes,
         in_place=func.namespace == "aten" and schema.name.endswith("_") and bool(writes) and len(schema.returns) <= 1,
-        for_each=schema.name in ("aten::_foreach_sqrt", "aten::_foreach_div", "aten::_foreach_neg"),
+        for_each=schema.name == "aten::_foreach_sqrt",
         random=torch.Tag.nondeterministic_seeded in func.tags,
         reads_values=packet is not aten.index and any(tag in func.tags for tag in _DATA_DEPENDENT),
         reads_shapes_only=packet in _UNFILLED or packet in _FILLED_WITH or packet in _FILLED_WITH_LAST_ARGUMENT,
