@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(
@@ -21,6 +22,11 @@ def _case(
         }
 
     return build
+
+
+def _layer(tokens: int) -> Case:
+    case = _case(tokens, tokens, batch=1, heads=(16, 8), features=(128, 128), causal=True)
+    return lambda draw: {**case(draw), "value": draw(1, tokens, 8, 128).transpose(1, 2)}
 
 
 SUITES = [
@@ -56,6 +62,7 @@ SUITES = [
             "cu_seqlens: batch": lambda draw: {"cu_seqlens": draw.exactly([0, 9])},
             "cu_seqlens: lengths": _case(3, 5, batch=1, ends=[5]),
         },
+        realistic=Layer(_layer),
         accumulates=True,
         autocasts=True,
     )

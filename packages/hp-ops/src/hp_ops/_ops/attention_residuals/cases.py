@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(tokens: int, blocks: int, width: int, *, spread: float = 1.5, size: float = 1.0, **options: Any) -> Case:
@@ -59,6 +60,7 @@ SUITES = [
             "norm_eps: negative": lambda draw: {"norm_eps": -1.0},
             "normalize_values: text": lambda draw: {"normalize_values": "no"},
         },
+        realistic=Layer(lambda tokens: _case(tokens, 8, 2048)),
         model_sizes={
             "H 576, N 1": _case(4096, 1, 576),
             "H 2048, N 8": _case(4096, 8, 2048),

@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _conv(batch: int, length: int, width: int, taps: int, *, bias: bool = True, **options: Any) -> Case:
@@ -31,6 +32,10 @@ def _aggregate(length: int, batch: int, width: int, taps: int = 3, *, masked: bo
         "weight": draw(taps, width, scale=0.5),
         "mask": draw.integers(0, 4, batch, length, dtype=torch.bool) if masked else None,
     }
+
+
+def _conv_layer(tokens: int) -> Case:
+    return lambda draw: {"x": draw(1, tokens, 4096), "weight": draw(4096, 4, scale=0.5).T, "activation": "silu"}
 
 
 SUITES = [
@@ -64,6 +69,7 @@ SUITES = [
             "cu_seqlens: rank": lambda draw: {"cu_seqlens": draw.exactly([[0, 6]])},
             "cu_seqlens: empty": lambda draw: {"cu_seqlens": draw.exactly([])},
         },
+        realistic=Layer(_conv_layer),
         model_sizes={
             "H 8192, packed": _packed([0, 1000, 8192], 8192, 4, bias=False),
             "H 7168, bias": _conv(2, 4096, 7168, 4),
@@ -88,6 +94,7 @@ SUITES = [
             "mask: sequence first": lambda draw: {"mask": draw.integers(0, 2, 4, 2, dtype=torch.bool)},
             "mask: integers": lambda draw: {"mask": draw.integers(0, 2, 2, 4)},
         },
+        realistic=Layer(lambda tokens: _aggregate(tokens // 2, 2, 2048)),
         model_sizes={f"H {width}": _aggregate(4096, 2, width) for width in (384, 7168)},
         huge={"batch": _aggregate(2**16 + 1, 8, 4096)},
     ),

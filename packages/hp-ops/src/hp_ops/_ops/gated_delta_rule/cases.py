@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def rule_case(
@@ -58,6 +59,7 @@ SUITES = [
             "cu_seqlens: floats": lambda draw: {"cu_seqlens": draw(2)},
             "cu_seqlens: a batch": rule_case(2, 5, bounds=[0, 5]),
         },
+        realistic=Layer(lambda tokens: rule_case(1, tokens, (8, 8), (128, 128), states=False), tokens=2048),
         model_sizes={
             "K 64": rule_case(1, 4096, (16, 16), (64, 64)),
             "K 128": rule_case(1, 4096, (16, 32), (128, 128), states=False),

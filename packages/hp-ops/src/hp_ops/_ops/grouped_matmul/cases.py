@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(
@@ -17,6 +18,11 @@ def _case(
         }
 
     return build
+
+
+def _layer(tokens: int) -> Case:
+    """Two routes a token, spread unevenly over sixteen experts."""
+    return _case([tokens * share // 32 for share in (1, 7, 3, 5)] * 4, 2048, 768, transposed=True)
 
 
 SUITES = [
@@ -43,6 +49,7 @@ SUITES = [
             "group_sizes: floating": lambda draw: {"group_sizes": draw(4)},
             "group_sizes: a list": lambda draw: {"group_sizes": [5, 0, 9, 1]},
         },
+        realistic=Layer(_layer),
         autocasts=True,
     )
 ]

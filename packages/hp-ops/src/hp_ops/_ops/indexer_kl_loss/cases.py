@@ -4,6 +4,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(batch: int, sequence: int, keys: int, listed: int, sink: float = 0.0, **options: Any) -> Case:
@@ -23,6 +24,22 @@ def _case(batch: int, sequence: int, keys: int, listed: int, sink: float = 0.0, 
         }
 
     return build
+
+
+def _layer(tokens: int) -> Case:
+    keys = tokens // 4
+    return lambda draw: {
+        # Whole numbers, so that every precision agrees on which side of the ReLU a product falls.
+        "index_query": draw.integers(-2, 3, 1, tokens, 16, 128, dtype=draw.dtype),
+        "index_key": draw.integers(-2, 3, 1, keys, 128, dtype=draw.dtype),
+        "merge_weight": draw(1, tokens, 16, scale=0.02),
+        "attention_query": draw(1, tokens, 16, 512).transpose(1, 2),
+        "compressed_key": draw(1, keys, 512),
+        "topk_indices": draw.integers(-keys // 8, keys, 1, tokens, 128, dtype=torch.int32),
+        "sinks": draw(16),
+        "attention_scale": 512**-0.5,
+        "loss_coeff": 1.0,
+    }
 
 
 SUITES = [
@@ -49,6 +66,7 @@ SUITES = [
             "query_chunk_size: zero": lambda draw: {"query_chunk_size": 0},
             "tp_context: no reduce_sum": lambda draw: {"tp_context": 2},
         },
+        realistic=Layer(_layer),
         constants=("attention_query", "compressed_key", "sinks"),
     )
 ]

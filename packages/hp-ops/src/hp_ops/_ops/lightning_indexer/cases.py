@@ -3,6 +3,9 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
+
+_LAYER_COUNTS = {"sparse_count": 64, "topk_blocks": 8, "block_size": 16}
 
 
 def _suite(operator: str, **counts: int) -> Suite:
@@ -26,6 +29,14 @@ def _suite(operator: str, **counts: int) -> Suite:
         return build
 
     unbounded: dict[str, Any] = {"minimum_key_indices": None, "visible_key_counts": None}
+    sizes = {name: _LAYER_COUNTS[name] for name in counts}
+
+    def layer(tokens: int) -> Case:
+        whole = case(1, tokens, tokens // 4, 32, 128, compress_ratio=4, query_chunk_size=256, **sizes, **unbounded)
+        if operator != "compressed_candidate_topk":
+            return whole
+        return lambda draw: {**whole(draw), "candidate_blocks": draw.integers(0, max(tokens // 64, 1), 1, tokens, 8)}
+
     invalid: dict[str, Case] = {
         "query: rank": lambda draw: {"query": draw(2, 27, 8)},
         "key: width": lambda draw: {"key": draw(2, 13, 7)},
@@ -51,6 +62,7 @@ def _suite(operator: str, **counts: int) -> Suite:
         },
         empty={"no queries": case(2, 0, 4), "no batch": case(0, 5, 4), "no keys": case(2, 5, 0)},
         invalid=invalid,
+        realistic=Layer(layer),
         constants=("query", "key", "merge_weight"),
     )
 

@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(tokens: tuple[int, ...], width: int, classes: int, *, spread: float = 1.0, **options: Any) -> Case:
@@ -42,6 +43,7 @@ SUITES = [
             "ignore_index": lambda draw: {"ignore_index": None},
             "reduction": lambda draw: {"reduction": "batchmean"},
         },
+        realistic=Layer(lambda tokens: _case((tokens,), 576, 49_152)),
         model_sizes={"V 152K": _case((16384,), 4096, 151_936)},
         autocasts=True,
     )

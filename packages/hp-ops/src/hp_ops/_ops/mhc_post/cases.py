@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def case(*tokens: int, n: int, width: int, coefficients: torch.dtype | None = None) -> Case:
@@ -40,6 +41,7 @@ SUITES = [
             "num_stream: zero": lambda draw: {"num_stream": 0},
             "num_stream: not an integer": lambda draw: {"num_stream": 4.0},
         },
+        realistic=Layer(lambda tokens: case(1, tokens, n=4, width=2048, coefficients=torch.float32)),
         model_sizes={
             f"n {n}, D {width}": case(2, 4096, n=n, width=width, coefficients=torch.float32)
             for n, width in ((4, 2048), (4, 7168), (8, 7168), (16, 7168))

@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def case(
@@ -51,6 +52,7 @@ SUITES = [
             "norm_eps: negative": lambda draw: {"norm_eps": -1.0},
             "hc_eps: not finite": lambda draw: {"hc_eps": float("inf")},
         },
+        realistic=Layer(lambda tokens: case(1, tokens, n=4, width=2048, parameters=torch.float32)),
         model_sizes={
             f"n {n}, D {width}": case(2, 4096, n=n, width=width, parameters=torch.float32)
             for n, width in ((4, 2048), (4, 7168), (6, 4096), (8, 7168))

@@ -1,6 +1,7 @@
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _permute(tokens: int, width: int, *routes: int, experts: int = 5, dtype: torch.dtype = torch.int64) -> Case:
@@ -41,6 +42,7 @@ SUITES = [
             "indices: floating": lambda draw: {"indices": draw(6, 3)},
             "indices: tokens": lambda draw: {"indices": draw.integers(0, 5, 5, 3)},
         },
+        realistic=Layer(lambda tokens: _permute(tokens, 2048, 8, experts=128)),
         model_sizes={
             f"H {width}": _permute(4096, width, routes) for width, routes in ((2048, 8), (4096, 6), (7168, 8))
         },
@@ -63,6 +65,7 @@ SUITES = [
             "probs: count": lambda draw: {"probs": draw(6, 2)},
             "probs: rank": lambda draw: {"probs": draw(18)},
         },
+        realistic=Layer(lambda tokens: _unpermute(tokens, 2048, 8)),
         model_sizes={
             "H 2048": _unpermute(4096, 2048, 8),
             "H 4096": _unpermute(4096, 4096, 6, torch.float32),

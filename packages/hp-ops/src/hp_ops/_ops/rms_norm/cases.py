@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(*shape: int, **options: Any) -> Case:
@@ -35,6 +36,7 @@ SUITES = [
             "eps: negative": lambda draw: {"eps": -1.0},
             "offset: not finite": lambda draw: {"offset": float("nan")},
         },
+        realistic=Layer(lambda tokens: _case(1, tokens, 4096)),
         model_sizes={
             **{f"H {width}": _case(8192, width) for width in (128, 576, 2048, 4096, 7168, 16384)},
             "a million rows": _case(2**20, 128, weight=None),
@@ -56,6 +58,7 @@ SUITES = [
             "gate: missing": lambda draw: {"gate": None},
             "weight: width": lambda draw: {"weight": draw(71)},
         },
+        realistic=Layer(lambda tokens: _gated(1, tokens, 32, 128)),
         model_sizes={f"H {width}": _gated(2**17, width) for width in (128, 256, 16384)},
         huge={"narrow": _gated(2**23 + 16, 256)},
     ),

@@ -1,9 +1,18 @@
 from hp_ops._conformance.cases import Case, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(x: tuple[int, ...], table: tuple[int, ...], mode: str = "half") -> Case:
     # Unrelated tables: real ones repeat each angle, which would hide a pair read from the wrong half.
     return lambda draw: {"x": draw(*x), "cos": draw(*table), "sin": draw(*table), "rotary_mode": mode}
+
+
+def _layer(tokens: int) -> Case:
+    return lambda draw: {
+        "x": draw(1, tokens, 32, 128).transpose(1, 2),
+        "cos": draw(1, 1, tokens, 64).repeat(1, 1, 1, 2),
+        "sin": draw(1, 1, tokens, 64).repeat(1, 1, 1, 2),
+    }
 
 
 SUITES = [
@@ -33,6 +42,7 @@ SUITES = [
             "sin: other shape": lambda draw: {"sin": draw(2, 1, 7, 24)},
             "rotary_mode": lambda draw: {"rotary_mode": "quarter"},
         },
+        realistic=Layer(_layer),
         model_sizes={
             "D 128": _case((2, 32, 4096, 128), (2, 1, 4096, 128)),
             "64 of D 256": _case((2, 16, 4096, 256), (4096, 64)),

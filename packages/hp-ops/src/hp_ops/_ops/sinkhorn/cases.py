@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(*tokens: int, n: int, scale: float = 1.0, dtype: torch.dtype | None = None, **options: Any) -> Case:
@@ -31,6 +32,7 @@ SUITES = [
             "iters: not an integer": lambda draw: {"iters": 2.5},
             "eps: negative": lambda draw: {"eps": -1e-6},
         },
+        realistic=Layer(lambda tokens: _case(1, tokens, n=4, dtype=torch.float32)),
         model_sizes={f"n {n}": _case(2, 4096, n=n, dtype=torch.float32) for n in (1, 4, 8, 16)},
         huge={"many tokens": _case(2**23 + 1, n=16, iters=1)},
     )

@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.layer import Layer
 
 
 def _case(batch: int, heads: int, sequence: int, width: int, length: int, listed: int, sink: float = 0.0) -> Case:
@@ -64,6 +65,7 @@ SUITES = [
             "sinks: heads": lambda draw: {"sinks": draw(4)},
             "scale: not finite": lambda draw: {"scale": float("inf")},
         },
+        realistic=Layer(lambda tokens: _case(1, 32, tokens, 512, tokens + tokens // 4, 128)),
         model_sizes={
             "DeepSeek-V4": _case(1, 64, 4096, 512, 5120, 640),
             "8 heads of 64": _case(2, 8, 2048, 64, 2064, 144),

@@ -1,6 +1,7 @@
 from typing import Any
 
 from hp_ops._conformance.cases import Case, Suite
+from hp_ops._conformance.layer import Layer
 from hp_ops._ops.swiglu.projected import silu_mul_linear
 
 
@@ -32,6 +33,7 @@ SUITES = [
             "up: would broadcast": lambda draw: {"up": draw(72)},
             "limit: zero": lambda draw: {"limit": 0.0},
         },
+        realistic=Layer(lambda tokens: _separate(1, tokens, 6144)),
         model_sizes={"I 12288": _separate(8192, 12288), "limit": _separate(8192, 2048, limit=10.0)},
         private_sizes={
             "projected": (silu_mul_linear, _projected(None)),
@@ -56,6 +58,7 @@ SUITES = [
             "dim: out of range": lambda draw: {"dim": 3},
             "limit: negative": lambda draw: {"limit": -1.0},
         },
+        realistic=Layer(lambda tokens: _packed(1, tokens, 2 * 6144)),
         model_sizes={
             **{f"I {width}": _packed(8192, 2 * width) for width in (128, 768, 16384)},
             "limit": _packed(8192, 4096, limit=10.0),
