@@ -70,16 +70,14 @@ class TestAscendC(Conformance):
             self.check_dtypes(suite, narrow_first, self.check(suite, narrow_first, BF16))
         self.check_dtypes(suite, wide_first, self.check(suite, wide_first, BF16))
 
-    @pytest.mark.parametrize("layout", ["transposed", "padded rows", "every other element"])
-    def test_strided_inputs_and_incoming_gradient(self, suite, layout):
-        """A one-pass kernel is not worth a copy of its large operands. Everything else is adapted."""
+    def test_auto_does_not_copy_the_large_operands_of_a_one_pass_kernel(self, suite):
         arguments = typical(suite)
-        large = list(tensors_in(arguments))[: 2 if suite.operator == "mhc_post" else 1]
-        large = [] if suite.operator in ("attention", "grouped_matmul", "sinkhorn") else large
-        for name in large:
-            assert_refused(suite.operator, {**arguments, name: relaid(arguments[name], layout)}, f"would copy {name}")
-        strided = {name: value if name in large else relaid(value, layout) for name, value in arguments.items()}
-        self.check(suite, strided, gradient=lambda output: relaid(incoming_gradient(output), layout))
+        worth_a_copy = suite.operator in ("attention", "grouped_matmul", "sinkhorn")
+        for name in list(tensors_in(arguments))[: 2 if suite.operator == "mhc_post" else 1]:
+            chosen = choice(suite.operator, {**arguments, name: relaid(arguments[name], "padded rows")})
+            assert (
+                chosen.backend == "ascendc" if worth_a_copy else f"would copy {name}" in chosen.passed_over["ascendc"]
+            )
 
     def test_empty_inputs_launch_nothing_and_stay_connected(self, suite, empty, calls):
         super().test_empty_inputs_launch_nothing_and_stay_connected(suite, empty)

@@ -34,6 +34,7 @@ class Operator(Generic[_Result]):
     All of them take the operator's arguments by keyword, the main tensor first. `fused(backend, ...)` serves our own
     back ends. Each back end is a file `<backend>_backend.py` that imports no optional library at its top, and may
     define `load()`, which raises ImportError, and `refuse_<operator>(chip, ...)`, which returns a reason or None.
+    `avoid_<operator>(...)` does the same for `auto` alone, where a call would work but another back end is cheaper.
     A vendor's back end also defines `<operator>(...)`, which it differentiates itself.
     """
 
@@ -97,7 +98,11 @@ class Operator(Generic[_Result]):
             return BackendChoice(backend, {})
         passed_over: dict[str, str] = {}
         for candidate in backends.auto_order(_chip_facts(device)[1]):
-            reason = _missing(self.name, candidate, device, True) or self._refusal(candidate, arguments)
+            reason = (
+                _missing(self.name, candidate, device, True)
+                or self._refusal(candidate, arguments)
+                or self._drawback(candidate, arguments)
+            )
             if reason is None:
                 return BackendChoice(candidate, passed_over)
             passed_over[candidate] = reason
@@ -130,6 +135,10 @@ class Operator(Generic[_Result]):
     def _module(self, backend: str) -> Any:
         plugin = _plugins.get(backend)
         return plugin if hasattr(plugin, self.name) else self._modules.get(backend)
+
+    def _drawback(self, backend: str, arguments: dict[str, Any]) -> str | None:
+        avoid = getattr(self._module(backend), f"avoid_{self.name}", None)
+        return None if avoid is None else avoid(**arguments)
 
     def _refusal(self, backend: str, arguments: dict[str, Any]) -> str | None:
         if backend == "eager":

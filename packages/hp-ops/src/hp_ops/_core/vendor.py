@@ -41,8 +41,8 @@ def is_heads_view(tensor: Tensor) -> bool:
     return tensor.dim() >= 3 and not tensor.is_contiguous() and tensor.transpose(-3, -2).is_contiguous()
 
 
-def copy_refusal(**operands: Tensor) -> str | None:
-    """CANN copies a strided operand on the way in and again in the backward: more than a one-pass kernel moves."""
+def needed_copy(**operands: Tensor) -> str | None:
+    """The kernels take contiguous operands, and a copy of one moves as much as a one-pass kernel does."""
     for name, tensor in operands.items():
         if not tensor.is_contiguous():
             return f"its kernel would copy {name}, which is not contiguous; the other back ends read it in place"

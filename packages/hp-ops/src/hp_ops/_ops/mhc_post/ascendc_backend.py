@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import copy_refusal, load_torch_npu, mhc_refusal, npu, streams_refusal
+from hp_ops._core.vendor import load_torch_npu, mhc_refusal, needed_copy, npu, streams_refusal
 
 load = load_torch_npu
 
@@ -14,15 +14,19 @@ def refuse_mhc_post(chip: Chip, x: Tensor, residual: Tensor, num_stream: int, **
     reason = mhc_refusal(chip, "npu_mhc_post", num_stream) or streams_refusal(residual, x.shape[-1])
     if reason is None and x.dtype != residual.dtype:
         reason = f"its kernel needs x in residual's {residual.dtype}, not {x.dtype}"
-    return reason or copy_refusal(x=x, residual=residual)
+    return reason
+
+
+def avoid_mhc_post(x: Tensor, residual: Tensor, **_: Any) -> str | None:
+    return needed_copy(x=x, residual=residual)
 
 
 def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:
     # The vendor's `x` is the residual streams, and its `h_out` the block's output.
     out: Tensor = npu().npu_mhc_post(
-        residual.view(-1, num_stream, x.shape[-1]),
+        residual.contiguous().view(-1, num_stream, x.shape[-1]),
         h_res.float().contiguous().view(-1, num_stream, num_stream),
-        x.view(-1, x.shape[-1]),
+        x.contiguous().view(-1, x.shape[-1]),
         h_post.float().contiguous().view(-1, num_stream),
     )
     return out.view(residual.shape)

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import copy_refusal, load_torch_npu, mhc_refusal, needs_gradient, npu, streams_refusal
+from hp_ops._core.vendor import load_torch_npu, mhc_refusal, needed_copy, needs_gradient, npu, streams_refusal
 
 load = load_torch_npu
 
 
 def refuse_mhc_pre(chip: Chip, x: Tensor, **_: Any) -> str | None:
-    return mhc_refusal(chip, "npu_mhc_pre", x.shape[-2]) or streams_refusal(x, x.shape[-1]) or copy_refusal(x=x)
+    return mhc_refusal(chip, "npu_mhc_pre", x.shape[-2]) or streams_refusal(x, x.shape[-1])
+
+
+def avoid_mhc_pre(x: Tensor, **_: Any) -> str | None:
+    return needed_copy(x=x)
 
 
 class _ZerosForUnused(torch.autograd.Function):
@@ -32,7 +36,7 @@ def mhc_pre(
 ) -> tuple[Tensor, Tensor, Tensor]:
     *tokens, n, width = x.shape
     outputs = npu().npu_mhc_pre(
-        x.view(-1, n, width),
+        x.contiguous().view(-1, n, width),
         *(parameter.float().contiguous() for parameter in (phi, alpha, bias)),
         gamma=None if gamma is None else gamma.float().contiguous(),
         norm_eps=float(norm_eps),

@@ -3,12 +3,14 @@
 Their `sorted_indices` is ours: the inverse of the argsort, giving each route its row.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import hp_eager
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import absence, copy_refusal, load_torch_npu, npu
+from hp_ops._core.vendor import absence, load_torch_npu, needed_copy, npu
 
 load = load_torch_npu
 
@@ -26,7 +28,11 @@ def _size_refusal(routes: Tensor) -> str | None:
 
 
 def refuse_moe_token_permute(chip: Chip, tokens: Tensor, indices: Tensor) -> str | None:
-    return absence("npu_moe_token_permute") or _size_refusal(indices) or copy_refusal(tokens=tokens)
+    return absence("npu_moe_token_permute") or _size_refusal(indices)
+
+
+def avoid_moe_token_permute(tokens: Tensor, **_: Any) -> str | None:
+    return needed_copy(tokens=tokens)
 
 
 def refuse_moe_token_unpermute(
@@ -35,22 +41,26 @@ def refuse_moe_token_unpermute(
     # The backward is reported to give NaN for fp32 probs with bf16 rows, and rounding probs first would round twice.
     if probs is not None and permuted_tokens.dtype not in (probs.dtype, torch.float32):
         return f"its kernel needs probs in the rows' {permuted_tokens.dtype}, not {probs.dtype}"
-    return (
-        absence("npu_moe_token_unpermute")
-        or _size_refusal(sorted_indices if probs is None else probs)
-        or copy_refusal(permuted_tokens=permuted_tokens)
-    )
+    return absence("npu_moe_token_unpermute") or _size_refusal(sorted_indices if probs is None else probs)
+
+
+def avoid_moe_token_unpermute(permuted_tokens: Tensor, **_: Any) -> str | None:
+    return needed_copy(permuted_tokens=permuted_tokens)
 
 
 def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     if indices.numel() == 0:
         return hp_eager.moe_token_permute(tokens, indices)
-    rows, sorted_indices = npu().npu_moe_token_permute(tokens, indices.contiguous().view(tokens.shape[0], -1))
+    rows, sorted_indices = npu().npu_moe_token_permute(
+        tokens.contiguous(), indices.contiguous().view(tokens.shape[0], -1)
+    )
     return rows, sorted_indices
 
 
 def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:
     if probs is not None:
         probs = probs.to(permuted_tokens.dtype).contiguous()
-    out: Tensor = npu().npu_moe_token_unpermute(permuted_tokens, sorted_indices.int().contiguous(), probs=probs)
+    out: Tensor = npu().npu_moe_token_unpermute(
+        permuted_tokens.contiguous(), sorted_indices.int().contiguous(), probs=probs
+    )
     return out

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import absence, copy_refusal, is_heads_view, load_torch_npu, npu
+from hp_ops._core.vendor import absence, is_heads_view, load_torch_npu, needed_copy, npu
 
 load = load_torch_npu
 
 
-def refuse_rms_norm(chip: Chip, x: Tensor, **_: Any) -> str | None:
-    return absence("npu_rms_norm") or (None if is_heads_view(x) else copy_refusal(x=x))
+def refuse_rms_norm(chip: Chip, **_: Any) -> str | None:
+    return absence("npu_rms_norm")
+
+
+def avoid_rms_norm(x: Tensor, **_: Any) -> str | None:
+    return None if is_heads_view(x) else needed_copy(x=x)
 
 
 def _gamma(x: Tensor, weight: Tensor | None, offset: float) -> Tensor:
@@ -27,5 +31,6 @@ def _gamma(x: Tensor, weight: Tensor | None, offset: float) -> Tensor:
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
     if is_heads_view(x):
         return rms_norm(x.transpose(-3, -2), weight, eps, offset).transpose(-3, -2)
-    out: Tensor = npu().npu_rms_norm(x.view(-1, x.shape[-1]), _gamma(x, weight, offset), epsilon=float(eps))[0]
+    rows = x.contiguous().view(-1, x.shape[-1])
+    out: Tensor = npu().npu_rms_norm(rows, _gamma(x, weight, offset), epsilon=float(eps))[0]
     return out.view(x.shape)

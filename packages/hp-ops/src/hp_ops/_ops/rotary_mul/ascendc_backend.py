@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import absence, copy_refusal, is_heads_view, load_torch_npu, needs_gradient, npu
+from hp_ops._core.vendor import absence, is_heads_view, load_torch_npu, needed_copy, needs_gradient, npu
 
 load = load_torch_npu
 
@@ -36,7 +36,11 @@ def refuse_rotary_mul(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, rotary_mo
             f"its kernel cannot broadcast tables {list(cos.shape)} over {list(x.shape)} in mode {rotary_mode!r}: it "
             f"takes one table a position, and at most {_MAX_ROWS} batch rows and heads"
         )
-    return absence("npu_rotary_mul") or copy_refusal(x=x)
+    return absence("npu_rotary_mul")
+
+
+def avoid_rotary_mul(x: Tensor, **_: Any) -> str | None:
+    return None if is_heads_view(x) else needed_copy(x=x)
 
 
 def _in_memory_order(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,7 +92,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str, trained: bool) -> Te
     assert found is not None, "refuse_rotary_mul lets no other call through"
     sizes, table_sizes = found
     cos, sin = (table.to(x.dtype).contiguous().view(*table_sizes, -1) for table in (cos, sin))
-    out: Tensor = npu().npu_rotary_mul(x.view(*sizes, -1), cos, sin, rotary_mode=mode)
+    out: Tensor = npu().npu_rotary_mul(x.contiguous().view(*sizes, -1), cos, sin, rotary_mode=mode)
     return out.view(x.shape)
 
 
@@ -105,7 +109,7 @@ class _RotateByFixedTables(torch.autograd.Function):
         # A feature's gradient comes through its partner's sine.
         pairs, axis = ((2, -1), -2) if ctx.mode == "half" else ((-1, 2), -1)
         back = sin.unflatten(-1, pairs).flip(axis).neg_().flatten(-2)
-        return _rotate(d_out.contiguous(), cos, back, ctx.mode, trained=False), None, None, None
+        return _rotate(d_out, cos, back, ctx.mode, trained=False), None, None, None
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> Tensor:

@@ -8,19 +8,23 @@ from typing import Any
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import absence, copy_refusal, load_torch_npu, npu
+from hp_ops._core.vendor import absence, load_torch_npu, needed_copy, npu
 
 load = load_torch_npu
 
 
-def refuse_swiglu(chip: Chip, x: Tensor, limit: float | None, **_: Any) -> str | None:
+def refuse_swiglu(chip: Chip, limit: float | None, **_: Any) -> str | None:
     if limit is not None:
         return "its kernel has no limit to clamp to"
-    return absence("npu_swiglu") or copy_refusal(x=x)
+    return absence("npu_swiglu")
+
+
+def avoid_swiglu(x: Tensor, **_: Any) -> str | None:
+    return needed_copy(x=x)
 
 
 def swiglu(x: Tensor, dim: int, limit: float | None) -> Tensor:
     # Whatever `dim` is, the gate is the first half of each row that starts there.
     dim %= x.dim()
-    out: Tensor = npu().npu_swiglu(x.view(x.shape[:dim].numel(), -1), dim=-1)
+    out: Tensor = npu().npu_swiglu(x.contiguous().view(x.shape[:dim].numel(), -1), dim=-1)
     return out.view(*x.shape[:dim], -1, *x.shape[dim + 1 :])
