@@ -71,6 +71,7 @@ def test_one_key_repeated_without_decay(backend, rate):
 
 
 @own_backends
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the unwanted gradient of a zero key overflows fp16
 def test_zero_keys_and_a_state_beyond_the_range_of_fp16(backend):
     arguments = rule_case(1, 20, scale=1e-3)(draw_for(torch.float16))
     arguments["k"][:, :3] = 0

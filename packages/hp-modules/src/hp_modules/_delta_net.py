@@ -91,7 +91,7 @@ def _rule(backend: str, /, *operands: Tensor, **options: Any) -> tuple[Tensor, T
         if options.get(name):
             raise ValueError(f"{RULE} has no {name} option here")
     named = {_SHORT_NAMES.get(name, name): value for name, value in options.items()}
-    arguments = dict(zip(_OPERANDS, operands, strict=False))
+    arguments: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=False))
     arguments |= {name: named[name] for name in (*_OPERANDS, *_OPTIONS) if name in named}
     if (seq_idx := samples_in(options)) is not None:
         # A decay to zero starts the state afresh. With speculative decoding the last few tokens come separately.

@@ -24,7 +24,7 @@ def chunk_table(q: Tensor, cu_seqlens: Tensor | None) -> ChunkTable:
     else:
         if cu_seqlens.device.type == "cpu" or len(cu_seqlens) < 2:
             host_boundaries(cu_seqlens, length)
-        bounds = safe_boundaries(cu_seqlens, length)
+        bounds = _safe_boundaries(cu_seqlens, length)
         chunks = min((length + (len(bounds) - 1) * (CHUNK - 1)) // CHUNK, length)
     firsts = torch.zeros_like(bounds)
     firsts[1:] = ((bounds[1:] - bounds[:-1] + (CHUNK - 1)) // CHUNK).cumsum(0)
@@ -35,7 +35,7 @@ def chunk_table(q: Tensor, cu_seqlens: Tensor | None) -> ChunkTable:
     return ChunkTable(torch.stack([starts * (counts > 0), counts], 1), firsts)
 
 
-def safe_boundaries(cu_seqlens: Tensor, length: int) -> Tensor:
+def _safe_boundaries(cu_seqlens: Tensor, length: int) -> Tensor:
     """Valid boundaries unchanged, and any others made to rise from 0 to `length`, so that no kernel goes astray."""
     bounds = cu_seqlens.clamp(0, length).int()
     bounds[:1].zero_()

@@ -89,7 +89,7 @@ def _state(given: Tensor | None, sequences: slice, q: Tensor, v: Tensor, dtype: 
         )
     else:
         states = given[sequences].to(dtype)
-    return states.unflatten(1, (q.shape[2], -1))
+    return torch.unflatten(states, 1, (q.shape[2], -1))
 
 
 def _by_token(gates: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:

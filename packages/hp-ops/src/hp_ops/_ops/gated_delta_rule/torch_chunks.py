@@ -19,7 +19,7 @@ _NEGLIGIBLE = math.exp(MIN_LOG_DECAY)
 
 def _exp(exponents: Tensor) -> Tensor:
     """In place. Negligible results become zero: their products would be subnormal, which CPUs handle very slowly."""
-    return functional.threshold_(exponents.clamp_(min=MIN_LOG_DECAY - 1).exp_(), _NEGLIGIBLE, 0.0)
+    return torch.threshold_(exponents.clamp_(min=MIN_LOG_DECAY - 1).exp_(), _NEGLIGIBLE, 0.0)
 
 
 def row_dots(left: Tensor, right: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 q, k, v and what is shaped like them are `[tokens, heads * size]`. Per-token scalars are `[heads, tokens]` and chunk
 matrices `[heads, tokens, CHUNK]`, because Ascend reads a strided vector many times slower than a contiguous one.
-Tiles come in their stored dtype and are never reused after a product, which may overwrite its left operand.
+Tiles come in their stored dtype. A product may overwrite its left operand, so one needed twice is read twice.
 """
 
 import triton.language as tl
