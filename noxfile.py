@@ -85,8 +85,7 @@ def ops(session: nox.Session) -> None:
 @nox.session(name="all")
 def together(session: nox.Session) -> None:
     """The five packages as the root project installs them: real models, several ranks, the examples and the tools."""
-    _install(session, str(ROOT), *MODEL_LIBRARIES, "triton", "einops")
-    session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), "fla-core")
+    _install(session, str(ROOT), *MODEL_LIBRARIES, "triton")
     _pytest(session, "tests-integration", "tools")
 
 
@@ -150,6 +149,22 @@ def torch_npu_wheels(session: nox.Session) -> None:
     """Our vendor calls and the census's contracts, against the real torch_npu wheel of each CANN release."""
     _install(session, *_folders(*NEEDS["hp-ops"], "hp-census"))
     _pytest(session, *sorted(map(str, ROOT.glob("tools/tests/wheels_test_*.py"))))
+
+
+@nox.session
+def peers(session: nox.Session) -> None:
+    """Against FLA's references. A session of its own, because Transformers switches to FLA once it is installed."""
+    _install(session, *_folders(*NEEDS["hp-ops"]), "transformers", "triton", "einops")
+    session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), "fla-core")
+    _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/peers_test_*.py"))))
+
+
+@nox.session(name="transformers-5.5")
+def oldest_transformers(session: nox.Session) -> None:
+    """TritonGDN where the chunk rule is still an attribute of the module."""
+    _install(session, *_folders(*NEEDS["hp-modules"]), "triton")
+    session.install(*PIP_INSTALL, "transformers==5.5.*")
+    _pytest(session, "packages/hp-modules/tests/test_triton_gdn.py")
 
 
 @nox.session(name="hp-omni-compat")

@@ -1,0 +1,52 @@
+"""The gated delta rule against two implementations that are not ours."""
+
+import functools
+import importlib.metadata
+import inspect
+import runpy
+
+import pytest
+import torch
+from transformers.models.qwen3_next import modeling_qwen3_next
+
+import hp_ops
+from hp_ops._conformance.cases import Draw
+from hp_ops._conformance.compare import errors, evaluate
+from hp_ops._ops.gated_delta_rule.cases import rule_case
+
+DEVICE = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else "cpu"
+
+
+@functools.cache
+def fla_recurrence():
+    """The one file is run by itself, because importing the package would load all of its GPU kernels."""
+    path = importlib.metadata.distribution("fla-core").locate_file("fla/ops/gated_delta_rule/naive.py")
+    return runpy.run_path(str(path))["naive_recurrent_gated_delta_rule"]
+
+
+def fla(q, k, use_qk_l2norm_in_kernel, cu_seqlens, **others):
+    """It has neither the norm nor grouped heads."""
+    return fla_recurrence()(q=q, k=k, **others)
+
+
+def transformers_fallback(q, k, v, **others):
+    q, k = (tensor.repeat_interleave(v.shape[2] // q.shape[2], dim=2) for tensor in (q, k))
+    return inspect.unwrap(modeling_qwen3_next.torch_chunk_gated_delta_rule)(q, k, v, **others)
+
+
+@pytest.mark.parametrize("backend", ["eager", "torch", "triton"])
+@pytest.mark.parametrize(
+    ("peer", "case"),
+    [
+        (fla, rule_case(1, 130, (1, 1), (24, 20), normalize=False)),
+        (fla, rule_case(2, 20, normalize=False, decay=0.0, scale=0.3)),
+        (transformers_fallback, rule_case(1, 70, (2, 4), (8, 12))),
+    ],
+    ids=["FLA", "FLA, no decay", "Transformers"],
+)
+def test_results_and_gradients_agree(peer, case, backend):
+    arguments = case(Draw(torch.float32, DEVICE))
+    ours = evaluate(functools.partial(hp_ops.chunk_gated_delta_rule, backend=backend), arguments)
+    theirs = {name: result.cpu() for name, result in evaluate(peer, arguments).items()}
+    assert len(ours) == 8
+    assert max(errors(ours, theirs).values()) < 1e-5
