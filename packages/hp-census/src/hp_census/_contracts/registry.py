@@ -1,0 +1,87 @@
+"""Which contract answers for a kernel: the user's, else ours."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from hp_census._contracts import ops_transformer
+from hp_census._contracts.catalog import Catalog
+from hp_census._contracts.derivative import Derivative, with_derivative
+from hp_census._contracts.mhc import add_npu_mhc
+from hp_census._contracts.npu_attention import add_attention
+from hp_census._contracts.npu_experts import add_grouped_matmul, add_permute, add_unpermute
+from hp_census._contracts.npu_layers import add_layers
+from hp_census._contracts.omni import OMNI
+from hp_census._contracts.releases import TORCH_NPU_VERSIONS, Release
+
+TORCH_NPU, OPS_TRANSFORMER, OMNI_OPS = "torch_npu", "cann_ops_transformer", "omni_training_custom_ops"
+LIBRARIES = (TORCH_NPU, OPS_TRANSFORMER, OMNI_OPS)
+# Each place where callers find kernels, and the library that it belongs to.
+PLACES = {library: library for library in LIBRARIES} | {"torch.ops.npu": TORCH_NPU, "torch.ops.custom": OMNI_OPS}
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_registered: dict[tuple[str, str], Callable[..., Any]] = {}
+
+
+@functools.cache
+def npu_catalog(release: Release) -> Catalog:
+    npu = Catalog("hp_contract_{}_{}".format(*release), "the torch_npu of CANN {}.{}".format(*release))
+    for add in (add_layers, add_attention, add_permute, add_unpermute, add_grouped_matmul, add_npu_mhc):
+        add(npu, release)
+    return npu
+
+
+def find_contract(library: str, name: str, release: Release) -> Callable[..., Any] | None:
+    """None if there is no contract. AttributeError if the kernel is known to come with a later release."""
+    if (library, name) in _registered:
+        return _registered[library, name]
+    if library == OPS_TRANSFORMER:
+        return ops_transformer.KERNELS.get(name)
+    if library == OMNI_OPS:
+        return getattr(OMNI, name) if name in OMNI.contracts else None
+    return getattr(npu_catalog(release), name) if name in npu_catalog(max(TORCH_NPU_VERSIONS)).contracts else None
+
+
+def register_contract(kernel: str, *, saves: Sequence[str | int] | None = None) -> Callable[[_Function], _Function]:
+    """Make the decorated function a kernel's contract in every `npu_contracts` block, in place of any earlier one.
+
+    `kernel` is spelled as callers do: `torch_npu.npu_gelu` (or just `npu_gelu`), `torch.ops.custom.npu_x`,
+    `cann_ops_transformer.x`. The function takes the kernel's arguments and allocates its results. `saves` lists what
+    the backward takes: parameters by name, and results by position. Each input then gets a gradient of its own shape.
+    Without `saves` the function is called as it is, so it may apply a `torch.autograd.Function` of its own.
+    """
+    if not isinstance(kernel, str):
+        raise TypeError(f'register_contract takes a name, as in @register_contract("npu_gelu"), not {kernel!r}')
+    place, _, name = kernel.rpartition(".")
+    if (place and place not in PLACES) or not name.isidentifier():
+        raise ValueError(f"{kernel!r} does not name a kernel in {', '.join(PLACES)}")
+
+    def register(function: _Function) -> _Function:
+        _registered[PLACES[place or TORCH_NPU], name] = function if saves is None else _saving(name, function, saves)
+        return function
+
+    return register
+
+
+def _saving(name: str, function: Callable[..., Any], saves: Sequence[str | int]) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+    if isinstance(saves, str):
+        raise TypeError(f"saves is a list, as in saves=[{saves!r}]")
+    for entry in saves:
+        if not (entry in signature.parameters or (isinstance(entry, int) and entry >= 0)):
+            raise ValueError(f"{name} cannot save {entry!r}: give a result's position, or one of {signature}")
+
+    def run(**arguments: Any) -> Any:
+        bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        return function(*bound.args, **bound.kwargs)
+
+    names = [entry if isinstance(entry, str) else f"result{entry}" for entry in saves]
+    differentiable = with_derivative(name, run, Derivative(names, differentiable=None))
+
+    def contract(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return differentiable(**bound.arguments)
+
+    return contract

@@ -1,0 +1,132 @@
+"""DeepSeek-V4.1's shared compressed attention, as HyperParallel runs it on Omni's sparse kernel."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from hp_census._contracts.catalog import Catalog, fp32, require, tensors
+from hp_census._contracts.derivative import Derivative
+from hp_census._contracts.omni import OMNI
+
+_MODULE = "hyper_parallel.components.modules.shared_compressed_dsa_attention"
+_KERNEL, _REFERENCE = "npu_sparse_attention_with_scalar_sink", "_reference_sparse_attention"
+_SELECTIONS = (
+    "compressed_causal_topk",
+    "compressed_causal_candidates",
+    "compressed_causal_topk_and_candidates",
+    "compressed_candidate_topk",
+)
+_CATALOG = Catalog("hp_contract", "HyperParallel")
+
+
+def npu_sparse_attention_with_scalar_sink(
+    query: Tensor, key_value: Tensor, sparse_indices: Tensor, sinks: Tensor, rope_head_dim: int, scale: float
+) -> Tensor:
+    """The contract of attention beside a sink. It needs no `npu_contracts` block.
+
+    query is `[B,N,S,D]`, key_value `[B,1,L,D]`, sparse_indices `[B,S,K]` and sinks `[N]`. Returns `[B,S,N,D]`.
+    With P = max(L+1, K+2) and R = rope_head_dim it saves nine tensors: queries `[B*S,N,D]`, keys `[B*P,1,D]`, rope
+    inputs `[B*S,N,R]` and `[B*P,1,R]`, int32 indices `[B*S,1,K+1]`, two fp32 statistics `[B*S,N,1]`, the output, and
+    the sink's fp32 share `[B,S,N]`.
+    """
+    shapes = [list(tensor.shape) for tensor in (query, key_value, sparse_indices, sinks)]
+    fits = [len(shape) for shape in shapes] == [4, 4, 3, 1]
+    if fits:
+        batch, heads, length, width = query.shape
+        fits = shapes[1:] == [[batch, 1, shapes[1][2], width], [batch, length, shapes[2][2]], [heads]]
+    require(fits, _KERNEL, f"query [B,N,S,D], key_value [B,1,L,D], sparse_indices [B,S,K] and sinks [N], not {shapes}")
+    _check_rope(rope_head_dim)
+    queries = query.transpose(1, 2).contiguous().flatten(0, 1)
+    out: Tensor = getattr(_CATALOG, _KERNEL)(queries, key_value, sparse_indices, sinks, rope_head_dim, scale)[0]
+    return out
+
+
+def _check_rope(rope_head_dim: int) -> None:
+    valid = isinstance(rope_head_dim, int) and rope_head_dim > 0
+    require(valid, _KERNEL, f"a rope_head_dim that is a positive integer, not {rope_head_dim!r}")
+
+
+def _gradients(call: Any) -> tuple[Tensor, ...]:
+    batch, _, length, width = call.operands["key_value"].shape
+    out, keys, query_rope, key_rope, indices, maximum, total, share = (getattr(call, name) for name in _RESULTS)
+    d_queries, d_keys, d_values, _, _ = OMNI.npu_sparse_flash_attention_grad_enhance(
+        call.queries, keys, keys, indices, call.grad0, out, maximum, total, call.scale, 1, query_rope, key_rope
+    )
+    d_keys, d_values = (gradient.view(batch, 1, -1, width)[:, :, :length] for gradient in (d_keys, d_values))
+    return d_queries, d_keys + d_values, share.sum((0, 1))
+
+
+_RESULTS = tuple(f"result{position}" for position in range(8))
+
+
+@_CATALOG.add(
+    f"{_KERNEL}(Tensor queries, Tensor key_value, Tensor sparse_indices, Tensor sinks, int rope_head_dim, float scale)"
+    f" -> {tensors(len(_RESULTS))}",
+    Derivative(
+        saves=("queries", *_RESULTS[1:7], "result0", "result7"),
+        of=("queries", "key_value", "sinks"),
+        backward=_gradients,
+    ),
+)
+def _forward(queries: Tensor, key_value: Tensor, sparse_indices: Tensor, rope_head_dim: int, **_: Any) -> Any:
+    (tokens, heads, width), (batch, length, listed) = queries.shape, sparse_indices.shape
+    # A row of zeros follows the keys, and one more index points at it. The kernel needs more rows than indices.
+    rows = batch * max(key_value.shape[2] + 1, listed + 2)
+    return (
+        queries.new_zeros(batch, length, heads, width),
+        key_value.new_zeros(rows, 1, width),
+        queries.new_zeros(tokens, heads, rope_head_dim),
+        key_value.new_zeros(rows, 1, rope_head_dim),
+        queries.new_zeros(tokens, 1, listed + 1, dtype=torch.int32),
+        fp32(queries, tokens, heads, 1),
+        fp32(queries, tokens, heads, 1),
+        fp32(queries, batch, length, heads),
+    )
+
+
+@contextlib.contextmanager
+def v41_attention_contract(rope_head_dim: int, module: ModuleType | str = _MODULE) -> Iterator[bool]:
+    """Bind a module's NPU attention and its reference to the contract, if it has both. Yields whether it has.
+
+    The module takes the reference off an NPU, and the reference keeps dense logits that the real run never holds.
+    """
+    _check_rope(rope_head_dim)
+
+    def reference(query: Tensor, key_value: Tensor, sparse_indices: Tensor, sinks: Tensor, scale: float) -> Tensor:
+        return npu_sparse_attention_with_scalar_sink(query, key_value, sparse_indices, sinks, rope_head_dim, scale)
+
+    target = _imported(module)
+    applies = hasattr(target, _KERNEL) and hasattr(target, _REFERENCE)
+    with _bound(target, {_KERNEL: npu_sparse_attention_with_scalar_sink, _REFERENCE: reference} if applies else {}):
+        yield applies
+
+
+@contextlib.contextmanager
+def v41_indexer_contract(module: ModuleType | str = _MODULE) -> Iterator[bool]:
+    """Run whichever of the four selection functions a module has without a graph. Yields whether it has any."""
+    target = _imported(module)
+    functions = {name: torch.no_grad()(getattr(target, name)) for name in _SELECTIONS if hasattr(target, name)}
+    with _bound(target, functions):
+        yield bool(functions)
+
+
+def _bound(target: object, functions: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.multiple(target, **functions) if functions else contextlib.nullcontext()
+
+
+def _imported(module: ModuleType | str) -> ModuleType | None:
+    """None if it is not installed. One that is, and fails to import, is an error: it would be priced wrongly."""
+    if not isinstance(module, str):
+        return module
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if f"{module}.".startswith(f"{error.name}."):
+            return None
+        raise
