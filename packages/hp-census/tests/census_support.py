@@ -1,11 +1,16 @@
 """Real runs to hold the census against, and small models to run."""
 
+import gc
 import itertools
 import weakref
 
 import torch
 import transformers
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from hp_census import census
 
 _SMALL = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -39,6 +44,11 @@ SMALL_MODELS = {
         "hc_sinkhorn_iters": 3,
     },
 }
+
+
+def small_census(model_type, changes=None, **options):
+    options = {"device": "cpu", "plan": "none", "dtype": "float32", **options}
+    return census(model_type, set={**SMALL_MODELS.get(model_type, {}), **(changes or {})}, **options)
 
 
 def real_model(model_type, dtype=torch.float32, **changes):
@@ -88,10 +98,30 @@ def allocations(run):
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
-def real_held_bytes(compute_loss):
-    """What the forward leaves allocated beside the loss, by the allocator. Unlike hooks, it sees into checkpoints."""
-    kept = []
-    return sum(allocations(lambda: kept.append(compute_loss()))) - storage_bytes(kept)
+def real_held_bytes(model, compute_loss, inputs):
+    """`real_saved_bytes` for a graph with checkpoints, which hold tensors that pass no hook.
+
+    Every storage that an operator of the forward made and that outlives it counts, but for the loss's own; and so do
+    the inputs that pass a hook.
+    """
+    made, read = weakref.WeakSet(), set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            made.update(tensor.untyped_storage() for tensor in tree_leaves(result) if torch.is_tensor(tensor))
+            return result
+
+    def pack(tensor):
+        read.add(tensor.untyped_storage().data_ptr())
+        return tensor.detach()
+
+    with Watch(), torch.autograd.graph.saved_tensors_hooks(pack, lambda alias: alias):
+        loss = compute_loss()
+    gc.collect(1)
+    older = {tensor.untyped_storage() for tensor in (loss, *model.parameters(), *model.buffers(), *inputs)}
+    saved_inputs = [tensor for tensor in inputs if tensor.untyped_storage().data_ptr() in read]
+    return sum(storage.nbytes() for storage in made if storage not in older) + storage_bytes(saved_inputs)
 
 
 def real_peak_bytes(model, compute_loss, inputs, optimizers=None, micro_batches=1):

@@ -1,5 +1,6 @@
 """Reads JSON and YAML files as editors save them, and refuses quickly those that are no configuration."""
 
+import collections
 import json
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,19 @@ from hp_census._errors import CensusError
 MOST_BYTES = 8 << 20
 _MOST_VALUES = 200_000
 _MOST_LEVELS = 64
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Refuses a key that would silently override another."""
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        if not hasattr(node, "checked"):  # flattening adds the keys that `<<` merges in
+            node.checked = True  # type: ignore[attr-defined]
+            keys = collections.Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            for key, times in keys.items():
+                if times > 1 and key != "<<":
+                    raise ValueError(f"the key {key[:60]!r} is given twice")
+        super().flatten_mapping(node)
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hp_census._contracts import standing_in
+from hp_census._contracts.registry import LIBRARIES, TORCH_NPU
 from hp_census._job import Job
 
 aten = torch.ops.aten
@@ -29,7 +32,7 @@ def kernels_of(job: Job) -> Iterator[dict[str, set[str]]]:
 
     with contextlib.ExitStack() as stack:
         if job.device.type == "npu":
-            torch_npu = None  # CONTRACTS
+            torch_npu = stack.enter_context(standing_in(job.cann, _libraries(job)))
             kernels = {_ATTENTION: functools.partial(_npu_attention, torch_npu, note), "dropout": _npu_dropout}
         else:
             kernels = {_ATTENTION: functools.partial(_cuda_attention, note), "dropout": _cuda_dropout}
@@ -39,6 +42,15 @@ def kernels_of(job: Job) -> Iterator[dict[str, set[str]]]:
             for name, kernel in kernels.items():
                 library.impl(name, kernel, "AutogradCPU")
         yield chosen
+
+
+def _libraries(job: Job) -> list[str]:
+    """`auto` counts on torch_npu, and on the other vendor libraries only where they are installed."""
+    return [
+        library
+        for library in LIBRARIES
+        if library == TORCH_NPU or job.backend != "auto" or importlib.util.find_spec(library) is not None
+    ]
 
 
 def _npu_attention(
@@ -58,20 +70,10 @@ def _npu_attention(
         return _unfused(note, query, key, value, attn_mask, dropout_p, is_causal, options)
     note("npu_fusion_attention")
     hidden = torch.empty(2048, 2048, dtype=torch.bool) if is_causal else None if attn_mask is None else ~attn_mask
-    return _NpuAttention.apply(query, key, value, hidden)
-
-
-class _NpuAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        out = query.new_empty(*query.shape[:3], value.shape[3])
-        statistics = [query.new_empty(*query.shape[:3], 8, dtype=torch.float32) for _ in range(2)]
-        ctx.save_for_backward(query, key, value, mask, out, *statistics)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(tensor.new_empty(tensor.shape) for tensor in ctx.saved_tensors[:3]), None
+    out: Tensor = torch_npu.npu_fusion_attention(
+        query, key, value, query.shape[1], "BNSD", atten_mask=hidden, sparse_mode=2 if is_causal else 0
+    )[0]
+    return out
 
 
 def _cuda_attention(

@@ -1,9 +1,10 @@
 """Rank 0 of FSDP2 and tensor parallelism: torch's own, on a process group that moves nothing."""
 
 import contextlib
+import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -52,22 +53,29 @@ def distribute(model: nn.Module, job: Job, meshes: dict[str, DeviceMesh], notes:
         _split(model, job, meshes["tp"], notes)
     if "fsdp" in meshes:
         policy = MixedPrecisionPolicy(*(name and getattr(torch, name) for name in (job.gather_dtype, job.reduce_dtype)))
-        for module in (*(layer.module for layer in find_layers(model)), model):
-            for part in (*_minority_modules(module), module):
-                fully_shard(part, mesh=meshes["fsdp"], mp_policy=policy)
+        shard = functools.partial(fully_shard, mesh=meshes["fsdp"], mp_policy=policy)
+        for unit in (*(layer.module for layer in find_layers(model)), model):
+            _shard_by_dtype(unit, shard, notes)
 
 
-def _minority_modules(unit: nn.Module) -> list[nn.Module]:
-    """FSDP needs one dtype among a unit's trained parameters, so modules that are kept in fp32 are units too."""
-    own = {parameter for parameter in unit.parameters() if parameter.requires_grad and not _is_sharded(parameter)}
-    if len({parameter.dtype for parameter in own}) < 2:
-        return []
-    usual = max(own, key=lambda parameter: parameter.numel()).dtype
-    return [
-        module
-        for module in reversed(list(unit.modules())[1:])
-        if any(parameter in own and parameter.dtype != usual for parameter in module.parameters(recurse=False))
-    ]
+def _shard_by_dtype(unit: nn.Module, shard: Callable[[nn.Module], object], notes: list[str]) -> None:
+    """FSDP needs one dtype among a unit's trained parameters, so parts that are kept in fp32 become units too."""
+    remaining = _to_shard(unit)
+    if len({parameter.dtype for parameter in remaining}) > 1:
+        notes.append("the model mixes dtypes, so FSDP shards its fp32 parts as units of their own")
+        usual = max(_to_shard(unit, recurse=False) or remaining, key=lambda parameter: parameter.numel()).dtype
+        parts = list(unit.children())
+        while parts:
+            part = parts.pop()
+            if isinstance(part, nn.ModuleList | nn.ModuleDict):
+                parts += part.children()
+            elif any(parameter.dtype != usual for parameter in _to_shard(part)):
+                _shard_by_dtype(part, shard, notes)
+    shard(unit)
+
+
+def _to_shard(module: nn.Module, *, recurse: bool = True) -> list[nn.Parameter]:
+    return [tensor for tensor in module.parameters(recurse) if tensor.requires_grad and not _is_sharded(tensor)]
 
 
 def _is_sharded(parameter: nn.Parameter) -> bool:

@@ -1,7 +1,6 @@
 """The census's use of hp-modules and hp-ops, which it imports only when a job needs them."""
 
 import contextlib
-import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
 from unittest import mock
@@ -33,7 +32,7 @@ def apply_plan(model: nn.Module, job: Job) -> tuple[Mapping[str, str], Mapping[s
 @contextlib.contextmanager
 def operators_as_on(job: Job) -> Iterator[dict[str, set[str]]]:
     """Have hp-ops choose and tile as on the job's device. Yields each operator's back ends, filled in as they run."""
-    if "hp_ops" not in sys.modules and (job.plan == STOCK or importlib.util.find_spec("hp_ops") is None):
+    if sys.modules.get("hp_ops") is None:  # then the model cannot be using it
         yield {}
         return
     from hp_ops._core.chips import CHIPS

@@ -76,8 +76,8 @@ class _Play(torch.autograd.Function):
         edge = [*zip(script.inputs, tensors, strict=False), (script.output, output)]
         kept = [(port, tensor) for port, tensor in edge if port.block.role is Role.SAVED]
         for port, tensor in kept:
-            holder = port.block.holder or Place(script.pattern.layer, "checkpoint")
-            playback.holders.setdefault(block_of(tensor), repeat.rename(holder))
+            if port.block.holder is not None:
+                playback.holders.setdefault(block_of(tensor), repeat.rename(port.block.holder))
         for block, holder in script.constants.items():
             playback.holders.setdefault(block, holder)
         ctx.save_for_backward(playback.token, *(tensor for _, tensor in kept))

@@ -46,7 +46,7 @@ def _promotion(args: Any, result: Any) -> int:
 
 
 def _cast_input(args: Any, result: Tensor) -> int:
-    return sum(_bytes(tensor, result.dtype) for tensor in tensors_in(args[0]) if tensor.dtype != result.dtype)
+    return 0 if args[0].dtype == result.dtype else _bytes(args[0], result.dtype)
 
 
 def _reduce_in_fp32(args: Any, result: Tensor) -> int:
@@ -93,7 +93,7 @@ def _attention_backward(args: Any, result: Any) -> int:
 _RULES: dict[Any, _Rule] = {
     aten.sum: _cast_input,
     aten.cumsum: _cast_input,
-    aten.cat: _cast_input,
+    aten.cat: lambda args, result: max(_bytes(part) * (part.dtype != result.dtype) for part in args[0]),
     aten.mean: _reduce_in_fp32,
     aten.linalg_vector_norm: _reduce_in_fp32,
     aten._softmax: _contiguous_copies,

@@ -1,0 +1,240 @@
+"""Flags, configs and train.yaml files, as people write and save them."""
+
+import json
+
+import pytest
+import yaml
+from census_support import SMALL_MODELS
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hp_census import CensusError, census
+from hp_census._config import read_blueprint
+from hp_census._devices import GIB
+from hp_census._files import read_mapping
+from hp_census._job import read_setting
+from hp_census._source import Source, locate
+
+LLAMA = {"model_type": "llama", **SMALL_MODELS["llama"]}
+TRAIN = """\
+model:
+  pretrained_model_name_or_path: tiny
+  torch_dtype: float16
+training: {micro_batch_size: "2", global_batch_size: 64}
+accelerator: {tp_size: 2, cp_size: 1, ep_size: 1, pp_size: 1}
+fsdp_config: {dp_shard_size: 4}
+activation_checkpoint: {mode: off}
+dataset:
+  data_transform: {max_seq_len: 2048}  # longueur écrite à la main
+"""
+
+
+@pytest.fixture
+def train_yaml(tmp_path):
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny" / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "train.yaml").write_text(TRAIN, encoding="utf-8")
+    return tmp_path / "train.yaml"
+
+
+def config_of(keys, **overrides):
+    return read_blueprint(Source("config.json", keys, "."), overrides, False)
+
+
+@pytest.mark.parametrize(
+    ("setting", "written", "meant"),
+    [
+        ("seq_len", "32k", 32768),
+        ("seq_len", " 1.5K ", 1536),
+        ("seq_len", "4,096", 4096),
+        ("seq_len", 4096.0, 4096),
+        ("seq_len", "1m", 1 << 20),
+        ("dtype", "BF16", "bfloat16"),
+        ("dtype", "torch.float16", "float16"),
+        ("memory", "64GiB", 64 * GIB),
+        ("memory", "60.5 gb", 60.5 * GIB),
+        ("memory", 1 << 30, GIB),
+        ("recompute", False, "none"),
+        ("recompute", "Full", "full"),
+        ("fit", "seq_len", "seq-len"),
+    ],
+)
+def test_spellings(setting, written, meant):
+    assert read_setting(setting, written) == meant
+
+
+def test_a_chips_name_as_the_driver_prints_it():
+    assert read_setting("device", "Ascend910B4").capacity == 32 * GIB
+
+
+@pytest.mark.parametrize(
+    ("setting", "written"),
+    [
+        *(("seq_len", text) for text in ("0", "-1", "4.096", "1,5", "many", "99m", True)),
+        *(("memory", text) for text in ("64", "0GiB", "lots")),
+        ("dtype", "int8"),
+        ("recompute", True),
+        ("device", "310p"),
+        ("cann", "new"),
+        ("plan", "missing.yaml"),
+    ],
+)
+def test_a_wrong_value_names_its_flag(setting, written):
+    with pytest.raises(CensusError, match=f"^--{setting.replace('_', '-')} must be"):
+        read_setting(setting, written)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.sampled_from(["seq_len", "memory"]), st.text("0123456789.,_ kKmMgGiB-e٣"))
+def test_any_text_is_a_positive_number_or_a_clear_error(setting, text):
+    try:
+        number = read_setting(setting, text)
+    except CensusError:
+        return
+    assert type(number) is int
+    assert number > 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_train_yaml_gives_the_job(train_yaml, encoding):
+    train_yaml.write_bytes(TRAIN.replace("\n", "\r\n").encode(encoding))
+    (train_yaml.parent / "tiny" / "config.json").write_bytes(json.dumps(LLAMA).encode(encoding))
+    source, job = locate(str(train_yaml), {})
+    assert source.config == LLAMA
+    assert (job.seq_len, job.batch_size, job.dtype, job.recompute) == (2048, 2, "float16", "none")
+    assert (job.fsdp, job.tp, job.plan.name) == (4, 2, "none")
+
+
+def test_flags_override_a_train_yaml(train_yaml):
+    report = census(train_yaml, seq_len=16, dtype="fp32", fsdp=1, tp=1, recompute="full", device="cpu")
+    expected = {"seq_len": 16, "batch_size": 2, "dtype": "float32", "fsdp": 1, "tp": 1, "recompute": "full"}
+    assert expected.items() <= report.settings.items()
+
+
+@pytest.mark.parametrize(("key", "kind"), [("ep_size", "expert"), ("cp_size", "context"), ("pp_size", "pipeline")])
+def test_degrees_that_are_not_priced_are_refused_by_name(train_yaml, key, kind):
+    train_yaml.write_text(TRAIN.replace(f"{key}: 1", f"{key}: 8"), encoding="utf-8")
+    with pytest.raises(CensusError, match=f"accelerator.{key} is 8, and {kind} parallelism is not priced"):
+        census(train_yaml)
+
+
+def test_settings_that_are_not_priced_are_noted(train_yaml):
+    train_yaml.write_text(TRAIN.replace("pp_size: 1", "sequence_parallel: true, loss_parallel: no"), encoding="utf-8")
+    assert locate(str(train_yaml), {})[1].notes == ("accelerator.sequence_parallel of train.yaml is not priced",)
+
+
+def _alias_bomb():
+    return "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("big.json", lambda: " " * (8 << 20) + "{}", "larger than 8 MiB"),
+        ("bomb.yaml", _alias_bomb, "aliases written out"),
+        ("loop.yaml", lambda: "a: &a [*a]", "aliases written out"),
+        ("deep.yaml", lambda: "a: " + "[" * 100_000, "nest"),
+        ("deep.json", lambda: "[" * 1_000_000, "nested too deeply"),
+        ("code.yaml", lambda: "a: !!python/name:os.getcwd", "could not determine a constructor"),
+        ("cut.json", lambda: '{\n"a": ', "not valid JSON: .* line 2"),
+        ("twice.yaml", lambda: "a: 1\nb: 2\na: 3", "'a' is given twice"),
+        ("empty.yaml", lambda: "", "is empty"),
+        ("list.yaml", lambda: "- a", "holds a list"),
+    ],
+)
+def test_a_file_that_is_no_configuration(tmp_path, name, content, reason):
+    (tmp_path / name).write_text(content())
+    with pytest.raises(CensusError, match=reason):
+        read_mapping(tmp_path / name)
+
+
+def test_ordinary_aliases_are_fine(tmp_path):
+    (tmp_path / "a.yaml").write_text("base: &base {x: 1}\nother: {<<: *base, y: 2}")
+    assert read_mapping(tmp_path / "a.yaml")["other"] == {"x": 1, "y": 2}
+
+
+def test_a_plan_is_no_model(tmp_path):
+    (tmp_path / "plan.yaml").write_text(yaml.safe_dump({"plan_overrides": []}))
+    with pytest.raises(CensusError, match="add --plan FILE"):
+        census(tmp_path / "plan.yaml", plan="none")
+
+
+def test_quoted_numbers_and_letter_case_in_a_config():
+    config = config_of({**LLAMA, "model_type": "Llama", "hidden_size": "64", "vocab_size": 512.0}).config
+    assert (config.model_type, config.hidden_size, config.vocab_size) == ("llama", 64, 512)
+
+
+def test_set_reads_types_aliases_and_nested_keys():
+    changes = {"rms_norm_eps": "1e-3", "mlp_bias": "True", "rope_parameters.rope_theta": "5e5", "hidden_act": "gelu"}
+    config = config_of(LLAMA, **changes).config
+    assert (config.rms_norm_eps, config.mlp_bias, config.hidden_act) == (1e-3, True, "gelu")
+    assert config.rope_parameters["rope_theta"] == 5e5
+    assert config_of({"model_type": "gpt2", "n_layer": 9}, num_hidden_layers="2").config.n_layer == 2
+
+
+@pytest.mark.parametrize("depth", [1, 5])
+def test_setting_the_depth_cuts_or_repeats_the_layer_types(depth):
+    types = ["linear_attention", "full_attention"]
+    keys = {"model_type": "qwen3_next", "num_hidden_layers": 2, "layer_types": types}
+    assert config_of(keys, num_hidden_layers=str(depth)).config.layer_types == (types * 3)[:depth]
+
+
+@pytest.mark.parametrize(
+    ("keys", "overrides", "reason"),
+    [
+        ({"model_type": "lama"}, {}, "'lama' is not a model type .* did you mean llama"),
+        (LLAMA, {"num_hiden_layers": "2"}, "no key 'num_hiden_layers'; did you mean num_hidden_layers"),
+        (LLAMA, {"hidden_size": "wide"}, "Transformers refuses the config .*hidden_size"),
+        (LLAMA, {"hidden_size.x": "1"}, "has no keys of its own"),
+        (LLAMA, {"num_hidden_layers": "1000000"}, "from 1 to 4,096"),
+        ({**LLAMA, "num_hidden_layers": 10**9}, {}, "from 1 to 4,096"),
+        ({"model_type": "vit"}, {}, "not a causal language model"),
+    ],
+)
+def test_a_wrong_config(keys, overrides, reason):
+    with pytest.raises(CensusError, match=reason):
+        config_of(keys, **overrides)
+
+
+def test_a_quantized_checkpoint_is_priced_unquantized_and_says_so(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, "quantization_config": {"quant_method": "fp8"}}))
+    report = census(tmp_path, seq_len=8, plan="none", device="cpu")
+    assert report.parameter_bytes == 2 * report.parameters
+    assert any("quantized" in note for note in report.notes)
+
+
+def test_a_nested_text_config_takes_set_and_is_priced(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", "text_config": LLAMA}))
+    options = {"seq_len": 8, "plan": "none", "device": "cpu"}
+    nested = census(tmp_path, set={"num_hidden_layers": 2}, **options)
+    alone = census("llama", set={**SMALL_MODELS["llama"], "num_hidden_layers": 2}, **options)
+    assert nested.peak_bytes == alone.peak_bytes
+    assert any("text_config" in note for note in nested.notes)
+
+
+OWN_CODE = """\
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+pathlib.Path({marker!r}).touch()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    marker, options = tmp_path / "ran", {"seq_len": 8, "plan": "none", "device": "cpu"}
+    (tmp_path / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
+    keys = {**LLAMA, "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    known = census(tmp_path, **options)
+    assert any("auto_map" in note for note in known.notes)
+    (tmp_path / "config.json").write_text(json.dumps({**keys, "model_type": "own"}))
+    with pytest.raises(CensusError, match="--trust-remote-code"):
+        census(tmp_path, **options)
+    assert not marker.exists()
+    assert census(tmp_path, trust_remote_code=True, **options).peak_bytes == known.peak_bytes
+    assert marker.exists()

@@ -1,0 +1,178 @@
+"""The census of fused and adapted models against real runs on the CPU, and its choices on other devices."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+import yaml
+from census_support import (
+    SMALL_MODELS,
+    language_loss,
+    real_held_bytes,
+    real_model,
+    real_peak_bytes,
+    real_saved_bytes,
+    small_census,
+    storage_bytes,
+)
+
+import hp_modules
+from hp_census import CensusError, _job, census
+from hp_census._cli import main
+from hp_census._devices import DEVICES
+from hp_census._setup.training import enable_recompute
+from hp_ops._core.backends import BACKENDS
+from hp_ops._core.chips import CHIPS
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQ_LEN = 136
+
+
+def fused_model(model_type, dtype=torch.float32, **changes):
+    model = real_model(model_type, dtype, **changes)
+    assert hp_modules.fuse(model, quiet=True).replaced
+    return model
+
+
+def assert_as_real(report, model, seq_len=SEQ_LEN, batch_size=2):
+    loss, inputs = language_loss(model, seq_len, batch_size)
+    plain = report.settings["recompute"] == "none"
+    assert report.saved_bytes == (real_saved_bytes(model, loss) if plain else real_held_bytes(model, loss, inputs))
+    assert report.peak_bytes == pytest.approx(real_peak_bytes(model, loss, inputs), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "recompute"),
+    [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float32, "full"), (torch.float32, "selective")],
+    ids=str,
+)
+@pytest.mark.parametrize("model_type", SMALL_MODELS)
+def test_fused(model_type, dtype, recompute):
+    report = small_census(model_type, seq_len=SEQ_LEN, batch_size=2, dtype=dtype, plan="fused", recompute=recompute)
+    model = fused_model(model_type, dtype)
+    if recompute != "none":
+        enable_recompute(model, recompute)
+    assert_as_real(report, model)
+
+
+@pytest.mark.parametrize(
+    ("plan", "dtype", "recompute"),
+    [("none", torch.bfloat16, "none"), ("fused", torch.float32, "none"), ("fused", torch.float32, "full")],
+    ids=str,
+)
+@pytest.mark.parametrize("model_type", SMALL_MODELS)
+def test_lora_against_peft(model_type, plan, dtype, recompute):
+    report = small_census(
+        model_type, seq_len=SEQ_LEN, batch_size=2, dtype=dtype, plan=plan, recompute=recompute, lora=4
+    )
+    model = (real_model if plan == "none" else fused_model)(model_type, dtype)
+    if recompute != "none":
+        enable_recompute(model, recompute)
+    linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and name != "lm_head"]
+    peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="|".join(linear)))
+    assert report.gradient_bytes <= storage_bytes(p for p in model.parameters() if p.requires_grad)
+    assert report.parameter_bytes == storage_bytes(model.parameters())
+    assert_as_real(report, model)
+
+
+def test_an_operators_scratch_sets_the_peak_over_many_tiles():
+    changes = {"vocab_size": 32768, "num_hidden_layers": 1}
+    report = small_census("llama", changes, seq_len=1024, plan="fused", optimizer="adamw")
+    assert_as_real(report, fused_model("llama", **changes), 1024, 1)
+
+
+def test_smollm2_stock_and_fused(capsys):
+    assert main([SMOLLM2, "--seq-len", "128", "--dtype", "fp32", "--device", "cpu", "--compare", "--json"]) == 0
+    fused = json.loads(capsys.readouterr().out)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).train()
+    loss, inputs = language_loss(model, 128)
+    assert fused["stock"]["saved_bytes"] == real_saved_bytes(model, loss)
+    hp_modules.fuse(model, quiet=True)
+    assert fused["saved_bytes"] == real_saved_bytes(model, loss)
+    assert fused["peak_bytes"] == pytest.approx(real_peak_bytes(model, loss, inputs), rel=0.02)
+
+
+def test_smollm2_at_1024_tokens_holds_little_more_than_half():
+    report = census(SMOLLM2, seq_len=1024, device="cpu", compare=True)
+    assert report.stock.saved_bytes >> 20 == 918
+    assert report.saved_bytes <= 0.52 * report.stock.saved_bytes
+    assert max(map(len, str(report).splitlines())) <= 80
+    assert report.to_html().count("<polyline") == 2
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "deepseek_v3", "deepseek_v4"])
+def test_the_largest_models_trace_few_layers_whatever_the_depth_and_length(model_type, monkeypatch):
+    """The count of operators that reach the tracer stands in for the time."""
+    from hp_census._trace.tracer import Tracer
+
+    calls, compute = [], Tracer._compute
+    monkeypatch.setattr(Tracer, "_compute", lambda *arguments: calls.append(1) or compute(*arguments))
+
+    def cost(**options):
+        calls.clear()
+        return census(model_type, **options), len(calls)
+
+    base, operators = cost()
+    assert base.parameters > 79e9
+    assert cost(set={"num_hidden_layers": 120})[1] < 1.1 * operators
+    assert cost(seq_len=40960)[1] < 2 * operators
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "expected"),
+    [("910b3", "auto", "ascendc"), ("910b3", "triton", "triton"), ("cuda", "auto", "triton"), ("cpu", "auto", "torch")],
+)
+def test_each_device_gets_its_own_back_ends(device, backend, expected):
+    report = small_census("llama", seq_len=64, dtype="bf16", plan="fused", device=device, backend=backend)
+    assert report.backends["rms_norm"] == [expected]
+    assert f"{expected}: " in str(report)
+
+
+def test_a_back_end_that_refuses_the_job_is_an_error():
+    with pytest.raises(CensusError, match="ascendc"):
+        small_census("llama", seq_len=64, plan="fused", backend="ascendc")
+
+
+def test_the_census_knows_the_chips_and_back_ends_of_hp_ops():
+    assert {name: device.type for name, device in DEVICES.items()} == {n: c.device_type for n, c in CHIPS.items()}
+    assert ("auto", *BACKENDS) == _job.BACKENDS
+
+
+NORM = "hyper_parallel.components.modules.RMSNorm"
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"module_type": "transformers.models.llama.modeling_llama.LlamaRMSNorm", "replace_module": {"_target_": NORM}},
+        {"replace": {"kind": "module", "implementation": NORM}},
+    ],
+)
+def test_a_train_yamls_plan_in_either_form_even_for_some_layers_only(entry, tmp_path):
+    train = {
+        "model": {"pretrained_model_name_or_path": "llama", "torch_dtype": "float32"},
+        "training": {"micro_batch_size": 2},
+        "dataset": {"data_config": {"seq_length": SEQ_LEN}},
+        "plan_overrides": [{"match": "model.layers.[12].*_layernorm", **entry}],
+    }
+    (tmp_path / "train.yaml").write_text(yaml.safe_dump(train))
+    report = census(tmp_path / "train.yaml", set=SMALL_MODELS["llama"], device="cpu")
+    assert report.replaced == {"RMSNorm": 4}
+    model = real_model("llama")
+    hp_modules.apply_plan(model, hp_modules.load_plan(train), quiet=True)
+    assert_as_real(report, model)
+
+
+def test_a_plan_that_matches_nothing_is_an_error(tmp_path):
+    (tmp_path / "plan.yaml").write_text(f"plan_overrides: [{{match: nowhere, replace: {{implementation: {NORM}}}}}]")
+    with pytest.raises(CensusError, match=r"cannot apply the plan .*nowhere"):
+        small_census("llama", plan=tmp_path / "plan.yaml")
+
+
+def test_fit_beside_stock():
+    report = small_census("llama", seq_len=16, plan="fused", compare=True, fit="batch-size", memory="8MiB")
+    assert report.fit["value"] > report.stock.fit["value"]
+    assert report.stock.settings["batch_size"] == report.fit["value"]
+    assert (report.fits, report.stock.fits) == (True, False)
