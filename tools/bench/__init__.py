@@ -1,0 +1,1 @@
+"""Time, memory and traffic of the operators and of whole training steps, beside their peers."""
