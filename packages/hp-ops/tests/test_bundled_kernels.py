@@ -18,13 +18,15 @@ from hp_ops._core.chips import CHIPS
 from hp_ops._core.kernel_op import ExpandKernelOps
 from hp_ops._core.simulation import Simulation, simulate
 from hp_ops._ops.attention_residuals.cases import _case as attention_case
-from hp_ops._ops.attention_residuals.op import attention_residuals_forward
 from hp_ops._ops.causal_filter.cases import _aggregate as aggregate_case
 from hp_ops._ops.causal_filter.cases import _conv as conv_case
 from hp_ops._ops.causal_filter.cases import _packed as packed_case
 from hp_ops._ops.mhc_post.cases import case as mhc_case
 
-pytestmark = pytest.mark.skipif(not INTERPRETING, reason="the stand-in takes CPU tensors")
+pytestmark = [
+    pytest.mark.skipif(not INTERPRETING, reason="the stand-in takes CPU tensors"),
+    pytest.mark.stack_independent,
+]
 
 BACKEND = "ascendc_bundled"
 MHC, ATTENTION = SUITES["mhc_post"], SUITES["block_attention_residuals"]
@@ -51,17 +53,6 @@ def check(suite, case, dtype=torch.float32, **options):
 
 class TestBundled(CustomOpConformance):
     backend = BACKEND
-
-    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-    def test_matches_the_reference(self, suite, case, dtype):
-        if case != "normalised prefix alone":
-            super().test_matches_the_reference(suite, case, dtype)
-            return
-        arguments = suite.cases[case](Draw(dtype))
-        with pytest.raises(ValueError, match="empty history is rms_norm"):
-            suite.function(**arguments, backend=BACKEND)
-        results = evaluate(lambda **leaves: attention_residuals_forward(*leaves.values(), BACKEND)[0], arguments)
-        assert_close(results, expected_results(suite, arguments), suite.tolerance(dtype))
 
     def test_a_dry_run_loads_and_launches_nothing(self, suite, tmp_path):
         planned = []

@@ -18,9 +18,8 @@ _MAX_BLOCKS = 63
 def refuse_block_attention_residuals(chip: Chip, history: Tensor, normalize_values: bool, **_: object) -> str | None:
     if history.shape[1] > _MAX_BLOCKS:
         return f"history has {history.shape[1]} blocks, and the kernels take {_MAX_BLOCKS}"
-    if history.shape[1] == 0 and normalize_values:
-        return "normalize_values with an empty history is rms_norm, which has no ascendc_bundled kernel"
-    return chip_refusal(chip) if history.shape[1] else None  # a lone prefix is its own result, with no kernel
+    # A lone prefix is its own result, with no kernel, unless it is to be normalised.
+    return chip_refusal(chip) if history.shape[1] or normalize_values else None
 
 
 def _columns(history: Tensor) -> int:

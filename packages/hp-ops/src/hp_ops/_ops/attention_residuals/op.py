@@ -102,7 +102,8 @@ def _fused(
     norm_eps: float,
     normalize_values: bool,
 ) -> Tensor:
-    if history.shape[1] > 0:
+    # The bundled kernel takes a lone prefix itself, and has no rms_norm to turn to.
+    if history.shape[1] > 0 or (normalize_values and backend == "ascendc_bundled"):
         return attention_residuals_forward(
             prefix, history, projection, norm_weight, norm_eps, normalize_values, backend
         )[0]
