@@ -1,6 +1,7 @@
 """`tools/test` runs every default session, two at a time. `nox -s NAME -- ARGS` runs one, with ARGS for its tool."""
 
 import hashlib
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -25,6 +26,8 @@ MODEL_LIBRARIES = ("transformers", "peft", "accelerate")
 SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--compare")
 
 nox.options.default_venv_backend = "virtualenv"
+# Installing compiles nothing, so that only what is imported costs time. That bytecode must then be kept.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def _link_shared_tools(session: nox.Session) -> None:
