@@ -38,18 +38,23 @@ class Variant:
 
     def __post_init__(self) -> None:
         self.constants.update(self.launch.constants)
-        for name, value in zip(self.launch.kernel.arg_names, self.launch.arguments, strict=False):
+        for parameter, value in zip(self.launch.kernel.params, self.launch.arguments, strict=False):
+            name, specialised = parameter.name, not parameter.do_not_specialize
             if isinstance(value, torch.Tensor):
+                if not specialised:
+                    raise TypeError(
+                        f"{self.kernel_name}: the pointer {name} is named like a count, and loses alignment"
+                    )
                 self.signature[name] = _POINTERS[value.dtype]
                 if value.storage_offset() * value.element_size() % 16 == 0:
                     self.aligned.add(name)
             elif isinstance(value, (bool, float)):
                 self.signature[name] = "i1" if isinstance(value, bool) else "fp32"
-            elif value is None or value == 1:
+            elif value is None or (value == 1 and specialised):
                 self.constants[name] = value
             else:
                 self.signature[name] = "i32" if -(2**31) <= value < 2**31 else "i64"
-                if value % 16 == 0:
+                if value % 16 == 0 and specialised:
                     self.aligned.add(name)
 
     @property

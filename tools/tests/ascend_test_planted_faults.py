@@ -1,15 +1,18 @@
 """The compile check catches what it is for. Needs Huawei's compiler, so `nox -s ascend-compile` names this file."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
+from hp_ops._conformance.cases import Suite
+from hp_ops._core.chips import CHIPS
 from hp_ops._core.launch import Launch
 from hp_ops._core.tiling import Tile
 from tools.compile_check.__main__ import ASCEND_CHIPS, main
 from tools.compile_check.check import check_variant
-from tools.compile_check.variants import Variant, all_kernel_names
+from tools.compile_check.variants import Variant, all_kernel_names, collect_variants
 
 VALUES, ORDER = torch.empty(1), torch.empty(1, dtype=torch.int32)
 
@@ -43,6 +46,22 @@ def test_gathering_or_scattering_elements_fails_and_gathering_rows_passes():
 def test_a_mask_read_from_memory_breaks_an_atomic_add_of_rows_into_elements():
     assert check("add_rows", VALUES, ORDER, VALUES, BLOCK=16, WIDTH=128, MASKED=False).faults == []
     assert "element-by-element" in check("add_rows", VALUES, ORDER, VALUES, BLOCK=16, WIDTH=128, MASKED=True).faults[0]
+
+
+@pytest.mark.parametrize("operator", ["rms_norm", "chunk_gated_delta_rule"])
+def test_a_new_length_compiles_nothing(operator):
+    def case(length, draw):
+        if operator == "rms_norm":
+            return {"x": draw(length, 128), "weight": draw(128)}
+        heads = {name: draw(1, length, 2, 64) for name in "qkv"}
+        return {**heads, "g": draw(1, length, 2), "beta": draw(1, length, 2), "use_qk_l2norm_in_kernel": True}
+
+    def count(*lengths):
+        sizes = {str(length): partial(case, length) for length in lengths}
+        suite = Suite(operator, {}, {}, {}, model_sizes=sizes)
+        return len(collect_variants([suite], CHIPS["910b3"], [torch.bfloat16]))
+
+    assert count(1, 48, 65, 1000, 2048) == count(2048)
 
 
 def test_a_grid_past_the_limit():

@@ -4,6 +4,7 @@ Triton's interpreter truncates when it narrows to bf16, and its `tl.dot` takes b
 functions give the interpreter the arithmetic of a real device, and compile to the plain calls on one.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -15,12 +16,15 @@ from hp_ops._core.libraries import triton_is_interpreting
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _INTERPRETED = tl.constexpr(triton_is_interpreting())
+# Arguments of these names follow the batch. Triton would compile anew whenever one became 1 or a multiple of 16.
+_COUNTS = ("rows", "tokens", "chunks", "groups", "count", "run", "tasks", "first", "length", "sequence", "sequences")
 
 
 def kernel(function: _Function) -> _Function:
     """An entry point that a `Launcher` starts. The compile check finds these, and demands a launch of each."""
     name = f"hp_{function.__module__.split('.')[-2]}_{function.__name__}"  # as a profiler shows it
-    jitted = triton.jit(function, repr=lambda _: name)
+    counts = [parameter for parameter in inspect.signature(function).parameters if parameter in _COUNTS]
+    jitted = triton.jit(function, repr=lambda _: name, do_not_specialize=counts)
     jitted.is_entry_point = True
     return cast(_Function, jitted)
 
@@ -79,8 +83,7 @@ def dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @device_function
 def sigmoid(values: tl.tensor) -> tl.tensor:
-    # Capped below fp32's overflow, where the result is zero to 38 digits anyway.
-    return 1.0 / (1.0 + tl.exp(tl.minimum(-values, 88.0, propagate_nan=tl.PropagateNan.ALL)))
+    return 1.0 / (1.0 + tl.exp(-values))
 
 
 @device_function

@@ -13,10 +13,10 @@ def _slot(slots: tl.tensor, route: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @kernel
 def collect(
-    rows: tl.tensor, slots: tl.tensor, probs: tl.tensor, out: tl.tensor,
-    row_stride: tl.tensor, tokens: tl.tensor, routes: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr,
+    source: tl.tensor, slots: tl.tensor, probs: tl.tensor, out: tl.tensor,
+    source_stride: tl.tensor, tokens: tl.tensor, routes: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out[t] = sum_k probs[t, k] * rows[slots[t, k]]`."""
+    """`out[t] = sum_k probs[t, k] * source[slots[t, k]]`."""
     tiles = tl.cdiv(width, COLUMNS)
     for task in range(tl.program_id(0), tokens * tiles, tl.num_programs(0)):
         token, columns = task // tiles, task % tiles * COLUMNS + tl.arange(0, COLUMNS)
@@ -24,7 +24,7 @@ def collect(
         total = tl.zeros((COLUMNS,), tl.float32)
         for choice in range(routes):
             route = token * routes + choice
-            values = load(rows + offset_of(_slot(slots, route, tokens * routes), row_stride) + columns, live)
+            values = load(source + offset_of(_slot(slots, route, tokens * routes), source_stride) + columns, live)
             if probs is not None:
                 values *= widen(tl.load(probs + route))
             total += values

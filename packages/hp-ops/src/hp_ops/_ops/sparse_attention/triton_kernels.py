@@ -27,7 +27,7 @@ def _row_starts(
     """`[KEYS, 1]` offsets into the table, in 64 bits because it may pass 2^31 elements."""
     rows, real = _listed(indices, token, slots, listed, length)
     rows = tl.where(real, rows, length + tl.arange(0, KEYS)).to(tl.int64) + offset_of(sample, length + KEYS)
-    return (rows * (tl.cdiv(width, COLUMNS) * COLUMNS))[:, None]
+    return (rows * (COLUMNS * tl.cdiv(width, COLUMNS)))[:, None]
 
 
 @device_function
