@@ -99,6 +99,13 @@ class Conformance:
         arguments = {name: relaid(value, layout) for name, value in typical(suite).items()}
         self.check(suite, arguments, gradient=lambda output: relaid(incoming_gradient(output), layout))
 
+    def test_overlapping_rows(self, suite):
+        """As `unfold` gives: two axes with a stride of 1, from which torch infers an unexpected order."""
+        arguments = typical(suite)
+        name, main = next(iter(arguments.items()))
+        main = main.contiguous()
+        self.check(suite, {**arguments, name: main.as_strided(main.shape, (*main.stride()[:-2], 1, 1))})
+
     def test_broadcast_incoming_gradient(self, suite):
         """What `out.sum().backward()` sends: every stride is zero."""
         arguments = typical(suite)

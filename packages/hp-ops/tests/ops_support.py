@@ -14,7 +14,7 @@ from hp_ops._conformance.compare import errors, evaluate, expected_results, with
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.kernel_op import find_kernel_op
 from hp_ops._core.launch import Launch
-from hp_ops._core.simulation import Simulation, simulate
+from hp_ops._core.simulation import Simulation, chip_of, simulate
 from tools.traffic import watch_accesses
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -38,7 +38,8 @@ def assert_close(actual, expected, tolerance):
 def assert_matches_reference(suite, backend, arguments, dtype=torch.float32, **options):
     """Output and every gradient, against hp_eager in float64. `options` are `evaluate`'s."""
     actual = evaluate(on_backend(suite, backend), arguments, **options)
-    assert_close(actual, expected_results(suite, arguments, **options), suite.tolerance(dtype))
+    tolerance = suite.tolerance(dtype, chip_of(actual["output 0"]).device_type)
+    assert_close(actual, expected_results(suite, arguments, **options), tolerance)
     return actual
 
 

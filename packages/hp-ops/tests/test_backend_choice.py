@@ -61,6 +61,11 @@ def test_a_missing_library_says_what_to_install_and_chains_the_cause():
     assert isinstance(raised.value.__cause__, ImportError)
 
 
+def test_forward_mode_is_refused_and_not_taken_for_zero():
+    with pytest.raises(ValueError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: hp_ops.rms_norm(x, WEIGHT), (X,), (X,))
+
+
 def test_a_kernels_own_error_passes_through():
     error = ImportError("raised by the kernel")
     with mock.patch("hp_ops._core.launch.Launch.run", side_effect=error), pytest.raises(ImportError) as raised:

@@ -163,11 +163,25 @@ def test_the_loss_never_holds_the_whole_logits():
 
 
 @pytest.mark.parametrize("backend", OWN)
-def test_the_loss_with_an_accelerators_half_precision_products(backend):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("case", ["typical", "many classes", "confident", "all ignored"])
+def test_the_loss_with_an_accelerators_half_precision_products(backend, dtype, case):
     suite = SUITES["linear_cross_entropy"]
-    arguments = suite.cases["many classes"](draw_for(torch.bfloat16))
     with simulate(Simulation(CHIPS["910b3"])):
-        assert_matches_reference(suite, backend, arguments, torch.bfloat16)
+        assert_matches_reference(suite, backend, suite.cases[case](draw_for(dtype)), dtype)
+
+
+def test_the_loss_does_not_underflow_fp16_products():
+    draw = draw_for(torch.float16)
+    arguments = {"hidden": draw(256, 8), "weight": draw(49152, 8, shift=1.0), "labels": draw.integers(0, 49152, 256)}
+    with simulate(Simulation(CHIPS["910b3"])):
+        assert_matches_reference(SUITES["linear_cross_entropy"], "torch", arguments, torch.float16)
+
+
+@pytest.mark.parametrize("backend", OWN)
+def test_silu_of_the_lowest_number_is_zero(backend):
+    gate = torch.full((1,), torch.finfo(torch.float32).min, device=DEVICE)
+    assert hp_ops.silu_mul(gate, torch.ones_like(gate), backend=backend) == 0
 
 
 @pytest.mark.parametrize("backend", OWN if INTERPRETING else ["torch"])

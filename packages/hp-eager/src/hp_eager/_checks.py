@@ -54,7 +54,7 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 def check_number(name: str, value: float, *, at_least: float = -math.inf, above: float = -math.inf) -> None:
     """A finite Python number within the bounds."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, not {value}")
     if value < at_least:
@@ -65,6 +65,6 @@ def check_number(name: str, value: float, *, at_least: float = -math.inf, above:
 
 def check_integer(name: str, value: int, *, at_least: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a Python integer, not {type(value).__name__}")
     if at_least is not None and value < at_least:
         raise ValueError(f"{name} must be at least {at_least}, not {value}")

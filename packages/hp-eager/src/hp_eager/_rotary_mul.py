@@ -18,8 +18,10 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -
     pairs, axis = ((2, width // 2), -2) if rotary_mode == "half" else ((width // 2, 2), -1)
     a, b = leading.unflatten(-1, pairs).unbind(axis)
     turned = torch.stack((-b, a), axis).flatten(-2)
-    rotated = (leading * cos.to(dtype) + turned * sin.to(dtype)).to(x.dtype)
-    return rotated if width == x.shape[-1] else torch.cat((rotated, x[..., width:]), -1)
+    rotated = leading * cos.to(dtype) + turned * sin.to(dtype)
+    if width < x.shape[-1]:
+        rotated = torch.cat((rotated, x[..., width:].to(dtype)), -1)
+    return rotated.to(x.dtype)
 
 
 def check_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> None:

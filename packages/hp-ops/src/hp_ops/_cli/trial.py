@@ -50,7 +50,7 @@ def run_trial(trial: Trial, device_name: str, full: bool) -> Trial:
     cases = dict(suite.cases) if full else dict([next(iter(suite.cases.items()))])
     if full and device.type != "cpu":  # the interpreter would take hours
         cases["model size"] = suite.workload
-    trial.tolerance = suite.tolerance(dtype)
+    trial.tolerance = suite.tolerance(dtype, device.type)
     timed: dict[str, Any] = {}
     wrong = []
     for name, case in cases.items():

@@ -61,6 +61,8 @@ class Suite:
     frozen_when_huge: tuple[str, ...] = ()
     # Recurrences and attention have the looser tolerances.
     accumulates: bool = False
+    # On an accelerator its logits are a half-precision product, as attention's are, and it has attention's tolerance.
+    rounds_logits: bool = False
     # Floating arguments that the operator documents as not differentiated.
     constants: tuple[str, ...] = ()
     # Under autocast the operands are cast as for a matrix product, so the result is as exact as that dtype.
@@ -71,9 +73,11 @@ class Suite:
         """The call that is timed, and that back-end choice is shown for."""
         return self.realistic or next(iter(self.cases.values()))
 
-    def tolerance(self, dtype: torch.dtype) -> float:
+    def tolerance(self, dtype: torch.dtype, device_type: str = "cpu") -> float:
         """The relative norm error allowed against the reference in float64."""
         full, half = (1e-4, 2e-2) if self.accumulates else (1e-5, 1e-2)
+        if self.rounds_logits and device_type != "cpu":
+            half = 2e-2
         return half if dtype.itemsize == 2 else full
 
     @property

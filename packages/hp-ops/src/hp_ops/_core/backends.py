@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from hp_ops._core.libraries import require_triton, triton_is_interpreting
 from hp_ops._core.simulation import is_dry_run
@@ -49,6 +50,15 @@ def triton_device_refusal(device_type: str) -> str | None:
             "CPU tensors need Triton's interpreter: set TRITON_INTERPRET=1 in the environment before Triton is "
             "imported (importing Transformers may import it)"
         )
+    return None
+
+
+def forward_mode_refusal(arguments: Iterable[object]) -> str | None:
+    """A custom op would drop the tangent without a word."""
+    if forward_ad._current_level >= 0:
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor) and forward_ad.unpack_dual(argument).tangent is not None:
+                return 'it has no forward-mode derivative; backend="eager" has'
     return None
 
 

@@ -146,7 +146,9 @@ class Operator(Generic[_Result]):
         module, main = self._module(backend), _main_tensor(arguments)
         if module is None:
             return f"{self.name} has no {backend} kernel"
-        reason = _triton_device_refusal(main.device.type) if backend == "triton" else None
+        reason = backends.forward_mode_refusal(arguments.values())
+        if reason is None and backend == "triton":
+            reason = _triton_device_refusal(main.device.type)
         if reason is None and backend != "torch":
             reason = backends.float64_refusal(arguments.values())
         refuse = getattr(module, f"refuse_{self.name}", None)

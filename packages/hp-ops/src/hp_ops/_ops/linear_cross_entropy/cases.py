@@ -46,5 +46,6 @@ SUITES = [
         realistic=Layer(lambda tokens: _case((tokens,), 576, 49_152)),
         model_sizes={"V 152K": _case((16384,), 4096, 151_936)},
         autocasts=True,
+        rounds_logits=True,
     )
 ]

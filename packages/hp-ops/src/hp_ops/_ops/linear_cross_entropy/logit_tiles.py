@@ -46,6 +46,11 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(left @ right)
 
 
+def _boost(d_losses: Tensor) -> Tensor:
+    """A factor that keeps a probability over a token count from underflowing fp16, and leaves room to sum them."""
+    return (0.0625 / d_losses.abs().amax()).clamp_(1.0, 2.0**60)
+
+
 def _check_labels(labels: Tensor, ignored: Tensor, classes: int) -> None:
     """Only where it stalls no device. Elsewhere such a label is never picked, and its loss is NaN."""
     if labels.device.type == "cpu" and not is_dry_run():
@@ -88,6 +93,9 @@ def backward(
     hidden, labels, log_sums = hidden.reshape(-1, hidden.shape[-1]), labels.flatten(), log_sums.flatten().contiguous()
     d_losses = d_losses.flatten().masked_fill(labels == ignore_index, 0).contiguous()
     dtype = _product_dtype(hidden, weight, log_sums.dtype)
+    boost = _boost(d_losses) if dtype == torch.float16 else None
+    if boost is not None:
+        d_losses = d_losses * boost
     hidden_sum = log_sums.new_zeros(hidden.shape if hidden_trains else 0)
     token_tiles, class_tiles = _tiles(hidden, weight)
     for classes in class_tiles:
@@ -103,7 +111,7 @@ def backward(
                 _add_product(weight_sum, d_logits.T, states)
             del d_logits  # or the next tile would be made beside it
         if d_weight is not None:
-            d_weight[classes] = weight_sum
+            d_weight[classes] = weight_sum if boost is None else weight_sum.div_(boost)
         del weight_sum
     if d_hidden is not None:
-        d_hidden.view(hidden.shape).copy_(hidden_sum)
+        d_hidden.view(hidden.shape).copy_(hidden_sum if boost is None else hidden_sum.div_(boost))

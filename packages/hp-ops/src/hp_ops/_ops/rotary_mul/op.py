@@ -21,7 +21,9 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half", *
 
 def _in_order_of(x: Tensor) -> Tensor:
     """Heads that were a transposed view stay one, so attention's result needs no copy before its projection."""
-    return torch.empty_like(x) if x.dim() <= 4 and x.stride(-1) == 1 and 0 not in x.stride() else x.new_empty(x.shape)
+    # From broadcast or overlapping rows, torch may infer an order in which the features are not adjacent.
+    keeps_order = x.dim() <= 4 and x.stride(-1) == 1 and all(stride > 1 for stride in x.stride()[:-1])
+    return torch.empty_like(x) if keeps_order else x.new_empty(x.shape)
 
 
 @KernelOp
