@@ -9,7 +9,8 @@ import torch
 
 from hp_census._contracts import stand_ins
 from hp_census._contracts.module_state import ModuleState
-from hp_census._contracts.registry import LIBRARIES, PLACES, TORCH_NPU
+from hp_census._contracts.pinning import pin_operators
+from hp_census._contracts.registry import LIBRARIES, PLACES, TORCH_NPU, contracted
 from hp_census._contracts.releases import release_of
 from hp_census._contracts.stand_ins import STAND_INS, displaced
 
@@ -36,7 +37,8 @@ def standing_in(cann: str | None, libraries: Collection[str]) -> Iterator[Any]:
         for place in places:
             replacements |= _replacements(place, stack.enter_context(_displacing(place)))
         stack.callback(state.restore, stand_ins_stay=not places)
-        state.rebind(replacements)
+        if replacements:
+            state.rebind(replacements)
         yield STAND_INS[TORCH_NPU]
 
 
@@ -46,6 +48,7 @@ def _displacing(place: str) -> Iterator[Any]:
     key = place.removeprefix("torch.ops.")
     if key != place:
         getattr(torch.ops, key)  # torch makes a namespace when it is first asked for
+        pin_operators(key, contracted(PLACES[place]))
         table = vars(torch.ops)
     before = {key: table[key]} if key in table else {}
     displaced[place], table[key] = table.get(key), STAND_INS[place]

@@ -70,11 +70,12 @@ def add_omni_mhc(omni: Catalog) -> None:
     omni.add(f"npu_ai_infra_mhc_post_grad(Tensor grad_output, {_POST_INPUTS}) -> {tensors(4)}")(_post_backward)
 
 
-def _pre(x: Tensor, phi: Tensor, alpha: Tensor, out_flag: int, **_: Any) -> tuple[Tensor | None, ...]:
+def _pre(x: Tensor, phi: Tensor, alpha: Tensor, **_: Any) -> tuple[Tensor, ...]:
+    """The last three are allocated even where `out_flag` leaves them unwritten."""
     require(x.dim() in (3, 4), "mHC's pre", f"x [T,n,D] or [B,S,n,D], not {list(x.shape)}")
     *tokens, n, width = x.shape
     h_res = fp32(x, *tokens, n, n) if alpha.numel() == 3 else fp32(x, 1)
-    kept = (fp32(x, *tokens), fp32(x, *tokens, phi.shape[0]), fp32(x, *tokens, n)) if out_flag else (None,) * 3
+    kept = fp32(x, *tokens), fp32(x, *tokens, phi.shape[0]), fp32(x, *tokens, n)
     return x.new_zeros(*tokens, width), fp32(x, *tokens, n), h_res, *kept
 
 

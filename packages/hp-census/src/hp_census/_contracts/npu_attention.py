@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hp_census._contracts.catalog import Catalog, alike, fp32, require, tensors
+from hp_census._contracts.catalog import Catalog, alike, fp32, like, require, tensors
 from hp_census._contracts.derivative import Derivative
 from hp_census._contracts.releases import Release
 
@@ -16,33 +16,36 @@ _MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
 _BAND = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
 _REST = (
     "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0,"
-    ' bool gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None'
+    ' bool gen_mask_parallel=True, bool sync=False, str softmax_layout=""'
 )
 
 
 def add_attention(npu: Catalog, release: Release) -> None:
+    sink = ("sink",) if release >= (8, 5) else ()
+    optional = ("pse", "padding_mask", "atten_mask", *sink)
+    rest = _REST + (", Tensor? sink=None" if sink else "")
+
     def backward(call: Any) -> Any:
         return npu.npu_fusion_attention_grad(
-            call.query, call.key, call.value, call.grad0, call.head_num, call.input_layout, pse=call.pse,
-            padding_mask=call.padding_mask, atten_mask=call.atten_mask, softmax_max=call.result1,
-            softmax_sum=call.result2, softmax_in=call.result3, attention_in=call.result0, sink=call.sink,
+            call.query, call.key, call.value, call.grad0, call.head_num, call.input_layout, softmax_max=call.result1,
+            softmax_sum=call.result2, softmax_in=call.result3, attention_in=call.result0,
+            **{name: getattr(call, name) for name in optional},
         )  # fmt: skip
 
     # The mask is saved as it was given, so one that all layers share is one storage.
-    inputs = ("query", "key", "value", "pse", "padding_mask", "atten_mask", "sink")
-    derivative = Derivative(
-        (*inputs, "result0", "result1", "result2", "result3"), ("query", "key", "value", "pse", "sink"), backward
-    )
+    saves = ("query", "key", "value", *optional, "result0", "result1", "result2", "result3")
+    trained = ("query", "key", "value", "pse", *sink)
     dropout = ", Tensor? dropout_mask=None, int seed=0, int offset=0" if release >= (9, 0) else ""
     npu.add(
         f"{_KERNEL}(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {_MASKS}, float scale=1.,"
-        f" {_BAND}, {_REST}{dropout}) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
-        derivative,
+        f" {_BAND}, {rest}{dropout}) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
+        Derivative(saves, trained, backward),
     )(_forward)
     npu.add(
-        f"{_KERNEL}_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, {_MASKS},"
-        " Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,"
-        f" float scale_value=1., {_BAND}, int seed=0, int offset=0, int numels=0, {_REST}) -> {tensors(5)}"
+        f"{_KERNEL}_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *,"
+        f" {_MASKS}, Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None,"
+        f" Tensor? attention_in=None, float scale_value=1., {_BAND}, int seed=0, int offset=0, int numels=0, {rest})"
+        f" -> {tensors(len(trained))}"
     )(_backward)
 
 
@@ -67,6 +70,9 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, head_num: int, input_lay
     return out, fp32(query, *rows, _LANES), fp32(query, *rows, _LANES), query.new_zeros(0), 0, 0, 0
 
 
-def _backward(query: Tensor, key: Tensor, value: Tensor, sink: Tensor | None, **_: Any) -> Any:
-    """pse gets no gradient."""
-    return *alike(query, key, value), None, *alike(fp32(query, 0) if sink is None else sink)
+def _backward(query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> Any:
+    """pse gets no gradient. That of the sink is a result in every release that takes one."""
+    gradients = *alike(query, key, value), None
+    if "sink" not in rest:
+        return gradients
+    return *gradients, fp32(query, 0) if rest["sink"] is None else like(rest["sink"])

@@ -13,6 +13,7 @@ from hp_census._contracts.releases import Release
 
 _MATMUL = "npu_grouped_matmul"
 _UNSPLIT, _SPLIT_ROWS, _SPLIT_REDUCED_AXIS = -1, 0, 2  # group_type
+_DTYPE_NUMBERS = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
 _QUANTIZATION = ("scale", "offset", "antiquant_scale", "antiquant_offset", "per_token_scale")
 
 
@@ -124,14 +125,17 @@ def add_grouped_matmul(npu: Catalog, release: Release) -> None:
 
     rest = "Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True, bool transpose_weight=False"
     rest += ", int group_type=2" + (", int? group_list_type=0" if release >= (9, 0) else "")
-    npu.add(f"{_MATMUL}_add(Tensor self, {rest}) -> Tensor")(lambda self, **_: like(self))
+    if release >= (8, 5):
+        npu.add(f"{_MATMUL}_add(Tensor self, {rest}) -> Tensor")(lambda self, **_: like(self))
     npu.add(f"{_MATMUL}_add_(Tensor(a!) self, {rest}) -> Tensor(a!)")(lambda self, **_: self)
 
 
 def _matmul(
     x: list[Tensor], weight: list[Tensor], group_list: Any, split_item: int | None, group_type: int | None, **rest: Any
 ) -> list[Tensor]:
-    require(group_type in (_UNSPLIT, _SPLIT_ROWS, _SPLIT_REDUCED_AXIS), _MATMUL, f"group_type -1, 0 or 2: {group_type}")
+    require(
+        group_type in (_UNSPLIT, _SPLIT_ROWS, _SPLIT_REDUCED_AXIS), _MATMUL, f"group_type -1, 0 or 2, not {group_type}"
+    )
     require(bool(x and weight), _MATMUL, "at least one x and one weight")
     # A dtype reaches an `int?` argument as its number in torch's list.
     converts = rest["output_dtype"] not in (None, x[0].dtype, _DTYPE_NUMBERS.get(x[0].dtype))
@@ -155,6 +159,3 @@ def _matmul(
         raise NotImplementedError(f"the sizes that {_MATMUL} returns for split_item {split_item} depend on group_list")
     counts = group_list if rest["group_list_type"] else [b - a for a, b in itertools.pairwise([0, *group_list])]
     return [new(count, width) for count, width in zip(counts, itertools.cycle(widths))]
-
-
-_DTYPE_NUMBERS = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}

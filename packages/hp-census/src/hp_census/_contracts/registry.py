@@ -43,6 +43,12 @@ def find_contract(library: str, name: str, release: Release) -> Callable[..., An
     return getattr(npu_catalog(release), name) if name in npu_catalog(max(TORCH_NPU_VERSIONS)).contracts else None
 
 
+def contracted(library: str) -> set[str]:
+    """The kernels of torch_npu or Omni that have a contract in some release."""
+    catalog = npu_catalog(max(TORCH_NPU_VERSIONS)) if library == TORCH_NPU else OMNI
+    return {*catalog.contracts, *(name for owner, name in _registered if owner == library)}
+
+
 def register_contract(kernel: str, *, saves: Sequence[str | int] | None = None) -> Callable[[_Function], _Function]:
     """Make the decorated function a kernel's contract in every `npu_contracts` block, in place of any earlier one.
 

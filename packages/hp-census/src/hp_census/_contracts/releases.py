@@ -7,6 +7,7 @@ from pathlib import Path
 Release = tuple[int, int]
 
 TORCH_NPU_VERSIONS: dict[Release, str] = {
+    (8, 3): "2.7.1",
     (8, 5): "2.7.1.post2",
     (9, 0): "2.7.1.post4",
     (9, 1): "2.7.1.post8",
@@ -22,7 +23,7 @@ def release_of(cann: str | None) -> Release:
     match = re.match(r"\s*[vV]?(\d{1,3})\.(\d{1,3})\b", version)
     if match and (release := (int(match[1]), int(match[2]))) in TORCH_NPU_VERSIONS:
         return release
-    known = ", ".join(f"{major}.{minor}.0" for major, minor in TORCH_NPU_VERSIONS)
+    known = ", ".join(f"{major}.{minor}" for major, minor in TORCH_NPU_VERSIONS)
     which = "the installed CANN" if cann is None else "CANN"
     raise ValueError(f"there are no contracts for {which} {version!r}; name one of {known}")
 

@@ -22,6 +22,7 @@ _SELECTIONS = (
     "compressed_causal_topk_and_candidates",
     "compressed_candidate_topk",
 )
+_RESULTS = tuple(f"result{position}" for position in range(8))
 _CATALOG = Catalog("hp_contract", "HyperParallel")
 
 
@@ -60,9 +61,6 @@ def _gradients(call: Any) -> tuple[Tensor, ...]:
     )
     d_keys, d_values = (gradient.view(batch, 1, -1, width)[:, :, :length] for gradient in (d_keys, d_values))
     return d_queries, d_keys + d_values, share.sum((0, 1))
-
-
-_RESULTS = tuple(f"result{position}" for position in range(8))
 
 
 @_CATALOG.add(
