@@ -58,8 +58,8 @@ def real_model(model_type, dtype=torch.float32, **changes):
 
 def language_loss(model, seq_len, batch_size=1):
     """A function that runs the forward, and the tensors that it reads."""
-    tokens = torch.randint(5, model.config.vocab_size, (batch_size, seq_len))
-    return lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss, [tokens]
+    inputs = [torch.randint(5, model.config.vocab_size, (batch_size, seq_len))]
+    return lambda: model(input_ids=inputs[0], labels=inputs[0], use_cache=False).loss, inputs
 
 
 def local(tensor):
@@ -101,10 +101,9 @@ def allocations(run):
 def real_held_bytes(model, compute_loss, inputs):
     """`real_saved_bytes` for a graph with checkpoints, which hold tensors that pass no hook.
 
-    Every storage that an operator of the forward made and that outlives it counts, but for the loss's own; and so do
-    the inputs that pass a hook.
+    It counts every storage that an operator of the forward made and that outlives it, the inputs' copies among them.
     """
-    made, read = weakref.WeakSet(), set()
+    made, originals = weakref.WeakSet(), list(inputs)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -112,16 +111,13 @@ def real_held_bytes(model, compute_loss, inputs):
             made.update(tensor.untyped_storage() for tensor in tree_leaves(result) if torch.is_tensor(tensor))
             return result
 
-    def pack(tensor):
-        read.add(tensor.untyped_storage().data_ptr())
-        return tensor.detach()
-
-    with Watch(), torch.autograd.graph.saved_tensors_hooks(pack, lambda alias: alias):
+    with Watch():
+        inputs[:] = [tensor.clone() for tensor in originals]
         loss = compute_loss()
+    inputs[:] = originals
     gc.collect(1)
-    older = {tensor.untyped_storage() for tensor in (loss, *model.parameters(), *model.buffers(), *inputs)}
-    saved_inputs = [tensor for tensor in inputs if tensor.untyped_storage().data_ptr() in read]
-    return sum(storage.nbytes() for storage in made if storage not in older) + storage_bytes(saved_inputs)
+    own = {tensor.untyped_storage() for tensor in (loss, *model.parameters(), *model.buffers())}
+    return sum(storage.nbytes() for storage in made if storage not in own)
 
 
 def real_peak_bytes(model, compute_loss, inputs, optimizers=None, micro_batches=1):

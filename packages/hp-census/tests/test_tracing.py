@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -89,7 +90,7 @@ def test_code_that_branches_on_its_inputs_takes_the_real_branch():
     ],
 )
 def test_values_that_depend_on_the_weights_are_not_guessed(formula):
-    with pytest.raises(CensusError, match=r"cannot price Sequential at 0: .*depend on the weights"):
+    with pytest.raises(CensusError, match=r"cannot price Sequential at 0: .*without weights those are not known"):
         priced(nn.Sequential(Formula(formula)))
 
 
@@ -163,6 +164,22 @@ def _history_grows(layer, x, state):
     return torch.stack(state).softmax(0).sum(0)
 
 
+def _first_marks_an_argument(layer, x, state):
+    if not hasattr(state, "widened"):
+        state.widened = state.float()
+    return x * state.widened
+
+
+def _mask_in_an_object():
+    holder = Holder()
+    holder.last = torch.ones(ROWS, WIDTH)
+    return holder
+
+
+class Masks(NamedTuple):
+    scale: torch.Tensor
+
+
 def _first_selects(layer, x, state):
     if state.last is None:
         state.last = x.argsort(1)
@@ -178,6 +195,9 @@ def _first_selects(layer, x, state):
         (_each_reads_the_one_before, Holder),
         (_history_grows, list),
         (_first_selects, Holder),
+        (_first_marks_an_argument, lambda: torch.ones(ROWS, WIDTH, dtype=torch.bool)),
+        (lambda layer, x, state: x * state.last, _mask_in_an_object),
+        (lambda layer, x, state: x * state.scale, lambda: Masks(torch.ones(ROWS, WIDTH))),
     ],
 )
 def test_layers_that_read_their_number_or_each_others_state(step, make_state):
@@ -197,6 +217,15 @@ def test_a_kind_of_layer_runs_once_whatever_the_depth():
     reports = [priced(Stack(lambda layer, x, state: calls.append(1) or x, depth=depth)) for depth in (4, 400)]
     assert len(calls) == 2
     assert [report.saved_bytes for report in reports] == [(1 + 2 * depth) * ONE for depth in (4, 400)]
+
+
+def test_a_model_that_inspects_its_layers_finds_them_as_they_are():
+    def call(layer, x, state):
+        assert "forward" not in vars(layer)
+        assert not layer._forward_hooks
+        return layer(x, state)
+
+    assert_as_real(Stack(lambda layer, x, state: x, call=call))
 
 
 def test_a_mask_that_the_layers_cache_counts_once_and_keeps_them_alike():

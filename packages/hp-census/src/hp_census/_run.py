@@ -19,7 +19,7 @@ from hp_census._summary import Findings, summarize
 from hp_census._trace.hollow import UnknownValuesError
 from hp_census._trace.rehearsal import SharedStateError
 from hp_census._trace.shapes import Shapes
-from hp_census._trace.step import hollow_inputs, hollow_out, trace_step
+from hp_census._trace.step import hollow_out, trace_step
 from hp_census._trace.tracer import Tracer
 
 
@@ -44,7 +44,7 @@ class Runner:
         model = subject.build(job)
         findings.replaced, findings.left_alone, findings.notes = plans.apply_plan(model, job)
         if job.lora:
-            add_adapters(model, job.lora)
+            add_adapters(model, job.lora, findings.notes)
         if job.recompute != "none":
             training.enable_recompute(model, job.recompute)
         findings.parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -60,8 +60,8 @@ class Runner:
 
                 meshes = stack.enter_context(parallel.fake_ranks(job))
             stack.enter_context(self._explained(tracer))
-            findings.backends = stack.enter_context(plans.operators_as_on(job))
             findings.kernels = stack.enter_context(kernels_of(job))
+            findings.backends = stack.enter_context(plans.operators_as_on(job))
             stack.enter_context(tracer.tracing())
             hollow_out(tracer, model)
             if job.fsdp * job.tp > 1:
@@ -69,7 +69,7 @@ class Runner:
             step = trace_step(
                 tracer,
                 model,
-                hollow_inputs(tracer, examples),
+                examples,
                 compute_loss,
                 training.make_optimizers(model, job, findings.notes),
                 play_back=self._play_back,
@@ -86,7 +86,7 @@ class Runner:
             raise
         except Exception as error:
             if isinstance(error, UnknownValuesError):
-                reason = f"{error}, and those depend on the weights"
+                reason = f"{error}, and without weights those are not known"
             elif isinstance(error, CensusError) and not tracer.failed_in:
                 raise
             else:

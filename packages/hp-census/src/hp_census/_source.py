@@ -28,6 +28,8 @@ class Source:
 
 def read_job(flags: Mapping[str, object], defaults: Mapping[str, Any]) -> Job:
     job = Job(**{**defaults, **{name: read_setting(name, value) for name, value in flags.items()}})
+    if job.backend in ("ascendc", "ascendc_bundled", "omni") and job.device.type != "npu":
+        raise CensusError(f"--backend {job.backend} runs on an NPU, not on --device {job.device.name}")
     if job.plan != STOCK and importlib.util.find_spec("hp_modules") is None:
         raise CensusError(
             f"--plan {job.plan.name} needs hp-modules: from hp's repository, run `pip install packages/hp-eager "

@@ -32,7 +32,7 @@ class LoraLinear(nn.Module):
         return total.to(dtype)
 
 
-def add_adapters(model: nn.Module, rank: int) -> None:
+def add_adapters(model: nn.Module, rank: int, notes: list[str]) -> None:
     """Freeze the model, and adapt every linear layer but the output head."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     transposed = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
@@ -45,3 +45,5 @@ def add_adapters(model: nn.Module, rank: int) -> None:
                 setattr(parent, name, LoraLinear(child, child.nx, child.nf, rank))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise CensusError("--lora: the model has no linear layer to adapt")
+    if any(parameter.dim() == 3 and "experts" in name for name, parameter in model.named_parameters()):
+        notes.append("LoRA adapts the linear layers; the stacked expert weights stay frozen, without adapters")

@@ -38,7 +38,7 @@ class Lease:
 
 
 class UnknownValuesError(CensusError):
-    """The code asked for contents that depend on the weights."""
+    """The code asked for contents that the trace does not have."""
 
 
 class Hollow(Tensor):
@@ -112,11 +112,13 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
-    """Rebuild nested lists, tuples and dicts with `function` applied to each leaf of that kind."""
+    """Rebuild nested lists, tuples, named tuples and dicts with `function` applied to each leaf of that kind."""
     if isinstance(value, kind):
         return function(value)
     if type(value) in (list, tuple):
         return type(value)([map_leaves(function, item, kind) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make([map_leaves(function, item, kind) for item in value])
     if type(value) is dict:
         return {key: map_leaves(function, item, kind) for key, item in value.items()}
     return value

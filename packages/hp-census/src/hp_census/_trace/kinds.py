@@ -77,14 +77,27 @@ def _is_number_of(layer: Layer, key: str, value: Any) -> bool:
     return type(value) is int and value == layer.index and key.endswith(("idx", "index", "layer_id", "layer_number"))
 
 
+class Question(NamedTuple):
+    """Something that a layer worked out from its own number, such as `% 4` or `== 0`."""
+
+    method: str
+    operands: tuple[Any, ...]
+    answer: Any
+
+    def has_same_answer(self, layer: Layer) -> bool:
+        return bool(getattr(int, self.method)(layer.index, *self.operands) == self.answer)
+
+
 @contextlib.contextmanager
-def watching_number(layer: Layer, on_use: Callable[[], None]) -> Iterator[None]:
-    """Report any decision that the layer takes on its own number. Indexing a list of the config is in its kind."""
+def watching_number(layer: Layer, questions: list[Question]) -> Iterator[None]:
+    """Collect the layer's questions. Indexing a list of the config is none: those entries are part of its kind."""
 
     def watched(name: str) -> Callable[..., Any]:
-        def method(self: int, *others: Any) -> Any:
-            on_use()
-            return getattr(int, name)(self, *others)
+        def method(self: int, *operands: Any) -> Any:
+            answer = getattr(int, name)(self, *operands)
+            if answer is not NotImplemented:
+                questions.append(Question(name, operands, answer))
+            return answer
 
         return method
 

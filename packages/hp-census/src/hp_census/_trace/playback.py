@@ -30,16 +30,37 @@ from hp_census._trace.tracer import Tracer
 class Playback:
     def __init__(self, tracer: Tracer, model: nn.Module) -> None:
         self.tracer = tracer
-        self.holders: dict[Block, Place] = {}  # what the played layers save of the tensors at their edges
+        self._holders: dict[Block, Place] = {}  # what the played layers save of the tensors at their edges
         self.token = torch.empty(0)  # saved by every played layer, to see whose hooks are in force
-        self._scripts: dict[Hashable, Script | None] = {}
+        self._nodes: set[int] = set()
+        self._scripts: dict[Hashable, list[Script | None]] = collections.defaultdict(list)
         kinds = Kinds()
         by_kind: dict[Hashable, list[Layer]] = collections.defaultdict(list)
         for layer in find_layers(model):
             by_kind[kinds.of(layer)].append(layer)
         for kind, layers in enumerate(by_kind.values()):
             for layer in layers if len(layers) > 1 else ():
-                layer.module.forward = functools.partial(self._forward, kind, layer, layer.module.forward)
+                call = layer.module._compiled_call_impl or layer.module._call_impl
+                layer.module._compiled_call_impl = functools.partial(self._call, kind, layer, call)
+
+    def _call(self, kind: int, layer: Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Take the place of `forward` beneath the hooks, and only for that moment: fused modules look at it."""
+        attributes = vars(layer.module)
+        own = {"forward": attributes["forward"]} if "forward" in attributes else {}
+
+        def restore() -> None:
+            attributes.pop("forward", None)
+            attributes.update(own)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            restore()
+            return self._forward(kind, layer, layer.module.forward, *args, **kwargs)
+
+        attributes["forward"] = forward
+        try:
+            return call(*args, **kwargs)
+        finally:
+            restore()
 
     def _forward(self, kind: int, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inputs = distinct_tensors((args, kwargs))
@@ -47,16 +68,25 @@ class Playback:
         if recomputing or not torch.is_grad_enabled() or any(type(tensor) is not Hollow for tensor in inputs):
             return forward(*args, **kwargs)
         key = (kind, signature((args, kwargs)), len(inputs), torch.is_autocast_enabled("cpu"))
-        if key not in self._scripts:
-            self._scripts[key] = Rehearsal(self.tracer, layer, forward).run(args, kwargs)
-        script = self._scripts[key]
+        for script in self._scripts[key]:
+            if script is None or all(question.has_same_answer(layer) for question in script.questions):
+                break
+        else:
+            script = Rehearsal(self.tracer, layer, forward).run(args, kwargs)
+            self._scripts[key].append(script)
         if script is None:
             return forward(*args, **kwargs)
         saved_before = len(self.tracer.saved)
         output = _Play.apply(self, script, layer.name, *inputs, *trained_parameters(layer))
+        self._nodes.add(output.grad_fn._sequence_nr())
         if len(self.tracer.saved) == saved_before:  # checkpointing or offloading around the layer took the tensors
             raise SharedStateError
         return map_leaves(lambda _: output, script.result, Port)
+
+    def holders(self, names: dict[int, str]) -> dict[Block, Place]:
+        """`Tracer.holders`, with a played layer's own operators in place of the node that plays it."""
+        traced = {number: name for number, name in names.items() if number not in self._nodes}
+        return {**self.tracer.holders(traced), **self._holders}
 
     def make(self, port: Port, repeat: Repeat, start: int) -> Tensor:
         """A tensor that the layer allocated, in a pass whose tick 0 is `start`."""
@@ -77,9 +107,9 @@ class _Play(torch.autograd.Function):
         kept = [(port, tensor) for port, tensor in edge if port.block.role is Role.SAVED]
         for port, tensor in kept:
             if port.block.holder is not None:
-                playback.holders.setdefault(block_of(tensor), repeat.rename(port.block.holder))
+                playback._holders.setdefault(block_of(tensor), repeat.rename(port.block.holder))
         for block, holder in script.constants.items():
-            playback.holders.setdefault(block, holder)
+            playback._holders.setdefault(block, holder)
         ctx.save_for_backward(playback.token, *(tensor for _, tensor in kept))
         ctx.playback, ctx.script, ctx.repeat = playback, script, repeat
         ctx.releases = [(block_of(tensor), port.block.died) for port, tensor in kept]

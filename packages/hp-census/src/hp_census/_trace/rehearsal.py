@@ -1,5 +1,6 @@
 """Traces one layer by itself, forward and backward, so that every layer of its kind can play the result back."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from hp_census._trace.graph import survey
 from hp_census._trace.hollow import Hollow, Layout, Lease, block_of, lease_of, map_leaves, tensors_in, view
-from hp_census._trace.kinds import Layer, watching_number
+from hp_census._trace.kinds import Layer, Question, watching_number
 from hp_census._trace.ledger import NEVER, Block, Ledger, Pattern, Place, Role
 from hp_census._trace.tracer import Tracer
 
@@ -49,6 +50,7 @@ class Script:
     incoming: Block  # the output's gradient
     gradients: list[Port | None]  # of the inputs, then of the parameters
     constants: dict[Block, Place]  # what it saves of tensors that outlive the step
+    questions: list[Question]  # it serves the layers whose numbers answer these alike
 
 
 class _Source(torch.autograd.Function):
@@ -88,7 +90,8 @@ class Rehearsal:
         self._ledger = Ledger()
         self._gradients: dict[int, Tensor] = {}
         self._incoming: Block | None = None
-        self._reads_others = self._reads_number = False
+        self._reads_others = False
+        self._questions: list[Question] = []
 
     def run(self, args: Any, kwargs: Any, *, may_fill_caches: bool = True) -> Script | None:
         """None if this kind of layer has to be traced in full, though the rehearsal left no mark."""
@@ -111,7 +114,7 @@ class Rehearsal:
                 block.born, block.role = 0, Role.OTHER
             step.blocks.extend(survivors)
             return Rehearsal(tracer, self._layer, self._forward).run(args, kwargs, may_fill_caches=False)
-        return None if self._reads_number else script
+        return script
 
     def _check_read(self, lease: Lease) -> None:
         block = lease.block
@@ -127,9 +130,9 @@ class Rehearsal:
         inputs = [Port.of(copy) for copy in copies.values()]
         call = map_leaves(lambda tensor: copies[id(tensor)], (args, kwargs))
         before = signature(call)
-        with watching_number(self._layer, lambda: setattr(self, "_reads_number", True)):
+        with watching_number(self._layer, self._questions):
             result = self._forward(*call[0], **call[1])
-        if signature(call) != before:
+        if signature(call) != before or any(map(_is_marked, copies.values())):
             raise SharedStateError
         outputs = list(tensors_in(result))
         if len(outputs) != 1 or type(outputs[0]) is not Hollow or not outputs[0].requires_grad:
@@ -157,7 +160,10 @@ class Rehearsal:
         inner = [replace(block, died=min(block.died, ledger.clock)) for block in ledger.blocks if block not in edge]
         pattern = Pattern(self._layer.name, inner, turn, ledger.clock)
         constants = {block: place for block, place in holders.items() if block.role is not Role.SAVED}
-        return Script(pattern, inputs, output, result, self._incoming, gradients, constants)
+        constants = {block: place for block, place in constants.items() if block not in self._own}
+        # Playing cannot keep alive what the layer saves of a tensor that came hidden in an object.
+        self._reads_others |= any(block.role is not Role.OTHER for block in constants)
+        return Script(pattern, inputs, output, result, self._incoming, gradients, constants, self._questions)
 
     def _copy(self, tensor: Tensor, position: int, anchor: Tensor) -> Tensor:
         port = Port.of(tensor)._replace(is_view=False)
@@ -167,6 +173,7 @@ class Rehearsal:
             )
         else:
             copy = port.make(self._tracer)
+        vars(copy).update(vars(tensor))
         lease_of(copy).values = lease_of(tensor).values
         return copy
 
@@ -174,6 +181,11 @@ class Rehearsal:
         gradient = torch.empty(output.layout.shape, dtype=output.layout.dtype)
         self._incoming = block_of(gradient)
         return gradient
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    """Something is kept on the tensor, or in a cache under it, for the next layer that gets it."""
+    return bool(vars(tensor) or weakref.getweakrefcount(tensor))
 
 
 def trained_parameters(layer: Layer) -> list[Tensor]:

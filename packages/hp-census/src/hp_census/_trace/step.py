@@ -39,8 +39,9 @@ def hollow_out(tracer: Tracer, model: nn.Module) -> None:
                     attributes[key] = replaced[id(tensor)][1]  # type: ignore[index]
 
 
-def hollow_inputs(tracer: Tracer, inputs: Any) -> Any:
+def _hollow_inputs(tracer: Tracer, inputs: Any) -> Any:
     twins = {id(tensor): _hollow_twin(tracer, tensor, Place("", "input")) for tensor in tensors_in(inputs)}
+    tracer.forget_adopted()
     return map_leaves(lambda tensor: twins[id(tensor)], inputs)
 
 
@@ -58,17 +59,19 @@ def _hollow_twin(tracer: Tracer, tensor: Tensor, place: Place) -> Tensor:
 def trace_step(
     tracer: Tracer,
     model: nn.Module,
-    inputs: Any,
+    examples: Any,
     compute_loss: Callable[[Any], Tensor],
     optimizers: list[torch.optim.Optimizer],
     *,
     play_back: bool,
     on_phase: Callable[[str], None],
 ) -> Step:
-    """Trace `compute_loss(inputs).backward()`, then each optimizer's step, inside `tracer.tracing()`."""
+    """Trace `compute_loss(examples).backward()`, then each optimizer's step, inside `tracer.tracing()`."""
     ledger = tracer.ledger
     tracer.follow(model)
     playback = Playback(tracer, model) if play_back else None
+    inputs = _hollow_inputs(tracer, examples)
+    given = {block_of(tensor) for tensor in tensors_in(inputs)}
     for block in ledger.blocks:
         block.role = Role.OTHER
     for parameter in model.parameters():
@@ -79,8 +82,10 @@ def trace_step(
     on_phase("forward")
     with tracer.saving():
         loss = compute_loss(inputs)
+    # Letting go of the inputs shows which of them the graph saves. It holds a leaf for its gradient in any case.
+    inputs = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
     turn = ledger.advance(1)
-    holders = {**tracer.holders(survey(tracer, loss)), **(playback.holders if playback else {})}
+    holders = (playback or tracer).holders(survey(tracer, loss))
     for parameter in model.parameters():  # FSDP leaves the outermost module's gathered
         if block_of(parameter) not in weights:
             block_of(parameter).role = Role.GATHERED
@@ -110,15 +115,15 @@ def trace_step(
         run_optimizer(tracer, optimizer, copies)
     model.zero_grad()
     del loss
-    _make_steady(ledger)
+    _make_steady(ledger, given)
     saved += [block for repeat in ledger.repeats for block in repeat.alive_at(turn)]
     return Step(ledger, start, turn, update, saved, list(dict.fromkeys(gradients)))
 
 
-def _make_steady(ledger: Ledger) -> None:
+def _make_steady(ledger: Ledger, inputs: set[Block]) -> None:
     """What the first step leaves behind, a steady one finds there from its beginning."""
     for block in ledger.blocks:
-        if block.died == NEVER:
+        if block.died == NEVER or block in inputs:
             block.born, block.died = 0, ledger.clock
             if block.role in (Role.TEMPORARY, Role.SAVED):
                 block.role = Role.OTHER

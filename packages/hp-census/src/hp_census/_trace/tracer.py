@@ -150,6 +150,10 @@ class Tracer(TorchDispatchMode):
             result: Tensor = view(torch.as_strided, (base, tensor.shape, tensor.stride(), tensor.storage_offset()), {})
         return result
 
+    def forget_adopted(self) -> None:
+        """Let what has been adopted so far die with its last hollow tensor, though the plain one lives on."""
+        self._adopted.clear()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
