@@ -80,5 +80,5 @@ def _is_borrowed(place: str, name: str, value: object) -> bool:
 def _forget_availability() -> None:
     """Transformers remembers whether there is an NPU, and inside the block it may have asked the stand-in."""
     probe = getattr(sys.modules.get("transformers.utils.import_utils"), "is_torch_npu_available", None)
-    if hasattr(probe, "cache_clear"):
+    if probe is not None and hasattr(probe, "cache_clear"):
         probe.cache_clear()

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _BLANKS = {"int": 0, "SymInt": 0, "float": 0.0, "number": 0, "bool": False, "str": ""}
 
@@ -40,8 +40,9 @@ def pin_operators(namespace: str, names: Iterable[str]) -> None:
 def _pin(operator: Any) -> None:
     required = [argument for argument in operator._schema.arguments if not argument.has_default_value()]
     blanks = {argument.name: _blank(argument.type) for argument in required}
-    with _disable_current_modes(), _Stop(), contextlib.suppress(_ReachedError):
-        operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.Python), **blanks)
+    stop = _Stop()  # type: ignore[no-untyped-call]
+    with torch._C._AutoDispatchBelowADInplaceOrView(), stop, contextlib.suppress(_ReachedError):
+        operator(**blanks)
 
 
 def _blank(kind: Any) -> Any:

@@ -79,7 +79,7 @@ def _saving(name: str, function: Callable[..., Any], saves: Sequence[str | int])
             raise ValueError(f"{name} cannot save {entry!r}: give a result's position, or one of {signature}")
 
     def run(**arguments: Any) -> Any:
-        bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(signature, arguments)
         return function(*bound.args, **bound.kwargs)
 
     names = [entry if isinstance(entry, str) else f"result{entry}" for entry in saves]
