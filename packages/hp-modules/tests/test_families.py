@@ -135,6 +135,13 @@ def test_gradient_checkpointing(reentrant, enable_first):
     assert saved_bytes(fused) < saved_bytes(fused_copy(stock)) / 2
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_checkpointed_layers_save_no_more_than_stocks(family):
+    stock = tiny_model(family)
+    stock.activation_checkpointing_enable()
+    assert saved_bytes(fused_copy(stock)) < saved_bytes(stock)
+
+
 @pytest.mark.parametrize("family", ["qwen3", "mistral"])
 def test_compiles_to_one_graph_that_holds_our_operators(family):
     stock = tiny_model(family, num_hidden_layers=1)

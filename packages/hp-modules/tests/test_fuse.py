@@ -1,12 +1,16 @@
 """What `fuse` replaces, what it leaves alone, and what it says."""
 
 import copy
+import functools
 import pkgutil
+import re
 import sys
+from pathlib import Path
 from types import MethodType
 
 import pytest
-from modules_support import assert_same_training, batch, kernel_calls, tiny_model, training_step
+import torch
+from modules_support import FAMILIES, assert_same_training, batch, fused_copy, kernel_calls, tiny_model, training_step
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm
@@ -15,6 +19,8 @@ import hp_modules
 from hp_modules._factories import causal_lm_loss
 from hp_modules._factory import builtins
 from hp_modules._stock import qualified_name
+from hp_ops._core.chips import CHIPS
+from hp_ops._core.simulation import Simulation, simulate
 
 
 def test_prints_what_was_replaced_what_was_not_and_why(capsys):
@@ -126,6 +132,41 @@ def test_what_another_library_has_patched_is_left_alone(monkeypatch):
     assert_same_training(stock, model)
 
 
+@pytest.mark.parametrize(
+    ("family", "patched", "name"),
+    [
+        ("llama", "LlamaRMSNorm.forward", "model.norm"),
+        ("llama", "apply_rotary_pos_emb", "model.layers.0.self_attn"),
+        ("qwen3_next", "Qwen3NextRMSNorm._norm", "model.norm"),
+        ("deepseek_v4", "apply_rotary_pos_emb", "model.layers.0.self_attn"),
+        ("deepseek_v4", "eager_attention_forward", "model.layers.0.self_attn"),
+    ],
+)
+def test_a_patch_that_passes_for_the_original_is_noticed(family, patched, name, monkeypatch):
+    model = tiny_model(family)
+    path = f"{type(model).__module__}.{patched}"
+    original = pkgutil.resolve_name(path)
+    monkeypatch.setattr(path, functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs)))
+    assert f"something else has patched {patched}" in hp_modules.fuse(model, quiet=True).skipped[name]
+
+
+def test_a_global_patched_after_one_model_was_fused_reaches_the_next(monkeypatch):
+    hp_modules.fuse(tiny_model(), quiet=True)
+    stock = tiny_model(attn_implementation="eager")
+    monkeypatch.setattr(f"{type(stock).__module__}.eager_attention_forward", lambda _, query, *a, **k: (query, None))
+    assert_same_training(stock, fused_copy(stock))
+
+
+def test_a_dry_runs_own_tensors_take_the_fused_path():
+    class StandIn(torch.Tensor):
+        pass
+
+    norm, x = hp_modules.RMSNorm(module=LlamaRMSNorm(8)), torch.ones(2, 8).as_subclass(StandIn)
+    assert not kernel_calls(norm, x)
+    with simulate(Simulation(CHIPS["cpu"], dry_run=True)):
+        assert kernel_calls(norm, x)
+
+
 def test_every_declared_class_exists_and_has_one_factory():
     names = [name for entry in builtins().values() for name in entry.classes]
     assert len(names) == len(set(names))
@@ -135,3 +176,13 @@ def test_every_declared_class_exists_and_has_one_factory():
 
 def test_every_factory_is_public():
     assert {name for name in hp_modules.__all__ if name[0].isupper()} == set(builtins())
+
+
+def test_the_manuals_table_is_what_fuse_does_in_each_family():
+    page = (Path(__file__).parents[3] / "docs" / "fusing.md").read_text()
+    rows = [re.findall(r"`(\w+)`", line) for line in page.splitlines() if line.startswith("| `")]
+    documented = {family: set(row) & set(builtins()) for row in rows for family in FAMILIES if family in row}
+    reports = {family: hp_modules.fuse(tiny_model(family), quiet=True) for family in FAMILIES}
+    assert documented == {family: set(report.replaced.values()) for family, report in reports.items()}
+    assert [family for family, report in reports.items() if report.skipped] == ["inkling2"]
+    assert {row[0] for row in rows} >= set(builtins())

@@ -1,6 +1,8 @@
 import copy
+import inspect
 import pickle
 from collections import Counter
+from types import FunctionType
 
 import pytest
 import torch
@@ -182,8 +184,7 @@ def test_a_layer_that_takes_other_arguments_is_left_alone(monkeypatch):
 
     def forward(self, hidden_states, attention_mask=None): ...
 
-    forward.__module__ = type(layer).__module__
-    monkeypatch.setattr(type(layer), "forward", forward)
+    monkeypatch.setattr(type(layer), "forward", FunctionType(forward.__code__, vars(inspect.getmodule(layer))))
     with pytest.raises(TypeError, match="takes attention_mask in this release"):
         hp_modules.HyperConnections(module=layer)
 

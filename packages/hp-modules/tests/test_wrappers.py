@@ -1,14 +1,16 @@
 """No fused path goes around an adapter, a hook or a wrapper, whether it came before fusing or after."""
 
 import copy
+import functools
 from collections import Counter
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator, cpu_offload
-from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.state import AcceleratorState
 from modules_support import (
     assert_same_results,
@@ -21,13 +23,15 @@ from modules_support import (
     training_step,
 )
 from torch import distributed, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.utils import parametrize, prune
 
 import hp_modules
+import hp_ops
 
 either_order = pytest.mark.parametrize("fuse_first", [True, False], ids=["fused first", "fused last"])
 # What a fused forward would otherwise use without calling it.
@@ -152,6 +156,70 @@ def test_offloaded_weights(fuse_first):
         assert operators_run(fused) == {"rms_norm", "rotary_mul", "silu_mul"}
 
 
+@either_order
+def test_a_head_that_accelerate_moves_between_devices_keeps_the_fused_loss(fuse_first):
+    def dispatch(model):
+        add_hook_to_module(model.lm_head, AlignDevicesHook("cpu"))
+
+    stock, fused = changed_pair(dispatch, fuse_first)
+    assert_same_training(stock, fused)
+    assert "linear_cross_entropy" in operators_run(fused)
+
+
+def _wrap_forward(module):
+    inner = module.forward
+    module.forward = functools.wraps(inner)(lambda *args: 2 * inner(*args))
+
+
+@pytest.mark.parametrize("wrap", [_wrap_forward, CHANGES["accelerate"]], ids=["functools.wraps", "accelerate"])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("deepseek_v4", "attn_hc.input_norm"), ("deepseek_v4", "self_attn.q_b_norm"), ("inkling2", "mlp_input.norm")],
+)
+def test_a_wrapper_around_a_fused_norm_runs_though_its_parent_could_skip_the_norm(family, name, wrap):
+    def change(model):
+        wrap(model.model.layers[1].get_submodule(name))
+
+    assert_same_training(*changed_pair(change, True, family), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("family", ["mistral", "deepseek_v4"])
+@pytest.mark.parametrize("reader", ["subclass", "wrapper", "hook"])
+def test_whoever_can_see_a_blocks_mask_sees_a_tensor(family, reader):
+    fused, seen = fused_copy(tiny_model(family)), []
+    block, stock = fused.model.layers[1], type(fused.model.layers[1])
+
+    def look(kwargs):
+        mask = kwargs["attention_mask"]
+        seen.append(type(mask["sliding_attention"] if isinstance(mask, dict) else mask))
+
+    def forward(self, *args, **kwargs):
+        look(kwargs)
+        return stock.forward(self, *args, **kwargs)
+
+    if reader == "subclass":
+        fused.model.layers[1] = tiny_model(family).model.layers[1]
+        fused.model.layers[1].__class__ = type("Block", (stock,), {"forward": forward})
+        hp_modules.fuse(fused, quiet=True)
+    elif reader == "wrapper":
+        block.forward = functools.wraps(block.forward)(functools.partial(forward, block))
+    else:
+        block.register_forward_pre_hook(lambda _, args, kwargs: look(kwargs), with_kwargs=True)
+    fused(**batch())
+    assert seen == [torch.Tensor]
+
+
+def test_torchs_checkpoint_wrapper_needs_no_square_mask():
+    stock = tiny_model("mistral")
+    fused = fused_copy(stock)
+    apply_activation_checkpointing(fused, check_fn=lambda module: module in fused.model.layers)
+    assert type(fused.model.layers[0]) is not type(stock.model.layers[0])
+    with mock.patch.object(hp_ops, "attention", wraps=hp_ops.attention) as attention:
+        loss = fused(**batch()).loss
+    assert [(call.kwargs["window"], call.kwargs["mask"]) for call in attention.call_args_list] == [(6, None)] * 2
+    torch.testing.assert_close(loss, stock(**batch()).loss)
+
+
 def test_a_module_stays_fused_when_accelerates_wrapper_is_copied_or_removed():
     source, x = add_hook_to_module(tiny_model().model.norm, DoublingHook()), torch.randn(2, 32)
     fused = copy.deepcopy(hp_modules.RMSNorm(module=source))
@@ -221,7 +289,30 @@ def test_fully_sharded(mesh, shard_linears, fuse_first):
 
     _, fused = changed_pair(shard, fuse_first, "mistral")
     assert_same_results(_whole(training_step(fused)), training_step(tiny_model("mistral")))
-    assert ("linear_cross_entropy" in operators_run(fused)) != shard_linears
+    assert "linear_cross_entropy" in operators_run(fused)
+
+
+def test_a_sharded_head_that_casts_its_output_gives_an_fp32_loss(mesh):
+    stock = tiny_model()
+    fused, policy = fused_copy(stock), MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+    fully_shard(fused.lm_head, mesh=mesh, mp_policy=policy)
+    actual, expected = _whole(training_step(fully_shard(fused, mesh=mesh))), training_step(stock)
+    torch.testing.assert_close(actual.pop("loss"), expected.pop("loss").bfloat16().float())
+    assert_same_results(actual, expected)
+
+
+def test_a_hook_on_a_sharded_head_sees_the_logits(mesh):
+    fused, seen = fused_copy(tiny_model()), []
+    fully_shard(fused.lm_head, mesh=mesh).register_forward_hook(lambda _, args, logits: seen.append(logits.shape))
+    assert fully_shard(fused, mesh=mesh)(**batch()).logits.shape == seen[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v4"])
+def test_sharding_first_leaves_no_more_alone(mesh, family):
+    model = tiny_model(family)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    assert hp_modules.fuse(model, quiet=True) == hp_modules.fuse(tiny_model(family), quiet=True)
 
 
 @either_order

@@ -11,7 +11,7 @@ from hp_modules._fusion import adopt, find_fusion, fusion_of
 from hp_modules._matching import match_rules
 from hp_modules._plan import Plan
 from hp_modules._report import Report
-from hp_modules._stock import LeftAlone, known_base, qualified_name
+from hp_modules._stock import LeftAlone, NothingToReplace, known_base, qualified_name
 from hp_modules._swap import all_or_nothing, replaced_by, structure, swap_in
 from hp_ops._core.backends import check_backend_name
 
@@ -94,6 +94,8 @@ def _replace(
     before = {} if ours else structure(module)
     try:
         new = factory(module=module, module_fqn=name, context={"backend": backend}, **options)
+    except NothingToReplace:
+        return
     except LeftAlone as refusal:
         earlier = find_fusion(module)
         if earlier is not None and earlier.factory == label:  # and wrapped since

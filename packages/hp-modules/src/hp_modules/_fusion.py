@@ -1,5 +1,6 @@
 """How one module comes to run a fused forward, with its type, weights and hooks as they were."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from hp_modules._stock import LeftAlone, runs_class_forward, with_globals
+from hp_modules._stock import LeftAlone, UnknownModule, globals_now, runs_class_forward, with_globals
 
 Forward = Callable[..., Any]
 StockGlobals = Callable[[Mapping[str, str]], Mapping[str, object]]
@@ -62,7 +63,7 @@ def replacement(
     assert context is not None
     variants = stock_globals if isinstance(stock_globals, tuple) else (stock_globals,)
     fusion = Fusion(context["factory"], context["backends"], forward, variants, settings, tuple(notes))
-    if (forward or stock_globals) and not _has_known_forward(module):
+    if (forward or stock_globals) and not has_known_forward(module):
         raise LeftAlone("something else has replaced its forward")
     twin = object.__new__(type(module))
     # The handles of existing hooks point at the source's tables, so the two share those.
@@ -71,6 +72,15 @@ def replacement(
         vars(twin)[name] = copy.copy(value) if name in TABLES and name not in shared else _moved(value, module, twin)
     _install(twin, fusion)
     return twin
+
+
+def replace_children(fused: nn.Module, names: Sequence[str], factory: Forward, context: object) -> None:
+    """Those that are there, not fused yet, and that `factory` takes. The parent calls them either way."""
+    for name in names:
+        child = fused._modules.get(name)
+        if child is not None and find_fusion(child) is None:
+            with contextlib.suppress(LeftAlone, UnknownModule):
+                setattr(fused, name, factory(module=child, context=context))
 
 
 def is_twin(candidate: nn.Module, source: nn.Module) -> bool:
@@ -101,19 +111,23 @@ def rebind(new: nn.Module, source: nn.Module) -> None:
 
 def runs_fused_forward(module: nn.Module) -> bool:
     """Nothing but Accelerate's device wrapper has taken the place of the forward that we installed."""
-    return getattr(module.__dict__.get(_forward_slot(module)), "is_fused", False)
+    forward = module.__dict__.get(_forward_slot(module))
+    # functools.wraps copies our mark to a wrapper, and adds `__wrapped__`.
+    return getattr(forward, "is_fused", False) and not hasattr(forward, "__wrapped__")
+
+
+def has_known_forward(module: nn.Module) -> bool:
+    """Ours or its class's, perhaps beneath Accelerate's device wrapper."""
+    return runs_fused_forward(module) or runs_class_forward(module, _forward_slot(module))
+
+
+def has_accelerate_wrapper(module: nn.Module) -> bool:
+    return "_hf_hook" in module.__dict__ and "_old_forward" in module.__dict__
 
 
 def _forward_slot(module: nn.Module) -> str:
     # Accelerate's wrapper moves weights and inputs, then calls `_old_forward`. We go beneath it.
-    return "_old_forward" if "_hf_hook" in module.__dict__ and "_old_forward" in module.__dict__ else "forward"
-
-
-def _has_known_forward(module: nn.Module) -> bool:
-    slot = _forward_slot(module)
-    # functools.wraps copies our mark to a wrapper, and adds `__wrapped__`.
-    ours = runs_fused_forward(module) and not hasattr(vars(module)[slot], "__wrapped__")
-    return ours or runs_class_forward(module, slot)
+    return "_old_forward" if has_accelerate_wrapper(module) else "forward"
 
 
 def _moved(value: Any, old: nn.Module, new: nn.Module) -> Any:
@@ -134,8 +148,9 @@ def _install(module: nn.Module, fusion: Fusion) -> None:
     state[_FUSION], state[_RESTORER] = fusion, _Restorer(module, fusion)
     if fusion.forward is None and not fusion.stock_globals:
         return
-    backends = tuple(fusion.backends.items())
-    function = _forward_function(type(module).forward, fusion.forward, fusion.stock_globals, backends)
+    stock, backends = type(module).forward, tuple(fusion.backends.items())
+    copied_globals = globals_now(stock) if fusion.stock_globals else ()
+    function = _forward_function(stock, fusion.forward, fusion.stock_globals, backends, copied_globals)
     for name, method in ((_forward_slot(module), function), (_REPLICATE, _replicate_for_data_parallel)):
         state.pop(name, None)  # so that it follows the restorer in a pickle
         state[name] = MethodType(method, module)
@@ -143,9 +158,16 @@ def _install(module: nn.Module, fusion: Fusion) -> None:
 
 @functools.cache
 def _forward_function(
-    stock: Forward, fused: Forward | None, variants: tuple[StockGlobals, ...], backends: tuple[tuple[str, str], ...]
+    stock: Forward,
+    fused: Forward | None,
+    variants: tuple[StockGlobals, ...],
+    backends: tuple[tuple[str, str], ...],
+    copied_globals: tuple[int, ...],
 ) -> Forward:
-    """The function to bind as `forward`. It shows the stock signature, which Trainer and `generate` read."""
+    """The function to bind as `forward`. It shows the stock signature, which Trainer and `generate` read.
+
+    `copied_globals` only keys the cache: a copy of `stock` made for an earlier model would miss a patch made since.
+    """
     rebound = [with_globals(stock, variant(dict(backends))) for variant in variants]
     run = rebound[0] if fused is None else functools.partial(fused, *rebound) if rebound else fused
     signature = inspect.signature(stock)

@@ -6,15 +6,14 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from hp_modules._guards import WRAPPED_CHILDREN
 from hp_modules._plan import Plan, Rule
 from hp_modules._stock import qualified_name
 from hp_modules._swap import replaced_by
 
-# What torch.compile, FSDP, activation checkpointing and PEFT put into the names of the modules that they wrap.
-_WRAPPING = re.compile(
-    r"\.(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_model\.model|original_module"
-    r"|modules_to_save(\.[^.]+)?)(?=\.|$)"
-)
+# What wrappers put into the names of the modules that they wrap. The last three are PEFT's.
+_INSERTS = (*WRAPPED_CHILDREN, r"base_model\.model", "original_module", r"modules_to_save(\.[^.]+)?")
+_WRAPPING = re.compile(rf"\.({'|'.join(_INSERTS)})(?=\.|$)")
 
 
 def match_rules(model: nn.Module, plan: Plan) -> dict[nn.Module, Rule]:

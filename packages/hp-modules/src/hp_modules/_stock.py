@@ -1,7 +1,7 @@
 """Recognising the modules that we know, without importing their libraries, and running their own code."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CellType, FunctionType
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch import nn
 
 # A subclass may redefine these and still compute the same function.
 _HARMLESS_OVERRIDES = ("__init__", "extra_repr", "reset_parameters")
+# Where Transformers' functions, and the decorators that it puts on them, are written.
+_STOCK_PACKAGES = ("transformers", "kernels", "torch")
 
 
 class UnknownModule(TypeError):
@@ -17,6 +19,10 @@ class UnknownModule(TypeError):
 
 class LeftAlone(TypeError):
     """The right kind of module, but not known to compute the same function. `fuse` and plans report it and go on."""
+
+
+class NothingToReplace(LeftAlone):
+    """Only some modules of its class have work for the factory. No report lists the others."""
 
 
 def transformers_classes(suffix: str, *model_types: str) -> list[str]:
@@ -45,14 +51,59 @@ def require_known(module: nn.Module, classes: Collection[str]) -> str:
     for name, method in vars(base).items():
         if not inspect.isfunction(method) or name in _HARMLESS_OVERRIDES:
             continue
-        if inspect.getattr_static(type(module), name) is not method:
+        if not is_stock_code(method):
+            raise LeftAlone(f"something else has patched {base.__name__}.{name}")
+        # A decoder layer's forward is wrapped again in each subclass, such as the one that FSDP makes.
+        inherited = inspect.getattr_static(type(module), name)
+        if method not in _wrapping(inherited) or not is_stock_code(inherited):
             raise LeftAlone(f"its class {type(module).__name__} overrides {name}")
         if name != "forward" and name in vars(module):
             raise LeftAlone(f"something else has replaced its {name}")
-    forward = vars(base).get("forward")
-    if forward is not None and getattr(forward, "__module__", None) != base.__module__:
-        raise LeftAlone(f"something else has patched {base.__name__}.forward")
     return qualified_name(base)
+
+
+def require_known_child(module: nn.Module, name: str, classes: Collection[str]) -> type:
+    """The class of a child whose work a fused forward will do in its place."""
+    child = module.get_submodule(name)
+    try:
+        require_known(child, classes)
+    except (LeftAlone, UnknownModule) as refusal:
+        raise LeftAlone(f"its {name} is not the stock one: {refusal}") from refusal
+    return type(child)
+
+
+def require_same_arguments(module: nn.Module, fused: Callable[..., Any]) -> None:
+    """Those after the first, whose name may differ."""
+    theirs, ours = (list(inspect.signature(call).parameters)[2:] for call in (type(module).forward, fused))
+    if theirs != ours:
+        raise LeftAlone(f"its forward takes {', '.join(theirs)} in this release of Transformers")
+
+
+def require_stock_globals(module: nn.Module, names: Collection[str]) -> None:
+    """The forward uses one of these at least, and they are Transformers' own."""
+    forward = type(module).forward
+    scope, used = inspect.unwrap(forward).__globals__, global_names(forward).intersection(names)
+    if not used:
+        raise LeftAlone(f"its forward does not use {' or '.join(names)} in this release of Transformers")
+    for name in sorted(used):
+        if not is_stock_code(scope[name]):
+            raise LeftAlone(f"something else has patched {name} in {scope['__name__']}")
+
+
+def is_stock_code(function: object) -> bool:
+    return all(_written_in(layer).partition(".")[0] in _STOCK_PACKAGES for layer in _wrapping(function))
+
+
+def _wrapping(function: object) -> Iterator[object]:
+    """The function, then each that it wraps."""
+    while function is not None:
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def _written_in(function: object) -> str:
+    # `functools.wraps` copies `__module__` to a patch, but not the globals.
+    return str(function.__globals__.get("__name__")) if inspect.isfunction(function) else type(function).__module__
 
 
 def runs_class_forward(module: nn.Module, attribute: str = "forward") -> bool:
@@ -72,6 +123,12 @@ def global_names(function: Callable[..., Any]) -> set[str]:
     """The globals that a function refers to, beneath its decorators."""
     inner = inspect.unwrap(function)
     return set(inner.__code__.co_names) & set(inner.__globals__)
+
+
+def globals_now(function: Callable[..., Any]) -> tuple[int, ...]:
+    """Changes when someone patches a global that the function refers to."""
+    scope = inspect.unwrap(function).__globals__
+    return tuple(id(scope[name]) for name in sorted(global_names(function)))
 
 
 def with_globals(function: Any, overrides: Mapping[str, object]) -> Callable[..., Any]:

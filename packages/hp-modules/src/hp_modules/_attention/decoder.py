@@ -12,8 +12,8 @@ from transformers.utils.import_utils import is_tracing
 
 from hp_modules._attention.layer import is_stock_sdpa
 from hp_modules._attention.visibility import Visibility
-from hp_modules._fusion import find_fusion, runs_fused_forward
-from hp_modules._guards import are_plain
+from hp_modules._fusion import fusion_of
+from hp_modules._guards import are_plain, takes_any_mask
 from hp_modules._stock import call_stock
 
 MASK_FUNCTIONS = ("create_causal_mask", "create_sliding_window_causal_mask")
@@ -21,7 +21,8 @@ MASK_FUNCTIONS = ("create_causal_mask", "create_sliding_window_causal_mask")
 
 def forward(packed: Callable[..., Any], unpacked: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`packed` and `unpacked` are the decoder's own forward, seeing `packed_masks` and `masks`."""
-    if not is_stock_sdpa(model.config._attn_implementation) or not _layers_take_visibility(model):
+    config = model.config
+    if not is_stock_sdpa(config._attn_implementation) or not all(_takes_visibility(b, config) for b in model.layers):
         return call_stock(model, *args, **kwargs)
     # Only the caller's own positions can mark packed samples. Knowing that needs no value from the device.
     has_positions = len(args) > 2 or kwargs.get("position_ids") is not None
@@ -36,26 +37,11 @@ def packed_masks(backends: Mapping[str, str]) -> dict[str, object]:
     return masks(backends, may_be_packed=True)
 
 
-def _layers_take_visibility(model: Any) -> bool:
-    """Every attention layer is fused, and no hook on the way could be expecting a tensor."""
-    for block in model.layers:
-        layer = getattr(block, "self_attn", None)
-        if layer is None and hasattr(block, "linear_attn"):
-            continue
-        if layer is None or not runs_fused_forward(layer) or layer.config is not model.config:
-            return False
-        fusion = find_fusion(layer)
-        if fusion is None or fusion.factory != "GQAAttention" or _shows_keywords(block) or _shows_keywords(layer):
-            return False
-    return True
-
-
-def _shows_keywords(module: nn.Module) -> bool:
-    """A hook sees the module's keyword arguments. FSDP's does, but only to cast and move tensors."""
-    if module._forward_hooks_with_kwargs or nn.modules.module._global_forward_hooks_with_kwargs:
-        return True
-    hooks = [module._forward_pre_hooks[number] for number in module._forward_pre_hooks_with_kwargs]
-    return not all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
+def _takes_visibility(block: nn.Module, config: object) -> bool:
+    if not takes_any_mask(block):
+        return False
+    layer = getattr(block, "self_attn", None)
+    return layer is None or (fusion_of(layer).factory == "GQAAttention" and layer.config is config)
 
 
 def _describe(may_be_packed: bool, sliding: bool, /, **arguments: Any) -> Any:

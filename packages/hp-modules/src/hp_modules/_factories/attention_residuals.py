@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from hp_eager._checks import check_number
 from hp_modules._factory import Context, builtin
-from hp_modules._fusion import Forward, fusion_of, replacement, runs_fused_forward
-from hp_modules._guards import are_plain, has_hooks
+from hp_modules._fusion import Forward, fusion_of, replacement
+from hp_modules._guards import are_plain, can_skip_call
 from hp_modules._residual_form import Form, discover_form
 from hp_modules._stock import (
     LeftAlone,
@@ -16,7 +16,7 @@ from hp_modules._stock import (
     call_stock,
     known_base,
     require_known,
-    runs_class_forward,
+    require_known_child,
     transformers_classes,
 )
 
@@ -60,10 +60,7 @@ def _argument_names(module: nn.Module) -> list[str]:
 
 def _inkling_form(module: Any) -> Form:
     require_known(module, _CLASSES)
-    try:
-        require_known(module.norm, _NORMS)
-    except (LeftAlone, UnknownModule) as refusal:
-        raise LeftAlone(f"its norm is not the stock one: {refusal}") from refusal
+    require_known_child(module, "norm", _NORMS)
     eps = module.norm.variance_epsilon
     return Form(True, "[..., N, H]", eps, normalize_values=True, scaled=True, result_dtype="float32")
 
@@ -82,10 +79,8 @@ def _attribute(module: nn.Module, path: str) -> Any:
 def _plain_weights(module: nn.Module, arguments: Sequence[Any]) -> list[Tensor] | None:
     """The operator does the work of the module's children, so none may be watched or have been replaced."""
     settings = fusion_of(module).settings
-    for name, kind in settings["parts"]:
-        part = _attribute(module, name)
-        if type(part) is not kind or has_hooks(part) or not (runs_class_forward(part) or runs_fused_forward(part)):
-            return None
+    if not all(can_skip_call(_attribute(module, name), kind) for name, kind in settings["parts"]):
+        return None
     weights = [_attribute(module, name) for name in settings["weights"]]
     tensors = [item for value in arguments for item in (value if isinstance(value, (list, tuple)) else [value])]
     return weights if are_plain(*weights, *tensors) else None

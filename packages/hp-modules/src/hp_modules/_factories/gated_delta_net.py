@@ -1,4 +1,3 @@
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,11 +6,18 @@ from torch import Tensor, nn
 
 import hp_ops
 from hp_modules import _delta_net as delta_net
-from hp_modules._factories.gqa_attention import _require_stock_globals
 from hp_modules._factory import Context, builtin
-from hp_modules._fusion import find_fusion, fusion_of, replacement
+from hp_modules._fusion import find_fusion, fusion_of, replace_children, replacement
 from hp_modules._guards import are_plain
-from hp_modules._stock import LeftAlone, UnknownModule, call_stock, require_known, transformers_classes
+from hp_modules._stock import (
+    LeftAlone,
+    NothingToReplace,
+    UnknownModule,
+    call_stock,
+    require_known,
+    require_stock_globals,
+    transformers_classes,
+)
 
 _NORMS = transformers_classes("RMSNormGated", *delta_net.FAMILIES)
 _BLOCKS = transformers_classes("DecoderLayer", *delta_net.FAMILIES)
@@ -31,7 +37,8 @@ def GatedDeltaNet(*, module: nn.Module, module_fqn: str = "", context: Context =
     assert context is not None
     known = require_known(module, _CLASSES)
     if known in _NORMS:
-        return _fused_norm(module, context)
+        _require_silu(module)
+        return replacement(module, context, _norm_forward)
     return _fused_block(module, context) if known in _BLOCKS else _fused_layer(module, context)
 
 
@@ -39,11 +46,6 @@ def _require_silu(module: nn.Module) -> None:
     activation = getattr(module, "activation", "silu")
     if activation not in delta_net.SILU:
         raise LeftAlone(f"its activation is {activation}, not silu")
-
-
-def _fused_norm(norm: nn.Module, context: Mapping[str, Any]) -> nn.Module:
-    _require_silu(norm)
-    return replacement(norm, context, _norm_forward)
 
 
 def _norm_forward(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
@@ -59,13 +61,9 @@ def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:
         vars(fused)[delta_net.RULE] = delta_net.bound_rule(context["backends"])
     else:
         _require_silu(layer)
-        _require_stock_globals(layer, delta_net.layer_globals(context["backends"]))
+        require_stock_globals(layer, delta_net.layer_globals(context["backends"]))
         fused = replacement(layer, context, _layer_forward, stock_globals=delta_net.layer_globals)
-    norm = layer.get_submodule("norm")
-    if find_fusion(norm) is None:
-        with contextlib.suppress(LeftAlone, UnknownModule):  # the layer calls its norm, fused or not
-            require_known(norm, _NORMS)
-            fused.norm = _fused_norm(norm, context)
+    replace_children(fused, ["norm"], GatedDeltaNet, context)
     return fused
 
 
@@ -88,7 +86,7 @@ def _old_layer_forward(layer: nn.Module, hidden_states: Tensor, /, *args: Any, *
 def _fused_block(block: nn.Module, context: Mapping[str, Any]) -> nn.Module:
     layer = block._modules.get("linear_attn")
     if layer is None:
-        raise LeftAlone("a block of full attention needs no change itself")
+        raise NothingToReplace("a block of full attention needs no change itself")
     if delta_net.RULE in vars(layer):
         raise LeftAlone(_OLD_RELEASE)
     fused = replacement(block, context, _block_forward)

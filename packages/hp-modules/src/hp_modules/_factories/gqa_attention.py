@@ -1,15 +1,12 @@
-import contextlib
-import inspect
 import sys
-from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
 from hp_modules._factories.rms_norm import RMSNorm
 from hp_modules._factory import Context, builtin
-from hp_modules._fusion import find_fusion, replacement
-from hp_modules._stock import LeftAlone, UnknownModule, global_names, require_known, transformers_classes
+from hp_modules._fusion import replace_children, replacement
+from hp_modules._stock import LeftAlone, require_known, require_stock_globals, transformers_classes
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "qwen3_next", "deepseek_v3")
 _LAYERS = transformers_classes("Attention", *_FAMILIES, "qwen3_5", "qwen3_5_moe")
@@ -39,20 +36,16 @@ def GQAAttention(
     from hp_modules._attention import decoder, layer
 
     if is_decoder:
-        _require_stock_globals(module, decoder.MASK_FUNCTIONS)
+        require_stock_globals(module, decoder.MASK_FUNCTIONS)
         return replacement(module, context, decoder.forward, stock_globals=(decoder.packed_masks, decoder.masks))
-    _require_stock_globals(module, ["ALL_ATTENTION_FUNCTIONS"])
-    _require_stock_globals(module, ["apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"])
+    require_stock_globals(module, ["ALL_ATTENTION_FUNCTIONS"])
+    require_stock_globals(module, ["apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"])
     config: Any = module.config
     notes = []
     if not layer.is_stock_sdpa(config._attn_implementation):
         notes.append(f"attention keeps the {config._attn_implementation} implementation; only its RoPE is fused")
     fused = replacement(module, context, stock_globals=layer.stock_globals, notes=notes)
-    for name in ("q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"):
-        norm = fused._modules.get(name)
-        if norm is not None and find_fusion(norm) is None:
-            with contextlib.suppress(LeftAlone, UnknownModule):  # the layer calls its norms, fused or not
-                setattr(fused, name, RMSNorm(module=norm, context=context))
+    replace_children(fused, ("q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"), RMSNorm, context)
     return fused
 
 
@@ -61,14 +54,3 @@ def _require_recent_transformers() -> None:
     version = sys.modules["transformers"].__version__
     if tuple(map(int, version.split(".")[:2])) < (5, 5):
         raise LeftAlone(f"it needs Transformers 5.5 or later, not {version}")
-
-
-def _require_stock_globals(module: nn.Module, names: Collection[str]) -> None:
-    """The forward uses one of these at least, and they are Transformers' own."""
-    forward = type(module).forward
-    scope, used = inspect.unwrap(forward).__globals__, global_names(forward).intersection(names)
-    if not used:
-        raise LeftAlone(f"its forward does not use {' or '.join(names)} in this release of Transformers")
-    for name in sorted(used):
-        if getattr(scope[name], "__module__", "").partition(".")[0] not in ("transformers", "kernels"):
-            raise LeftAlone(f"something else has patched {name} in {scope['__name__']}")

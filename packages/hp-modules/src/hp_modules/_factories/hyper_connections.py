@@ -1,20 +1,19 @@
-import inspect
-from contextlib import suppress
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 import hp_ops
 from hp_modules._factory import Context, builtin
-from hp_modules._fusion import find_fusion, fusion_of, replacement, runs_fused_forward
-from hp_modules._guards import are_plain, has_hooks
+from hp_modules._fusion import fusion_of, replace_children, replacement
+from hp_modules._guards import are_plain, can_skip_call
 from hp_modules._stock import (
-    LeftAlone,
-    UnknownModule,
     call_stock,
     require_known,
-    runs_class_forward,
+    require_known_child,
+    require_same_arguments,
     transformers_classes,
 )
 
@@ -38,36 +37,21 @@ def HyperConnections(*, module: nn.Module, module_fqn: str = "", context: Contex
     kind = require_known(module, _CLASSES)
     if kind == _LAYER:
         return _replace_layer(module, context)
-    norm = module.get_submodule("input_norm")
-    try:
-        require_known(norm, _NORMS)
-    except (LeftAlone, UnknownModule) as refusal:
-        raise LeftAlone(f"its input_norm is not the stock one: {refusal}") from refusal
-    return replacement(module, context, _head_forward if kind == _HEAD else _connection_forward, norm_type=type(norm))
+    forward = _head_forward if kind == _HEAD else _connection_forward
+    return replacement(module, context, forward, norm_type=require_known_child(module, "input_norm", _NORMS))
 
 
 def _replace_layer(layer: nn.Module, context: Context) -> nn.Module:
-    theirs, ours = (list(inspect.signature(call).parameters)[2:] for call in (type(layer).forward, _layer_forward))
-    if theirs != ours:
-        raise LeftAlone(f"its forward takes {', '.join(theirs)} in this release of Transformers")
-    fused = replacement(layer, context, _layer_forward)
-    for name in ("attn_hc", "ffn_hc"):
-        connection = layer.get_submodule(name)
-        if find_fusion(connection) is None:
-            with suppress(LeftAlone, UnknownModule):  # the layer calls it, whatever it is
-                setattr(fused, name, HyperConnections(module=connection, context=context))
+    require_same_arguments(layer, _layer_forward)
+    # Transformers checkpoints a layer inside the forward that ours replaces; older releases did so in `__call__`.
+    fused = replacement(layer, context, _layer_forward, checkpoints=type(layer).__call__ is nn.Module.__call__)
+    replace_children(fused, ("attn_hc", "ffn_hc"), HyperConnections, context)
     return fused
 
 
-def _may_skip_norm(module: nn.Module) -> bool:
-    """`mhc_pre` does the work of `input_norm`, so nothing may be watching that, or have taken its place."""
-    norm = module.input_norm
-    return (
-        isinstance(norm, nn.Module)
-        and type(norm) is fusion_of(module).settings["norm_type"]
-        and (runs_class_forward(norm) or runs_fused_forward(norm))
-        and not has_hooks(norm)
-    )
+def _may_skip_norm(module: Any) -> bool:
+    """`mhc_pre` does the work of `input_norm`."""
+    return can_skip_call(module.input_norm, fusion_of(module).settings["norm_type"])
 
 
 def _pre(module: Any, streams: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
@@ -96,7 +80,8 @@ def _head_forward(module: Any, streams: Tensor) -> Any:
 def _write_back(layer: nn.Module, update: Tensor, streams: Tensor, h_post: Tensor, h_res: Tensor) -> Tensor:
     backend = fusion_of(layer).backends["mhc_post"] if are_plain(update, streams, h_post, h_res) else "eager"
     written: Tensor = hp_ops.mhc_post(update, streams.flatten(-2), h_post, h_res, streams.shape[-2], backend=backend)
-    return written.view(streams.shape)
+    # Nothing else refers to `written`. A view of it would lose FSDP's hook if the caller changed it in place.
+    return torch.ops.aten._unsafe_view(written, streams.shape)  # type: ignore[no-any-return]
 
 
 def _layer_forward(
@@ -110,8 +95,16 @@ def _layer_forward(
     **kwargs: Any,
 ) -> Any:
     kwargs.update(attention_mask=attention_mask, position_ids=position_ids, position_embeddings=position_embeddings)
+    recomputes = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
+    if recomputes and fusion_of(layer).settings["checkpoints"]:
+        kwargs.pop("past_key_values", None)  # no cache goes in, because it would be written twice
+        return layer._gradient_checkpointing_func(functools.partial(_sublayers, layer, input_ids, **kwargs), streams)
     if "past_key_values" not in kwargs or cache is not None:  # the older name, which the attention reads too
         kwargs["cache"] = cache
+    return _sublayers(layer, input_ids, streams, **kwargs)
+
+
+def _sublayers(layer: Any, input_ids: Tensor | None, streams: Tensor, /, **kwargs: Any) -> Tensor:
     h_post, h_res, h_in = layer.attn_hc(streams)
     attended = layer.self_attn(hidden_states=layer.input_layernorm(h_in), **kwargs)[0]
     streams = _write_back(layer, attended, streams, h_post, h_res)

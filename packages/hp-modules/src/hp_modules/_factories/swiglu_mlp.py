@@ -6,7 +6,7 @@ import hp_ops
 from hp_modules._activation import require_silu
 from hp_modules._factory import Context, builtin
 from hp_modules._fusion import fusion_of, replacement
-from hp_modules._guards import are_plain, can_skip_call, is_plain_linear
+from hp_modules._guards import are_plain, can_skip_call
 from hp_modules._stock import call_stock, require_known, transformers_classes
 from hp_ops._ops.swiglu.projected import silu_mul_linear
 
@@ -23,7 +23,7 @@ def SwiGLUMLP(*, module: nn.Module, module_fqn: str = "", context: Context = Non
     """A gated MLP that saves gate and up. Where `down_proj` is a plain Linear it does not save their product."""
     clamped, activation = require_known(module, _CLASSES) in _CLAMPED, require_silu(module)
     notes = []
-    if not is_plain_linear(module.get_submodule("down_proj")):
+    if not can_skip_call(module.get_submodule("down_proj"), nn.Linear):  # FSDP's weights are plain only at the call
         notes.append("an MLP saves the input of its down_proj while that is adapted, hooked, wrapped or sharded")
     return replacement(module, context, _forward, notes=notes, activation=activation, clamped=clamped)
 
@@ -37,6 +37,6 @@ def _forward(module: Any, x: Tensor) -> Any:
     if not are_plain(gate, up):
         return down(hp_ops.silu_mul(gate, up, limit=limit, backend="eager"))
     backend = fusion.backends["silu_mul"]
-    if is_plain_linear(down):
+    if can_skip_call(down, nn.Linear) and are_plain(down.weight, down.bias):
         return silu_mul_linear(gate, up, down.weight, down.bias, limit=limit, backend=backend)
     return down(hp_ops.silu_mul(gate, up, limit=limit, backend=backend))

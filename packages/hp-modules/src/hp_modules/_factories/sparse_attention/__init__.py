@@ -1,6 +1,5 @@
 """DeepSeek-V4's attention over lists of keys."""
 
-import inspect
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +8,14 @@ from torch import nn
 from hp_modules._factories.sparse_attention import attention, compression, window
 from hp_modules._factory import Context, builtin
 from hp_modules._fusion import replacement
-from hp_modules._stock import LeftAlone, UnknownModule, global_names, require_known, transformers_classes
+from hp_modules._stock import (
+    LeftAlone,
+    UnknownModule,
+    require_known,
+    require_same_arguments,
+    require_stock_globals,
+    transformers_classes,
+)
 
 _ATTENTION, _MODEL, _COMPRESSOR, _INDEXER, _SCORER, _QUERY_NORM = (
     transformers_classes(suffix, "deepseek_v4")[0]
@@ -29,11 +35,11 @@ def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context
     then gives such layers their windows as indices and builds no dense mask.
     """
     if require_known(module, [_ATTENTION, _MODEL]) == _MODEL:
-        _require_global(module, "create_sliding_window_causal_mask")
+        require_stock_globals(module, ["create_sliding_window_causal_mask"])
         return replacement(module, context, window.model_forward, stock_globals=window.stock_globals)
-    theirs, ours = (list(inspect.signature(call).parameters)[2:] for call in (type(module).forward, attention.forward))
-    if theirs != ours:
-        raise LeftAlone(f"its forward takes {', '.join(theirs)} in this release of Transformers")
+    require_same_arguments(module, attention.forward)
+    for name in ("apply_rotary_pos_emb", "eager_attention_forward"):  # ours does the work of both
+        require_stock_globals(module, [name])
     norm_type = _stock_type(module.get_submodule("q_b_norm"), _QUERY_NORM)
     fused = replacement(module, context, attention.forward, norm_type=norm_type)
     if module.compressor is not None:
@@ -46,14 +52,14 @@ def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context
 
 def _replace_compressor(compressor: Any, context: Context) -> nn.Module:
     require_known(compressor, [_COMPRESSOR])
-    _require_global(compressor, "build_selection_mask")
+    require_stock_globals(compressor, ["build_selection_mask"])
     fused = replacement(
         compressor, context, compression.compressor_forward, stock_globals=compression.compressor_globals
     )
     indexer = compressor.indexer
     if indexer is not None:
         require_known(indexer, [_INDEXER])
-        _require_global(indexer, "select_compression_indices")
+        require_stock_globals(indexer, ["select_compression_indices"])
         fused.indexer = replacement(
             indexer,
             context,
@@ -62,11 +68,6 @@ def _replace_compressor(compressor: Any, context: Context) -> nn.Module:
             scorer_type=_stock_type(indexer.scorer, _SCORER),
         )
     return fused
-
-
-def _require_global(module: nn.Module, name: str) -> None:
-    if name not in global_names(type(module).forward):
-        raise LeftAlone(f"its forward does not call {name} in this release of Transformers")
 
 
 def _stock_type(child: nn.Module, known: str) -> type | None:

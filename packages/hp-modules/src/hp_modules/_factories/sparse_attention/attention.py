@@ -10,9 +10,9 @@ import hp_ops
 from hp_modules._factories.sparse_attention.compression import compress
 from hp_modules._factories.sparse_attention.rotation import NormalizeAndRotate, rotate
 from hp_modules._factories.sparse_attention.window import Window, read_window
-from hp_modules._fusion import fusion_of, runs_fused_forward
-from hp_modules._guards import are_plain, has_hooks
-from hp_modules._stock import call_stock, runs_class_forward
+from hp_modules._fusion import fusion_of
+from hp_modules._guards import are_plain, can_skip_call
+from hp_modules._stock import call_stock
 
 
 def forward(
@@ -71,8 +71,7 @@ def _needs_stock(layer: Any, hidden: Tensor, kwargs: dict[str, Any]) -> bool:
 
 def _finish_query(layer: Any, query: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     fusion, norm = fusion_of(layer), layer.q_b_norm
-    is_stock = type(norm) is fusion.settings["norm_type"] and (runs_class_forward(norm) or runs_fused_forward(norm))
-    if not is_stock or has_hooks(norm) or cos.requires_grad or sin.requires_grad:
+    if not can_skip_call(norm, fusion.settings["norm_type"]) or cos.requires_grad or sin.requires_grad:
         return rotate(norm(query.transpose(1, 2)).transpose(1, 2), cos, sin, fusion.backends)
     in_one_step: Callable[..., Tensor] = NormalizeAndRotate.apply
     return in_one_step(query, cos, sin, norm.variance_epsilon, fusion.backends)

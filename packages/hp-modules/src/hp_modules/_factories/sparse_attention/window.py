@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hp_modules._fusion import runs_fused_forward
+from hp_modules._guards import takes_any_mask
 from hp_modules._stock import call_stock, with_globals
 
 
@@ -21,10 +21,7 @@ class Window(NamedTuple):
 
 
 def model_forward(with_windows: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    layers = [getattr(layer, "self_attn", None) for layer in model.layers]
-    if model.config._attn_implementation == "eager" and all(
-        layer is not None and runs_fused_forward(layer) for layer in layers
-    ):
+    if model.config._attn_implementation == "eager" and all(takes_any_mask(block) for block in model.layers):
         return with_windows(model, *args, **kwargs)
     return call_stock(model, *args, **kwargs)
 
