@@ -120,6 +120,8 @@ def _alias_bomb(template):
         ("plan_overrides:\n  - match: *.mlp", "line 2.*in quotes"),
         ("plan_overrides:\n\t- match: x", "line 2.*not tabs"),
         ("plan_overrides: []\nplan_overrides: []", "'plan_overrides' is given twice, the second time at line 2"),
+        ("plan_overrides:\n  - match:\xa0x\n    when: ep".encode(), "line 3.*no-break space"),
+        ("```yaml\nplan_overrides: []\n```", "line 1.*Markdown fence"),
         ("a: 1\n---\nb: 2", "single document"),
         ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("a: 归一化".encode("gbk"), "UTF-8"),
@@ -158,6 +160,7 @@ def test_a_bad_file_is_refused_by_name(load, content, message):
         (entry(target="transformers.AutoConfig"), "is not marked with @hp_modules.module_replacement"),
         (entry(target="transformers.nothing.here"), "could not be imported"),
         (entry(options={"backnd": "torch"}), "RMSNorm takes no key 'backnd'; did you mean backend"),
+        (entry(options={"backend": "fast"}), "unknown backend 'fast'"),
         (entry(target="hp_modules.GQAAttention", options={"ulysses_degree": "two"}), "must be a number"),
     ],
 )
@@ -193,7 +196,7 @@ def test_only_what_the_caller_allows_is_imported(load, tmp_path, monkeypatch):
         (entry(module_type="torch.nn.LayerNorm"), TypeError, "model.norm is a .*LlamaRMSNorm, not torch.nn.LayerNorm"),
         (entry(module_type="torch.nn.Module", exact_type=True), TypeError, "not exactly torch.nn.Module"),
         (entry(match="lm_head"), TypeError, "RMSNorm cannot replace lm_head"),
-        (entry(options={"backend": "fast"}), ValueError, "unknown backend 'fast'"),
+        (entry("*.self_attn", "hp_modules.GQAAttention", options={"ulysses_degree": 2}), ValueError, "must be 1"),
         (entry("model", "hp_modules.GQAAttention", {"ulysses_degree": 2}), ValueError, "ulysses_degree must be 1"),
     ],
 )
@@ -212,7 +215,7 @@ def test_a_known_class_that_computes_something_else_is_reported():
 
 def test_an_entrys_backend_comes_before_the_callers():
     model = tiny_model()
-    plan = plan_of(entry(options={"backend": "torch"}, module_type="torch.nn.Module"), entry("*_layernorm"))
+    plan = plan_of(entry(options={"backend": "Torch"}, module_type="torch.nn.Module"), entry("*_layernorm"))
     hp_modules.apply_plan(model, plan, backend="eager", quiet=True)
     assert kernel_calls(model, **batch()) == [("rms_norm_forward", "torch")]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hp_modules._factory import Factory, builtins
+from hp_modules._factory import Factory, builtins, is_builtin
 from hp_modules._fusion import adopt, find_fusion, fusion_of
 from hp_modules._matching import match_rules
 from hp_modules._plan import Plan
@@ -86,7 +86,7 @@ def _replace(
     backend: str,
     report: Report,
 ) -> None:
-    ours = any(entry.factory is factory for entry in builtins().values())
+    ours = is_builtin(factory)
     label = factory.__name__ if ours else qualified_name(factory)
     if replaced_by(module) == label:
         report.unchanged[name] = label

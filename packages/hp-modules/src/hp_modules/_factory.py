@@ -121,3 +121,7 @@ def builtins() -> Mapping[str, Builtin]:
     for found in pkgutil.iter_modules(folder.__path__, f"{folder.__name__}."):
         importlib.import_module(found.name)
     return _BUILTINS
+
+
+def is_builtin(factory: Factory) -> bool:
+    return any(entry.factory is factory for entry in builtins().values())

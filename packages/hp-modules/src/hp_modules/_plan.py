@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hp_modules._factory import PROTOCOL, Factory, signature_of
+from hp_modules._factory import PROTOCOL, Factory, is_builtin, signature_of
 from hp_modules._targets import resolve_target
 from hp_modules._yaml_file import read_yaml
+from hp_ops._core.backends import check_backend_name
 
 _SHARDING_KEYS = (
     *("local_compute_fn", "inner_target", "inner_wrapper", "inner_out_src", "region_dispatch", "params"),
@@ -111,6 +112,9 @@ def _target(key: str, target: object, allowed: Collection[str]) -> tuple[Factory
             options[option] = _like(option, options[option], parameter.default)
         elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
             raise ValueError(f"{factory.__name__} needs the option {option}")
+    if is_builtin(factory) and options.get("backend") is not None:
+        options["backend"] = str(options["backend"]).strip().lower()
+        check_backend_name(options["backend"])
     return factory, options
 
 

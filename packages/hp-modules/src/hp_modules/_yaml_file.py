@@ -13,6 +13,11 @@ _ADVICE = {
     "alias": "A pattern that starts with * must be in quotes.",
     "cannot start any token": "Indent with spaces, not tabs, and put a value that starts with a symbol in quotes.",
 }
+# What comes along when a plan is copied from a web page.
+_PASTED = {
+    "\N{NO-BREAK SPACE}": "It holds a no-break space, which YAML does not take for a space.",
+    "```": "Remove the Markdown fence (```) around it.",
+}
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -28,7 +33,9 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     except (yaml.YAMLError, ValueError) as error:
         reason = str(error).replace('in "<byte string>", ', "at ")
         if isinstance(error, yaml.YAMLError):
-            reason += "".join(f"\n{advice}" for symptom, advice in _ADVICE.items() if symptom in reason)
+            causes = [advice for text, advice in _PASTED.items() if text.encode() in content]
+            causes += [advice for symptom, advice in _ADVICE.items() if symptom in reason]
+            reason = "\n".join([reason, *causes])
         raise ValueError(f"{os.fspath(path)} cannot be read as YAML: {reason}") from error
 
 
