@@ -1,5 +1,6 @@
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
 from hp_ops._core.layout import as_rows
@@ -14,13 +15,13 @@ def rms_norm_forward(
     scale = None if weight is None else weight.to(rstd.dtype) + offset
     for span in row_spans(x):
         rows = x[span].to(rstd.dtype)
-        work = torch.mul(rows, rows, out=out[span] if out.dtype == rstd.dtype else None)
-        torch.rsqrt(work.mean(-1, keepdim=True).add_(eps), out=rstd[span])
-        torch.mul(rows, rstd[span], out=work)
+        torch.rsqrt(vector_norm(rows, dim=-1, keepdim=True).square_().div_(x.shape[1]).add_(eps), out=rstd[span])
+        # A result narrower than the sums means that x is too, so `rows` is a copy.
+        work = torch.mul(rows, rstd[span], out=out[span] if out.dtype == rstd.dtype else rows)
         if scale is not None:
             work *= scale
         if gate is not None:
-            work *= silu(gate[span].to(rstd.dtype))
+            work *= silu(gate[span].to(rstd.dtype), inplace=gate.dtype != rstd.dtype)
         if out.dtype != rstd.dtype:
             out[span] = work
 
@@ -43,17 +44,18 @@ def rms_norm_backward(
     scale = rstd.new_ones(width) if weight is None else weight.to(rstd.dtype) + offset
     d_scale = rstd.new_zeros(width)
     for span in row_spans(x):
-        d_rows, normed = d_out[span].to(rstd.dtype), x[span].to(rstd.dtype) * rstd[span]
+        d_rows, normed = d_out[span].to(rstd.dtype), x[span].to(rstd.dtype)
+        normed = torch.mul(normed, rstd[span], out=None if x.dtype == rstd.dtype else normed)
         work = torch.mul(d_rows, normed, out=d_x[span] if d_x.dtype == rstd.dtype else None)
         if gate is not None and d_gate is not None:
             gates = gate[span].to(rstd.dtype)
             as_rows(d_gate)[span] = torch.ops.aten.silu_backward(work, gates).mul_(scale)
-            d_rows = silu(gates).mul_(d_rows)
+            d_rows = silu(gates, inplace=gate.dtype != rstd.dtype).mul_(d_rows)
             torch.mul(d_rows, normed, out=work)
         if weight_trains:
             d_scale += work.sum(0)
-        along_row = work.mul_(scale).mean(-1, keepdim=True)
-        torch.mul(d_rows, scale, out=work).addcmul_(normed, along_row, value=-1).mul_(rstd[span])
+        along_row = (work @ scale)[:, None]
+        torch.mul(d_rows, scale, out=work).addcmul_(normed, along_row, value=-1 / width).mul_(rstd[span])
         if d_x.dtype != rstd.dtype:
             d_x[span] = work
     if d_weight is not None:

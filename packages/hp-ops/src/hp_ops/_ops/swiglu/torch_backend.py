@@ -8,22 +8,26 @@ from hp_ops._core.tiling import row_spans
 from hp_ops._ops.swiglu.halves import halves, rows_from
 
 
-def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+def _operands(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+    """Widened and clamped."""
+    dtype = compute_dtype(gate, up)
+    gate, up = gate.to(dtype), up.to(dtype)
     return (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
 
 
-def _multiply_into(out: Tensor, left: Tensor, right: Tensor) -> None:
-    if out.dtype == left.dtype:
-        torch.mul(left, right, out=out)
+def _multiply_into(out: Tensor, spare: Tensor, factor: Tensor) -> None:
+    """`spare` may be overwritten: a tile that is worked on in place stays in the cache."""
+    if out.dtype == spare.dtype:
+        torch.mul(spare, factor, out=out)
     else:
-        out.copy_(left * right)
+        out.copy_(spare.mul_(factor))
 
 
 def silu_mul_forward(gate: Tensor, up: Tensor, limit: float | None, out: Tensor) -> None:
-    gate, up, out, dtype = as_rows(gate), as_rows(up), as_rows(out), compute_dtype(gate, up)
+    gate, up, out = as_rows(gate), as_rows(up), as_rows(out)
     for span in row_spans(gate):
-        gates, ups = _clamped(gate[span].to(dtype), up[span].to(dtype), limit)
-        _multiply_into(out[span], silu(gates), ups)
+        gates, ups = _operands(gate[span], up[span], limit)
+        _multiply_into(out[span], silu(gates, inplace=gates.dtype != gate.dtype), ups)
 
 
 def silu_mul_backward(
@@ -36,20 +40,20 @@ def silu_mul_backward(
     d_up: Tensor,
     product: Tensor | None,
 ) -> None:
-    d_out, gate, up, dtype = as_rows(d_out), as_rows(gate), as_rows(up), compute_dtype(gate, up)
+    d_out, gate, up = as_rows(d_out), as_rows(gate), as_rows(up)
     # These may be the halves of one buffer, which `as_rows` would be free to copy.
     d_gate, d_up = d_gate.view(gate.shape), d_up.view(gate.shape)
     for span in row_spans(gate):
-        raw_gates, raw_ups, d_rows = gate[span].to(dtype), up[span].to(dtype), d_out[span].to(dtype)
-        gates, ups = _clamped(raw_gates, raw_ups, limit)
-        activated = silu(gates)
-        if product is not None:
-            _multiply_into(product.view(gate.shape)[span], activated, ups)
-        _multiply_into(d_up[span], activated, d_rows)
+        gates, ups = _operands(gate[span], up[span], limit)
+        d_rows = d_out[span].to(gates.dtype)
         _multiply_into(d_gate[span], torch.ops.aten.silu_backward(d_rows, gates), ups)
+        activated = silu(gates, inplace=gates.dtype != gate.dtype)
+        if product is not None:
+            torch.mul(activated, ups, out=product.view(gate.shape)[span])
+        _multiply_into(d_up[span], activated, d_rows)
         if limit is not None:
-            d_gate[span].masked_fill_(raw_gates > limit, 0)
-            d_up[span].masked_fill_(raw_ups.abs() > limit, 0)
+            d_gate[span].masked_fill_(gate[span].to(gates.dtype) > limit, 0)
+            d_up[span].masked_fill_(up[span].to(gates.dtype).abs() > limit, 0)
 
 
 def swiglu_forward(x: Tensor, dim: int, limit: float | None, out: Tensor) -> None:
