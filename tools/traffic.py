@@ -69,6 +69,13 @@ class Traffic:
         return (self.kernel_bytes + self.torch_bytes) / self.floor_bytes
 
 
+def _is_view(func: Any, args: Any, result: Any) -> bool:
+    """Below autograd `to`, `contiguous` and `reshape` arrive whole: they are declared as views, and may copy."""
+    if func.is_view and isinstance(result, Tensor):
+        return bool(result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr())
+    return bool(func.is_view or func is torch.ops.aten._unsafe_view.default)
+
+
 class _CountTorchCalls(ExpandKernelOps):
     def __init__(self, traffic: Traffic) -> None:
         super().__init__()
@@ -77,7 +84,7 @@ class _CountTorchCalls(ExpandKernelOps):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         name = func.overloadpacket.__name__
-        if find_kernel_op(func) is None and not func.is_view and "empty" not in name and name != "_unsafe_view":
+        if find_kernel_op(func) is None and not _is_view(func, args, result) and "empty" not in name:
             overwrites_first = name in ("copy_", "fill_", "zero_") or name.startswith("new_") or name.endswith("_like")
             touched = tree_leaves((args[1:] if overwrites_first else args, result))
             self._traffic.torch_bytes += sum(distinct_bytes(leaf) for leaf in touched if isinstance(leaf, Tensor))
