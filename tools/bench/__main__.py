@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--models", nargs="+", choices=list(MODELS), default=[], help="only these training steps")
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all that can run")
     add("--tokens", type=_tokens, help=f"default: each subject's own on a CPU, else {_ACCELERATOR_TOKENS}")
-    add("--traffic-tokens", type=_tokens, default=128, help="tokens in the interpreter (default: %(default)s)")
+    add("--traffic-tokens", type=_tokens, default=64, help="tokens in the interpreter (default: %(default)s)")
     add("--timeout", type=float, default=180, help="seconds for one measurement (default: %(default)s)")
     add("--out", type=Path, default=Path("build/bench"), help="folder for the results (default: %(default)s)")
     return parser

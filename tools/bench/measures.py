@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,10 +15,10 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from hp_ops._cli.environment import load_torch_npu
-from hp_ops._conformance.compare import errors
 from tools.bench import models, operators
 from tools.bench.interpreter import interpreting, launches_skipped
 from tools.bench.workload import Job, Step, Unavailable, Workload, copies
+from tools.traffic import count_traffic, watch_accesses
 
 Figures = dict[str, float]
 
@@ -63,9 +64,19 @@ def write_expected(job: Job, path: Path) -> Figures:
     return {}
 
 
+def _error(actual: Tensor | None, expected: Tensor) -> float:
+    """The relative norm error, in fp32: the conformance suite's own takes longer than most operators here."""
+    if actual is None or actual.shape != expected.shape:
+        return math.inf
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(actual.cpu(), expected) else math.inf
+    return float(((expected - actual.cpu()).norm() / expected.norm()).nan_to_num(math.inf, math.inf))
+
+
 def check(job: Job, path: Path) -> Figures:
     workload = _workload(job)
-    name, error = max(errors(workload.results(), torch.load(path, mmap=True)).items(), key=lambda item: item[1])
+    results = workload.results()
+    error, name = max((_error(results.get(name), value), name) for name, value in torch.load(path, mmap=True).items())
     if error > workload.tolerance:
         raise Unavailable(f"wrong: {name} is off by {error:.1e}")
     return {"error": error}
@@ -152,9 +163,11 @@ def floor(job: Job) -> Figures:
 
 
 def traffic(job: Job, path: Path) -> Figures:
-    from tools.traffic import count_traffic  # needs numpy, which only the interpreter does otherwise
-
+    """The kernels' bytes are counted while their results are checked, so the slow interpreter runs them only once."""
+    accesses: list[int] = []
     with interpreting("910b3" if job.contender == operators.ASCEND_TILES else "cuda"):
-        figures, workload = check(job, path), _workload(job)
-        counted = count_traffic(workload.function, copies(workload.arguments), frozen=workload.frozen)
-    return figures | {"moved_bytes": counted.kernel_bytes + counted.torch_bytes, "torch_bytes": counted.torch_bytes}
+        with watch_accesses(lambda access: accesses.append(int(access.active.sum()) * access.item_bytes)):
+            figures, workload = check(job, path), _workload(job)
+        with launches_skipped():
+            around = count_traffic(workload.function, copies(workload.arguments), frozen=workload.frozen).torch_bytes
+    return figures | {"moved_bytes": sum(accesses) + around, "torch_bytes": around}

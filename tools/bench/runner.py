@@ -69,7 +69,7 @@ class _Team:
         """Take a measure that compares with the reference's results, which are computed once for all."""
         is_model = job.subject in models.MODELS
         own = job.contender if not is_model and operators.has_own_reference(job) else "all"
-        path = self._folder / f"{job.subject}-{own}.pt"
+        path = self._folder / f"{job.subject}-{job.dtype}-{own}.pt"
         if not path.exists():
             judge = "stock" if is_model else "reference"
             asked = job if own != "all" else replace(job, contender=judge)
@@ -160,8 +160,9 @@ def _in_interpreter(settings: Settings) -> Iterator[Row]:
                 for job in team.jobs(subject, _KERNELS, torch.bfloat16, settings.tokens):
                     yield _row("memory", job, team.ask(measures.memory_without_launches, job))
             if "traffic" in settings.parts and subject in operators.SUITES and operators.takes_part(subject, "triton"):
-                # The interpreter's bf16 arithmetic is wrong for the peers, and fp16 moves the same bytes.
-                jobs = team.jobs(subject, (operators.ASCEND_TILES, *_KERNELS), torch.float16, settings.traffic_tokens)
+                jobs = team.jobs(subject, ("triton", operators.ASCEND_TILES), torch.bfloat16, settings.traffic_tokens)
+                # The interpreter's bf16 arithmetic is wrong for the peers' kernels, and fp16 has the same size.
+                jobs += team.jobs(subject, ("liger", "fla"), torch.float16, settings.traffic_tokens)
                 floor = team.ask(measures.floor, replace(jobs[0], contender="reference")) if jobs else {}
                 yield from (_row("traffic", job, team.checked(measures.traffic, job), floor) for job in jobs)
                 team.dismiss(jobs)

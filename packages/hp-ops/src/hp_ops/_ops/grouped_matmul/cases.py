@@ -21,8 +21,8 @@ def _case(
 
 
 def _layer(tokens: int) -> Case:
-    """Two routes a token, spread unevenly over sixteen experts."""
-    return _case([tokens * share // 32 for share in (1, 7, 3, 5)] * 4, 2048, 768, transposed=True)
+    """Spread unevenly over eight experts. The reference multiplies every row by each."""
+    return _case([tokens * share // 32 for share in (1, 7, 3, 5)] * 2, 2048, 768, transposed=True)
 
 
 SUITES = [
