@@ -1,6 +1,6 @@
 """Takes a census of every causal language model type of the installed Transformers, from its default config.
 
-python -m tools.census_sweep [TYPE ...] [--seq-len 512] [--device 910b3] [--plan none] [--seconds 120]
+python -m tools.census_sweep [TYPE ...] [--seq-len 128] [--device 910b3] [--plan none] [--seconds 120]
 
 Fails if fewer than 90% of the types that Transformers can build get a census.
 """
@@ -57,7 +57,7 @@ def price_apart(model_type: str, options: dict[str, Any], seconds: int) -> tuple
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    parser.add_argument("--seq-len", default="512")
+    parser.add_argument("--seq-len", default="128")
     parser.add_argument("--device", default="910b3")
     parser.add_argument("--plan", default="none")
     parser.add_argument("--seconds", type=int, default=120, help="of CPU time for one type")

@@ -56,6 +56,7 @@ def test_a_job_that_does_not_fit_is_told_what_to_change(capsys):
         ([*SMALL, "--set", "hidden_size"], "KEY=VALUE"),
         ([*SMALL, "--set", "hiden_size=8"], "did you mean hidden_size"),
         (["jetmoe", "--plan", "none", "--seq-len", "8"], "cannot price jetmoe at model.layers.0.self_attention"),
+        ([*SMALL, "--cann", "7.0.0"], "--cann: there are no contracts"),
         ([*SMALL, "--compare"], "there is no plan"),
         ([*SMALL, "--tp", "4"], "does not divide the model's num_key_value_heads"),
         ([*SMALL, "--html", "no/such/folder/a.html"], "no folder"),

@@ -29,6 +29,11 @@ def test_the_answer_fits_and_the_next_does_not(what, setting, memory, worse):
     assert not small_census("llama", **{**options, setting: report.fit["value"] + worse}).fits
 
 
+def test_no_more_devices_than_experts_are_tried():
+    report = small_census("qwen3_moe", seq_len=16, memory="64KiB", fit="devices")
+    assert (report.fit["value"], report.settings["fsdp"]) == (None, 4)
+
+
 def test_when_nothing_fits():
     report = small_census("llama", seq_len=16, memory="1MiB", fit="seq-len")
     assert (report.fits, report.fit["value"]) == (False, None)

@@ -72,11 +72,9 @@ def census(
     runner = Runner(subject, progress)
 
     def answer(job: Job) -> Report:
-        return (
-            runner.price(job, "stock" if job.plan == STOCK else "fused")
-            if fit is None
-            else find_fit(job, fit, runner.price)
-        )
+        if fit is None:
+            return runner.price(job, "stock" if job.plan == STOCK else "fused")
+        return find_fit(job, fit, runner.price, runner.count_experts(job) if fit == "devices" else None)
 
     if compare and job.plan == STOCK:
         raise CensusError("--compare sets a plan beside the stock model, but there is no plan: add --plan fused")

@@ -151,12 +151,15 @@ def _progress() -> Iterator[Callable[[str], None]]:
         with Console(stderr=True).status("") as status:
             yield lambda stage: status.update(Text(stage))
         return
-    last = time.monotonic()
+    last: float | None = None
 
     def log(stage: str) -> None:
         nonlocal last
-        # Only a search is long enough to report: one trace that fails must leave its one line alone.
-        if stage.startswith("trying") and time.monotonic() - last > _QUIET_SECONDS:
+        if stage.startswith("importing"):  # a slow start is no long work, and may end in an error of one line
+            last = None
+        elif last is None:
+            last = time.monotonic()
+        elif time.monotonic() - last > _QUIET_SECONDS:
             last = time.monotonic()
             print(f"hp-census: {stage}", file=sys.stderr, flush=True)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from hp_census import _spelling
 from hp_census._errors import CensusError, describe
@@ -73,7 +73,7 @@ def _config_class(source: Source, model_type: object, has_own_code: bool) -> Any
     if model_type is None:
         raise CensusError(f"the config of {source.name} has no model_type")
     what = "a model type" if source.location else "a file, a folder, a Hub id (owner/name) or a model type"
-    advice = _spelling.suggestion(name, CONFIG_MAPPING_NAMES)
+    advice = _spelling.suggestion(name, CONFIG_MAPPING.keys())
     raise CensusError(f"{_spelling.shown(model_type)} is not {what} of Transformers {transformers.__version__}{advice}")
 
 
@@ -172,7 +172,8 @@ def _check_taken(config: Any, overrides: Mapping[str, Any]) -> None:
 
 
 def _causal_lm(source: Source, config: Any, notes: list[str]) -> tuple[Any, Any]:
-    mapping, text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, getattr(config, "text_config", None)
+    mapping: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    text: Any = getattr(config, "text_config", None)
     try:
         model_class = mapping.get(type(config), None) or mapping.get(type(text), None)
     except Exception as error:

@@ -19,15 +19,20 @@ class _Axis(NamedTuple):
 _AXES = {
     "seq-len": _Axis("seq_len", [*range(2, 1024), *range(1024, (1 << 20) + 1, 128)], float),
     "batch-size": _Axis("batch_size", range(1, 4097), float),
-    "devices": _Axis("fsdp", range(4096, 0, -1), lambda ranks: 1 / ranks),
+    "devices": _Axis("fsdp", range(1024, 0, -1), lambda ranks: 1 / ranks),
 }
 
 
-def find_fit(job: Job, what: str, price: Callable[[Job, str], Report]) -> Report:
-    """The report of the best job that fits or, if none does, of the smallest."""
+def find_fit(job: Job, what: str, price: Callable[[Job, str], Report], experts: int | None = None) -> Report:
+    """The report of the best job that fits or, if none does, of the smallest.
+
+    More ranks than a layer has `experts` are not tried: FSDP would pad the weights, and memory would grow again.
+    """
     axis, capacity = _AXES[what], job.capacity
     if capacity is None:
         raise CensusError("--fit needs --memory, since this device's memory is not known")
+    if what == "devices" and experts is not None:
+        axis = axis._replace(values=axis.values[-experts:])
     loads = [axis.load(value) for value in axis.values]
     reports: dict[int, Report] = {}
     fitting, failing = -1, len(loads)

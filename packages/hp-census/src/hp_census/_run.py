@@ -17,6 +17,7 @@ from hp_census._setup.lora import add_adapters
 from hp_census._setup.subjects import Subject, example_inputs, loss_of
 from hp_census._summary import Findings, summarize
 from hp_census._trace.hollow import UnknownValuesError
+from hp_census._trace.kinds import count_experts
 from hp_census._trace.rehearsal import SharedStateError
 from hp_census._trace.shapes import Shapes
 from hp_census._trace.step import hollow_out, trace_step
@@ -37,6 +38,9 @@ class Runner:
             except SharedStateError:
                 self._play_back = False
             return self._trace(job, f"{label}, every layer")
+
+    def count_experts(self, job: Job) -> int | None:
+        return count_experts(self._subject.build(job))
 
     def _trace(self, job: Job, label: str) -> Report:
         subject, findings = self._subject, Findings()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hp_census._contracts import standing_in
 from hp_census._contracts.registry import LIBRARIES, TORCH_NPU
+from hp_census._errors import CensusError
 from hp_census._job import Job
 
 aten = torch.ops.aten
@@ -32,7 +33,10 @@ def kernels_of(job: Job) -> Iterator[dict[str, set[str]]]:
 
     with contextlib.ExitStack() as stack:
         if job.device.type == "npu":
-            torch_npu = stack.enter_context(standing_in(job.cann, _libraries(job)))
+            try:
+                torch_npu = stack.enter_context(standing_in(job.cann, _libraries(job)))
+            except ValueError as error:
+                raise CensusError(f"--cann: {error}") from error
             kernels = {_ATTENTION: functools.partial(_npu_attention, torch_npu, note), "dropout": _npu_dropout}
         else:
             kernels = {_ATTENTION: functools.partial(_cuda_attention, note), "dropout": _cuda_dropout}
@@ -127,7 +131,7 @@ def _cuda_dropout(x: Tensor, p: float, train: bool) -> Tensor:
 
 
 def _npu_dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    return _NpuDropout.apply(x) if train and p > 0 else x
+    return _NpuDropout.apply(x) if train and p > 0 else x  # type: ignore[no-untyped-call]
 
 
 class _NpuDropout(torch.autograd.Function):

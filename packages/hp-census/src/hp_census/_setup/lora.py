@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hp_census._errors import CensusError
+from hp_census._trace.kinds import count_experts
 
 
 class LoraLinear(nn.Module):
@@ -29,7 +30,8 @@ class LoraLinear(nn.Module):
         dtype = total.dtype
         x = x.to(self.lora_A.weight.dtype)
         total = total + self.lora_B(self.lora_A(x)) * 2.0
-        return total.to(dtype)
+        narrowed: Tensor = total.to(dtype)
+        return narrowed
 
 
 def add_adapters(model: nn.Module, rank: int, notes: list[str]) -> None:
@@ -45,5 +47,5 @@ def add_adapters(model: nn.Module, rank: int, notes: list[str]) -> None:
                 setattr(parent, name, LoraLinear(child, child.nx, child.nf, rank))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise CensusError("--lora: the model has no linear layer to adapt")
-    if any(parameter.dim() == 3 and "experts" in name for name, parameter in model.named_parameters()):
+    if count_experts(model):
         notes.append("LoRA adapts the linear layers; the stacked expert weights stay frozen, without adapters")

@@ -6,19 +6,21 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hp_census._errors import CensusError
 from hp_census._job import Job
-from hp_census._trace.kinds import find_layers
+from hp_census._trace.kinds import count_experts, find_layers
 
 # Transformers' names for the styles. None leaves the module whole on every rank.
 _STYLES = {
@@ -52,10 +54,20 @@ def distribute(model: nn.Module, job: Job, meshes: dict[str, DeviceMesh], notes:
     if "tp" in meshes:
         _split(model, job, meshes["tp"], notes)
     if "fsdp" in meshes:
-        policy = MixedPrecisionPolicy(*(name and getattr(torch, name) for name in (job.gather_dtype, job.reduce_dtype)))
+        gather, reduce = (getattr(torch, name) if name else None for name in (job.gather_dtype, job.reduce_dtype))
+        policy = MixedPrecisionPolicy(param_dtype=gather, reduce_dtype=reduce)
         shard = functools.partial(fully_shard, mesh=meshes["fsdp"], mp_policy=policy)
-        for unit in (*(layer.module for layer in find_layers(model)), model):
-            _shard_by_dtype(unit, shard, notes)
+        experts = count_experts(model)
+        if experts is not None and experts % job.fsdp:
+            notes.append(f"FSDP cuts the stacked weights by expert, and pads the {experts} to a multiple of {job.fsdp}")
+        with mock.patch.object(_fsdp_param, "_chunk_with_empty", _first_chunk, create=True):
+            for unit in (*(layer.module for layer in find_layers(model)), model):
+                _shard_by_dtype(unit, shard, notes)
+
+
+def _first_chunk(tensor: torch.Tensor, num_chunks: int, dim: int) -> list[torch.Tensor]:
+    """FSDP cuts every rank's shard and takes its own. With hundreds of ranks that would take most of the time."""
+    return [tensor.narrow(dim, 0, -(-tensor.shape[dim] // num_chunks))]
 
 
 def _shard_by_dtype(unit: nn.Module, shard: Callable[[nn.Module], object], notes: list[str]) -> None:
@@ -105,5 +117,5 @@ def _split(model: Any, job: Job, mesh: DeviceMesh, notes: list[str]) -> None:
             parallelize_module(module, mesh, _STYLES[style], src_data_rank=None)
     if tied:
         head.weight = embedding.weight
-    if any(parameter.dim() == 3 and "experts" in name for name, parameter in model.named_parameters()):
+    if count_experts(model):
         notes.append("the model's tensor-parallel plan leaves its experts whole on every rank")

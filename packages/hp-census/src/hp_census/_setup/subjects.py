@@ -28,13 +28,14 @@ class _OnMeta(DeviceContext):
         self._layouts: dict[str, Layout] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        on_meta: Callable[..., Any] = super().__torch_function__
         if getattr(func, "__name__", None) not in self._REMEMBERED:
-            return super().__torch_function__(func, types, args, kwargs)
+            return on_meta(func, types, args, kwargs)
         key = repr((func, map_leaves(lambda tensor: (Layout.of(tensor), tensor.device), (args, kwargs))))
         if key in self._layouts:
             shape, strides, dtype = self._layouts[key]
             return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        result = super().__torch_function__(func, types, args, kwargs)
+        result = on_meta(func, types, args, kwargs)
         if isinstance(result, Tensor) and result.is_meta:
             self._layouts[key] = Layout.of(result)
         return result
@@ -123,6 +124,7 @@ def example_inputs(subject: Subject, model: nn.Module, job: Job) -> tuple[tuple[
 
 
 def loss_of(subject: Subject, output: Any) -> Tensor:
+    loss: Tensor | None
     if isinstance(subject, Given) and subject.loss is not None:
         loss = subject.loss(output)
     elif isinstance(output, Mapping) and output.get("loss") is not None:

@@ -2,8 +2,6 @@
 
 import collections
 import functools
-import itertools
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from hp_census._contracts import npu_attention
 from hp_census._errors import CensusError
 from hp_census._job import Job
 from hp_census._trace.kinds import find_layers
@@ -22,15 +19,8 @@ _LINEAR_LAYERS = ("aten::mm", "aten::addmm")
 def keep_costly(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     """Selective recomputation keeps the results of the linear layers and of fused attention."""
     name = operator.name()
-    costly = name in _LINEAR_LAYERS or ("attention" in name and "residuals" not in name) or _in_attention_contract(name)
+    costly = name in _LINEAR_LAYERS or ("attention" in name and "residuals" not in name)
     return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
-
-
-def _in_attention_contract(operator: str) -> bool:
-    """On the device the kernel is one operator. Its contract shows only as the allocations of its results."""
-    return operator == "aten::new_zeros" and any(
-        frame.f_globals is vars(npu_attention) for frame, _ in itertools.islice(traceback.walk_stack(None), 12)
-    )
 
 
 def enable_recompute(model: Any, mode: str) -> None:

@@ -13,8 +13,8 @@ _EVERY_MODULE_HAS = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_ca
 
 class Layer(NamedTuple):
     name: str
-    index: int  # type: ignore[assignment]
-    count: int  # type: ignore[assignment]
+    number: int
+    siblings: int  # how many layers its list has
     module: nn.Module
 
 
@@ -29,6 +29,12 @@ def find_layers(model: nn.Module, prefix: str = "") -> Iterator[Layer]:
     else:
         for name, child in model.named_children():
             yield from find_layers(child, f"{prefix}{name}.")
+
+
+def count_experts(model: nn.Module) -> int | None:
+    """How many experts are stacked in one weight, if any are."""
+    stacks = (weight for name, weight in model.named_parameters() if weight.dim() == 3 and "experts" in name)
+    return min((weight.shape[0] for weight in stacks), default=None)
 
 
 class Kinds:
@@ -52,12 +58,12 @@ class Kinds:
         """Which config it is, and this layer's entry in each list that has one for every layer."""
         for number, (known, lists) in enumerate(self._configs):
             if known is keys or known == keys:
-                return number, _summary([items[layer.index] for items in lists if len(items) >= layer.count])
+                return number, _summary([items[layer.number] for items in lists if len(items) >= layer.siblings])
         self._configs.append((keys, [value for value in keys.values() if isinstance(value, list | tuple)]))
         return self._of_config(layer, keys)
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | str | torch.dtype):
         return value
     if isinstance(value, float):
@@ -74,7 +80,7 @@ def _summary(value: Any) -> Hashable:
 
 
 def _is_number_of(layer: Layer, key: str, value: Any) -> bool:
-    return type(value) is int and value == layer.index and key.endswith(("idx", "index", "layer_id", "layer_number"))
+    return type(value) is int and value == layer.number and key.endswith(("idx", "index", "layer_id", "layer_number"))
 
 
 class Question(NamedTuple):
@@ -85,7 +91,7 @@ class Question(NamedTuple):
     answer: Any
 
     def has_same_answer(self, layer: Layer) -> bool:
-        return bool(getattr(int, self.method)(layer.index, *self.operands) == self.answer)
+        return bool(getattr(int, self.method)(layer.number, *self.operands) == self.answer)
 
 
 @contextlib.contextmanager
@@ -110,9 +116,9 @@ def watching_number(layer: Layer, questions: list[Question]) -> Iterator[None]:
         if _is_number_of(layer, key, value)
     ]
     for attributes, key in places:
-        attributes[key] = spy(layer.index)
+        attributes[key] = spy(layer.number)
     try:
         yield
     finally:
         for attributes, key in places:
-            attributes[key] = layer.index
+            attributes[key] = layer.number

@@ -76,8 +76,9 @@ class Playback:
             self._scripts[key].append(script)
         if script is None:
             return forward(*args, **kwargs)
+        tensors = (*inputs, *trained_parameters(layer))
         saved_before = len(self.tracer.saved)
-        output = _Play.apply(self, script, layer.name, *inputs, *trained_parameters(layer))
+        output = _Play.apply(self, script, layer.name, *tensors)  # type: ignore[no-untyped-call]
         self._nodes.add(output.grad_fn._sequence_nr())
         if len(self.tracer.saved) == saved_before:  # checkpointing or offloading around the layer took the tensors
             raise SharedStateError

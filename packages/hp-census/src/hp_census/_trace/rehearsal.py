@@ -139,7 +139,7 @@ class Rehearsal:
             copies.clear()
             return None
         output, result = Port.of(outputs[0]), map_leaves(Port.of, result)
-        end = _Sink.apply(outputs.pop(), scalar, lambda: self._make_incoming(output))
+        end = _Sink.apply(outputs.pop(), scalar, lambda: self._make_incoming(output))  # type: ignore[no-untyped-call]
         del call
         copies.clear()
         turn = ledger.clock
@@ -168,7 +168,7 @@ class Rehearsal:
     def _copy(self, tensor: Tensor, position: int, anchor: Tensor) -> Tensor:
         port = Port.of(tensor)._replace(is_view=False)
         if tensor.requires_grad:
-            copy: Tensor = _Source.apply(
+            copy: Tensor = _Source.apply(  # type: ignore[no-untyped-call]
                 anchor, lambda: port.make(self._tracer), lambda gradient: self._gradients.update({position: gradient})
             )
         else:

@@ -36,7 +36,7 @@ def hollow_out(tracer: Tracer, model: nn.Module) -> None:
                 if isinstance(tensor, Tensor):
                     if id(tensor) not in replaced:
                         replaced[id(tensor)] = tensor, _hollow_twin(tracer, tensor, Place(name, key))
-                    attributes[key] = replaced[id(tensor)][1]  # type: ignore[index]
+                    attributes[key] = replaced[id(tensor)][1]
 
 
 def _hollow_inputs(tracer: Tracer, inputs: Any) -> Any:
@@ -48,7 +48,7 @@ def _hollow_inputs(tracer: Tracer, inputs: Any) -> Any:
 def _hollow_twin(tracer: Tracer, tensor: Tensor, place: Place) -> Tensor:
     if isinstance(tensor, nn.Parameter):
         twin: Tensor = tracer.new(Layout.of(tensor), place)
-        twin.requires_grad_(tensor.requires_grad)._is_param = True  # type: ignore[attr-defined]
+        twin.requires_grad_(tensor.requires_grad)._is_param = True
     else:
         twin = tracer.adopt(tensor).requires_grad_(tensor.requires_grad)
     block = block_of(twin)
@@ -110,7 +110,7 @@ def trace_step(
             block.role = Role.SAVED
 
     on_phase("optimizer")
-    copies = count_copies(model) if play_back and optimizers else {}
+    copies = count_copies(model) if optimizers else {}
     for optimizer in optimizers:
         run_optimizer(tracer, optimizer, copies)
     model.zero_grad()

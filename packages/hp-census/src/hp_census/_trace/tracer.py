@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -50,7 +51,7 @@ class Saved:
 
 class Tracer(TorchDispatchMode):
     def __init__(self, device_type: str, shapes: Shapes) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device_type = device_type
         self.ledger = Ledger()
         self.saved: weakref.WeakSet[Saved] = weakref.WeakSet()
@@ -146,8 +147,8 @@ class Tracer(TorchDispatchMode):
                 block_of(base).shape, block_of(base).constant = tuple(tensor.shape), True
                 if tensor.device.type == "cpu" and values.worth_knowing(flat):
                     lease_of(base).values = storage.clone()
-            base = self._adopted[storage]
-            result: Tensor = view(torch.as_strided, (base, tensor.shape, tensor.stride(), tensor.storage_offset()), {})
+            whole = self._adopted[storage]
+            result: Tensor = view(torch.as_strided, (whole, tensor.shape, tensor.stride(), tensor.storage_offset()), {})
         return result
 
     def forget_adopted(self) -> None:
@@ -310,4 +311,4 @@ class Tracer(TorchDispatchMode):
 
 @functools.cache
 def _operator_name(func: Any) -> str:
-    return str(func.name()).removeprefix("aten::").partition(".")[0]
+    return re.sub(r"^(aten|hp_contract\w*)::|\..*", "", func.name())

@@ -55,7 +55,7 @@ def job_line(report: Report) -> str:
         settings["plan"] not in ("none", "fused") and f"plan {settings['plan']}",
         f"on {settings['device']}",
     ]
-    return ", ".join(filter(None, parts))
+    return ", ".join(part for part in parts if part)
 
 
 def verdict(report: Report) -> tuple[str, str]:
@@ -174,6 +174,8 @@ def advice(report: Report) -> list[str]:
 def remarks(report: Report) -> dict[str, list[str]]:
     """The closing sections, by title."""
     notes = [f"{note[0].upper()}{note[1:]}." if note.split()[0].isalpha() else f"{note}." for note in report.notes]
+    if report.fits and report.headroom_bytes is not None and report.headroom_bytes < report.peak_bytes / 10:
+        notes.insert(0, "The headroom is under 10%, and what is not counted may use it up.")
     if report.accumulating_peak_bytes > 1.01 * report.peak_bytes:
         notes.insert(0, f"With gradient accumulation the peak is {size(report.accumulating_peak_bytes)}.")
     if report.settings["device"] != "cpu":
