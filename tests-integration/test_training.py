@@ -29,6 +29,7 @@ for folder in sys.argv[1:]:
 
 @pytest.fixture(autouse=True)
 def _fresh_accelerator():
+    AcceleratorState._reset_state(reset_partial_state=True)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
 
