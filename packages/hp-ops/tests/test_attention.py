@@ -29,6 +29,8 @@ from hp_ops._ops.attention import tiles
 
 SUITE = SUITES["attention"]
 attention = functools.partial(hp_ops.attention, backend="torch")
+# An older torch has no fused CPU kernel for grouped heads, so those go to the tiles.
+FUSED_HEADS = (4, 2) if torch.__version__ >= "2.9" else (4, 4)
 
 
 def projections(queries, keys=None, *, batch=1, heads=(4, 2), features=16, dtype=torch.float32):
@@ -88,7 +90,7 @@ def test_any_mix_of_rules_in_tiles_of_any_size(data):
 
 @pytest.mark.parametrize("window", [None, 96], ids=["no window", "a window that hides nothing"])
 def test_plain_causal_attention_does_and_saves_just_what_torch_does(window):
-    arguments = projections(96, dtype=torch.bfloat16)
+    arguments = projections(96, heads=FUSED_HEADS, dtype=torch.bfloat16)
     ours = functools.partial(attention, causal=True, window=window)
     stock = functools.partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     work = []
@@ -111,7 +113,7 @@ def test_the_result_keeps_the_memory_order_of_the_query(window):
 
 @pytest.mark.parametrize("queries", [1, 40])
 def test_features_that_are_not_adjacent_do_not_make_torch_keep_scores(queries):
-    arguments = projections(queries, 40, features=2)
+    arguments = projections(queries, 40, heads=FUSED_HEADS, features=2)
     strided = {name: value.mT.contiguous().mT for name, value in arguments.items()}
     assert_matches_reference(SUITE, "torch", strided)
     with Watch() as watch:

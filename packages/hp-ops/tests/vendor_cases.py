@@ -34,8 +34,8 @@ OWN_SUITES = {suite.operator: suite for suite in all_suites() if suite.operator 
 
 
 class HalfSuite(Suite):
-    def tolerance(self, dtype):
-        return super().tolerance(torch.bfloat16)
+    def tolerance(self, dtype, device_type="cpu"):
+        return super().tolerance(torch.bfloat16, device_type)
 
 
 def changed(case, change, *names):

@@ -7,6 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from hp_ops._core.device_kind import device_kind
 from hp_ops._core.layout import unit_stride
 
+_CPU_TAKES_GROUPS = torch.__version__ >= "2.9"
+
 
 def fused_sdpa(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, window: int | None
@@ -56,7 +58,7 @@ def _has_fused_kernel(query: Tensor, value: Tensor, grouped: bool) -> bool:
     """By rule, because torch's own answer is wrong for fake tensors and unavailable for a simulated device."""
     device_type, features, value_features = device_kind(query.device), query.shape[3], value.shape[3]
     if device_type == "cpu":
-        return features == value_features
+        return features == value_features and (_CPU_TAKES_GROUPS or not grouped)
     if query.dtype == torch.float64:
         return False
     if device_type == "npu":  # what torch_npu hands to npu_fusion_attention, and that accepts
