@@ -91,8 +91,8 @@ def _rule(backend: str, /, *operands: Tensor, **options: Any) -> tuple[Tensor, T
         if options.get(name):
             raise ValueError(f"{RULE} has no {name} option here")
     named = {_SHORT_NAMES.get(name, name): value for name, value in options.items()}
-    arguments: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=False))
-    arguments |= {name: named[name] for name in (*_OPERANDS, *_OPTIONS) if name in named}
+    arguments: dict[str, Any] = {_OPERANDS[index]: operand for index, operand in enumerate(operands)}
+    arguments.update({name: named[name] for name in (*_OPERANDS, *_OPTIONS) if name in named})
     if (seq_idx := samples_in(options)) is not None:
         # A decay to zero starts the state afresh. With speculative decoding the last few tokens come separately.
         g = arguments["g"]
