@@ -12,8 +12,7 @@ _launch = Launcher(f"{__package__}.triton_kernels")
 
 def _over_rows(name: str, logits: Tensor, targets: Tensor, *vectors: Tensor) -> None:
     (rows, width), chip = logits.shape, chip_of(logits)
-    # One shape for every tile of classes, the ragged last one too, so that each kernel compiles once.
-    tile = row_tile(chip, 1024, 24 + 4 * logits.element_size())
+    tile = row_tile(chip, min(width, 1024), 24 + 4 * logits.element_size())
     # Ascend compares integer vectors lane by lane; fp32 holds a tile's class numbers exactly.
     _launch(
         name, grid(chip, ceil_div(rows, tile.rows)), logits, targets.float(), *vectors, rows, width,
