@@ -23,6 +23,8 @@ NEEDS = {
     "hp-omni-compat": ("hp-eager", "hp-ops", "hp-omni-compat"),
 }
 MODEL_LIBRARIES = ("transformers", "peft", "accelerate")
+# Installed without their own requirements, which would bring another torch.
+PEERS, PEER_NEEDS = ("fla-core", "liger-kernel"), ("einops", "matplotlib")
 SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--compare")
 
 nox.options.default_venv_backend = "virtualenv"
@@ -188,6 +190,15 @@ def lint(session: nox.Session) -> None:
     session.install(*PIP_INSTALL, "-c", str(CONSTRAINTS), "ruff")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Time and bytes, against the references and the peers. On an accelerator, add --no-venv to use your own stack."""
+    if session.venv_backend != "none":
+        _install(session, *_folders(*NEEDS["hp-modules"]), "transformers", "triton", *PEER_NEEDS)
+        session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), *PEERS)
+    session.run("python", "-m", "tools.bench", *session.posargs)
 
 
 @nox.session(default=False)
