@@ -29,12 +29,12 @@ def _columns(chip: Chip, width: int, bytes_per_column: int) -> int:
     return max(min(next_power_of_2(width), tile_capacity(chip, bytes_per_column)), MIN_BLOCK)
 
 
-def _dot_tile(chip: Chip, n: int, width: int, bytes_per_element: int) -> dict[str, int]:
+def _dot_tile(chip: Chip, n: int, width: int, rows: int, bytes_per_element: int) -> dict[str, int]:
     mixes = max(next_power_of_2(n * (n + 2)), MIN_BLOCK)
     # On Ascend the weights and their gradient lie in the cube's own buffers. A GPU has one budget for all.
-    held_rows = _DOT_ROWS + mixes if chip.generation == "gpu" else _DOT_ROWS
+    held_rows = rows + mixes if chip.generation == "gpu" else rows
     columns = _columns(chip, width, bytes_per_element * held_rows)
-    return {"STREAMS": n, "MIXES": mixes, "ROWS": _DOT_ROWS, "COLUMNS": columns}
+    return {"STREAMS": n, "MIXES": mixes, "ROWS": rows, "COLUMNS": columns}
 
 
 def _gate_tile(chip: Chip, n: int, width: int) -> dict[str, int]:
@@ -58,10 +58,12 @@ def mhc_pre_forward(
     mix: Tensor,
 ) -> None:
     (n, width), x, chip, rows = x.shape[-2:], as_rows(x.flatten(-2)), chip_of(x), rstd.numel()
+    # Each tile of tokens reads all the weights. A GPU has them in its cache, and needs the many tasks more.
+    tile_rows = _DOT_ROWS if chip.generation == "gpu" else 2 * _DOT_ROWS
+    tile = _dot_tile(chip, n, n * width, tile_rows, 24)
     _launch(
-        "project", grid(chip, ceil_div(rows, _DOT_ROWS), uses_dot=True),
-        x, folded_weight(phi, gamma, mix.dtype), rstd, mix, x.stride(0), rows, n * width, norm_eps,
-        **_dot_tile(chip, n, n * width, 24),
+        "project", grid(chip, ceil_div(rows, tile_rows), uses_dot=True),
+        x, folded_weight(phi, gamma, mix.dtype), rstd, mix, x.stride(0), rows, n * width, norm_eps, **tile,
     )  # fmt: skip
     _launch(
         "collapse", grid(chip, ceil_div(rows, _GATE_ROWS)),
@@ -100,7 +102,7 @@ def mhc_pre_backward(
     )  # fmt: skip
     fill_logit_gradients(d_logits, mix * rstd, n, d_alpha, d_bias)
 
-    tile = _dot_tile(chip, n, width, 48)
+    tile = _dot_tile(chip, n, width, _DOT_ROWS, 48)
     column_tiles = n * ceil_div(width, tile["COLUMNS"])
     groups = min(ceil_div(chip.cube_cores, column_tiles), ceil_div(rows, _DOT_ROWS))
     partials = mix.new_empty(groups, *phi.shape) if projection_trains else None

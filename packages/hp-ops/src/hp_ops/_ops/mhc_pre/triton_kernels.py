@@ -144,18 +144,22 @@ def stream_gradients(
         start = stream * width
         live_weights = (mixes < m)[:, None] & (columns < width)[None, :]
         weights = load(tile_pointers(weight + start, 0, features, columns, MIXES), live_weights)
-        d_weights = tl.zeros((MIXES, COLUMNS), tl.float32)
+        d_weights = tl.zeros((COLUMNS, MIXES), tl.float32)
         for row in range(group * ROWS, rows, groups * ROWS):
             row_lanes = row + tl.arange(0, ROWS)
             live = (row_lanes < rows)[:, None] & (columns < width)[None, :]
-            live_mixes = (row_lanes < rows)[:, None] & (mixes < m)[None, :]
             values = load(tile_pointers(x + start, row, x_stride, columns, ROWS), live)
-            d_values = dot(load(tile_pointers(d_mix, row, m, mixes, ROWS), live_mixes), weights)
-            d_values -= load(shrink + row_lanes, row_lanes < rows)[:, None] * values
+            d_mixes = load(
+                tile_pointers(d_mix, row, m, mixes, ROWS), (row_lanes < rows)[:, None] & (mixes < m)[None, :]
+            )
             gate = load(gates + offset_of(stream, rows) + row_lanes, row_lanes < rows)
-            d_values += gate[:, None] * load(tile_pointers(d_in, row, d_in_stride, columns, ROWS), live)
-            store(tile_pointers(d_x + start, row, features, columns, ROWS), d_values, live)
+            d_values = gate[:, None] * load(tile_pointers(d_in, row, d_in_stride, columns, ROWS), live)
+            d_values -= load(shrink + row_lanes, row_lanes < rows)[:, None] * values
+            # Each tile's last use is as a left operand, which Ascend may overwrite.
             if partials is not None:
-                d_weights += dot(tl.trans(load(tile_pointers(d_mix, row, m, mixes, ROWS), live_mixes)), values)
+                d_weights += dot(tl.trans(values), d_mixes)
+            d_values += dot(d_mixes, weights)
+            store(tile_pointers(d_x + start, row, features, columns, ROWS), d_values, live)
         if partials is not None:
-            store(tile_pointers(partials + start, group * m, features, columns, MIXES), d_weights, live_weights)
+            sums = tile_pointers(partials + start, group * m, features, columns, MIXES)
+            store(sums, tl.trans(d_weights), live_weights)
