@@ -125,7 +125,7 @@ def cuda_compile(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy on the source."""
-    _install(session, "mypy", "nox", "transformers", "rich", "types-PyYAML")
+    _install(session, "mypy", "nox", "transformers", "rich", "matplotlib", "types-PyYAML")
     session.run("mypy", *session.posargs)
 
 

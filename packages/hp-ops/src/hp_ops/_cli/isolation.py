@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 _Result = TypeVar("_Result")
 
@@ -56,8 +56,7 @@ class Worker:
         if not succeeded:
             self.close()
             raise Crash(answer)
-        result: _Result = answer
-        return result
+        return cast(_Result, answer)
 
     def close(self) -> None:
         if self._running is not None:

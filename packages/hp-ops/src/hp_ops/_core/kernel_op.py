@@ -45,7 +45,7 @@ class KernelOp(Generic[_Parameters, _Result]):
     def run(self, *arguments: Any) -> _Result:
         """What the dispatcher runs below autograd."""
         result = self._allocate(*arguments)
-        outputs = result if isinstance(result, tuple) else (result,)
+        outputs: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
         *inputs, backend = arguments
         if inputs[0].numel() == 0:
             for output in outputs:
@@ -99,6 +99,9 @@ def find_kernel_op(overload: object) -> KernelOp[..., Any] | None:
 
 class ExpandKernelOps(TorchDispatchMode):
     """Runs our ops' back ends even on fake tensors, where the fake rule would answer. For dry runs."""
+
+    def __init__(self) -> None:  # torch's own has no types
+        super().__init__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = find_kernel_op(func)

@@ -26,7 +26,7 @@ def silu_mul_linear(
     chosen = SILU_MUL.choose(backend, {"gate": gate, "up": up, "limit": limit}).backend
     if chosen in OWN_BACKENDS:
         SILU_MUL.record(chosen)
-        projected: Tensor = _SiluMulLinear.apply(gate, up, weight, bias, limit, chosen)
+        projected: Tensor = _SiluMulLinear.apply(gate, up, weight, bias, limit, chosen)  # type: ignore[no-untyped-call]
         return projected
 
     def project(gate: Tensor, up: Tensor) -> Tensor:
