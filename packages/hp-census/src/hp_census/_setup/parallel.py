@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_param
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -115,7 +115,17 @@ def _split(model: Any, job: Job, mesh: DeviceMesh, notes: list[str]) -> None:
             raise CensusError(f"--tp: the style {style} of {name} has no counterpart in torch, and is not priced")
         if style is not None and _STYLES[style] is not None:
             parallelize_module(module, mesh, _STYLES[style], src_data_rank=None)
+            _own_shards(module)
     if tied:
         head.weight = embedding.weight
     if count_experts(model):
         notes.append("the model's tensor-parallel plan leaves its experts whole on every rank")
+
+
+def _own_shards(module: nn.Module) -> None:
+    """Older torch cuts a shard as a view, which would hold the whole weight. One sent by a real rank does not."""
+    for parameter in module.parameters():
+        if isinstance(parameter, DTensor):
+            shard = parameter._local_tensor
+            if shard.untyped_storage().nbytes() > shard.numel() * shard.element_size():
+                parameter._local_tensor = shard.detach().clone()

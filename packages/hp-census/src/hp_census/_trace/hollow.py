@@ -46,6 +46,8 @@ class Hollow(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(kind is not cls for kind in types):  # a DTensor or a pending collective unwraps itself first
+            return NotImplemented
         if func.is_view:
             return view(func, args, kwargs or {})
         raise RuntimeError(f"{func} was given a tensor of a census, which has no values outside that census")
