@@ -33,7 +33,7 @@ def _shelf() -> dict[Any, Tensor]:
         return _compressed
     simulation = current_simulation()
     if id(simulation) not in _compressed_of_dry_runs:
-        weakref.finalize(simulation, _compressed_of_dry_runs.pop, id(simulation))
+        weakref.finalize(simulation, _compressed_of_dry_runs.pop, id(simulation), None)
     return _compressed_of_dry_runs.setdefault(id(simulation), {})
 
 
