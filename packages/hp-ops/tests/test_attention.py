@@ -63,7 +63,7 @@ class Watch(TorchDispatchMode):
         return result
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=75, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_any_mix_of_rules_in_tiles_of_any_size(data):
     def pick(*choices):

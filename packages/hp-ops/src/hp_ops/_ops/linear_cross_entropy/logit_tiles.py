@@ -48,7 +48,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def _boost(d_losses: Tensor) -> Tensor:
     """A factor that keeps a probability over a token count from underflowing fp16, and leaves room to sum them."""
-    return d_losses.abs().amax().mul_(16).reciprocal_().clamp_(1.0, 2.0**60)
+    return d_losses.abs().amax().mul_(16).reciprocal_().clamp_(1.0, 1e18)
 
 
 def _check_labels(labels: Tensor, ignored: Tensor, classes: int) -> None:
