@@ -67,7 +67,7 @@ def interpreting(chip_name: str) -> Iterator[None]:
     def convert_floats_too(argument: Any) -> Any:
         return tl.full([], argument, tl.float32) if isinstance(argument, float) else convert(argument)
 
-    functions = {name: lambda values, name=name: getattr(tl, name)(values) for name in _LIBDEVICE}
+    functions: dict[str, Any] = {name: lambda values, name=name: getattr(tl, name)(values) for name in _LIBDEVICE}
     with (
         simulate(Simulation(replace(chip, vector_cores=chip.vector_cores // chip.cube_cores, cube_cores=1))),
         mock.patch.object(Autotuner, "prune_configs", _largest_tiles),
