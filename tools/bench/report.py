@@ -79,7 +79,9 @@ def plot(rows: Sequence[Row], path: Path) -> None:
             index = contenders.index(contender)
             style = {"marker": "os^vD<>ph*PX"[index], "edgecolors": colormaps["tab10"](index % 10), "c": "none"}
             handles[contender] = axes.scatter(amount / lowest, subjects.index(subject), **style)
-        axes.set(xscale="log", xlabel=f"{label} over the lowest", ylim=(len(subjects) - 0.5, -0.5))
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(xlabel=f"{label} over the lowest", ylim=(len(subjects) - 0.5, -0.5))
         axes.set_yticks(range(len(subjects)), subjects)
         axes.grid(alpha=0.3)
     figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=6)
