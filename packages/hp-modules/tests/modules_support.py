@@ -144,6 +144,11 @@ def kernel_calls(function, *args, **kwargs):
     return recorder.calls
 
 
+def kernels_beside_attention(model):
+    """The names of our ops in a training forward. Attention is left out: torch's version decides who runs it."""
+    return [name for name, _ in kernel_calls(model, **batch()) if name != "attention_forward"]
+
+
 def saved_tensors(model, inputs=None):
     """One tensor for each storage that a training forward saves, other than parameters and buffers."""
     held = {}

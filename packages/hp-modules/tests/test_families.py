@@ -14,6 +14,7 @@ from modules_support import (
     batch,
     fused_copy,
     kernel_calls,
+    kernels_beside_attention,
     saved_bytes,
     tiny_config,
     tiny_model,
@@ -67,7 +68,7 @@ def test_vision_language_model_gets_the_fused_loss():
 
 
 def test_each_operator_runs_as_often_as_the_model_has_use_for_it():
-    calls = Counter(name for name, _ in kernel_calls(fused_copy(tiny_model("qwen3")), **batch()))
+    calls = Counter(kernels_beside_attention(fused_copy(tiny_model("qwen3"))))
     assert calls == {
         "rms_norm_forward": 9,
         "rotary_mul_forward": 4,

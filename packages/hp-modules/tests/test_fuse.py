@@ -10,7 +10,16 @@ from types import MethodType
 
 import pytest
 import torch
-from modules_support import FAMILIES, assert_same_training, batch, fused_copy, kernel_calls, tiny_model, training_step
+from modules_support import (
+    FAMILIES,
+    assert_same_training,
+    batch,
+    fused_copy,
+    kernel_calls,
+    kernels_beside_attention,
+    tiny_model,
+    training_step,
+)
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm
@@ -56,7 +65,7 @@ def test_fusing_again_changes_the_backend():
     hp_modules.fuse(model, "eager", quiet=True)
     assert not kernel_calls(model, **batch())
     hp_modules.fuse(model, "torch", quiet=True)
-    assert len(kernel_calls(model, **batch())) == 16
+    assert len(kernels_beside_attention(model)) == 16
 
 
 def test_an_error_in_the_last_factory_undoes_all_the_others(monkeypatch):

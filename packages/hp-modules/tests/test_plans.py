@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import yaml
-from modules_support import assert_same_training, batch, kernel_calls, tiny_model
+from modules_support import assert_same_training, batch, kernel_calls, kernels_beside_attention, tiny_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import hp_modules
@@ -78,7 +78,7 @@ def test_both_forms(load, text, capsys):
     assert report.replaced == REPLACED
     assert "Note: plan_overrides[2] is not applied" in capsys.readouterr().out
     assert_same_training(tiny_model("qwen3"), model)
-    assert {name for name, _ in kernel_calls(model, **batch())} == {"rms_norm_forward", "rotary_mul_forward"}
+    assert set(kernels_beside_attention(model)) == {"rms_norm_forward", "rotary_mul_forward"}
     again = hp_modules.apply_plan(model, plan, quiet=True)
     assert (again.replaced, again.unchanged) == ({}, REPLACED)
 

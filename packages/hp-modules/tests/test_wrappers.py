@@ -19,6 +19,7 @@ from modules_support import (
     batch,
     fused_copy,
     kernel_calls,
+    kernels_beside_attention,
     tiny_model,
     training_step,
 )
@@ -50,7 +51,7 @@ def changed_pair(change, fuse_first, family="qwen3"):
 
 
 def operators_run(model):
-    return {name.removesuffix("_forward") for name, _ in kernel_calls(model, **batch())}
+    return {name.removesuffix("_forward") for name in kernels_beside_attention(model)}
 
 
 class Doubling(nn.Module):
