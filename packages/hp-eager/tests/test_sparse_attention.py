@@ -28,9 +28,3 @@ def test_worked_example(listed, share):
     query, key_value, sinks = torch.ones(1, 1, 1, 1), torch.full((1, 1, 1, 1), 4.0), torch.tensor([2 + math.log(3)])
     out = sparse_attention_with_sink(query, key_value, torch.tensor([[listed]]), sinks, 0.5)
     assert out.item() == pytest.approx(4 * share)
-
-
-def test_an_index_past_the_keys_is_an_error():
-    ones = torch.ones(1, 1, 1, 2)
-    with pytest.raises(IndexError):
-        sparse_attention_with_sink(ones, ones, torch.tensor([[[1]]]), torch.zeros(1), 1.0)

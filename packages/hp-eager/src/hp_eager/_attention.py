@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from hp_eager._checks import (
-    check_choice,
     check_dtype,
+    check_flag,
     check_floating,
     check_integer,
     check_number,
@@ -14,6 +14,7 @@ from hp_eager._checks import (
 )
 from hp_eager._packing import check_cu_seqlens, sequence_numbers
 from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
+from hp_eager._values import check_boundaries_if_readable
 
 
 def attention(
@@ -36,6 +37,7 @@ def attention(
     `sinks`, `[N]`, is one more logit a head, unscaled, whose value is zero.
     """
     check_attention(query, key, value, causal, scale, window, sinks, mask, cu_seqlens)
+    check_boundaries_if_readable(cu_seqlens, key.shape[2])
     query, key, value = autocast_operand(query), autocast_operand(key), autocast_operand(value)
     dtype, group = compute_dtype(query, key, value), query.shape[1] // key.shape[1]
 
@@ -88,7 +90,7 @@ def check_attention(
     check_shape("value", value, [*key.shape[:3], "Dv"])
     if key.shape[1] == 0 or heads % key.shape[1]:
         raise ValueError(f"key must have a head count that divides the query's {heads}, not {key.shape[1]}")
-    check_choice("causal", causal, (False, True))
+    check_flag("causal", causal)
     if scale is not None:
         check_number("scale", scale)
     if window is not None:

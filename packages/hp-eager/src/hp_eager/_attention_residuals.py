@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from hp_eager._checks import check_floating, check_number, check_same_device, check_shape
+from hp_eager._checks import check_flag, check_floating, check_number, check_same_device, check_shape
 from hp_eager._precision import compute_dtype
 
 
@@ -40,5 +40,4 @@ def check_block_attention_residuals(
     check_shape("norm_weight", norm_weight, [width])
     check_same_device(prefix=prefix, history=history, projection=projection, norm_weight=norm_weight)
     check_number("norm_eps", norm_eps, at_least=0)
-    if not isinstance(normalize_values, bool):
-        raise TypeError(f"normalize_values must be True or False, not {normalize_values!r}")
+    check_flag("normalize_values", normalize_values)

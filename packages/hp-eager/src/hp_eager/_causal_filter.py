@@ -5,6 +5,7 @@ from torch import Tensor
 from hp_eager._checks import check_choice, check_dtype, check_floating, check_same_device, check_shape
 from hp_eager._packing import check_cu_seqlens, sequence_numbers
 from hp_eager._precision import compute_dtype
+from hp_eager._values import check_boundaries_if_readable
 
 
 def causal_conv1d(
@@ -21,6 +22,7 @@ def causal_conv1d(
     or "silu". cu_seqlens, `[n + 1]`, cuts a batch of one into sequences. Returns x's shape and dtype.
     """
     check_causal_conv1d(x, weight, bias, activation, cu_seqlens)
+    check_boundaries_if_readable(cu_seqlens, x.shape[1])
     dtype, length = compute_dtype(x, weight, bias), x.shape[1]
     tokens, out = x.to(dtype), torch.zeros_like(x, dtype=dtype, memory_format=torch.contiguous_format)
     sequence = None if cu_seqlens is None else sequence_numbers(cu_seqlens, length)[:, None]

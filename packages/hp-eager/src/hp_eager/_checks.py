@@ -46,6 +46,22 @@ def check_has_features(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must have a feature axis, but it is a scalar")
 
 
+def check_has_heads(name: str, tensor: Tensor) -> None:
+    """Of a tensor `[..., heads, features]`."""
+    if tensor.shape[-2] == 0 or tensor.shape[-1] == 0:
+        raise ValueError(f"{name} must have at least one head and one feature, not shape {list(tensor.shape)}")
+
+
+def check_square(name: str, tensor: Tensor) -> None:
+    if tensor.dim() < 2 or tensor.shape[-1] != tensor.shape[-2]:
+        raise ValueError(f"{name} must have shape [..., n, n], not {list(tensor.shape)}")
+
+
+def check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, (bool, torch.SymBool)):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+
+
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -3,9 +3,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hp_eager._checks import check_floating, check_number, check_same_device, check_shape
+from hp_eager._checks import check_flag, check_floating, check_has_heads, check_number, check_same_device, check_shape
 from hp_eager._packing import check_cu_seqlens
 from hp_eager._precision import compute_dtype, without_autocast
+from hp_eager._values import check_boundaries
 
 L2_EPS = 1e-6
 
@@ -64,8 +65,7 @@ def _recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state:
 
 def _lengths(cu_seqlens: Tensor, tokens: int) -> list[int]:
     boundaries = cu_seqlens.tolist()
-    if boundaries[0] != 0 or boundaries[-1] != tokens or boundaries != sorted(boundaries):
-        raise ValueError(f"cu_seqlens must rise from 0 to the token count, {tokens}, but it is {cu_seqlens}")
+    check_boundaries(boundaries, tokens)
     return [end - start for start, end in pairwise(boundaries)]
 
 
@@ -89,9 +89,8 @@ def check_chunk_gated_delta_rule(
     check_shape("q", q, ["B", "T", "H", "K"])
     check_shape("k", k, q.shape)
     check_shape("v", v, [*q.shape[:2], "Hv", "V"])
-    for name, tensor in (("q", q), ("v", v)):
-        if tensor.shape[2] == 0 or tensor.shape[3] == 0:
-            raise ValueError(f"{name} must have at least one head and one feature, not shape {list(tensor.shape)}")
+    check_has_heads("q", q)
+    check_has_heads("v", v)
     if v.shape[2] % q.shape[2]:
         raise ValueError(f"v has {v.shape[2]} heads, which is not a multiple of the {q.shape[2]} of q and k")
     check_shape("g", g, v.shape[:3])
@@ -103,9 +102,5 @@ def check_chunk_gated_delta_rule(
         check_floating(initial_state=initial_state)
         check_shape("initial_state", initial_state, state_shape(q, v, cu_seqlens))
     check_same_device(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
-    for name, flag in (
-        ("output_final_state", output_final_state),
-        ("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel),
-    ):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, not {type(flag).__name__}")
+    check_flag("output_final_state", output_final_state)
+    check_flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)

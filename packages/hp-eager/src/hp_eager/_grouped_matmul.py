@@ -3,6 +3,7 @@ from torch import Tensor
 
 from hp_eager._checks import INDEX_DTYPES, check_dtype, check_floating, check_same_device, check_shape
 from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
+from hp_eager._values import check_group_sizes, is_readable
 
 
 def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
@@ -12,6 +13,8 @@ def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
     group are zeros. So that no shape depends on data, every group multiplies all M rows, the others' set to zero.
     """
     check_grouped_matmul(x, weight, group_sizes)
+    if is_readable(group_sizes) and x.shape[0] > 0:
+        check_group_sizes(group_sizes.tolist(), x.shape[0])
     x, weight = autocast_operand(x), autocast_operand(weight)
     dtype = compute_dtype(x, weight)
     rows, ends = torch.arange(x.shape[0], device=x.device), group_sizes.cumsum(0)

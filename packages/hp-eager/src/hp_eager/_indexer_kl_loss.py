@@ -15,6 +15,7 @@ from hp_eager._checks import (
 from hp_eager._lightning_indexer import check_projections
 from hp_eager._precision import compute_dtype, without_autocast
 from hp_eager._sparse_attention import listed_rows, weights_beside_sink
+from hp_eager._values import check_indices_if_readable
 
 
 class TensorParallelContext(Protocol):
@@ -47,6 +48,7 @@ def indexer_kl_loss(
         index_query, index_key, merge_weight, attention_query, compressed_key, topk_indices, sinks,
         attention_scale, loss_coeff, query_chunk_size, tp_context,
     )  # fmt: skip
+    check_indices_if_readable("topk_indices", topk_indices, index_key.shape[1])
     dtype = compute_dtype(index_query, index_key, merge_weight, attention_query, compressed_key, sinks)
     index_query, index_key, merge_weight = (tensor.to(dtype) for tensor in (index_query, index_key, merge_weight))
     query, key, sinks = (tensor.detach().to(dtype) for tensor in (attention_query, compressed_key, sinks))

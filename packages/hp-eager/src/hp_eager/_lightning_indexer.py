@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hp_eager._checks import INDEX_DTYPES, check_dtype, check_floating, check_integer, check_same_device, check_shape
+from hp_eager._checks import (
+    INDEX_DTYPES,
+    check_dtype,
+    check_floating,
+    check_has_heads,
+    check_integer,
+    check_same_device,
+    check_shape,
+)
 from hp_eager._precision import compute_dtype, without_autocast
 
 ReduceSum = Callable[[Tensor], Tensor]
@@ -195,8 +203,7 @@ def check_projections(query_name: str, query: Tensor, key_name: str, key: Tensor
     tensors = {query_name: query, key_name: key, "merge_weight": merge_weight}
     check_floating(**tensors)
     check_shape(query_name, query, ["B", "S", "H", "D"])
-    if query.shape[2] == 0 or query.shape[3] == 0:
-        raise ValueError(f"{query_name} must have at least one head and one feature, not shape {list(query.shape)}")
+    check_has_heads(query_name, query)
     check_shape(key_name, key, [query.shape[0], "C", query.shape[3]])
     check_shape("merge_weight", merge_weight, query.shape[:3])
     check_same_device(**tensors)

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from hp_eager._checks import INDEX_DTYPES, check_dtype, check_floating, check_same_device, check_shape
 from hp_eager._precision import compute_dtype
+from hp_eager._values import check_permutation, is_readable
 
 
 def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,6 +24,8 @@ def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: 
     sorted_indices is what `moe_token_permute` returned. The result has the dtype of the rows.
     """
     check_moe_token_unpermute(permuted_tokens, sorted_indices, probs)
+    if is_readable(sorted_indices):
+        check_permutation(sorted_indices)
     rows = permuted_tokens.index_select(0, sorted_indices)
     if probs is None:
         return rows

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from hp_eager._checks import check_floating, check_integer, check_number
+from hp_eager._checks import check_floating, check_integer, check_number, check_square
 from hp_eager._precision import compute_dtype
 
 
@@ -19,7 +19,6 @@ def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
 
 def check_sinkhorn(logits: Tensor, iters: int, eps: float) -> None:
     check_floating(logits=logits)
-    if logits.dim() < 2 or logits.shape[-1] != logits.shape[-2]:
-        raise ValueError(f"logits must have shape [..., n, n], not {list(logits.shape)}")
+    check_square("logits", logits)
     check_integer("iters", iters, at_least=1)
     check_number("eps", eps, at_least=0)
