@@ -123,6 +123,47 @@ def test_settings_that_are_not_priced_are_noted(train_yaml):
     assert locate(str(train_yaml), {})[1].notes == ("accelerator.sequence_parallel of train.yaml is not priced",)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [
+        ("dataset:", "optimizer: {fp32_main_params: true}\ndataset:", "optimizer.fp32_main_params"),
+        ("dataset:", "compile: {enabled: true}\ndataset:", "compile.enabled"),
+        ("size: 4", "size: 4, reshard_after_forward: false", "fsdp_config.reshard_after_forward"),
+        ("size: 4", "size: 4, reshard_after_forward: true, replicate_params: []", None),
+        ("torch_dtype: float16", "attn_implementation: eager", "model.attn_implementation"),
+        ("torch_dtype: float16", "attn_implementation: sdpa", None),
+    ],
+)
+def test_a_setting_is_noted_where_it_differs_from_what_is_priced(train_yaml, old, new, key):
+    train_yaml.write_text(TRAIN.replace(old, new), encoding="utf-8")
+    assert locate(str(train_yaml), {})[1].notes == ((f"{key} of train.yaml is not priced",) if key else ())
+
+
+@pytest.mark.parametrize(
+    ("section", "optimizer", "noted"),
+    [
+        ("sgd", "sgd", False),
+        ("{lr: 0.1}", "adamw", False),
+        ("{_target_: optim.Muon, adamw_config: {lr: 0.1}}", "muon", False),
+        ("{_target_: optim.AdamW, muon_config: {lr: 0.1}}", "adamw", False),
+        ("{_target_: optim.ComposedOptimizer, adamw: {lr: 0.1}, muon: {lr: 0.1}}", "muon", False),
+        ("{name: adamw, use_muon: false}", "adamw", False),
+        ("{_target_: torch.optim.Adafactor}", "adamw", True),
+    ],
+)
+def test_a_train_yamls_optimizer(train_yaml, section, optimizer, noted):
+    train_yaml.write_text(f"{TRAIN}optimizer: {section}", encoding="utf-8")
+    job = locate(str(train_yaml), {})[1]
+    assert job.optimizer == optimizer
+    assert any("is not known" in note for note in job.notes) == noted
+
+
+def test_a_missing_model_is_traced_to_the_train_yaml(train_yaml):
+    train_yaml.write_text(TRAIN.replace("tiny", "/cluster/models/tiny"), encoding="utf-8")
+    with pytest.raises(CensusError, match=r"the model that .*train.yaml names .* '/cluster/models/tiny'"):
+        census(train_yaml)
+
+
 def _alias_bomb():
     return "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
@@ -136,6 +177,9 @@ def _alias_bomb():
         ("deep.yaml", lambda: "a: " + "[" * 100_000, "nest"),
         ("deep.json", lambda: "[" * 1_000_000, "nested too deeply"),
         ("code.yaml", lambda: "a: !!python/name:os.getcwd", "could not determine a constructor"),
+        ("nested.json", lambda: '{"a": ' + "[" * 500 + "]" * 500 + "}", "nested too deeply"),
+        ("tag.yaml", lambda: "a: 1\nb: !!bool maybe", "'maybe' is no bool at line 2"),
+        ("date.yaml", lambda: "a: 2026-13-45", "is no timestamp at line 1"),
         ("cut.json", lambda: '{\n"a": ', "not valid JSON: .* line 2"),
         ("twice.yaml", lambda: "a: 1\nb: 2\na: 3", "'a' is given twice"),
         ("empty.yaml", lambda: "", "is empty"),
@@ -188,12 +232,23 @@ def test_setting_the_depth_cuts_or_repeats_the_layer_types(depth):
         (LLAMA, {"hidden_size.x": "1"}, "has no keys of its own"),
         (LLAMA, {"num_hidden_layers": "1000000"}, "from 1 to 4,096"),
         ({**LLAMA, "num_hidden_layers": 10**9}, {}, "from 1 to 4,096"),
+        ({**LLAMA, "num_hidden_layers": "1e9"}, {}, "from 1 to 4,096"),
+        ({"model_type": "longcat_flash", "num_layers": 10**9}, {}, "num_layers must be from 1 to 4,096"),
+        ({"model_type": "llava", "text_config": {"model_type": "gpt2", "n_layer": 1e9}}, {}, "n_layer must be from"),
+        (LLAMA, {"model_type": "qwen3"}, "--set model_type has no effect"),
+        (LLAMA, {"torch_dtype": "float32"}, "has no effect: use --dtype"),
+        (LLAMA, {"dtype": "float32"}, "has no effect: use --dtype"),
         ({"model_type": "vit"}, {}, "not a causal language model"),
     ],
 )
 def test_a_wrong_config(keys, overrides, reason):
     with pytest.raises(CensusError, match=reason):
         config_of(keys, **overrides)
+
+
+def test_set_from_python_is_a_dict():
+    with pytest.raises(CensusError, match="set must be a dict"):
+        census("llama", set=["num_hidden_layers=2"], plan="none")
 
 
 def test_a_quantized_checkpoint_is_priced_unquantized_and_says_so(tmp_path):

@@ -56,6 +56,8 @@ def census(
     flags = {name: value for name, value in flags.items() if value is not None}
     fit = None if fit is None else read_setting("fit", fit)
     progress = progress or (lambda stage: None)
+    if set is not None and not isinstance(set, Mapping):
+        raise CensusError(f'set must be a dict, as in {{"num_hidden_layers": 4}}, not a {type(set).__name__}')
     if isinstance(model, str | os.PathLike):
         if inputs is not None or loss is not None:
             raise CensusError("inputs and loss go with a module, not with a model's name")

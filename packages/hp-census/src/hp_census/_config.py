@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,11 @@ from hp_census._errors import CensusError, describe
 from hp_census._files import parse_yaml
 from hp_census._source import Source
 
-MOST_LAYERS = 4096
+_MOST_LAYERS = 4096
+_DEPTH_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth")
 _LAYERS = "num_hidden_layers"
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_SET_ELSEWHERE = {"model_type": "give it as MODEL", "dtype": "use --dtype", "torch_dtype": "use --dtype"}
 
 
 class BuildError(CensusError):
@@ -87,6 +90,7 @@ def _remote_class(source: Source, auto_map: Mapping[str, str], auto: str) -> Any
 
 
 def _make_config(source: Source, config_class: Any, keys: dict[str, Any]) -> Any:
+    _check_depths(keys)
     keys = _unquoted(config_class, copy.deepcopy(keys))
     try:
         return config_class(**keys)
@@ -94,8 +98,19 @@ def _make_config(source: Source, config_class: Any, keys: dict[str, Any]) -> Any
         raise BuildError(f"Transformers refuses the config of {source.name}: {describe(error)}") from error
 
 
+def _check_depths(keys: Mapping[str, Any]) -> None:
+    """Stop at a depth that no model has, in any tower: building it would not end."""
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            _check_depths(value)
+        elif _DEPTH_KEY.fullmatch(str(key)):
+            depth = _number(value) if isinstance(value, str) else value
+            if isinstance(depth, int | float) and (depth > _MOST_LAYERS or (depth < 1 and key == _LAYERS)):
+                raise CensusError(f"{key} must be from 1 to {_MOST_LAYERS:,}, not {_spelling.shown(value)}")
+
+
 def _unquoted(config_class: Any, keys: dict[str, Any]) -> dict[str, Any]:
-    """Read "32" and 32.0 as 32 where the config expects that, and stop at a depth that no model has."""
+    """Read "32" and 32.0 as 32 where the config expects that."""
     for key, value in keys.items():
         default = getattr(config_class, key, None)
         if isinstance(value, dict) and key in getattr(config_class, "sub_configs", {}):
@@ -108,8 +123,6 @@ def _unquoted(config_class: Any, keys: dict[str, Any]) -> dict[str, Any]:
             keys[key] = int(value)
         elif type(value) is int and isinstance(default, float):
             keys[key] = float(value)
-        if key in (_LAYERS, getattr(config_class, "attribute_map", {}).get(_LAYERS)) and isinstance(value, int):
-            _spelling.count(key, value, most=MOST_LAYERS)
     return keys
 
 
@@ -138,6 +151,8 @@ def _typed(key: str, value: object) -> Any:
 def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], value: Any) -> None:
     """Write one `--set` into `keys`, from which `config` was made."""
     key = getattr(config, "attribute_map", {}).get(path[0], path[0])
+    if flag in _SET_ELSEWHERE:
+        raise CensusError(f"--set {flag} has no effect: {_SET_ELSEWHERE[flag]}")
     present = config if isinstance(config, dict) else config.to_dict()
     if key not in present and key not in getattr(config, "__dataclass_fields__", ()):
         if "text_config" in present:
@@ -153,7 +168,7 @@ def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], val
         return _override(inner, keys[key], flag, path[1:], value)
     depth = getattr(config, _LAYERS, None)
     if key == getattr(config, "attribute_map", {}).get(_LAYERS, _LAYERS) and depth:
-        value = _spelling.count(f"--set {flag}", value, most=MOST_LAYERS)
+        value = _spelling.count(f"--set {flag}", value, most=_MOST_LAYERS)
         for name, items in keys.items():  # lists with an entry for each layer are cut, or repeated
             if isinstance(items, list) and len(items) == depth and ("layer" in name or "ratios" in name):
                 keys[name] = (items * -(-value // depth))[:value]

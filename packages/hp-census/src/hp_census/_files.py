@@ -15,7 +15,16 @@ _MOST_LEVELS = 64
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Refuses a key that would silently override another."""
+    """Refuses a key that would silently override another, and names a value that is not of its type."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):  # PyYAML lets Python's own errors through
+            if not isinstance(node, yaml.ScalarNode):
+                raise
+            kind, line = node.tag.rpartition(":")[2], node.start_mark.line + 1
+            raise ValueError(f"{node.value[:60]!r} is no {kind} at line {line}") from None
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         if not hasattr(node, "checked"):  # flattening adds the keys that `<<` merges in
@@ -40,6 +49,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         found = "is empty" if document is None else f"holds a {type(document).__name__}"
         raise CensusError(f"{path} must hold keys and values, but it {found}")
+    if _is_too_deep(document):
+        raise CensusError(f"{path} is nested too deeply")
     return document
 
 
@@ -71,6 +82,15 @@ def _read_text(path: Path) -> str:
             raise CensusError(f"{path} is not a text file") from None
         text = content.decode(encoding, errors="replace")  # a legacy code page, in a comment or a description
     return text.removesuffix("\x1a")
+
+
+def _is_too_deep(document: Any) -> bool:
+    """Python reads deeper files than it can copy."""
+    level = [document]
+    for _ in range(_MOST_LEVELS):
+        parts = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [item for part in parts for item in part if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def _measure(text: str) -> None:

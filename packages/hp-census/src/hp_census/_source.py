@@ -45,7 +45,10 @@ def locate(model: str, flags: Mapping[str, object]) -> tuple[Source, Job]:
         return _source(model, document), job
     name, settings = read_train_yaml(Path(model).expanduser(), document, flags)
     job = read_job(flags, settings)
-    return _source(name, _read_local(name)), job
+    try:
+        return _source(name, _read_local(name)), job
+    except CensusError as error:  # often a path on the cluster
+        raise CensusError(f"the model that {model} names cannot be read: {error}") from None
 
 
 def _read_local(model: str) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """The settings in a HyperParallel train.yaml."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +26,31 @@ _KEYS = {
     "tp": ("accelerator.tp_size",),
 }
 _NOT_PRICED = {"ep_size": "expert", "cp_size": "context", "pp_size": "pipeline"}
-_IGNORED = (
-    "accelerator.sequence_parallel",
-    "accelerator.loss_parallel",
-    "activation_checkpoint.swap_inputs",
-    "activation_checkpoint.selection.layer_count",
-    "activation_swap",
-    "fsdp_config.enable_offload",
-    "peft",
-)
+_OFF = ("false", "off", "0", "{}", "[]")
+# Settings that change the memory, each with the values that are priced. Any other value gets a note.
+_ASSUMED = {
+    "accelerator.sequence_parallel": _OFF,
+    "accelerator.loss_parallel": _OFF,
+    "activation_checkpoint.swap_inputs": _OFF,
+    "activation_checkpoint.selection.layer_count": _OFF,
+    "activation_swap": _OFF,
+    "compile.enabled": _OFF,
+    "fsdp_config.enable_offload": _OFF,
+    "fsdp_config.replicate_params": _OFF,
+    "fsdp_config.requires_grad_sync": ("true",),
+    "fsdp_config.reshard_after_forward": ("true",),
+    "fsdp_config.reshard_after_backward": ("true",),
+    "model.attn_implementation": ("sdpa",),
+    "optimizer.fp32_main_params": _OFF,
+    "optimizer.swap.enabled": _OFF,
+    "peft": _OFF,
+}
 
 
 def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Collection[str]) -> tuple[str, dict[str, Any]]:
     """The model that the file names, and its settings but for those that flags override."""
+    if isinstance(document.get("optimizer"), str):
+        document = {**document, "optimizer": {"_target_": document["optimizer"]}}
     for key, kind in _NOT_PRICED.items():
         value = _find(path, document, f"accelerator.{key}")
         if value is not None and _spelling.count(f"{path}: accelerator.{key}", value, most=MOST_RANKS) > 1:
@@ -55,15 +67,38 @@ def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Collect
                 break
     notes = [
         f"{key} of {path.name} is not priced"
-        for key in _IGNORED
-        if str(_find(path, document, key)).lower() not in ("none", "false", "off", "0", "{}")
+        for key, priced in _ASSUMED.items()
+        if str(_find(path, document, key)).lower() not in ("none", *priced)
     ]
     if "seq_len" not in settings and "seq_len" not in overridden:
         notes.append(f"{path.name} gives no sequence length, so the default is priced")
-    optimizer = str(_find(path, document, "optimizer")).lower()
-    settings["optimizer"] = next((name for name in ("muon", "sgd") if name in optimizer), "adamw")
+    if "optimizer" not in overridden:
+        settings["optimizer"] = _optimizer(path, document, notes)
     settings["plan"] = Plan(path.name, document) if document.get("plan_overrides") else STOCK
     return _model(path, document), {**settings, "notes": tuple(notes)}
+
+
+def _optimizer(path: Path, document: Mapping[str, Any], notes: list[str]) -> str:
+    """By its `_target_` or, for one that is composed of several, by the rest of the section."""
+    target = _find(path, document, "optimizer._target_")
+    for text in (str(target).rpartition(".")[2], " ".join(_in_use(_find(path, document, "optimizer")))):
+        for word, name in (("muon", "muon"), ("sgd", "sgd"), ("adam", "adamw")):
+            if word in text.lower():
+                return name
+    if target is not None:
+        notes.append(f"the optimizer {_spelling.shown(target)} of {path.name} is not known, so AdamW is priced")
+    return "adamw"
+
+
+def _in_use(section: Any) -> Iterator[str]:
+    """The keys and names in a section, less what is switched off, as in `use_muon: false`."""
+    if isinstance(section, Mapping):
+        for key, value in section.items():
+            if value:
+                yield str(key)
+                yield from _in_use(value)
+    elif isinstance(section, str):
+        yield section
 
 
 def _model(path: Path, document: Mapping[str, Any]) -> str:
