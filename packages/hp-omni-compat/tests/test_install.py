@@ -80,7 +80,16 @@ def test_a_module_runs_by_name(command, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "reason"),
-    [([], "required: script"), (["absent.py"], "no such file: 'absent.py'"), (["-m", "absent.job"], "no module named")],
+    [
+        ([], "required: script"),
+        (["absent.py"], "no such file: 'absent.py'"),
+        ([HERE / "scripts"], "has no __main__.py"),
+        (["-m", "absent.job"], "no module named"),
+        (["-m", ".job"], "no module named"),
+        (["-m", "runpy.job"], "no module named"),
+        (["-m", "email"], "the package 'email' has no __main__.py"),
+        (["-m", HERE / "scripts" / "train_aggregate.py"], "leave out -m"),
+    ],
 )
 def test_the_command_says_what_it_cannot_find(command, capsys, arguments, reason):
     with pytest.raises(SystemExit, match="2"):

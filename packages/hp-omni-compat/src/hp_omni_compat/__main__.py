@@ -5,6 +5,7 @@ import importlib.util
 import os
 import runpy
 import sys
+from importlib.machinery import ModuleSpec
 
 from hp_omni_compat import install
 
@@ -23,12 +24,19 @@ def main() -> None:
     sys.argv[:] = sys.argv[own:]
     if options.is_module:
         install()  # finding a submodule imports its package, which may import Omni
-        if not _is_module(options.script):
+        if options.script.endswith(".py") and os.path.isfile(options.script):
+            parser.error(f"{options.script!r} is a file: leave out -m")
+        spec = _find_module(options.script)
+        if spec is None:
             parser.error(f"no module named {options.script!r}")
+        if spec.submodule_search_locations is not None and _find_module(f"{options.script}.__main__") is None:
+            parser.error(f"the package {options.script!r} has no __main__.py")
         runpy.run_module(options.script, run_name="__main__", alter_sys=True)
         return
     if not os.path.exists(options.script):
         parser.error(f"no such file: {options.script!r}")
+    if os.path.isdir(options.script) and not os.path.exists(os.path.join(options.script, "__main__.py")):
+        parser.error(f"the folder {options.script!r} has no __main__.py")
     # Python puts a script's folder where `-m` has put the working directory.
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = os.path.dirname(os.path.realpath(options.script))
@@ -36,9 +44,14 @@ def main() -> None:
     runpy.run_path(os.path.abspath(options.script), run_name="__main__")
 
 
-def _is_module(name: str) -> bool:
-    package = name.rpartition(".")[0]
-    return (not package or _is_module(package)) and importlib.util.find_spec(name) is not None
+def _find_module(name: str) -> ModuleSpec | None:
+    """`find_spec` raises for a missing package, which could not be told from a package whose own imports fail."""
+    package, dot, _ = name.rpartition(".")
+    if dot:
+        spec = _find_module(package)
+        if spec is None or spec.submodule_search_locations is None:
+            return None
+    return importlib.util.find_spec(name) if name else None
 
 
 if __name__ == "__main__":
