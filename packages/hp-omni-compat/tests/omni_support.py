@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 
@@ -58,6 +59,21 @@ def saved_by(function, arguments):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         function(**leaves_of(arguments))
     return saved
+
+
+def assert_tensors_are_checked(op, arguments):
+    """Each floating argument of a shim's operator in turn: as integers, on another device, and alone in float64."""
+    names = [name for name, value in arguments.items() if is_floating(value)]
+    for name in names:
+        with pytest.raises(TypeError, match=f"^{name} must be float16"):
+            op(**arguments | {name: arguments[name].long()})
+    for name in names[1:]:
+        with pytest.raises(ValueError, match=f"^{name} is on meta"):
+            op(**arguments | {name: arguments[name].to("meta")})
+        with pytest.raises(TypeError, match=f"^{name} is float64, so {names[0]}"):
+            op(**arguments | {name: arguments[name].double()})
+    widened = arguments | {names[0]: arguments[names[0]].double()}
+    torch.library.opcheck(op.default, (), widened, test_utils="test_faketensor")
 
 
 def run_python(*arguments, path=()):

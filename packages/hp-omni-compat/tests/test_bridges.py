@@ -226,6 +226,26 @@ def test_sinks_too_large_to_encode_take_all_of_the_weight_or_none(dtype):
     assert not results["sinks"][:3].any()
 
 
+def test_a_sink_gradient_that_cancels_is_off_by_no_more_than_the_outputs_rounding():
+    """The gradient is the sink's share of `-d_out . out`, and Omni's out is in half precision."""
+    arguments = sink(heads=1, length=1)
+    arguments["sparse_indices"][1, 0, 0] = 0
+    actual, exact = leaves_of(arguments), leaves_of(arguments, torch.float64)
+    out, d_out = hp_eager.sparse_attention_with_sink(**exact), normal(2, 1, 1, 512)
+    d_out = (d_out - out * (d_out * out).sum() / out.square().sum()).detach().to(BF16)
+    out.backward(d_out.double())
+    on_omni(SINK)(**actual).backward(d_out)
+    rounding = 2**-8 * (d_out * out).norm()
+    assert exact["sinks"].grad.abs() < rounding
+    assert (actual["sinks"].grad - exact["sinks"].grad).abs() < rounding
+
+
+def test_the_sink_bridge_reads_no_index_in_fake_mode():
+    arguments = sink()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert npu_sparse_attention_with_scalar_sink(**arguments, rope_head_dim=64).shape == (2, 4, 2, 512)
+
+
 def test_the_sink_bridge_saves_nine_tensors():
     saved = saved_by(functools.partial(npu_sparse_attention_with_scalar_sink, rope_head_dim=64), sink())
     statistic = ((1, 8, 2), torch.float32)

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import strict_omni
 import torch
-from omni_support import as_tuple, assert_near, differentiate, normal
+from omni_support import as_tuple, assert_near, assert_tensors_are_checked, differentiate, normal
+from torch.autograd import forward_ad
 
 import hp_eager
 from hp_ops._core.chips import CHIPS
@@ -56,6 +57,13 @@ def test_the_schema_and_the_fake_rule_hold(name):
 
 
 @every_operator
+def test_a_wrong_dtype_or_device_goes_by_omnis_name(name):
+    (_, args, kwargs), op = calls()[name], getattr(OPS, name)
+    names = [argument.name for argument in op.default._schema.arguments]
+    assert_tensors_are_checked(op, dict(zip(names, args, strict=False)) | kwargs)
+
+
+@every_operator
 def test_on_an_npu_it_never_asks_for_the_omni_back_end(name):
     strict, args, kwargs = calls()[name]
     with (
@@ -82,7 +90,7 @@ def test_grad_x_post_is_added_to_the_gradient_of_x():
     _, args, kwargs = calls()[f"{PRE}_grad"]
     args, extra, op = [tensor.float() for tensor in args], normal(2, 3, 4, 512), getattr(OPS, f"{PRE}_grad")
     d_x, *others = op(*args, **kwargs)
-    assert_near(op(*args, **kwargs, grad_x_post=extra), (d_x + extra, *others), 1e-6)
+    assert_near(op(*args, kwargs["gamma"], kwargs["hc_eps"], extra), (d_x + extra, *others), 1e-6)
 
 
 def mhc_block(x, phi, alpha, bias):
@@ -120,6 +128,17 @@ def test_a_backward_through_an_operator_without_a_derivative_fails():
         d_input.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # which torch's own make_dual calls
+def test_forward_mode_is_refused():
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="has no forward-mode derivative"):
+        OPS.npu_sinkhorn(forward_ad.make_dual(normal(2, 4, 4), normal(2, 4, 4)))
+
+
+def test_sinkhorn_needs_an_iteration():
+    with pytest.raises(ValueError, match="num_iters must be at least 1"):
+        OPS.npu_sinkhorn(normal(2, 4, 4), num_iters=0)
+
+
 @pytest.mark.parametrize(
     ("name", "position", "argument"),
     [
@@ -127,6 +146,8 @@ def test_a_backward_through_an_operator_without_a_derivative_fails():
         ("npu_aggregate_hidden_grad", 0, "grad_output"),
         (PRE, 1, "phi"),
         (f"{PRE}_grad", 7, "mm_res"),
+        ("npu_sinkhorn", 0, "x"),
+        ("npu_sinkhorn_grad", 0, "grad_output"),
         ("npu_sinkhorn_grad", 1, "norm_out"),
         (POST, 2, "h_out"),
         ("npu_ai_infra_mhc_post_grad", 0, "grad_output"),

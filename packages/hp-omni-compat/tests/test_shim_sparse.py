@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import strict_omni
 import torch
-from omni_support import assert_near, differentiate, incoming, leaves_of, normal
+from omni_support import assert_near, assert_tensors_are_checked, differentiate, incoming, leaves_of, normal
 
 import hp_eager
 from hp_omni_compat import npu_sparse_attention_with_scalar_sink
@@ -164,6 +164,11 @@ def test_the_schema_and_the_fake_rule_hold_in_half_precision(name):
     torch.library.opcheck(getattr(OPS, name).default, (), call, test_utils=("test_schema", "test_faketensor"))
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_a_wrong_dtype_or_device_goes_by_omnis_name(name):
+    assert_tensors_are_checked(getattr(OPS, name), CALLS[name]())
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
@@ -176,10 +181,12 @@ def test_the_schema_and_the_fake_rule_hold_in_half_precision(name):
         (FORWARD, {"sparse_mode": 4}, "sparse_mode must be one of 0, 3"),
         (FORWARD, {"key": torch.zeros(12, 2, 6)}, "key must have shape"),
         (FORWARD, {"block_table": torch.zeros(1, 1)}, "no paged keys"),
+        (FORWARD, {"scale_value": torch.nan}, "scale_value must be finite"),
         (BACKWARD, {"key_rope": None}, "key_rope is required"),
         (BACKWARD, {"softmax_max": torch.zeros(0)}, "return_softmax_lse=True"),
         (BACKWARD, {"softmax_sum": torch.zeros(10, 3, 8)}, "softmax_sum must have shape"),
         (INDEXER, {"layout_key": "PA_BSND"}, "layout_key must be one of 'TND', 'BSND'"),
+        (INDEXER, {"block_table": torch.zeros(1, 1).int()}, "no paged keys"),
         (INDEXER, {"sparse_block_size": 2}, "sparse_block_size must be"),
         (LOSS, {"sparse_mode": 0}, "sparse_mode must be"),
         (LOSS, {"query_rope": None, "key_rope": None}, "query_rope is required"),

@@ -15,10 +15,10 @@ import hp_ops
 from hp_eager._checks import check_integer
 from hp_eager._precision import compute_dtype
 from hp_eager._sparse_attention import check_sparse_attention_with_sink
+from hp_eager._values import check_indices_if_readable
 from hp_omni_compat import _outputs
 from hp_omni_compat._library import custom_ops
 from hp_omni_compat._outputs import Tensors3, Tensors6, like
-from hp_ops._core.key_table import check_in_range
 from hp_ops._core.tiling import row_spans
 
 _KERNEL_ROPE_WIDTH = 64
@@ -47,8 +47,7 @@ def npu_sparse_attention_with_scalar_sink(
         raise ValueError(reason)
     if query.numel() == 0:
         return hp_ops.sparse_attention_with_sink(query, key_value, sparse_indices, sinks, scale, backend="torch")
-    if not torch.compiler.is_compiling() and type(sparse_indices) is Tensor:  # a fake tensor has no values to check
-        check_in_range("sparse_indices", sparse_indices, key_value.shape[2])
+    check_indices_if_readable("sparse_indices", sparse_indices, key_value.shape[2])
     arguments = (query.to(dtype), key_value.to(dtype), sparse_indices, sinks, rope_head_dim, scale)
     out: Tensor = _Attention.apply(*arguments)  # type: ignore[no-untyped-call]
     return out.to(query.dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hp_eager._precision import without_autocast
 from hp_omni_compat._backend.mhc import needs_gradient
+from hp_omni_compat._shim.arguments import check_no_tangents, check_tensors
 from hp_ops._core.backends import OWN_BACKENDS, auto_order
 from hp_ops._core.operator import OPERATORS
 from hp_ops._core.simulation import chip_of
@@ -43,11 +44,17 @@ def define(
         op = getattr(getattr(torch.ops.custom, parsed.name), parsed.overload_name or "default")
 
         def compute(**arguments: Any) -> Any:
+            check_tensors(arguments)
             # Untracked, a result that is a view of a scratch tensor can be changed in place like any other.
             with without_autocast(arguments[names[0]]), torch._C._AutoDispatchBelowADInplaceOrView():
                 return kernel(**arguments)
 
+        def outputs(**arguments: Any) -> Any:
+            check_tensors(arguments)
+            return fake(**arguments)
+
         def with_autograd(**arguments: Any) -> Any:
+            check_no_tangents(op, arguments)
             if not needs_gradient(*arguments.values()):
                 return _below_autograd(op, arguments)
             if differentiable is not None:
@@ -56,7 +63,7 @@ def define(
 
         _LIBRARY.impl(name, by_keyword(compute), "CompositeExplicitAutograd")
         _LIBRARY.impl(name, by_keyword(with_autograd), "Autograd")
-        torch.library.register_fake(f"custom::{name}", by_keyword(fake), lib=_LIBRARY)
+        torch.library.register_fake(f"custom::{name}", by_keyword(outputs), lib=_LIBRARY)
         return kernel
 
     return register

@@ -10,17 +10,8 @@ from hp_eager._checks import check_choice, check_integer, check_shape
 from hp_omni_compat import _outputs
 from hp_omni_compat._outputs import Tensors2, Tensors4, like
 from hp_omni_compat._shim.define import define
-from hp_omni_compat._shim.selection import (
-    Lengths,
-    Logits,
-    Statistics,
-    both_ropes,
-    from_table,
-    samples,
-    table_of,
-    tiles,
-    tokens,
-)
+from hp_omni_compat._shim.selection import Lengths, from_table, samples, table_of, tiles, tokens
+from hp_omni_compat._shim.softmax import Logits, Statistics, both_ropes
 from hp_ops._core.key_table import add_to_rows
 from hp_ops._core.tiling import ceil_div
 
@@ -46,7 +37,6 @@ def _select(
     weights: Tensor,
     actual_seq_lengths_query: Tensor | None,
     actual_seq_lengths_key: Tensor | None,
-    block_table: Tensor | None,
     layout_query: str,
     layout_key: str,
     sparse_count: int,
@@ -55,8 +45,6 @@ def _select(
     sparse_block_size: int,
     **_: Any,
 ) -> Tensors2:
-    if block_table is not None:
-        raise ValueError("block_table must be None: the shim has no paged keys")
     check_choice("sparse_block_size", sparse_block_size, (1,))
     check_integer("sparse_count", sparse_count, at_least=1)
     sequences = samples(
@@ -75,7 +63,7 @@ def _select(
         )[0]  # fmt: skip
     # hp-ops lists the keys by position. Best first, a shorter list is the start of a longer one.
     values.fill_(-torch.inf)
-    table = table_of(key)
+    table = table_of(key, query)
     for tile in tiles(sequences, query, key, indices, 1):
         activations = (queries[tile.queries].to(table.dtype) @ tile.gather(table).mT).relu_()
         scores = (weights[tile.queries, None].to(table.dtype) @ activations).masked_fill_(tile.unread, -torch.inf)
@@ -86,8 +74,10 @@ def _select(
     return indices, values
 
 
-def _loss_outputs(query_index: Tensor, key_index: Tensor, weights: Tensor, **_: Any) -> tuple[Tensor, ...]:
-    return *like(query_index, key_index, weights), _outputs.wide(query_index, 1)
+def _loss_outputs(
+    query: Tensor, query_index: Tensor, key_index: Tensor, weights: Tensor, **_: Any
+) -> tuple[Tensor, ...]:
+    return *like(query_index, key_index, weights), _outputs.wide(query, 1)
 
 
 def _loss(
@@ -119,7 +109,7 @@ def _loss(
     check_shape("key_index", key_index, [*key.shape[:-1], query_index.shape[-1]])
     check_shape("weights", weights, query_index.shape[:-1])
     logits_of = Logits(query, key, *both_ropes(query_rope, key_rope), scale_value)
-    statistics, table = Statistics(query, softmax_max, softmax_sum), table_of(key_index)
+    statistics, table = Statistics(query, softmax_max, softmax_sum), table_of(key_index, query)
     d_query, d_weights = (gradient.zero_() for gradient in like(query_index, weights))
     d_table, loss = torch.zeros_like(table), table.new_zeros(1)
     index_queries, head_weights = tokens(query_index), weights.flatten(0, -2)[..., None]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 import hp_ops
-from hp_eager._checks import check_shape
+from hp_eager._checks import check_integer, check_shape, check_square
 from hp_eager._mhc_pre import check_mhc_pre
 from hp_eager._precision import compute_dtype
 from hp_omni_compat import _outputs
@@ -48,7 +48,7 @@ def _pre(out_flag: int, **arguments: Any) -> tuple[Tensor, ...]:
 
 @define(
     "npu_manifold_constrained_hyper_connection_pre_grad(Tensor x, Tensor phi, Tensor alpha, Tensor h_in_grad,"
-    " Tensor h_post_grad, Tensor h_comb_before_grad, Tensor inv_rms, Tensor mm_res, Tensor h_pre, Tensor h_post, *,"
+    " Tensor h_post_grad, Tensor h_comb_before_grad, Tensor inv_rms, Tensor mm_res, Tensor h_pre, Tensor h_post,"
     " Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     fake=lambda x, phi, alpha, **_: _outputs.pre_gradients(x, phi, alpha),
 )
@@ -69,7 +69,7 @@ def _pre_backward(
 ) -> tuple[Tensor, ...]:
     """hp-ops' backward recomputes the gates from the bias. Omni's is given the gates and no bias, so this is apart."""
     check_mhc_pre(x, phi, alpha, phi.new_empty(phi.shape[:1]), gamma, 0.0, hc_eps)
-    (*tokens, n, width), m, dtype = x.shape, len(phi), compute_dtype(x, phi)
+    (*tokens, n, width), m, dtype = x.shape, len(phi), compute_dtype(x)
     _check_kept("inv_rms", inv_rms, x)
     _check_shapes(
         h_in_grad=(h_in_grad, [*tokens, width]), h_post_grad=(h_post_grad, [*tokens, n]),
@@ -112,6 +112,8 @@ def _summed_axis(step: int) -> int:
     differentiable=lambda x, out_flag, eps, num_iters: sinkhorn_op(x, num_iters, eps, True),
 )
 def _sinkhorn(x: Tensor, out_flag: int, eps: float, num_iters: int) -> tuple[Tensor, ...]:
+    check_square("x", x)
+    check_integer("num_iters", num_iters, at_least=1)
     backend = own_backend("sinkhorn", logits=x, iters=num_iters, eps=eps)
     if not out_flag:
         return hp_ops.sinkhorn(x, iters=num_iters, eps=eps, backend=backend), *omitted(x, 2)
@@ -131,6 +133,7 @@ def _sinkhorn(x: Tensor, out_flag: int, eps: float, num_iters: int) -> tuple[Ten
     fake=lambda grad_output, **_: like(grad_output)[0],
 )
 def _sinkhorn_backward(grad_output: Tensor, norm_out: Tensor, sum_out: Tensor) -> Tensor:
+    check_square("grad_output", grad_output)
     gradient = grad_output.movedim((-2, -1), (0, 1))
     _check_kept("norm_out", norm_out, gradient)
     check_shape("norm_out", norm_out, ["2 * num_iters", *gradient.shape])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_eager._checks import INDEX_DTYPES, check_choice, check_dtype, check_floating, check_integer, check_shape
+from hp_eager._checks import INDEX_DTYPES, check_choice, check_dtype, check_integer, check_shape
 from hp_eager._precision import compute_dtype
 from hp_ops._core.key_table import check_in_range, gather_rows, key_table
 from hp_ops._core.tiling import ceil_div, rows_per_span, spans
@@ -41,7 +41,6 @@ def samples(query: Tensor, key: Tensor, sparse_mode: int, layouts: dict[str, str
     if others:
         raise ValueError(f"{' and '.join(layouts)} must be the same, not {' and '.join(layouts.values())}")
     check_choice("sparse_mode", sparse_mode, (0, _CAUSAL))
-    check_floating(query=query, key=key)
     check_shape("query", query, list(layout))
     check_shape("key", key, [*query.shape[:-3], "L", 1, query.shape[-1]])
     queries, keys = (_rows(tensor, *given) for tensor, given in zip((query, key), lengths.items(), strict=True))
@@ -73,9 +72,9 @@ def tokens(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -3)
 
 
-def table_of(key: Tensor) -> Tensor:
-    """The rows of one KV head in fp32, then a row of zeros for the entries that are not read."""
-    return key_table(tokens(key).transpose(0, 1), compute_dtype(key))
+def table_of(key: Tensor, query: Tensor) -> Tensor:
+    """The rows of one KV head at the query's working precision, then a row of zeros for unread entries."""
+    return key_table(tokens(key).transpose(0, 1), compute_dtype(query))
 
 
 def from_table(table: Tensor, key: Tensor) -> Tensor:
@@ -113,47 +112,3 @@ def tiles(sequences: list[Sample], query: Tensor, key: Tensor, indices: Tensor, 
             unread = (positions < 0) | (positions >= visible[span])
             queries = slice(sample.queries.start + span.start, sample.queries.start + span.stop)
             yield Tile(queries, (positions + sample.keys.start).masked_fill(unread, zero_row), unread[:, None])
-
-
-class Logits:
-    """`scale * (query . key + query_rope . key_rope)`, as one product of the joined features."""
-
-    def __init__(
-        self, query: Tensor, key: Tensor, query_rope: Tensor | None, key_rope: Tensor | None, scale: float
-    ) -> None:
-        if query_rope is None and key_rope is None:
-            query_rope, key_rope = query[..., :0], key[..., :0]
-        query_rope, key_rope = both_ropes(query_rope, key_rope)
-        check_shape("query_rope", query_rope, [*query.shape[:-1], "R"])
-        check_shape("key_rope", key_rope, [*key.shape[:-1], query_rope.shape[-1]])
-        self.table = table_of(torch.cat((key, key_rope), -1))
-        self._query, self._query_rope, self._scale = tokens(query), tokens(query_rope), scale
-
-    def operands(self, tile: Tile) -> tuple[Tensor, Tensor]:
-        """The `[t,N,D+R]` queries and their `[t,K,D+R]` keys."""
-        queries = torch.cat((self._query[tile.queries], self._query_rope[tile.queries]), -1)
-        return queries.to(self.table.dtype), tile.gather(self.table)
-
-    def of(self, tile: Tile, queries: Tensor, keys: Tensor) -> Tensor:
-        """`[t,N,K]`, with -inf for the entries that are not read."""
-        return (queries @ keys.mT).mul_(self._scale).masked_fill_(tile.unread, -torch.inf)
-
-
-def both_ropes(query_rope: Tensor | None, key_rope: Tensor | None) -> tuple[Tensor, Tensor]:
-    if query_rope is None or key_rope is None:
-        raise ValueError(f"{'query_rope' if query_rope is None else 'key_rope'} is required")
-    return query_rope, key_rope
-
-
-class Statistics:
-    """A forward's softmax maximum and sum. Callers may have merged a sink into them, so they are never recomputed."""
-
-    def __init__(self, query: Tensor, softmax_max: Tensor, softmax_sum: Tensor) -> None:
-        for name, statistic in (("softmax_max", softmax_max), ("softmax_sum", softmax_sum)):
-            if statistic.numel() == 0 and query.numel() > 0:
-                raise ValueError(f"{name} is empty: the forward fills it only with return_softmax_lse=True")
-            check_shape(name, statistic, [*query.shape[:-3], 1, *query.shape[-3:-1]])
-        self._maximum, self._total = (statistic.flatten(0, -2)[..., None] for statistic in (softmax_max, softmax_sum))
-
-    def probabilities(self, tile: Tile, logits: Tensor) -> Tensor:
-        return ((logits - self._maximum[tile.queries]).exp_() / self._total[tile.queries]).masked_fill_(tile.unread, 0)

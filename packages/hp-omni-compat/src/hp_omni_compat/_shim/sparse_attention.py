@@ -9,7 +9,8 @@ from hp_eager._checks import check_shape
 from hp_omni_compat import _outputs
 from hp_omni_compat._outputs import Tensors5, like, omitted
 from hp_omni_compat._shim.define import define
-from hp_omni_compat._shim.selection import Logits, Statistics, both_ropes, from_table, samples, table_of, tiles, tokens
+from hp_omni_compat._shim.selection import from_table, samples, table_of, tiles, tokens
+from hp_omni_compat._shim.softmax import Logits, Statistics, both_ropes
 from hp_ops._core.key_table import add_to_rows
 
 _WINDOW = f"int pre_tokens={2**63 - 1}, int next_tokens={2**63 - 1}"
@@ -29,7 +30,6 @@ def _forward(
     value: Tensor,
     sparse_indices: Tensor,
     scale_value: float,
-    block_table: Tensor | None,
     actual_seq_lengths_query: Tensor | None,
     actual_seq_lengths_kv: Tensor | None,
     query_rope: Tensor | None,
@@ -41,14 +41,12 @@ def _forward(
     return_softmax_lse: bool,
     **_: Any,
 ) -> tuple[Tensor, ...]:
-    if block_table is not None:
-        raise ValueError("block_table must be None: the shim has no paged keys")
     sequences = samples(
         query, key, sparse_mode, {"layout_query": layout_query, "layout_kv": layout_kv},
         actual_seq_lengths_query=actual_seq_lengths_query, actual_seq_lengths_kv=actual_seq_lengths_kv,
     )  # fmt: skip
     check_shape("value", value, [*key.shape[:-1], "Dv"])
-    logits_of, values = Logits(query, key, query_rope, key_rope, scale_value), table_of(value)
+    logits_of, values = Logits(query, key, query_rope, key_rope, scale_value), table_of(value, query)
     out, maximum, total = (output.zero_() for output in _outputs.attention(query, value, keep=True))
     # A finite maximum lets callers merge the statistics of a query that has no key.
     lowest = torch.finfo(maximum.dtype).min
@@ -99,7 +97,7 @@ def _backward(
     check_shape("value", value, [*key.shape[:-1], "Dv"])
     check_shape("out", out, [*query.shape[:-1], value.shape[-1]])
     check_shape("d_out", d_out, out.shape)
-    logits_of, values = Logits(query, key, query_rope, key_rope, scale_value), table_of(value)
+    logits_of, values = Logits(query, key, query_rope, key_rope, scale_value), table_of(value, query)
     statistics, width = Statistics(query, softmax_max, softmax_sum), query.shape[-1]
     d_query, d_query_rope = (gradient.zero_() for gradient in like(query, query_rope))
     d_keys, d_values = torch.zeros_like(logits_of.table), torch.zeros_like(values)
