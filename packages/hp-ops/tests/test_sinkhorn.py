@@ -29,5 +29,5 @@ def test_forbidden_routes_and_logits_beyond_the_range_of_exp(backend):
 
 
 def test_triton_refuses_a_matrix_that_does_not_fit_on_chip():
-    with pytest.raises(ValueError, match="17 x 17"):
-        hp_ops.sinkhorn(draw_for()(17, 17), backend="triton")
+    with pytest.raises(ValueError, match="9 x 9"):
+        hp_ops.sinkhorn(draw_for()(9, 9), backend="triton")

@@ -16,6 +16,7 @@ SUITES = [
         cases={
             "typical": _case(2, 5, n=4, iters=3),
             "twenty iterations": _case(7, n=4),
+            "whole fours after the first": _case(3, n=4, iters=9),
             "one iteration": _case(3, n=8, iters=1),
             "one element": _case(n=1, iters=2),
             "large eps": _case(3, n=6, iters=3, eps=0.1),
@@ -33,7 +34,7 @@ SUITES = [
             "eps: negative": lambda draw: {"eps": -1e-6},
         },
         realistic=Layer(lambda tokens: _case(1, tokens, n=4, dtype=torch.float32)),
-        model_sizes={f"n {n}": _case(2, 4096, n=n, dtype=torch.float32) for n in (1, 4, 8, 16)},
-        huge={"many tokens": _case(2**23 + 1, n=16, iters=1)},
+        model_sizes={f"n {n}": _case(2, 4096, n=n, dtype=torch.float32) for n in (1, 4, 8)},
+        huge={"many tokens": _case(2**25 + 1, n=8, iters=1)},
     )
 ]

@@ -1,11 +1,8 @@
-"""Tiles are `[LANES, LANES, TOKENS]`: with the tokens last, every sum and quotient fills the vector unit.
-
-`sums` is `[tasks, 2 * iters, LANES, TOKENS]`: the divisors of each iteration's row step and column step.
-"""
+"""Tiles are `[LANES, LANES, TOKENS]`: with the tokens last, every sum and quotient fills the vector unit."""
 
 import triton.language as tl
 
-from hp_ops._core.triton_language import device_function, kernel, load, offset_of, store
+from hp_ops._core.triton_language import device_function, kernel, load, store
 from hp_ops._core.triton_streams import stream_pointers
 
 
@@ -53,58 +50,86 @@ def _softmax(logits: tl.tensor, padding: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _sums_of(
-    sums: tl.tensor, task: tl.tensor, step: tl.tensor, iters: tl.tensor, LANES: tl.constexpr, TOKENS: tl.constexpr
-) -> tl.tensor:
-    start = (offset_of(task, 2 * iters) + step) * (LANES * TOKENS)
-    return sums + start + (tl.arange(0, LANES)[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :])
+def _first_iteration(
+    shares: tl.tensor, padding: tl.tensor, floor: tl.tensor, eps: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The softmax was its row step. Returns the matrix and the column step's divisors."""
+    matrix = (shares + eps) * ((1.0 - padding)[:, None, None] * (1.0 - padding)[None, :, None])
+    divisors = tl.sum(matrix, 0) + floor
+    return matrix / divisors[None, :, :], divisors
+
+
+@device_function
+def _iteration(matrix: tl.tensor, floor: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the matrix, and the `[LANES, TOKENS]` divisors of its rows and of its columns."""
+    row_divisors = tl.sum(matrix, 1) + floor
+    matrix /= row_divisors[:, None, :]
+    column_divisors = tl.sum(matrix, 0) + floor
+    return matrix / column_divisors[None, :, :], row_divisors, column_divisors
+
+
+@device_function
+def _iterate(matrix: tl.tensor, floor: tl.tensor, count: tl.tensor) -> tl.tensor:
+    for _ in range(count):
+        matrix = _iteration(matrix, floor)[0]
+    return matrix
 
 
 @kernel
 def forward(
-    logits: tl.tensor, out: tl.tensor, sums: tl.tensor, tokens: tl.tensor, iters: tl.tensor, eps: tl.tensor,
+    logits: tl.tensor, out: tl.tensor, tokens: tl.tensor, count: tl.tensor, eps: tl.tensor,
     SIZE: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`sums` is None unless the backward is to follow."""
+    """`count` iterations follow the first."""
     padding = _padding(SIZE, LANES)
-    inside = (1.0 - padding)[:, None, None] * (1.0 - padding)[None, :, None]
     floor = (padding + eps)[:, None]  # padding is divided by 1, and stays 0 even if eps is
-    for task in range(tl.program_id(0), tl.cdiv(tokens, TOKENS), tl.num_programs(0)):
-        matrix = (_softmax(_read(logits, task * TOKENS, tokens, SIZE, LANES, TOKENS), padding) + eps) * inside
-        divisors = tl.sum(matrix, 0) + floor
-        matrix /= divisors[None, :, :]
-        if sums is not None:
-            tl.store(_sums_of(sums, task, 1, iters, LANES, TOKENS), divisors)
-        for step in range(2, 2 * iters, 2):
-            row_divisors = tl.sum(matrix, 1) + floor
-            matrix /= row_divisors[:, None, :]
-            column_divisors = tl.sum(matrix, 0) + floor
-            matrix /= column_divisors[None, :, :]
-            if sums is not None:
-                tl.store(_sums_of(sums, task, step, iters, LANES, TOKENS), row_divisors)
-                tl.store(_sums_of(sums, task, step + 1, iters, LANES, TOKENS), column_divisors)
-        _write(out, matrix, task * TOKENS, tokens, SIZE, LANES, TOKENS)
+    for token in range(tl.program_id(0) * TOKENS, tokens, tl.num_programs(0) * TOKENS):
+        shares = _softmax(_read(logits, token, tokens, SIZE, LANES, TOKENS), padding)
+        matrix = _iterate(_first_iteration(shares, padding, floor, eps)[0], floor, count)
+        _write(out, matrix, token, tokens, SIZE, LANES, TOKENS)
+
+
+@device_function
+def _undo_iteration(
+    gradient: tl.tensor, matrix: tl.tensor, row_divisors: tl.tensor, column_divisors: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """From the gradient and the matrix after an iteration to those before it."""
+    gradient = (gradient - tl.sum(gradient * matrix, 0)[None, :, :]) / column_divisors[None, :, :]
+    matrix *= column_divisors[None, :, :]
+    gradient = (gradient - tl.sum(gradient * matrix, 1)[:, None, :]) / row_divisors[:, None, :]
+    return gradient, matrix * row_divisors[:, None, :]
+
+
+@device_function
+def _through_four_iterations(gradient: tl.tensor, matrix: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """The gradient of `matrix`. Written out, because Triton 3.2 has no list to keep the divisors in."""
+    matrix, rows_1, columns_1 = _iteration(matrix, floor)
+    matrix, rows_2, columns_2 = _iteration(matrix, floor)
+    matrix, rows_3, columns_3 = _iteration(matrix, floor)
+    matrix, rows_4, columns_4 = _iteration(matrix, floor)
+    gradient, matrix = _undo_iteration(gradient, matrix, rows_4, columns_4)
+    gradient, matrix = _undo_iteration(gradient, matrix, rows_3, columns_3)
+    gradient, matrix = _undo_iteration(gradient, matrix, rows_2, columns_2)
+    return _undo_iteration(gradient, matrix, rows_1, columns_1)[0]
 
 
 @kernel
 def backward(
-    d_out: tl.tensor, logits: tl.tensor, out: tl.tensor, sums: tl.tensor, d_logits: tl.tensor,
-    tokens: tl.tensor, iters: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr,
+    d_out: tl.tensor, logits: tl.tensor, d_logits: tl.tensor, tokens: tl.tensor, count: tl.tensor, eps: tl.tensor,
+    SIZE: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Takes the iterations four at a time from the last, and replays the earlier ones to reach each four."""
     padding = _padding(SIZE, LANES)
-    for task in range(tl.program_id(0), tl.cdiv(tokens, TOKENS), tl.num_programs(0)):
-        gradient = _read(d_out, task * TOKENS, tokens, SIZE, LANES, TOKENS)
-        matrix = _read(out, task * TOKENS, tokens, SIZE, LANES, TOKENS)
-        for undone in range(1, iters):
-            step = 2 * (iters - undone)
-            column_divisors = tl.load(_sums_of(sums, task, step + 1, iters, LANES, TOKENS))[None, :, :]
-            gradient = (gradient - tl.sum(gradient * matrix, 0)[None, :, :]) / column_divisors
-            matrix *= column_divisors
-            row_divisors = tl.load(_sums_of(sums, task, step, iters, LANES, TOKENS))[:, None, :]
-            gradient = (gradient - tl.sum(gradient * matrix, 1)[:, None, :]) / row_divisors
-            matrix *= row_divisors
-        divisors = tl.load(_sums_of(sums, task, 1, iters, LANES, TOKENS))[None, :, :]
-        gradient = (gradient - tl.sum(gradient * matrix, 0)[None, :, :]) / divisors
-        start = _softmax(_read(logits, task * TOKENS, tokens, SIZE, LANES, TOKENS), padding)
-        gradient = (gradient - tl.sum(gradient * start, 1)[:, None, :]) * start
-        _write(d_logits, gradient, task * TOKENS, tokens, SIZE, LANES, TOKENS)
+    floor = (padding + eps)[:, None]
+    for token in range(tl.program_id(0) * TOKENS, tokens, tl.num_programs(0) * TOKENS):
+        gradient = _read(d_out, token, tokens, SIZE, LANES, TOKENS)
+        shares = _softmax(_read(logits, token, tokens, SIZE, LANES, TOKENS), padding)
+        first, divisors = _first_iteration(shares, padding, floor, eps)
+        for done in range(4, count + 1, 4):
+            gradient = _through_four_iterations(gradient, _iterate(first, floor, count - done), floor)
+        for done in range(count % 4):
+            matrix, row_divisors, column_divisors = _iteration(_iterate(first, floor, count % 4 - 1 - done), floor)
+            gradient = _undo_iteration(gradient, matrix, row_divisors, column_divisors)[0]
+        gradient = (gradient - tl.sum(gradient * first, 0)[None, :, :]) / divisors[None, :, :]
+        gradient = (gradient - tl.sum(gradient * shares, 1)[:, None, :]) * shares
+        _write(d_logits, gradient, token, tokens, SIZE, LANES, TOKENS)
