@@ -1,11 +1,13 @@
 """The command, and the two views of its report."""
 
 import dataclasses
+import errno
 import html.parser
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from census_support import SMALL_MODELS, small_census
@@ -71,10 +73,30 @@ def test_a_mistake_gets_one_line(arguments, reason, capsys):
     assert printed.err.removesuffix("\n").isprintable()
 
 
-def test_html_never_overwrites_a_config(tmp_path):
-    (tmp_path / "train.yaml").write_text("mine")
-    assert main([*SMALL, "--html", str(tmp_path / "train.yaml")]) == 2
-    assert (tmp_path / "train.yaml").read_text() == "mine"
+@pytest.mark.parametrize("name", ["train.yaml", "model.safetensors", "notes"])
+def test_html_overwrites_no_other_kind_of_file(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert main([*SMALL, "--html", str(tmp_path / name)]) == 2
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_html_replaces_an_earlier_page_of_any_name(tmp_path, monkeypatch, report):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "page").write_text(report.to_html(), encoding="utf-8")
+    assert main([*SMALL, "--html=~/page"]) == 0
+    assert "on 910b3" in (tmp_path / "page").read_text(encoding="utf-8")
+
+
+def test_a_full_disk_leaves_the_earlier_page(tmp_path, monkeypatch, capsys):
+    def write_a_part(path, text, encoding):
+        path.write_bytes(text[:100].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "a.html").write_text("earlier")
+    monkeypatch.setattr(Path, "write_text", write_a_part)
+    assert main([*SMALL, "--html", str(tmp_path / "a.html")]) == 2
+    assert "No space left" in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.html": "earlier"}
 
 
 def test_no_network_gets_one_line(tmp_path):

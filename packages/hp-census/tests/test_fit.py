@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hp_census._fit import find_fit
-from hp_census._job import Job
+from hp_census._job import MOST_BATCH_TOKENS, Job
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,16 @@ def test_when_nothing_fits():
     report = small_census("llama", seq_len=16, memory="1MiB", fit="seq-len")
     assert (report.fits, report.fit["value"]) == (False, None)
     assert "No sequence length fits" in str(report)
+
+
+@pytest.mark.parametrize(("what", "value"), [("seq-len", MOST_BATCH_TOKENS // 128), ("batch-size", 2048)])
+def test_the_search_ends_at_the_largest_batch_that_can_be_traced(blank, what, value):
+    def price(job, label):
+        assert job.batch_size * job.seq_len <= MOST_BATCH_TOKENS
+        return blank
+
+    found = find_fit(Job(seq_len=32768, batch_size=128), what, price).fit
+    assert found == {"what": what, "value": value, "at_limit": True}
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

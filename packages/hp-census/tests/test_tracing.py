@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from census_support import allocations, real_peak_bytes, real_saved_bytes, small_census
+from census_support import allocations, real_model, real_peak_bytes, real_saved_bytes, small_census
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -105,6 +106,44 @@ def test_the_callers_module_and_random_state_are_untouched():
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not model.training
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "context",
+    [FakeTensorMode, functools.partial(torch.autograd.set_detect_anomaly, True), lambda: torch.device("meta")],
+)
+def test_the_callers_modes_change_nothing(context):
+    def price():
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.GELU())
+        return priced(model, dtype="bf16"), small_census("llama", seq_len=8)
+
+    plain = price()
+    with context():
+        assert price() == plain
+
+
+def test_a_compiled_module_is_priced_and_nothing_is_compiled():
+    graphs, model = [], Formula(torch.exp)
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    frames = torch._dynamo.utils.counters["frames"]["total"]
+    assert priced(compiled).peak_bytes == priced(model).peak_bytes
+    assert (graphs, torch._dynamo.utils.counters["frames"]["total"]) == ([], frames)
+
+
+@pytest.mark.skipif(not hasattr(torch._C._autograd, "_make_saved_tensor"), reason="older checkpoints use a node")
+def test_a_checkpoint_is_named_as_the_holder_of_its_input():
+    report = priced(Stack(lambda layer, x, state: x), recompute="full")
+    held = [tensor for tensor in report.largest_tensors if tensor["saved"] and tensor["module"].startswith("layers")]
+    assert {tensor["operator"] for tensor in held} == {"checkpoint"}
+
+
+def test_what_the_settings_do_not_show_is_noted():
+    model = real_model("llama")
+    assert census(model, seq_len=8).notes == []
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    notes = " ".join(census(model, seq_len=8, backend="triton").notes)
+    assert "gradient checkpointing switched on" in notes
+    assert "--backend is for the modules that a plan replaces" in notes
 
 
 def test_a_loss_function_and_keyword_inputs():

@@ -11,10 +11,9 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NoReturn
 
-from hp_census import _job
+from hp_census import _job, _page_file
 from hp_census._census import census
 from hp_census._devices import DEVICES
 from hp_census._errors import CensusError
@@ -72,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--compare", action="store_true", help="show the stock model beside the plan")
     add("--fit", metavar="WHAT", help="find the longest seq-len, the largest batch-size or the fewest devices")
     add("--json", action="store_true", help="print JSON instead of tables")
-    add("--html", metavar="FILE", type=Path, help="also write a page with the memory timeline")
+    add("--html", metavar="FILE", help="also write a page with the memory timeline")
     return parser
 
 
@@ -107,14 +106,11 @@ def _run(arguments: argparse.Namespace) -> None:
     as_json, page = options.pop("json"), options.pop("html")
     options["set"] = dict(map(_assignment, options["set"]))
     if page is not None:
-        _check_page(page)
+        page = _page_file.checked(page)
     with _progress() as progress, _libraries_silenced():
         report = census(**options, progress=progress)
     if page is not None:
-        try:
-            page.write_text(report.to_html(), encoding="utf-8")
-        except OSError as error:
-            raise CensusError(f"--html: cannot write {page}: {error.strerror}") from None
+        _page_file.write(page, report.to_html())
     if as_json:
         print(json.dumps(report.to_dict(), indent=2), flush=True)
     else:
@@ -130,16 +126,6 @@ def _assignment(text: str) -> tuple[str, str]:
     if not key.strip() or not equals:
         raise CensusError(f"--set takes KEY=VALUE, as in num_hidden_layers=4, not {text!r}")
     return key, value
-
-
-def _check_page(page: Path) -> None:
-    if not os.path.isdir(page.parent):
-        raise CensusError(f"--html: there is no folder {page.parent}")
-    if os.path.isdir(page):
-        raise CensusError(f"--html: {page} is a folder")
-    # `--html train.yaml` is a slip that would cost the user that file.
-    if os.path.isfile(page) and page.suffix.lower() in (".json", ".yaml", ".yml"):
-        raise CensusError(f"--html: {page} exists and is no page, so it is left alone")
 
 
 @contextlib.contextmanager

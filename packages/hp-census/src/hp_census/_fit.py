@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError
-from hp_census._job import Job
+from hp_census._job import MOST_BATCH_TOKENS, Job
 from hp_census._report import Report
 
 
@@ -31,7 +31,10 @@ def find_fit(job: Job, what: str, price: Callable[[Job, str], Report], experts: 
     axis, capacity = _AXES[what], job.capacity
     if capacity is None:
         raise CensusError("--fit needs --memory, since this device's memory is not known")
-    if what == "devices" and experts is not None:
+    if what != "devices":
+        most = MOST_BATCH_TOKENS // (job.batch_size if what == "seq-len" else job.seq_len)
+        axis = axis._replace(values=axis.values[: bisect.bisect_right(axis.values, most)])
+    elif experts is not None:
         axis = axis._replace(values=axis.values[-experts:])
     loads = [axis.load(value) for value in axis.values]
     reports: dict[int, Report] = {}

@@ -19,6 +19,7 @@ RECOMPUTE = ("none", "selective", "full")
 OPTIMIZERS = ("adamw", "muon", "sgd", "none")
 FITS = ("seq-len", "batch-size", "devices")
 MOST_TOKENS = 1 << 24
+MOST_BATCH_TOKENS = 1 << 26  # the input ids are really allocated
 MOST_ROWS = 1 << 16
 MOST_RANKS = 1 << 14
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}

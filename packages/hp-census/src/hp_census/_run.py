@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from hp_census._errors import CensusError, describe
 from hp_census._job import Job
@@ -40,7 +41,8 @@ class Runner:
             return self._trace(job, f"{label}, every layer")
 
     def count_experts(self, job: Job) -> int | None:
-        return count_experts(self._subject.build(job))
+        with _undisturbed():
+            return count_experts(self._subject.build(job))
 
     def _trace(self, job: Job, label: str) -> Report:
         subject, findings = self._subject, Findings()
@@ -101,12 +103,19 @@ class Runner:
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Trace with gradients on and leave the caller's random numbers alone, whatever the caller is doing."""
+    """Trace a plain eager step and leave the caller's random numbers alone, whatever the caller is doing."""
     thresholds = gc.get_threshold()
     # Looking through the model's many objects for garbage, again and again, would take a third of the time.
     gc.set_threshold(thresholds[0], 1 << 30)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        with (
+            unset_fake_temporarily(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_detect_anomaly(False),  # it reads every gradient's values
+            torch.compiler.set_stance("force_eager"),  # or a compiled module would have the tracer compiled
+            torch.random.fork_rng(devices=[]),
+        ):
             yield
     finally:
         gc.set_threshold(*thresholds)

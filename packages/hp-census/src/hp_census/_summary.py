@@ -159,6 +159,10 @@ def _notes(subject: Subject, job: Job, model: nn.Module, findings: Findings) -> 
     notes = [*job.notes, *(subject.blueprint.notes if isinstance(subject, Configured) else ()), *findings.notes]
     if job.plan != STOCK and not findings.replaced:
         notes.append("the plan replaces nothing in this model")
+    if job.backend != "auto" and not findings.replaced:
+        notes.append("--backend is for the modules that a plan replaces, and there are none")
+    if job.recompute == "none" and any(getattr(part, "gradient_checkpointing", False) for part in model.modules()):
+        notes.append("the model has gradient checkpointing switched on, and is priced with it")
     if job.gather_dtype not in (None, job.dtype):
         priced = f"FSDP computes in {job.gather_dtype}" if job.fsdp > 1 else "without FSDP, mix_precision is not priced"
         notes.append(f"the weights are {job.dtype}; {priced}")

@@ -25,7 +25,9 @@ def apply_plan(model: nn.Module, job: Job) -> tuple[Mapping[str, str], Mapping[s
             plan = hp_modules.load_plan(job.plan.document)
             report = hp_modules.apply_plan(model, plan, backend=job.backend, quiet=True)
     except (ValueError, TypeError, ImportError) as error:
-        raise CensusError(f"cannot apply the plan {job.plan.name}: {error}") from error
+        imports = "allow_imports" in str(error)
+        advice = ", apply the plan yourself and give hp_census.census the module" if imports else ""
+        raise CensusError(f"cannot apply the plan {job.plan.name}: {error}{advice}") from error
     return report.replaced, report.skipped, report.notes
 
 

@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 
 from hp_census._config import Blueprint, BuildError
 from hp_census._errors import CensusError, describe
-from hp_census._job import Job
+from hp_census._job import MOST_BATCH_TOKENS, Job
 from hp_census._trace.hollow import Layout, map_leaves, tensors_in
 
 
@@ -83,7 +83,8 @@ class Given:
                 raise CensusError(
                     f"a {type(parameter).__name__} cannot be priced: give the plain model, and fsdp or tp"
                 )
-            stand_ins[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            blank = torch.empty_strided(parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta")
+            stand_ins[id(parameter)] = nn.Parameter(blank, parameter.requires_grad)
         for buffer in self.module.buffers():
             stand_ins[id(buffer)] = buffer.detach()  # its values may steer the model; nothing writes to it
         try:
@@ -114,10 +115,9 @@ def example_inputs(subject: Subject, model: nn.Module, job: Job) -> tuple[tuple[
         raise CensusError(f"{subject.name} is no Transformers model, so the census needs example inputs")
     special = [value for key, value in vars(model.config).items() if re.search("(token_id|_index)$", key)]
     token = next(token for token in range(5, 100) if token not in special)
-    tokens = torch.full((1, 1), token).expand(job.batch_size, job.seq_len)
-    if tokens.numel() > 1 << 26:
-        raise CensusError(f"{job.batch_size:,} x {job.seq_len:,} tokens on one rank is more than {1 << 26:,}")
-    tokens = tokens.contiguous()
+    if job.batch_size * job.seq_len > MOST_BATCH_TOKENS:
+        raise CensusError(f"{job.batch_size:,} x {job.seq_len:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
+    tokens = torch.full((job.batch_size, job.seq_len), token, device="cpu")
     parameters = inspect.signature(type(model).forward).parameters
     caches = "use_cache" in parameters or any(item.kind is item.VAR_KEYWORD for item in parameters.values())
     return (), {"input_ids": tokens, "labels": tokens, **({"use_cache": False} if caches else {})}

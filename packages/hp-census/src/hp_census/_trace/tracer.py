@@ -48,6 +48,7 @@ class Saved:
     tensor: Tensor
     module: str
     node: int  # the sequence number of the node that saved it
+    by_checkpoint: bool  # which saves its inputs without a node, so that `node` is the one before it
 
 
 class Tracer(TorchDispatchMode):
@@ -94,7 +95,8 @@ class Tracer(TorchDispatchMode):
 
         def pack(tensor: Tensor) -> Saved:
             node = torch._C._autograd._get_sequence_nr() - 1
-            saved = Saved(tensor.detach(), self.module, node)
+            by_checkpoint = sys._getframe(1).f_globals.get("__name__") == "torch.utils.checkpoint"
+            saved = Saved(tensor.detach(), self.module, node, by_checkpoint)
             self.saved.add(saved)
             return saved
 
@@ -146,7 +148,7 @@ class Tracer(TorchDispatchMode):
                 flat = Layout((storage.nbytes() // tensor.itemsize,), (1,), tensor.dtype)
                 self._adopted[storage] = base = self.new(flat, Place(self.module, "tensor"))
                 block_of(base).shape, block_of(base).constant = tuple(tensor.shape), True
-                if tensor.device.type == "cpu" and values.worth_knowing(flat):
+                if storage.device.type == "cpu" and values.worth_knowing(flat):
                     lease_of(base).values = storage.clone()
             whole = self._adopted[storage]
             result: Tensor = view(torch.as_strided, (whole, tensor.shape, tensor.stride(), tensor.storage_offset()), {})
@@ -306,7 +308,8 @@ class Tracer(TorchDispatchMode):
         found: dict[Block, Place] = {}
         for saved in sorted(self.saved, key=lambda saved: saved.node):
             if saved.node in names:
-                found.setdefault(block_of(saved.tensor), Place(saved.module, names[saved.node]))
+                operator = "checkpoint" if saved.by_checkpoint else names[saved.node]
+                found.setdefault(block_of(saved.tensor), Place(saved.module, operator))
         return found
 
 

@@ -1,0 +1,46 @@
+"""The file that `--html` names. It replaces nothing but a page, and that only with a whole one."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from hp_census._errors import CensusError
+
+_OPENING = b"<!doctype html"
+
+
+def checked(name: str) -> Path:
+    """Called before the census, so that a slip costs no wait."""
+    page = Path(os.path.expanduser(name))
+    with _explained(page):
+        if not page.parent.is_dir():
+            raise CensusError(f"--html: there is no folder {page.parent}")
+        if page.is_dir():
+            raise CensusError(f"--html: {page} is a folder")
+        if page.is_file() and page.suffix.lower() not in (".html", ".htm"):  # as in `--html train.yaml`
+            with page.open("rb") as file:
+                if file.read(len(_OPENING)).lower() not in (b"", _OPENING):
+                    raise CensusError(f"--html: {page} exists and is no page, so it is left alone")
+    return page
+
+
+def write(page: Path, text: str) -> None:
+    with _explained(page):
+        if page.is_symlink() or (page.exists() and not page.is_file()):  # such as /dev/stdout, which must stay
+            page.write_text(text, encoding="utf-8")
+            return
+        draft = page.with_name(f".hp-census-{os.getpid()}.tmp")
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(page)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _explained(page: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CensusError(f"--html: cannot write {page}: {error.strerror}") from None
