@@ -29,6 +29,11 @@ def previous_power_of_2(count: int) -> int:
     return 1 << (max(count, 1).bit_length() - 1)
 
 
+def block_size(size: int, largest: int) -> int:
+    """The side of a Triton tile that covers `size`, or as much of it as the power of two `largest` does."""
+    return max(min(next_power_of_2(size), largest), MIN_BLOCK)
+
+
 class Tile(NamedTuple):
     rows: int
     columns: int
@@ -50,7 +55,7 @@ def row_tile(chip: Chip, width: int, bytes_per_element: int, *, whole_rows: bool
     """
     capacity = tile_capacity(chip, bytes_per_element)
     target = min(capacity, _GPU_TILE) if chip.generation == "gpu" else capacity
-    columns = min(max(next_power_of_2(width), MIN_BLOCK), capacity if whole_rows else target)
+    columns = block_size(width, capacity if whole_rows else target)
     while not whole_rows and columns > 256 and -width % columns > width // 8:
         columns //= 2
     return Tile(min(max(target // columns, 1), max_rows), columns)

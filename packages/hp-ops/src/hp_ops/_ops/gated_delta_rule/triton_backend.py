@@ -13,7 +13,7 @@ from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import as_rows
 from hp_ops._core.simulation import chip_of
-from hp_ops._core.tiling import MIN_BLOCK, ceil_div, grid, next_power_of_2, row_tile
+from hp_ops._core.tiling import block_size, ceil_div, grid, row_tile
 from hp_ops._ops.gated_delta_rule.chunk_table import chunk_table
 from hp_ops._ops.gated_delta_rule.chunks import CHUNK, MIN_LOG_DECAY
 
@@ -30,10 +30,6 @@ def refuse_chunk_gated_delta_rule(chip: Chip, q: Tensor, **_: Any) -> str | None
     if q.shape[3] > _MAX_KEY_SIZE:
         return f"q and k have {q.shape[3]} features a head, and its kernels take at most {_MAX_KEY_SIZE}"
     return None
-
-
-def _block(size: int, limit: int = 64) -> int:
-    return max(min(next_power_of_2(size), limit), MIN_BLOCK)
 
 
 def _heads_first(scalars: Tensor) -> Tensor:
@@ -55,7 +51,7 @@ class _Stages:
         self.chip, self.tokens = chip_of(q), q.shape[0] * q.shape[1]
         (self.key_heads, self.key_size), (self.heads, self.value_size) = q.shape[2:], v.shape[2:]
         self.group = self.heads // self.key_heads
-        self.keys, self.values = _block(self.key_size), _block(self.value_size)
+        self.keys, self.values = block_size(self.key_size, 64), block_size(self.value_size, 64)
         self.key_blocks = ceil_div(self.key_size, self.keys)
         self.table, self.firsts = chunk_table(q, cu_seqlens)
         self.chunks = len(self.table)
@@ -109,7 +105,7 @@ class _Stages:
         return scores
 
     def _scan_kernel(self, name: str, by_value: Tensor, *tensors: Tensor | None) -> None:
-        keys, sequences = _block(self.key_size, _MAX_KEY_SIZE), len(self.firsts) - 1
+        keys, sequences = block_size(self.key_size, _MAX_KEY_SIZE), len(self.firsts) - 1
         values = min(self.values, _STATE_BLOCK // keys)
         # A GPU fetches the next chunks' q and k early, if its shared memory has room for them.
         stages = 3 if keys * self.k.element_size() <= 256 else 1

@@ -6,7 +6,7 @@ from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE, as_rows
 from hp_ops._core.simulation import chip_of
-from hp_ops._core.tiling import MIN_BLOCK, ceil_div, grid, next_power_of_2, tile_capacity
+from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, next_power_of_2, tile_capacity
 from hp_ops._ops.mhc_pre.parameters import fill_logit_gradients, folded_weight, unfold_gradient
 
 _launch = Launcher(f"{__package__}.triton_kernels")
@@ -25,21 +25,17 @@ def refuse_mhc_pre(chip: Chip, x: Tensor, **_: object) -> str | None:
     return None
 
 
-def _columns(chip: Chip, width: int, bytes_per_column: int) -> int:
-    return max(min(next_power_of_2(width), tile_capacity(chip, bytes_per_column)), MIN_BLOCK)
-
-
 def _dot_tile(chip: Chip, n: int, width: int, rows: int, bytes_per_element: int) -> dict[str, int]:
     mixes = max(next_power_of_2(n * (n + 2)), MIN_BLOCK)
     # On Ascend the weights and their gradient lie in the cube's own buffers. A GPU has one budget for all.
     held_rows = rows + mixes if chip.generation == "gpu" else rows
-    columns = _columns(chip, width, bytes_per_element * held_rows)
+    columns = block_size(width, tile_capacity(chip, bytes_per_element * held_rows))
     return {"STREAMS": n, "MIXES": mixes, "ROWS": rows, "COLUMNS": columns}
 
 
 def _gate_tile(chip: Chip, n: int, width: int) -> dict[str, int]:
     lanes = next_power_of_2(n)
-    columns = _columns(chip, width, 18 * _GATE_ROWS * (lanes + 1))
+    columns = block_size(width, tile_capacity(chip, 18 * _GATE_ROWS * (lanes + 1)))
     return {"STREAMS": n, "LANES": lanes, "ROWS": _GATE_ROWS, "COLUMNS": columns}
 
 

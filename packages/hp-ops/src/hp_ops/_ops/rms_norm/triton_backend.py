@@ -12,11 +12,10 @@ _launch = Launcher(f"{__package__}.triton_kernels")
 _MIN_GROUP_ROWS = 32
 
 
-def _row_groups(x: Tensor, tile: Tile, min_rows: int) -> int:
+def _row_groups(x: Tensor, tile: Tile, min_rows: int, programs: int) -> int:
     """Into how many groups the rows are dealt. A task is one group's share of one column tile."""
     rows, width = x.shape
-    cores = max(chip_of(x).vector_cores // ceil_div(width, tile.columns), 1)
-    return min(cores, ceil_div(rows, max(tile.rows, min_rows)))
+    return min(max(programs // ceil_div(width, tile.columns), 1), ceil_div(rows, max(tile.rows, min_rows)))
 
 
 def _stride(rows: Tensor | None) -> int:
@@ -45,7 +44,7 @@ def rms_norm_forward(
     (rows, width), chip = x.shape, chip_of(x)
     tile = row_tile(chip, width, 16 + 4 * x.element_size() + (0 if gate is None else 16))
     squares = _row_dots(x, None, None, None, 0.0, rstd) if width > tile.columns else None
-    groups = _row_groups(x, tile, 1 if chip.generation == "gpu" else _MIN_GROUP_ROWS // 2)
+    groups = _row_groups(x, tile, 1 if chip.generation == "gpu" else _MIN_GROUP_ROWS // 2, chip.vector_cores)
     _launch(
         "forward", grid(chip, groups * ceil_div(width, tile.columns)),
         x, gate, weight, squares, out, rstd, _stride(x), _stride(gate), rows, width, groups, eps, offset,
@@ -70,7 +69,8 @@ def rms_norm_backward(
     (rows, width), chip = x.shape, chip_of(x)
     tile = row_tile(chip, width, 20 + 6 * x.element_size() + (0 if gate is None else 32))
     dots = _row_dots(x, d_out, gate, weight, offset, rstd) if width > tile.columns else None
-    groups = _row_groups(x, tile, _MIN_GROUP_ROWS)
+    # A GPU's registers hold half as many of these programs at once, and each further one writes a partial sum.
+    groups = _row_groups(x, tile, _MIN_GROUP_ROWS, chip.vector_cores // (2 if chip.generation == "gpu" else 1))
     partials = rstd.new_empty(groups, width) if weight_trains else None
     _launch(
         "backward", grid(chip, groups * ceil_div(width, tile.columns)),

@@ -17,7 +17,7 @@ from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE
 from hp_ops._core.operator import constant_when_compiled
 from hp_ops._core.simulation import chip_of
-from hp_ops._core.tiling import MIN_BLOCK, ceil_div, grid, next_power_of_2, spans
+from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, spans
 
 _launch = Launcher(f"{__package__}.triton_kernels")
 # Elements in each scratch buffer. The backward's four take 48 MiB in half precision, to stay in the L2 cache.
@@ -39,14 +39,10 @@ def refuse_sparse_attention_with_sink(chip: Chip, key_value: Tensor, sparse_indi
     return None
 
 
-def _block(size: int, largest: int) -> int:
-    return min(max(next_power_of_2(size), MIN_BLOCK), largest)
-
-
 def _columns(query: Tensor, operands: torch.dtype) -> int:
     # Bytes of a row that one gather takes. A GPU keeps three stages of each operand in its shared memory.
     row_bytes = 128 if chip_of(query).generation == "gpu" else 256
-    return _block(query.shape[-1], row_bytes // operands.itemsize)
+    return block_size(query.shape[-1], row_bytes // operands.itemsize)
 
 
 def _zero_table(query: Tensor, key_value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -75,7 +71,7 @@ class _Span:
         """Launch a matrix product, whose tasks are the tiles of the two axes that it does not sum over."""
         (tokens, heads, width), listed, chip = self.query.shape, self.indices.shape[1], chip_of(self.query)
         sizes = {"HEADS": heads, "KEYS": listed, "COLUMNS": width}
-        tile = {"HEADS": _block(heads, 64), "KEYS": _KEYS, "COLUMNS": _columns(self.query, self.query.dtype)}
+        tile = {"HEADS": block_size(heads, 64), "KEYS": _KEYS, "COLUMNS": _columns(self.query, self.query.dtype)}
         tasks = tokens
         for axis in sizes.keys() - {summed_over}:
             tasks *= ceil_div(sizes[axis], tile[axis])
