@@ -66,6 +66,14 @@ def test_packed_sequences_equal_separate_ones(backend, lengths, taps):
     assert_close(packed, evaluate(separately, arguments), 1e-5)
 
 
+@pytest.mark.parametrize("boundary", range(1, 24))
+def test_one_boundary_at_any_distance_from_a_tiles_edge(boundary):
+    """The torch back end masks only the tiles that a boundary reaches."""
+    arguments = {**conv_arguments(1, 24, taps=3), "cu_seqlens": draw_for().exactly([0, boundary, boundary, 24])}
+    with short_tasks()[0]:
+        assert_matches_reference(CONV, "torch", arguments)
+
+
 @own_backends
 @pytest.mark.parametrize(("length", "batch"), [(19, 2), (2, 5)])
 def test_tasks_that_start_and_end_anywhere_in_a_batch(backend, length, batch):

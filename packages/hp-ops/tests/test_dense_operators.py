@@ -189,3 +189,10 @@ def test_silu_of_the_lowest_number_is_zero(backend):
 def test_a_label_that_is_no_class_is_refused(backend, label):
     with pytest.raises(IndexError, match=f"labels holds {label}"):
         hp_ops.linear_cross_entropy(torch.ones(2, 4), torch.ones(30, 4), torch.tensor([3, label]), backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_the_slope_is_one_however_large_the_gate(backend):
+    gate = draw_for().exactly([30, 10**4, 10**9]).float().requires_grad_()
+    hp_ops.silu_mul(gate, torch.ones_like(gate), backend=backend).sum().backward()
+    assert gate.grad.tolist() == pytest.approx([1, 1, 1])

@@ -101,7 +101,7 @@ class ExpandKernelOps(TorchDispatchMode):
     """Runs our ops' back ends even on fake tensors, where the fake rule would answer. For dry runs."""
 
     def __init__(self) -> None:  # torch's own has no types
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = find_kernel_op(func)

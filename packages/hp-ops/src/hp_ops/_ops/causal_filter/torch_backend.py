@@ -1,3 +1,4 @@
+from bisect import bisect_left
 from itertools import product
 
 import torch
@@ -5,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hp_eager._precision import compute_dtype
-from hp_ops._core.packing import token_positions
+from hp_ops._core.packing import host_boundaries, token_positions
+from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import rows_per_span, spans
 
 
@@ -18,6 +20,8 @@ class _Filter:
         self.halo = len(weight) - 1
         self._x, self._bias = x, None if bias is None else bias.to(self.dtype)
         self._positions = None if cu_seqlens is None else token_positions(cu_seqlens, x.shape[1])[:, None]
+        on_host = chip_of(x).device_type == "cpu"  # elsewhere, reading the boundaries would stall the device
+        self._boundaries = host_boundaries(cu_seqlens, x.shape[1]) if cu_seqlens is not None and on_host else None
 
     def tiles(self) -> list[tuple[slice, slice]]:
         batch, length, width = self._x.shape
@@ -34,9 +38,14 @@ class _Filter:
 
     def reaching(self, values: Tensor, start: int, lag: int) -> Tensor:
         """`values` of the tokens from `start` on, with zeros for those whose sequence has none `lag` places back."""
-        if self._positions is None or lag == 0:
+        stop = start + values.shape[1]
+        if self._positions is None or lag == 0 or self._is_one_sequence(max(start - lag, 0), stop):
             return values
-        return values.where(self._positions[start : start + values.shape[1]] >= lag, 0)
+        return values.where(self._positions[start:stop] >= lag, 0)
+
+    def _is_one_sequence(self, start: int, stop: int) -> bool:
+        bounds = self._boundaries
+        return bounds is not None and bisect_left(bounds, start + 1) == bisect_left(bounds, stop)
 
     def delayed(self, tile: Tensor, start: int, lag: int) -> Tensor:
         return self.reaching(tile[:, self.halo - lag : tile.shape[1] - lag], start, lag)

@@ -66,7 +66,8 @@ def _walks(
 ) -> Iterator[tuple[slice, list[_Window]]]:
     """Sequences that advance together: their place among the states, and their windows."""
     batch, length, key_heads, key_size = q.shape
-    chunks = rows_per_span(q, v.shape[2] * CHUNK * (key_size + v.shape[3]))
+    # A window of one chunk would copy a state in and out for each one that it computes.
+    chunks = max(rows_per_span(q, v.shape[2] * CHUNK * (key_size + v.shape[3])), 2)
     if cu_seqlens is None:
         groups = [(rows, rows, 0, length) for rows in spans(batch, chunks)]
     else:

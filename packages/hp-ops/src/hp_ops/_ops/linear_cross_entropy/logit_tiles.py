@@ -36,7 +36,7 @@ def _product_dtype(hidden: Tensor, weight: Tensor, wide: torch.dtype) -> torch.d
 
 def _targets(labels: Tensor, classes: slice) -> Tensor:
     """Labels counted from a tile's first class, and held just outside the tile when they are elsewhere."""
-    return (labels - classes.start).clamp_(-1, classes.stop - classes.start)
+    return labels.sub(classes.start).clamp_(-1, classes.stop - classes.start)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

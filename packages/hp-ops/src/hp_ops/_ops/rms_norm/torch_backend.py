@@ -4,6 +4,7 @@ from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
 from hp_ops._core.layout import as_rows
+from hp_ops._core.silu import silu_and_slope
 from hp_ops._core.tiling import row_spans
 
 
@@ -48,10 +49,11 @@ def rms_norm_backward(
         normed = torch.mul(normed, rstd[span], out=None if x.dtype == rstd.dtype else normed)
         work = torch.mul(d_rows, normed, out=d_x[span] if d_x.dtype == rstd.dtype else None)
         if gate is not None and d_gate is not None:
-            gates = gate[span].to(rstd.dtype)
-            as_rows(d_gate)[span] = torch.ops.aten.silu_backward(work, gates).mul_(scale)
-            d_rows = silu(gates, inplace=gate.dtype != rstd.dtype).mul_(d_rows)
-            torch.mul(d_rows, normed, out=work)
+            activated, slope = silu_and_slope(gate[span].to(rstd.dtype), overwrite=gate.dtype != rstd.dtype)
+            as_rows(d_gate)[span] = slope.mul_(work).mul_(scale)
+            del slope
+            work *= activated
+            d_rows = activated.mul_(d_rows)
         if weight_trains:
             d_scale += work.sum(0)
         along_row = (work @ scale)[:, None]

@@ -4,6 +4,7 @@ from torch.nn.functional import silu
 
 from hp_eager._precision import compute_dtype
 from hp_ops._core.layout import as_rows
+from hp_ops._core.silu import silu_and_slope
 from hp_ops._core.tiling import row_spans
 from hp_ops._ops.swiglu.halves import halves, rows_from
 
@@ -46,8 +47,9 @@ def silu_mul_backward(
     for span in row_spans(gate):
         gates, ups = _operands(gate[span], up[span], limit)
         d_rows = d_out[span].to(gates.dtype)
-        _multiply_into(d_gate[span], torch.ops.aten.silu_backward(d_rows, gates), ups)
-        activated = silu(gates, inplace=gates.dtype != gate.dtype)
+        activated, slope = silu_and_slope(gates, overwrite=gates.dtype != gate.dtype)
+        _multiply_into(d_gate[span], slope.mul_(d_rows), ups)
+        del slope
         if product is not None:
             torch.mul(activated, ups, out=product.view(gate.shape)[span])
         _multiply_into(d_up[span], activated, d_rows)
