@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hp_ops
 from hp_ops._conformance.compare import evaluate, expected_results
-from hp_ops._core import tiling
+from hp_ops._core import host_matmul, tiling
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.kernel_op import ExpandKernelOps
 from hp_ops._core.simulation import Simulation, simulate
@@ -89,7 +89,8 @@ def test_any_mix_of_rules_in_tiles_of_any_size(data):
 
 
 @pytest.mark.parametrize("window", [None, 96], ids=["no window", "a window that hides nothing"])
-def test_plain_causal_attention_does_and_saves_just_what_torch_does(window):
+def test_plain_causal_attention_does_and_saves_just_what_torch_does(window, monkeypatch):
+    monkeypatch.setattr(host_matmul, "_SLOW_DTYPES", ())
     arguments = projections(96, heads=FUSED_HEADS, dtype=torch.bfloat16)
     ours = functools.partial(attention, causal=True, window=window)
     stock = functools.partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)

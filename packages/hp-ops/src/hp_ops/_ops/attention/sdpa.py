@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hp_ops._core.device_kind import device_kind
+from hp_ops._core.host_matmul import multiplies_slowly
 from hp_ops._core.layout import unit_stride
 
 _CPU_TAKES_GROUPS = torch.__version__ >= "2.9"
@@ -13,7 +14,7 @@ _CPU_TAKES_GROUPS = torch.__version__ >= "2.9"
 def fused_sdpa(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, window: int | None
 ) -> Tensor | None:
-    """The result, or None where torch would keep the scores or need a mask as large. `mask` has four axes."""
+    """The result, or None where torch would keep the scores, need a mask as large, or crawl. `mask` has four axes."""
     # The CPU kernel scales after masking, so a scale of zero or less gives NaN.
     if query.numel() == 0 or value.numel() == 0 or scale <= 0:
         return None
@@ -22,7 +23,7 @@ def fused_sdpa(
     # torch's causal mask starts at the top left.
     if mask is not None or window is not None or (causal and query.shape[2] != key.shape[2]):
         return None
-    return _call(query, key, value, None, causal, scale)
+    return None if multiplies_slowly(query) else _call(query, key, value, None, causal, scale)
 
 
 def _one_query(

@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from hp_ops._core.host_matmul import multiplies_slowly
 from hp_ops._core.simulation import host_integers
 from hp_ops._core.tiling import spans
 
@@ -23,17 +24,24 @@ def _groups(boundaries: list[int]) -> list[tuple[int, slice]]:
     return [(one.start, slice(boundaries[one.start], boundaries[one.stop])) for one in spans(len(boundaries) - 1, 1)]
 
 
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    if multiplies_slowly(left):
+        out.copy_(left.float() @ right.float())
+    else:
+        torch.mm(left, right, out=out)
+
+
 def grouped_matmul_forward(x: Tensor, weight: Tensor, group_sizes: Tensor, out: Tensor) -> None:
     boundaries = group_boundaries(group_sizes, x.shape[0])
     for group, rows in _groups(boundaries):
         if rows.start < rows.stop:
-            torch.mm(x[rows], weight[group], out=out[rows])
+            _multiply(x[rows], weight[group], out[rows])
     out[boundaries[-1] :].zero_()
 
 
 def grouped_matmul_weight_backward(x: Tensor, d_out: Tensor, group_sizes: Tensor, d_weight: Tensor) -> None:
     for group, rows in _groups(group_boundaries(group_sizes, x.shape[0])):
         if rows.start < rows.stop:
-            torch.mm(x[rows].T, d_out[rows], out=d_weight[group])
+            _multiply(x[rows].T, d_out[rows], d_weight[group])
         else:
             d_weight[group].zero_()
