@@ -95,6 +95,11 @@ class _Team:
         for path in self._folder.iterdir():
             path.unlink()
 
+    def close(self) -> None:
+        """End the processes. New ones start when they are asked for."""
+        while self.workers:
+            self.workers.popitem()[1].close()
+
 
 @contextmanager
 def _team(settings: Settings, *, interpret: bool) -> Iterator[_Team]:
@@ -103,8 +108,7 @@ def _team(settings: Settings, *, interpret: bool) -> Iterator[_Team]:
         try:
             yield team
         finally:
-            for worker in team.workers.values():
-                worker.close()
+            team.close()
 
 
 def _row(part: str, job: Job, *outcomes: Figures | str) -> Row:
@@ -151,6 +155,8 @@ def _on_device(settings: Settings) -> Iterator[Row]:
             if "memory" in settings.parts:
                 yield from (_row("memory", job, team.ask(measures.memory, job)) for job in jobs)
             team.dismiss(jobs)
+            if kind == "cpu" and "time" in settings.parts:
+                team.close()  # a heap that earlier subjects have grown would spare some contenders their page faults
 
 
 def _in_interpreter(settings: Settings) -> Iterator[Row]:
