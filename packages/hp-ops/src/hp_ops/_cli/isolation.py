@@ -19,7 +19,10 @@ def _serve(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # what compilers print must not mix with a report on standard output
     while True:
-        function, arguments = connection.recv()
+        try:
+            function, arguments = connection.recv()
+        except EOFError:
+            return
         try:
             connection.send((True, function(*arguments)))
         except Exception as error:
@@ -54,14 +57,16 @@ class Worker:
                 f"the process died: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}",
             )
         if not succeeded:
-            self.close()
+            self.close(patience=0)
             raise Crash(answer)
         return cast(_Result, answer)
 
-    def close(self) -> None:
+    def close(self, patience: float = 5) -> None:
+        """Give the process so many seconds to end by itself: a killed one leaves its semaphores behind."""
         if self._running is not None:
             process, connection = self._running
+            connection.close()
+            process.join(patience)
             process.kill()
             process.join()
-            connection.close()
             self._running = None
