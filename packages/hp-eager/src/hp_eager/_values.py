@@ -1,4 +1,4 @@
-"""Checks that read a tensor's values. The references make them, and the `check_<operator>` functions never do."""
+"""Checks that read a tensor's values. References and back ends make them; `check_<operator>` functions never do."""
 
 from itertools import pairwise
 

@@ -1,11 +1,10 @@
 """What back ends need from `cu_seqlens`. For use inside a custom op, where tensors have values."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
 from hp_eager._packing import sequence_numbers
+from hp_eager._values import check_boundaries
 from hp_ops._core.simulation import host_integers
 
 
@@ -13,13 +12,7 @@ def host_boundaries(cu_seqlens: Tensor, length: int) -> list[int]:
     """Read and validate the boundaries of `length` tokens. A dry run takes sequences of equal length."""
     count = max(cu_seqlens.shape[0] - 1, 1)
     boundaries = host_integers(cu_seqlens, assumed=[length * index // count for index in range(count + 1)])
-    if boundaries[0] != 0:
-        raise ValueError(f"cu_seqlens must start with 0, not {boundaries[0]}")
-    for start, end in pairwise(boundaries):
-        if end < start:
-            raise ValueError(f"cu_seqlens must not decrease, but {end} follows {start}")
-    if boundaries[-1] != length:
-        raise ValueError(f"cu_seqlens must end with the token count, {length}, not {boundaries[-1]}")
+    check_boundaries(boundaries, length)
     return boundaries
 
 

@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from hp_eager._values import check_group_sizes
 from hp_ops._core.host_matmul import multiplies_slowly
 from hp_ops._core.simulation import host_integers
 from hp_ops._core.tiling import spans
@@ -13,10 +14,7 @@ from hp_ops._core.tiling import spans
 def group_boundaries(group_sizes: Tensor, rows: int) -> list[int]:
     groups = group_sizes.shape[0]
     sizes = host_integers(group_sizes, assumed=[rows // max(groups, 1)] * groups)
-    if min(sizes, default=0) < 0:
-        raise ValueError(f"group_sizes must not be negative, but one is {min(sizes)}")
-    if sum(sizes) > rows:
-        raise ValueError(f"group_sizes add up to {sum(sizes)}, but x has {rows} rows: give counts, not running totals")
+    check_group_sizes(sizes, rows)
     return [0, *accumulate(sizes)]
 
 

@@ -4,18 +4,10 @@ import torch
 from torch import Tensor
 
 from hp_eager._precision import compute_dtype
+from hp_eager._values import check_permutation
 from hp_ops._core.simulation import is_dry_run
 from hp_ops._core.tiling import row_spans, rows_per_span, spans
 from hp_ops._ops.moe_routing.slots import inverted
-
-
-def _check_permutation(slots: Tensor) -> None:
-    """Only on the host: reading a device's values would stall it."""
-    if slots.device.type != "cpu" or is_dry_run():
-        return
-    count = slots.numel()
-    if slots.min() < 0 or slots.max() >= count or slots.flatten().bincount().max() > 1:
-        raise ValueError(f"sorted_indices must hold each of 0 to {count - 1} once, as moe_token_permute returns it")
 
 
 def _collect(rows: Tensor, slots: Tensor, probs: Tensor | None, out: Tensor) -> None:
@@ -34,7 +26,8 @@ def moe_token_permute_backward(d_rows: Tensor, slots: Tensor, d_tokens: Tensor) 
 
 
 def moe_token_unpermute_forward(rows: Tensor, slots: Tensor, probs: Tensor | None, out: Tensor) -> None:
-    _check_permutation(slots)
+    if slots.device.type == "cpu" and not is_dry_run():  # reading a device's values would stall it
+        check_permutation(slots)
     if probs is None:
         torch.index_select(rows, 0, slots.flatten(), out=out)
     else:
