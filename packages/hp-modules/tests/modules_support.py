@@ -101,11 +101,8 @@ def training_step(model, inputs=None):
 def assert_same_results(actual, expected, tolerance=1e-4):
     """The same names, each within a relative norm error."""
     assert actual.keys() == expected.keys()
-    norms = {name: float(value.double().norm()) for name, value in expected.items()}
-    # A gradient whose terms all but cancel keeps their rounding errors, in the stock model too.
-    floor = max([1e-6, *(1e-3 * norm for name, norm in norms.items() if name != "loss")])
     errors = {
-        name: float((actual[name].double() - value.double()).norm()) / max(norms[name], floor)
+        name: float((actual[name].double() - value.double()).norm() / value.double().norm().clamp(min=1e-6))
         for name, value in expected.items()
     }
     wrong = {name: error for name, error in errors.items() if not error <= tolerance}

@@ -195,7 +195,8 @@ def test_a_mask_that_is_no_window_is_honoured(kind):
     "child", ["q_b_norm", "o_a_proj", "compressor.indexer.scorer", "compressor.indexer.scorer.weights_proj"]
 )
 def test_a_hook_added_after_fusing_takes_effect(child):
-    stock = stock_model()
+    # One gradient all but cancels here, and in fp32 even stock's is 1e-4 off. torch's grouped product has no float64.
+    stock = stock_model(experts_implementation="eager").double()
     fused = with_fused_layers(stock)
     for model in (stock, fused):
         model.model.layers[2].self_attn.get_submodule(child).register_forward_hook(lambda _, __, out: out.flip(1))
