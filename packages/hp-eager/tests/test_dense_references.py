@@ -56,3 +56,13 @@ def test_linear_cross_entropy():
     for reduction, expected in {"none": each, "sum": each.sum(), "mean": each.sum() / 4}.items():
         loss = hp_eager.linear_cross_entropy(hidden, weight, labels, ignore_index=7, reduction=reduction)
         torch.testing.assert_close(loss, expected)
+
+
+@pytest.mark.parametrize(("labels", "expected"), [([1, 0, 2, 3], 2 / 3), ([1, 1, 2, 0], 1 / 4), ([3] * 4, 0)])
+def test_accuracy_takes_the_first_of_equal_logits_and_skips_ignored_labels(labels, expected):
+    logits = torch.tensor([[0, 1, 0, 0], [2, 2, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]]).double().requires_grad_()
+    _, accuracy = hp_eager.linear_cross_entropy(
+        logits, torch.eye(4).double(), torch.tensor(labels), ignore_index=3, return_accuracy=True
+    )
+    torch.testing.assert_close(accuracy, torch.tensor(expected, dtype=torch.float32))
+    assert not accuracy.requires_grad

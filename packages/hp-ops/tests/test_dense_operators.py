@@ -14,6 +14,7 @@ from ops_support import (
     on_backend,
     saved_beyond_inputs,
 )
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 import hp_eager
@@ -64,7 +65,7 @@ def test_what_is_saved_beyond_the_inputs(backend):
     )
     assert saved("swiglu", x=x) == saved("silu_mul", gate=x, up=draw(6, 32)) == 0
     loss = {"hidden": x, "weight": draw(50, 32), "labels": draw.integers(0, 50, 6), "reduction": "sum"}
-    assert saved("linear_cross_entropy", **loss) == 6 * 4
+    assert saved("linear_cross_entropy", **loss) == saved("linear_cross_entropy", **loss, return_accuracy=True) == 6 * 4
 
 
 @pytest.mark.parametrize("backend", OWN)
@@ -154,12 +155,43 @@ class LargestTensor(ExpandKernelOps):
         return result
 
 
-def test_the_loss_never_holds_the_whole_logits():
+@pytest.mark.parametrize("return_accuracy", [False, True])
+def test_the_loss_never_holds_the_whole_logits(return_accuracy):
     tokens, classes, draw = 2048, 8192, draw_for()
     arguments = {"hidden": draw(tokens, 4), "weight": draw(classes, 4), "labels": draw.integers(0, classes, tokens)}
     with simulate(Simulation(CHIPS["cpu"])), LargestTensor() as largest:
-        evaluate(hp_ops.linear_cross_entropy, arguments)
+        evaluate(hp_ops.linear_cross_entropy, {**arguments, "return_accuracy": return_accuracy})
     assert largest.elements == tokens * classes // 16
+
+
+@pytest.mark.parametrize("backend", OWN)
+@pytest.mark.parametrize("nan_classes", [[], [1500, 2070]])
+def test_accuracy_follows_argmax_across_tiles(backend, nan_classes):
+    """Small integers give exact logits with many ties, within a tile and between tiles."""
+    draw = draw_for()
+    hidden, weight = draw.integers(-2, 3, 24, 6).float().requires_grad_(), draw.integers(-2, 3, 2100, 6).float()
+    weight[nan_classes] = torch.nan
+    labels = (hidden @ weight.T).argmax(-1)
+    assert labels.max() >= 1024
+    labels[:4], labels[4:9] = -100, (labels[4:9] + 1) % 2100
+    loss, accuracy = hp_ops.linear_cross_entropy(hidden, weight, labels, return_accuracy=True, backend=backend)
+    assert (accuracy.item(), accuracy.dtype, accuracy.requires_grad) == (15 / 20, torch.float32, False)
+    plain = hp_ops.linear_cross_entropy(hidden, weight, labels, backend=backend)
+    torch.testing.assert_close(loss, plain, rtol=0, atol=0, equal_nan=True)
+
+
+def test_accuracy_without_gradients_compiled_and_on_fake_tensors():
+    arguments = SUITES["linear_cross_entropy"].cases["with accuracy"](draw_for())
+    expected = hp_eager.linear_cross_entropy(**arguments)
+    with torch.no_grad():
+        torch.testing.assert_close(hp_ops.linear_cross_entropy(**arguments), expected)
+    compiled = torch.compile(hp_ops.linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(evaluate(compiled, arguments), evaluate(hp_eager.linear_cross_entropy, arguments), 1e-5)
+    # Fake tensors have no values, so any wait for the device would raise.
+    with FakeTensorMode(), simulate(Simulation(CHIPS["910b3"], dry_run=True)), ExpandKernelOps():
+        hidden, weight, labels = torch.empty(5, 8), torch.empty(9, 8), torch.empty(5, dtype=torch.int32)
+        _, accuracy = hp_ops.linear_cross_entropy(hidden, weight, labels, return_accuracy=True, backend="torch")
+    assert (accuracy.shape, accuracy.dtype) == ((), torch.float32)
 
 
 @pytest.mark.parametrize("backend", OWN)

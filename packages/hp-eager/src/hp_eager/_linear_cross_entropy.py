@@ -1,3 +1,5 @@
+from typing import Literal, overload
+
 import torch
 from torch import Tensor
 
@@ -5,6 +7,7 @@ from hp_eager._checks import (
     INDEX_DTYPES,
     check_choice,
     check_dtype,
+    check_flag,
     check_floating,
     check_has_features,
     check_integer,
@@ -14,15 +17,33 @@ from hp_eager._checks import (
 from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
 
 
+@overload
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
-) -> Tensor:
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = ..., reduction: str = ...,
+    return_accuracy: Literal[False] = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = ..., reduction: str = ...,
+    return_accuracy: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = ..., reduction: str = ...,
+    return_accuracy: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100, reduction: str = "mean",
+    return_accuracy: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
     """The cross entropy of the logits `hidden @ weight.T`, in fp32 (float64 for float64 inputs).
 
     hidden is `[..., H]`, weight `[V, H]` and labels `[...]`; labels are not shifted. "none" returns `[...]`.
     "mean" divides by the number of labels that count, and gives NaN when none does, as torch's own loss does.
+    With `return_accuracy` the result is `(loss, accuracy)`: an fp32 scalar without a gradient, the share of the labels
+    that count which equal `logits.argmax(-1)`, and 0 when none counts.
     """
-    check_linear_cross_entropy(hidden, weight, labels, ignore_index, reduction)
+    check_linear_cross_entropy(hidden, weight, labels, ignore_index, reduction, return_accuracy)
     dtype = compute_dtype(hidden, weight)
     hidden, weight = autocast_operand(hidden), autocast_operand(weight)
     with without_autocast(hidden):
@@ -30,11 +51,21 @@ def linear_cross_entropy(
         loss = torch.nn.functional.cross_entropy(
             logits, labels.flatten().long(), ignore_index=ignore_index, reduction=reduction
         )
-    return loss.view(labels.shape) if reduction == "none" else loss
+    if reduction == "none":
+        loss = loss.view(labels.shape)
+    if return_accuracy:
+        return loss, token_accuracy(logits.argmax(-1).view(labels.shape), labels, ignore_index)
+    return loss
+
+
+def token_accuracy(predictions: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    """The share of the labels that count which equal their prediction, or 0. Both tensors are `[...]`."""
+    counted = labels != ignore_index
+    return ((predictions == labels) & counted).sum().float() / counted.sum().clamp_min(1)
 
 
 def check_linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, reduction: str
+    hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, reduction: str, return_accuracy: bool
 ) -> None:
     check_floating(hidden=hidden, weight=weight)
     check_has_features("hidden", hidden)
@@ -46,3 +77,4 @@ def check_linear_cross_entropy(
     check_same_device(hidden=hidden, weight=weight, labels=labels)
     check_integer("ignore_index", ignore_index)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_flag("return_accuracy", return_accuracy)

@@ -24,6 +24,7 @@ SUITES = [
             "sum": _case((9,), 24, 101, reduction="sum"),
             "none": _case((2, 7), 24, 101, reduction="none"),
             "a real class is ignored": _case((9,), 8, 3, ignore_index=0),
+            "with accuracy": _case((2, 7), 24, 3, return_accuracy=True),
             "one token, one class": _case((), 1, 1),
             "many classes": _case((5,), 16, 9001),
             "many tokens": _case((1030,), 8, 17, reduction="none"),
@@ -34,7 +35,11 @@ SUITES = [
             },
             "all ignored": lambda draw: {**_case((3,), 8, 30)(draw), "labels": draw.exactly([-100] * 3)},
         },
-        empty={"sum": _case((0,), 8, 30, reduction="sum"), "mean": _case((2, 0), 8, 30)},
+        empty={
+            "sum": _case((0,), 8, 30, reduction="sum"),
+            "mean": _case((2, 0), 8, 30),
+            "with accuracy": _case((0,), 8, 30, return_accuracy=True),
+        },
         invalid={
             "weight: width": lambda draw: {"weight": draw(101, 23)},
             "weight: no classes": lambda draw: {"weight": draw(0, 24)},
@@ -42,6 +47,7 @@ SUITES = [
             "labels: floats": lambda draw: {"labels": draw(2, 7)},
             "ignore_index": lambda draw: {"ignore_index": None},
             "reduction": lambda draw: {"reduction": "batchmean"},
+            "return_accuracy": lambda draw: {"return_accuracy": "no"},
         },
         realistic=Layer(lambda tokens: _case((tokens,), 576, 49_152)),
         model_sizes={"V 152K": _case((16384,), 4096, 151_936)},

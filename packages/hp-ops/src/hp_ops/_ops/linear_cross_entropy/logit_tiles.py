@@ -59,20 +59,35 @@ def _check_labels(labels: Tensor, ignored: Tensor, classes: int) -> None:
             raise IndexError(f"labels holds {int(wrong[0])}, which is neither ignore_index nor in [0, {classes})")
 
 
+def _update_argmax(logits: Tensor, first_class: int, peaks: Tensor, predictions: Tensor) -> None:
+    """Merge a tile `[T, C]` into the running maximum and argmax `[T]`. As in torch, the first tie or NaN wins."""
+    tile_peaks, columns = logits.max(1)
+    stays = (tile_peaks <= peaks) | peaks.isnan()
+    torch.where(stays, predictions, columns + first_class, out=predictions)
+    torch.maximum(peaks, tile_peaks, out=peaks)
+
+
 def forward(
-    reduce: Reduce, hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, losses: Tensor, log_sums: Tensor
-) -> None:
+    reduce: Reduce, hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, predict: bool,
+    losses: Tensor, log_sums: Tensor, predictions: Tensor | None,
+) -> None:  # fmt: skip
     hidden, labels, log_sums = hidden.reshape(-1, hidden.shape[-1]), labels.flatten(), log_sums.view(-1)
     ignored = labels == ignore_index
     _check_labels(labels, ignored, weight.shape[0])
     dtype = _product_dtype(hidden, weight, log_sums.dtype)
     picked = torch.full_like(log_sums, math.nan)
     log_sums.fill_(-math.inf)
+    if predictions is not None:
+        peaks, predictions = log_sums.clone(), predictions.view(-1).zero_()
     token_tiles, class_tiles = _tiles(hidden, weight)
     for classes in class_tiles:
         weights, targets = weight[classes].to(dtype), _targets(labels, classes)
         for tokens in token_tiles:
-            tile_sums = reduce(hidden[tokens].to(dtype) @ weights.T, targets[tokens], picked[tokens])
+            logits = hidden[tokens].to(dtype) @ weights.T
+            if predictions is not None:  # before `reduce`, which may overwrite the logits
+                _update_argmax(logits, classes.start, peaks[tokens], predictions[tokens])
+            tile_sums = reduce(logits, targets[tokens], picked[tokens])
+            del logits  # or the next tile would be made beside it
             torch.logaddexp(log_sums[tokens], tile_sums, out=log_sums[tokens])
     torch.sub(log_sums, picked, out=losses.view(-1)).masked_fill_(ignored, 0)
 

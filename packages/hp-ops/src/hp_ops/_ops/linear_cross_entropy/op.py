@@ -1,14 +1,30 @@
-from typing import Any
+from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._linear_cross_entropy import check_linear_cross_entropy
+from hp_eager._linear_cross_entropy import check_linear_cross_entropy, token_accuracy
 from hp_eager._precision import autocast_operand, compute_dtype
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 
 
+@overload
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = ..., reduction: str = ...,
+    return_accuracy: Literal[False] = ..., backend: str = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = ..., reduction: str = ...,
+    return_accuracy: Literal[True], backend: str = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = ..., reduction: str = ...,
+    return_accuracy: bool, backend: str = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -16,26 +32,34 @@ def linear_cross_entropy(
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
+    return_accuracy: bool = False,
     backend: str = "auto",
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     """The cross entropy of the logits `hidden @ weight.T`, in fp32, holding one tile of them at a time.
 
     hidden is `[..., H]`, weight `[V, H]` and labels `[...]`; labels are not shifted. "none" returns `[...]`.
     "mean" divides by the number of labels that count, and gives NaN when none does, as torch's own loss does.
+    With `return_accuracy` the result is `(loss, accuracy)`: an fp32 scalar without a gradient, the share of the labels
+    that count which equal `logits.argmax(-1)`, and 0 when none counts.
     Saves its inputs and one fp32 value a token; backward computes the logits again.
     """
     return _OPERATOR(
-        backend, hidden=hidden, weight=weight, labels=labels, ignore_index=ignore_index, reduction=reduction
-    )
+        backend, hidden=hidden, weight=weight, labels=labels, ignore_index=ignore_index, reduction=reduction,
+        return_accuracy=return_accuracy,
+    )  # fmt: skip
 
 
 @KernelOp
 def linear_cross_entropy_forward(
-    hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, backend: str
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and the log of its softmax denominator."""
+    hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, predict: bool, backend: str
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each token's loss, the log of its softmax denominator and, with `predict`, its most likely class."""
     dtype = compute_dtype(hidden, weight)
-    return hidden.new_empty(labels.shape, dtype=dtype), hidden.new_empty(labels.shape, dtype=dtype)
+    return (
+        hidden.new_empty(labels.shape, dtype=dtype),
+        hidden.new_empty(labels.shape, dtype=dtype),
+        hidden.new_empty(labels.shape, dtype=torch.int64) if predict else None,
+    )
 
 
 @KernelOp
@@ -53,13 +77,13 @@ def linear_cross_entropy_backward(
     return gradient_like(hidden, hidden_trains), gradient_like(weight, weight_trains)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    hidden, weight, labels, ctx.ignore_index, _ = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    hidden, weight, labels, ctx.ignore_index, _, _ = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(hidden, weight, labels, output[1])
 
 
-def _backward(ctx: Any, d_losses: Tensor, _: None) -> tuple[Tensor | None, Tensor | None]:
+def _backward(ctx: Any, d_losses: Tensor, *_: None) -> tuple[Tensor | None, Tensor | None]:
     hidden, weight, labels, log_sums = ctx.saved_tensors
     hidden_trains, weight_trains = ctx.needs_input_grad[:2]
     return linear_cross_entropy_backward(
@@ -67,13 +91,22 @@ def _backward(ctx: Any, d_losses: Tensor, _: None) -> tuple[Tensor | None, Tenso
     )
 
 
-def _fused(backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
-    losses, _ = linear_cross_entropy_forward(
-        autocast_operand(hidden), autocast_operand(weight), labels, ignore_index, backend
+def _fused(
+    backend: str,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    reduction: str,
+    return_accuracy: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
+    losses, _, predictions = linear_cross_entropy_forward(
+        autocast_operand(hidden), autocast_operand(weight), labels, ignore_index, return_accuracy, backend
     )
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum()
+    loss = losses if reduction == "none" else losses.sum()
+    if reduction == "mean":
+        loss = loss / (labels != ignore_index).sum()
+    return loss if predictions is None else (loss, token_accuracy(predictions, labels, ignore_index))
 
 
 linear_cross_entropy_forward.differentiate(_save, _backward)
