@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import transformers
 import yaml
 from census_support import SMALL_MODELS
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hp_census import CensusError, census
 from hp_census._config import read_blueprint
@@ -214,6 +216,63 @@ def test_set_reads_types_aliases_and_nested_keys():
     assert (config.rms_norm_eps, config.mlp_bias, config.hidden_act) == (1e-3, True, "gelu")
     assert config.rope_parameters["rope_theta"] == 5e5
     assert config_of({"model_type": "gpt2", "n_layer": 9}, num_hidden_layers="2").config.n_layer == 2
+
+
+@pytest.mark.parametrize("written", ["16k", "16K", "16,384", "16384"])
+def test_set_reads_counts_as_the_other_flags_do(written):
+    assert config_of(LLAMA, intermediate_size=written).config.intermediate_size == 16384
+
+
+LINEAR_ROPE = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize("key", ["rope_theta", "rope_parameters.rope_theta", "rope_scaling.rope_theta"])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_theta": 1e6, "rope_scaling": LINEAR_ROPE},
+        {"rope_parameters": {"rope_theta": 1e6, **LINEAR_ROPE}},
+        {"rope_theta": 1e6, "rope_scaling": None, "rope_parameters": {"rope_theta": 1e6, **LINEAR_ROPE}},
+    ],
+)
+def test_set_reaches_rope_by_its_old_and_its_new_keys(rope, key):
+    config = config_of({**LLAMA, **rope}, **{key: "500", "rope_scaling.factor": "4.0"}).config
+    assert config.rope_parameters == {"rope_type": "linear", "factor": 4.0, "rope_theta": 500}
+
+
+def test_set_takes_a_key_that_transformers_converts_as_it_loads():
+    keys = {"model_type": "qwen3_next", "num_hidden_layers": 2, "full_attention_interval": 4}
+    assert config_of(keys, full_attention_interval="1").config.layer_types == ["full_attention"] * 2
+
+
+def test_every_causal_type_is_read_as_transformers_reads_what_it_saved(tmp_path, monkeypatch):
+    # Looking the model's class up would import every model's code, which takes minutes.
+    monkeypatch.setattr("hp_census._config._causal_lm", lambda source, config, notes: (config, None))
+    compared = 0
+    for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        folder = tmp_path / model_type
+        try:
+            transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
+            expected = transformers.AutoConfig.from_pretrained(folder)
+        except Exception:  # A few types have no default config.
+            continue
+        config = read_blueprint(locate(str(folder), {"plan": "none"})[0], {}, False).config
+        assert type(config) is type(expected), model_type
+        expected.__dict__.pop("quantization_config", None)
+        assert config.to_json_string(use_diff=False) == expected.to_json_string(use_diff=False), model_type
+        compared += 1
+    assert compared >= 0.95 * len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+def test_a_type_that_transformers_loads_as_another_is_built_as_that():
+    keys = {**LLAMA, "model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"] * 2}
+    assert config_of(keys).model_class is transformers.MinistralForCausalLM
+
+
+def test_a_config_file_for_this_version_of_transformers_is_preferred(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, "configuration_files": ["config.4.0.0.json"]}))
+    (tmp_path / "config.4.0.0.json").write_text(json.dumps({**LLAMA, "vocab_size": 99}))
+    assert read_blueprint(locate(str(tmp_path), {"plan": "none"})[0], {}, False).config.vocab_size == 99
 
 
 @pytest.mark.parametrize("depth", [1, 5])

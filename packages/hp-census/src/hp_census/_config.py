@@ -1,10 +1,16 @@
 """From a config's keys and `--set` to a Transformers config and the class to build from it."""
 
+import contextlib
 import copy
+import json
 import math
+import os
 import re
-from collections.abc import Mapping
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -19,6 +25,7 @@ from hp_census._source import Source
 _MOST_LAYERS = 4096
 _DEPTH_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth")
 _LAYERS = "num_hidden_layers"
+_ROPE, _OLD_ROPE = "rope_parameters", "rope_scaling"
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _SET_ELSEWHERE = {"model_type": "give it as MODEL", "dtype": "use --dtype", "torch_dtype": "use --dtype"}
 
@@ -37,37 +44,39 @@ class Blueprint:
 
 def read_blueprint(source: Source, overrides: Mapping[str, object], trust_remote_code: bool) -> Blueprint:
     keys, notes = copy.deepcopy(source.config), []
+    if "configuration_files" in keys:  # The model has a config file for each range of Transformers' versions.
+        with _loading(source):
+            keys = transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(source.name))[0]
     for part in (keys, keys.get("text_config")):
         if isinstance(part, dict) and part.pop("quantization_config", None):
             notes.append("the checkpoint is quantized, and training is priced on its weights unquantized")
-    remote = keys.get("auto_map") if isinstance(keys.get("auto_map"), dict) else None
-    if remote and trust_remote_code:
-        config_class, model_class = (
-            _remote_class(source, remote, auto) for auto in ("AutoConfig", "AutoModelForCausalLM")
-        )
-    else:
-        config_class, model_class = _config_class(source, keys.get("model_type"), bool(remote)), None
-        if remote:
-            notes.append("Transformers' own code is priced, not the code that the config's auto_map names")
-    keys.pop("model_type", None)
+    remote = keys["auto_map"] if isinstance(keys.get("auto_map"), dict) else {}
+    own_config, model_class = (
+        _remote_class(source, remote[auto]) if trust_remote_code and auto in remote else None
+        for auto in ("AutoConfig", "AutoModelForCausalLM")
+    )
+    if own_config is None:
+        keys["model_type"] = _model_type(source, keys.get("model_type"), bool(remote) and not trust_remote_code)
+    if remote and model_class is None:
+        notes.append("Transformers' own code is priced, not the code that the config's auto_map names")
     overrides = {str(key).strip(): _typed(key, value) for key, value in overrides.items()}
     options = {key: overrides.pop(key) for key in _IMPLEMENTATIONS if key in overrides}
-    config = _make_config(source, config_class, keys)
+    config = _load(source, keys, own_config)
     if overrides:
         for key, value in overrides.items():
             _override(config, keys, key, key.split("."), value)
-        config = _make_config(source, config_class, keys)
+        config = _load(source, keys, own_config)
         _check_taken(config, overrides)
     if model_class is None:
         config, model_class = _causal_lm(source, config, notes)
     return Blueprint(config, model_class, options, tuple(dict.fromkeys(notes)))
 
 
-def _config_class(source: Source, model_type: object, has_own_code: bool) -> Any:
+def _model_type(source: Source, model_type: object, has_own_code: bool) -> str:
     name = str(model_type).strip().lower()
     for spelling in (model_type, name, name.replace("-", "_"), name.replace("_", "-")):
         if isinstance(spelling, str) and spelling in CONFIG_MAPPING:
-            return CONFIG_MAPPING[spelling]
+            return spelling
     if has_own_code:
         raise CensusError(
             f"{source.name} is built by its own code (auto_map), which is never run unasked: "
@@ -80,20 +89,35 @@ def _config_class(source: Source, model_type: object, has_own_code: bool) -> Any
     raise CensusError(f"{_spelling.shown(model_type)} is not {what} of Transformers {transformers.__version__}{advice}")
 
 
-def _remote_class(source: Source, auto_map: Mapping[str, str], auto: str) -> Any:
-    if auto not in auto_map:
-        raise CensusError(f"the auto_map of {source.name} has no {auto}")
+def _remote_class(source: Source, reference: str) -> Any:
     try:
-        return get_class_from_dynamic_module(auto_map[auto], str(source.location))
+        return get_class_from_dynamic_module(reference, str(source.location))
     except Exception as error:
         raise CensusError(f"cannot load the code of {source.name}: {describe(error)}") from error
 
 
-def _make_config(source: Source, config_class: Any, keys: dict[str, Any]) -> Any:
+def _load(source: Source, keys: dict[str, Any], own_config: Any) -> Any:
+    """Have Transformers load a clean copy of the config, so that the census builds what `from_pretrained` would.
+
+    The copy is a file because only Transformers' file loader picks the class and decodes values such as infinity.
+    """
     _check_depths(keys)
-    keys = _unquoted(config_class, copy.deepcopy(keys))
+    with _loading(source), tempfile.TemporaryDirectory() as folder:
+        keys = _unquoted(own_config or CONFIG_MAPPING[keys["model_type"]], copy.deepcopy(keys))
+        text = json.dumps(keys, default=lambda value: value.to_dict() if hasattr(value, "to_dict") else str(value))
+        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        if own_config is None:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        else:
+            config = own_config.from_pretrained(folder)
+    config.name_or_path = source.location or ""
+    return config
+
+
+@contextlib.contextmanager
+def _loading(source: Source) -> Iterator[None]:
     try:
-        return config_class(**keys)
+        yield
     except Exception as error:
         raise BuildError(f"Transformers refuses the config of {source.name}: {describe(error)}") from error
 
@@ -142,6 +166,8 @@ def _typed(key: str, value: object) -> Any:
         return value
     if _number(value) is not None:
         return _number(value)
+    with contextlib.suppress(CensusError):  # Counts are written as in the other flags: 16k, or 16,384.
+        return _spelling.count(key, value, most=sys.maxsize)
     try:
         return None if value.strip() == "None" else parse_yaml(value)
     except ValueError as error:
@@ -154,11 +180,18 @@ def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], val
     if flag in _SET_ELSEWHERE:
         raise CensusError(f"--set {flag} has no effect: {_SET_ELSEWHERE[flag]}")
     present = config if isinstance(config, dict) else config.to_dict()
+    if key in (_ROPE, _OLD_ROPE) and _ROPE in present:
+        key = _ROPE
+        if keys.pop(_OLD_ROPE, None):  # Transformers would prefer the old key to the one that is being set.
+            keys[_ROPE] = present[_ROPE]
     if key not in present and key not in getattr(config, "__dataclass_fields__", ()):
+        if key in (present.get(_ROPE) or ()):
+            return _override(config, keys, flag, [_ROPE, *path], value)
         if "text_config" in present:
             return _override(config, keys, flag, ["text_config", *path], value)
-        advice = _spelling.suggestion(key, [*present, *getattr(config, "attribute_map", ()), *_IMPLEMENTATIONS])
-        raise CensusError(f"--set {flag}: the config has no key {_spelling.shown(key)}{advice}")
+        if key not in keys:  # A key that only the file has is one that Transformers converts as it loads.
+            advice = _spelling.suggestion(key, [*present, *getattr(config, "attribute_map", ()), *_IMPLEMENTATIONS])
+            raise CensusError(f"--set {flag}: the config has no key {_spelling.shown(key)}{advice}")
     if len(path) > 1:
         if not isinstance(present.get(key), dict):
             raise CensusError(f"--set {flag}: {key} has no keys of its own")
