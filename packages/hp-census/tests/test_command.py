@@ -105,6 +105,16 @@ def test_no_network_gets_one_line(tmp_path):
     assert "the Hub cannot be reached" in done.stderr
 
 
+@pytest.mark.parametrize("arguments", [SMALL, [*SMALL, "--json"], ["--help"]])
+def test_a_reader_that_leaves_early_is_no_error(arguments, monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(arguments) == 0
+    assert capsys.readouterr().err == ""
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["llama", "--dtype", "int4"], ["missing.yaml"]])
 def test_help_and_mistakes_import_nothing_heavy(arguments):
     imported = run_python("-X", "importtime", "-m", "hp_census", *arguments).stderr

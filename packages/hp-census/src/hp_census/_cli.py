@@ -90,7 +90,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run(_parser().parse_args(arguments))
+        try:
+            _run(_parser().parse_args(arguments))
+        finally:
+            sys.stdout.flush()
     except CensusError as error:
         print(f"hp-census: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -112,13 +115,16 @@ def _run(arguments: argparse.Namespace) -> None:
     if page is not None:
         _page_file.write(page, report.to_html())
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2), flush=True)
+        print(json.dumps(report.to_dict(), indent=2))
     else:
         from rich.console import Console
 
         from hp_census._views.terminal import print_report
 
-        print_report(report, Console(highlight=False))
+        console = Console(highlight=False)
+        with console.capture() as tables:  # If rich wrote to a closed pipe itself, it would exit with status 1.
+            print_report(report, console)
+        print(tables.get(), end="")
 
 
 def _assignment(text: str) -> tuple[str, str]:

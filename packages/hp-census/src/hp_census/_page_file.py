@@ -42,5 +42,7 @@ def write(page: Path, text: str) -> None:
 def _explained(page: Path) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # The page went to a pipe whose reader has seen enough.
+        raise
     except OSError as error:
         raise CensusError(f"--html: cannot write {page}: {error.strerror}") from None
