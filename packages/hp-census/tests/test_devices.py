@@ -8,6 +8,7 @@ import torch
 from census_support import small_census
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.integrations import sdpa_attention
 
 from hp_census import CensusError, census
 from hp_census._devices import DEVICES, GIB
@@ -25,8 +26,8 @@ class Attention(nn.Module):
         return scaled_dot_product_attention(*(x + shift for shift in self.shift), **self.options)
 
 
-def attention_on(device, **options):
-    return census(Attention(**options), torch.zeros(B, N, S, D, dtype=torch.bfloat16), device=device)
+def attention_on(device, cann=None, **options):
+    return census(Attention(**options), torch.zeros(B, N, S, D, dtype=torch.bfloat16), device=device, cann=cann)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +80,55 @@ def test_an_additive_mask_on_an_npu_keeps_the_scores():
     report = attention_on("910b3", attn_mask=torch.zeros(S, S, dtype=torch.bfloat16))
     assert report.saved_bytes > B * N * S * S * 4
     assert report.backends == {"scaled_dot_product_attention": ["unfused"]}
+
+
+def test_transformers_makes_an_additive_mask_boolean_on_an_npu_alone():
+    class ThroughTransformers(Attention):
+        def forward(self, x):
+            mask = x.new_zeros(B, 1, S, S)
+            return sdpa_attention.sdpa_attention_forward(self, *(x + shift for shift in self.shift), mask)[0]
+
+    x = torch.zeros(B, N, S, D, dtype=torch.bfloat16)
+    npu, cuda = (census(ThroughTransformers(), x, device=device) for device in ("910b3", "cuda"))
+    assert npu.backends == {"scaled_dot_product_attention": ["npu_fusion_attention"]}
+    assert npu.saved_bytes == 4 * HEADS + 2 * (B * N * S * 8 * 4) + B * S * S
+    assert cuda.backends == {"scaled_dot_product_attention": ["memory-efficient attention"]}
+    assert not sdpa_attention._is_torch_npu_available
+
+
+@pytest.mark.parametrize("host", ["xpu", "mps"])
+def test_the_accelerator_of_the_computer_that_runs_the_census_changes_no_figure(host, monkeypatch):
+    def figures():
+        options = {"num_hidden_layers": 1, "sliding_window": 8, "num_key_value_heads": 1, "hidden_size": 64}
+        return small_census("mistral", {**options, "num_attention_heads": 4}, seq_len=32, device="cuda").to_dict()
+
+    expected = figures()
+    monkeypatch.setattr(sdpa_attention, f"_is_torch_{host}_available", True, raising=False)
+    assert figures() == expected
+
+
+@pytest.mark.parametrize(
+    ("cann", "shape", "saved"),
+    [
+        ("9.1.0", (B, 1, 1, S), B * N * S * S),
+        ("9.1.0", (1, N, S, S), B * N * S * S),
+        ("9.1.0", (B, 1, S, S), B * S * S),
+        ("9.1.0", (S, S), S * S),
+        ("9.0.0", (B, 1, 1, S), B * S),
+    ],
+)
+def test_newer_torch_npu_expands_a_mask_of_a_shape_that_its_kernel_lacks(cann, shape, saved):
+    report = attention_on("910b3", cann, attn_mask=torch.ones(shape, dtype=torch.bool))
+    assert report.saved_bytes == 4 * HEADS + 2 * (B * N * S * 8 * 4) + saved
+
+
+@pytest.mark.parametrize(("cann", "kernel"), [("9.0.0", "npu_fusion_attention"), ("9.1.0", "unfused")])
+def test_newer_torch_npu_does_not_fuse_fp32_heads_of_an_odd_width(cann, kernel):
+    class Narrow(nn.Linear):
+        def forward(self, x):
+            return scaled_dot_product_attention(super().forward(x), x, x)
+
+    assert census(Narrow(6, 6), torch.zeros(B, N, S, 6), cann=cann).backends["scaled_dot_product_attention"] == [kernel]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations import sdpa_attention
 
 from hp_census._contracts import standing_in
 from hp_census._contracts.registry import LIBRARIES, TORCH_NPU
+from hp_census._contracts.releases import Release, release_of
 from hp_census._errors import CensusError
 from hp_census._job import Job
 
@@ -32,12 +34,14 @@ def kernels_of(job: Job) -> Iterator[dict[str, set[str]]]:
         chosen.setdefault(_ATTENTION, set()).add(kernel)
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_transformers_as_on(job.device.type))
         if job.device.type == "npu":
             try:
                 torch_npu = stack.enter_context(standing_in(job.cann, _libraries(job)))
             except ValueError as error:
                 raise CensusError(f"--cann: {error}") from error
-            kernels = {_ATTENTION: functools.partial(_npu_attention, torch_npu, note), "dropout": _npu_dropout}
+            attention = functools.partial(_npu_attention, torch_npu, release_of(job.cann), note)
+            kernels = {_ATTENTION: attention, "dropout": _npu_dropout}
         else:
             kernels = {_ATTENTION: functools.partial(_cuda_attention, note), "dropout": _cuda_dropout}
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
@@ -46,6 +50,19 @@ def kernels_of(job: Job) -> Iterator[dict[str, set[str]]]:
             for name, kernel in kernels.items():
                 library.impl(name, kernel, "AutogradCPU")
         yield chosen
+
+
+@contextlib.contextmanager
+def _transformers_as_on(device_type: str) -> Iterator[None]:
+    """Have Transformers' attention take the device's branches. It looks for each kind of device once, on import."""
+    flags = vars(sdpa_attention)
+    wanted = {f"_is_torch_{kind}_available": kind == device_type for kind in ("npu", "xpu", "mps")}
+    before = {name: flags[name] for name in wanted if wanted[name] or name in flags}
+    flags.update({name: wanted[name] for name in before})
+    try:
+        yield
+    finally:
+        flags.update(before)
 
 
 def _libraries(job: Job) -> list[str]:
@@ -59,6 +76,7 @@ def _libraries(job: Job) -> list[str]:
 
 def _npu_attention(
     torch_npu: Any,
+    release: Release,
     note: _Note,
     query: Tensor,
     key: Tensor,
@@ -70,9 +88,15 @@ def _npu_attention(
 ) -> Tensor:
     """torch_npu calls its fused kernel unless the mask is additive, and makes the kernel's mask anew in each call."""
     fits = query.dim() == 4 and query.shape[1] <= 2048 and query.shape[3] <= 512 and query.dtype != torch.float64
+    if release >= (9, 1) and query.dtype == torch.float32:
+        fits = fits and query.shape[-1] % 4 == value.shape[-1] % 4 == 0
     if not fits or (attn_mask is not None and attn_mask.dtype != torch.bool):
         return _unfused(note, query, key, value, attn_mask, dropout_p, is_causal, options)
     note("npu_fusion_attention")
+    if attn_mask is not None and release >= (9, 1):
+        batch, _, *scores = full = (*query.shape[:3], key.shape[2])
+        if list(attn_mask.shape) not in (scores, [1, 1, *scores], [batch, 1, *scores]):
+            attn_mask = attn_mask.expand(full)  # The kernel takes no other shape.
     hidden = torch.empty(2048, 2048, dtype=torch.bool) if is_causal else None if attn_mask is None else ~attn_mask
     out: Tensor = torch_npu.npu_fusion_attention(
         query, key, value, query.shape[1], "BNSD", atten_mask=hidden, sparse_mode=2 if is_causal else 0
