@@ -19,9 +19,10 @@ from census_support import (
 )
 
 import hp_modules
-from hp_census import CensusError, _job, census
+from hp_census import CensusError, census
 from hp_census._cli import main
-from hp_census._devices import DEVICES
+from hp_census._inputs import job
+from hp_census._inputs.devices import DEVICES
 from hp_census._setup.training import enable_recompute
 from hp_ops._core.backends import BACKENDS
 from hp_ops._core.chips import CHIPS
@@ -138,7 +139,7 @@ def test_a_back_end_that_refuses_the_job_is_an_error():
 
 def test_the_census_knows_the_chips_and_back_ends_of_hp_ops():
     assert {name: device.type for name, device in DEVICES.items()} == {n: c.device_type for n, c in CHIPS.items()}
-    assert ("auto", *BACKENDS) == _job.BACKENDS
+    assert ("auto", *BACKENDS) == job.BACKENDS
 
 
 NORM = "hyper_parallel.components.modules.RMSNorm"

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations import sdpa_attention
 
 from hp_census import CensusError, census
-from hp_census._devices import DEVICES, GIB
+from hp_census._inputs.devices import DEVICES, GIB
 
 B, N, S, D = 2, 4, 96, 64
 HEADS = B * N * S * D * 2  # the bytes of one bf16 [B, N, S, D]

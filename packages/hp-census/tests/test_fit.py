@@ -7,8 +7,8 @@ from census_support import small_census
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hp_census._fit import find_fit
-from hp_census._job import MOST_BATCH_TOKENS, Job
+from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
+from hp_census._search.fit import find_fit
 
 
 @pytest.fixture(scope="module")

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hp_census import CensusError, census
-from hp_census._config import read_blueprint
-from hp_census._devices import GIB
-from hp_census._files import read_mapping
-from hp_census._job import read_setting
-from hp_census._source import Source, locate
+from hp_census._inputs.config import read_blueprint
+from hp_census._inputs.devices import GIB
+from hp_census._inputs.files import read_mapping
+from hp_census._inputs.job import read_setting
+from hp_census._inputs.locate import Source, locate
 
 LLAMA = {"model_type": "llama", **SMALL_MODELS["llama"]}
 TRAIN = """\
@@ -247,7 +247,7 @@ def test_set_takes_a_key_that_transformers_converts_as_it_loads():
 
 def test_every_causal_type_is_read_as_transformers_reads_what_it_saved(tmp_path, monkeypatch):
     # Looking the model's class up would import every model's code, which takes minutes.
-    monkeypatch.setattr("hp_census._config._causal_lm", lambda source, config, notes: (config, None))
+    monkeypatch.setattr("hp_census._inputs.config._causal_lm", lambda source, config, notes: (config, None))
     compared = 0
     for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         folder = tmp_path / model_type

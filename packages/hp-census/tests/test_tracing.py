@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from hp_census import CensusError, _run, census
-from hp_census._trace.scratch import scratch_bytes
+from hp_census._trace.cpu_scratch import scratch_bytes
 
 ROWS, WIDTH = 512, 32
 ONE = ROWS * WIDTH * 4  # the bytes of one activation

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hp_census._errors import CensusError
-from hp_census._fit import find_fit
-from hp_census._job import STOCK, Job, read_setting
+from hp_census._inputs.job import STOCK, Job, read_setting
+from hp_census._inputs.locate import locate, read_job
 from hp_census._report import Report
-from hp_census._source import locate, read_job
+from hp_census._search.fit import find_fit
 
 if TYPE_CHECKING:
     import torch
 
-    from hp_census._setup.subjects import Subject
+    from hp_census._setup.models import Subject
 
 
 def census(
@@ -102,8 +102,8 @@ def _configured(
     progress("reading the config")
     source, job = locate(model, flags)
     progress("importing torch and Transformers")
-    from hp_census._config import read_blueprint
-    from hp_census._setup.subjects import Configured
+    from hp_census._inputs.config import read_blueprint
+    from hp_census._setup.models import Configured
 
     return Configured(source.name, read_blueprint(source, overrides, trust_remote_code)), job
 
@@ -111,7 +111,7 @@ def _configured(
 def _given(module: object, inputs: Any, loss: Any, flags: Mapping[str, object]) -> "tuple[Subject, Job]":
     from torch import nn
 
-    from hp_census._setup.subjects import Given
+    from hp_census._setup.models import Given
 
     if not isinstance(module, nn.Module):
         raise TypeError(f"model must be a name, a path or an nn.Module, not {type(module).__name__}")

@@ -13,11 +13,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
-from hp_census import _job, _page_file
 from hp_census._census import census
-from hp_census._devices import DEVICES
 from hp_census._errors import CensusError
-from hp_census._views.wording import printable
+from hp_census._inputs import job
+from hp_census._inputs.devices import DEVICES
+from hp_census._report import page_file
+from hp_census._report.wording import printable
 
 _QUIET_SECONDS = 15  # a log hears of progress only once the work is this long
 _EXAMPLES = """examples:
@@ -49,10 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("model").add_argument
     add("--seq-len", metavar="N", help="tokens in a sequence, as 32768 or 32k (default 4096)")
     add("--batch-size", metavar="N", help="sequences on one rank at once (default 1)")
-    add("--dtype", help=_choices(_job.DTYPES))
+    add("--dtype", help=_choices(job.DTYPES))
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="change the config; may be repeated")
     add("--plan", help="fused (default), none, or a file with plan_overrides")
-    add("--backend", help=_choices(_job.BACKENDS))
+    add("--backend", help=_choices(job.BACKENDS))
     add("--trust-remote-code", action="store_true", help="run the code that the config's auto_map names")
 
     add = parser.add_argument_group("device").add_argument
@@ -61,8 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--cann", metavar="VERSION", help="the CANN release (default: installed, else 9.0.0)")
 
     add = parser.add_argument_group("training").add_argument
-    add("--recompute", metavar="MODE", help=_choices(_job.RECOMPUTE))
-    add("--optimizer", metavar="NAME", help=_choices(_job.OPTIMIZERS))
+    add("--recompute", metavar="MODE", help=_choices(job.RECOMPUTE))
+    add("--optimizer", metavar="NAME", help=_choices(job.OPTIMIZERS))
     add("--lora", metavar="RANK", help="train adapters on the linear layers alone")
     add("--fsdp", metavar="N", help="shard over N ranks with FSDP2")
     add("--tp", metavar="N", help="split over N ranks with tensor parallelism")
@@ -109,17 +110,17 @@ def _run(arguments: argparse.Namespace) -> None:
     as_json, page = options.pop("json"), options.pop("html")
     options["set"] = dict(map(_assignment, options["set"]))
     if page is not None:
-        page = _page_file.checked(page)
+        page = page_file.checked(page)
     with _progress() as progress, _libraries_silenced():
         report = census(**options, progress=progress)
     if page is not None:
-        _page_file.write(page, report.to_html())
+        page_file.write(page, report.to_html())
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
         from rich.console import Console
 
-        from hp_census._views.terminal import print_report
+        from hp_census._report.terminal import print_report
 
         console = Console(highlight=False)
         with console.capture() as tables:  # If rich wrote to a closed pipe itself, it would exit with status 1.

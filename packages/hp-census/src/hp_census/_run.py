@@ -10,18 +10,18 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from hp_census._errors import CensusError, describe
-from hp_census._job import Job
+from hp_census._inputs.job import Job
 from hp_census._report import Report
-from hp_census._setup import plans, training
+from hp_census._report.summary import Findings, summarize
+from hp_census._setup import hp_packages, training
 from hp_census._setup.device_kernels import kernels_of
 from hp_census._setup.lora import add_adapters
-from hp_census._setup.subjects import Subject, example_inputs, loss_of
-from hp_census._summary import Findings, summarize
-from hp_census._trace.hollow import UnknownValuesError
-from hp_census._trace.kinds import count_experts
-from hp_census._trace.rehearsal import SharedStateError
+from hp_census._setup.models import Subject, example_inputs, loss_of
+from hp_census._trace.layer_kinds import count_experts
+from hp_census._trace.layer_recorder import SharedStateError
 from hp_census._trace.shapes import Shapes
 from hp_census._trace.step import hollow_out, trace_step
+from hp_census._trace.tensor import UnknownValuesError
 from hp_census._trace.tracer import Tracer
 
 
@@ -48,7 +48,7 @@ class Runner:
         subject, findings = self._subject, Findings()
         self._progress(f"{label}: building the model")
         model = subject.build(job)
-        findings.replaced, findings.left_alone, findings.notes = plans.apply_plan(model, job)
+        findings.replaced, findings.left_alone, findings.notes = hp_packages.apply_plan(model, job)
         if job.lora:
             add_adapters(model, job.lora, findings.notes)
         if job.recompute != "none":
@@ -67,7 +67,7 @@ class Runner:
                 meshes = stack.enter_context(parallel.fake_ranks(job))
             stack.enter_context(self._explained(tracer))
             findings.kernels = stack.enter_context(kernels_of(job))
-            findings.backends = stack.enter_context(plans.operators_as_on(job))
+            findings.backends = stack.enter_context(hp_packages.operators_as_on(job))
             stack.enter_context(tracer.tracing())
             hollow_out(tracer, model)
             if job.fsdp * job.tp > 1:

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from hp_census._contracts.registry import LIBRARIES
 from hp_census._contracts.stand_ins import Kernel, StandIn, real_one
-from hp_census._trace.hollow import Hollow
+from hp_census._trace.tensor import Hollow
 
 _LEFT_ALONE = {*sys.stdlib_module_names, *LIBRARIES, "torch", "sympy", "numpy", "hp_census"} - {"__main__"}
 _MEMOIZED = type(functools.cache(len))

@@ -15,7 +15,7 @@ from hp_census._contracts import standing_in
 from hp_census._contracts.registry import LIBRARIES, TORCH_NPU
 from hp_census._contracts.releases import Release, release_of
 from hp_census._errors import CensusError
-from hp_census._job import Job
+from hp_census._inputs.job import Job
 
 aten = torch.ops.aten
 _ATTENTION = "scaled_dot_product_attention"

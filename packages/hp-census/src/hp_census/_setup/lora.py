@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hp_census._errors import CensusError
-from hp_census._trace.kinds import count_experts
+from hp_census._trace.layer_kinds import count_experts
 
 
 class LoraLinear(nn.Module):

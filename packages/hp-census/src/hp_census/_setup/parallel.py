@@ -19,8 +19,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hp_census._errors import CensusError
-from hp_census._job import Job
-from hp_census._trace.kinds import count_experts, find_layers
+from hp_census._inputs.job import Job
+from hp_census._trace.layer_kinds import count_experts, find_layers
 
 # Transformers' names for the styles. None leaves the module whole on every rank.
 _STYLES = {

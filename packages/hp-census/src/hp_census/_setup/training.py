@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from hp_census._errors import CensusError
-from hp_census._job import Job
-from hp_census._trace.kinds import find_layers
+from hp_census._inputs.job import Job
+from hp_census._trace.layer_kinds import find_layers
 
 _LINEAR_LAYERS = ("aten::mm", "aten::addmm")
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hp_census._trace.hollow import block_of, lease_of, map_leaves, tensors_in, view
-from hp_census._trace.ledger import Place
+from hp_census._trace.memory import Place
+from hp_census._trace.tensor import block_of, lease_of, map_leaves, tensors_in, view
 
 if TYPE_CHECKING:
     from hp_census._trace.tracer import Tracer

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 
 from hp_census._errors import CensusError
-from hp_census._trace.hollow import Layout, UnknownValuesError, map_leaves, tensors_in
+from hp_census._trace.tensor import Layout, UnknownValuesError, map_leaves, tensors_in
 
 
 class Argument(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hp_census._trace.graph import survey
-from hp_census._trace.hollow import Layout, block_of, map_leaves, tensors_in
-from hp_census._trace.ledger import NEVER, Block, Ledger, Place, Role
-from hp_census._trace.playback import Playback
+from hp_census._trace.autograd_graph import survey
+from hp_census._trace.layer_replay import Playback
+from hp_census._trace.memory import NEVER, Block, Ledger, Place, Role
+from hp_census._trace.optimizer import count_copies, run_optimizer
+from hp_census._trace.tensor import Layout, block_of, map_leaves, tensors_in
 from hp_census._trace.tracer import Tracer
-from hp_census._trace.update import count_copies, run_optimizer
 
 
 @dataclass

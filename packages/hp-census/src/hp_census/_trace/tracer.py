@@ -19,7 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hp_census._trace import values
 from hp_census._trace.collectives import is_collective, run_collective
-from hp_census._trace.hollow import (
+from hp_census._trace.cpu_scratch import scratch_bytes
+from hp_census._trace.memory import Block, Ledger, Place, Role
+from hp_census._trace.shapes import Argument, Shapes
+from hp_census._trace.tensor import (
     Hollow,
     Layout,
     Lease,
@@ -31,9 +34,6 @@ from hp_census._trace.hollow import (
     tensors_in,
     view,
 )
-from hp_census._trace.ledger import Block, Ledger, Place, Role
-from hp_census._trace.scratch import scratch_bytes
-from hp_census._trace.shapes import Argument, Shapes
 
 aten = torch.ops.aten
 _VIEWS_BY_ANOTHER_NAME = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_census._trace.hollow import Hollow, Layout, lease_of, real, tensors_in
+from hp_census._trace.tensor import Hollow, Layout, lease_of, real, tensors_in
 
 aten = torch.ops.aten
 _MOST_INTEGERS = 1 << 22

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_census._trace.hollow import tensors_in
+from hp_census._trace.tensor import tensors_in
 
 aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)

@@ -51,14 +51,14 @@ class Report:
 
     def to_html(self) -> str:
         """The page that `--html` writes."""
-        from hp_census._views.page import render_page
+        from hp_census._report.page import render_page
 
         return render_page(self)
 
     def __str__(self) -> str:
         from rich.console import Console
 
-        from hp_census._views.terminal import print_report
+        from hp_census._report.terminal import print_report
 
         text = io.StringIO()
         print_report(self, Console(file=text, width=80, force_terminal=False, force_jupyter=False))

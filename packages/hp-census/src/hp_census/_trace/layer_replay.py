@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hp_census._trace.hollow import Hollow, block_of, map_leaves
-from hp_census._trace.kinds import Kinds, Layer, find_layers
-from hp_census._trace.ledger import Block, Place, Repeat, Role
-from hp_census._trace.rehearsal import (
+from hp_census._trace.layer_kinds import Kinds, Layer, find_layers
+from hp_census._trace.layer_recorder import (
     Port,
     Rehearsal,
     Script,
@@ -24,6 +22,8 @@ from hp_census._trace.rehearsal import (
     signature,
     trained_parameters,
 )
+from hp_census._trace.memory import Block, Place, Repeat, Role
+from hp_census._trace.tensor import Hollow, block_of, map_leaves
 from hp_census._trace.tracer import Tracer
 
 

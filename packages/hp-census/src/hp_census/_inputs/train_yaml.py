@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hp_census import _spelling
 from hp_census._errors import CensusError
-from hp_census._job import MOST_RANKS, STOCK, Plan, read_setting
+from hp_census._inputs import parsing
+from hp_census._inputs.job import MOST_RANKS, STOCK, Plan, read_setting
 
 _MODEL_KEYS = ("model.pretrained_model_name_or_path", "model.config_path")
 # The first key that the file has gives the setting.
@@ -53,7 +53,7 @@ def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Collect
         document = {**document, "optimizer": {"_target_": document["optimizer"]}}
     for key, kind in _NOT_PRICED.items():
         value = _find(path, document, f"accelerator.{key}")
-        if value is not None and _spelling.count(f"{path}: accelerator.{key}", value, most=MOST_RANKS) > 1:
+        if value is not None and parsing.count(f"{path}: accelerator.{key}", value, most=MOST_RANKS) > 1:
             raise CensusError(f"{path}: accelerator.{key} is {value}, and {kind} parallelism is not priced yet")
     settings: dict[str, Any] = {}
     for setting, keys in _KEYS.items():
@@ -86,7 +86,7 @@ def _optimizer(path: Path, document: Mapping[str, Any], notes: list[str]) -> str
             if word in text.lower():
                 return name
     if target is not None:
-        notes.append(f"the optimizer {_spelling.shown(target)} of {path.name} is not known, so AdamW is priced")
+        notes.append(f"the optimizer {parsing.shown(target)} of {path.name} is not known, so AdamW is priced")
     return "adamw"
 
 
@@ -119,6 +119,6 @@ def _find(path: Path, document: Mapping[str, Any], key: str) -> Any:
             return None
         if not isinstance(value, Mapping):
             section = ".".join(parts[:depth])
-            raise CensusError(f"{path}: {section} must hold keys such as {part}, not {_spelling.shown(value)}")
+            raise CensusError(f"{path}: {section} must hold keys such as {part}, not {parsing.shown(value)}")
         value = value.get(part, next((item for name, item in value.items() if str(name).lower() == part), None))
     return value

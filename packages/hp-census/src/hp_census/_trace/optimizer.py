@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hp_census._trace.hollow import block_of, tensors_in
-from hp_census._trace.kinds import find_layers
-from hp_census._trace.ledger import Block, Role
+from hp_census._trace.layer_kinds import find_layers
+from hp_census._trace.memory import Block, Role
+from hp_census._trace.tensor import block_of, tensors_in
 from hp_census._trace.tracer import Tracer
 
 

@@ -8,8 +8,8 @@ from unittest import mock
 from torch import nn
 
 from hp_census._errors import CensusError
-from hp_census._job import STOCK, Job
-from hp_census._trace.hollow import Hollow
+from hp_census._inputs.job import STOCK, Job
+from hp_census._trace.tensor import Hollow
 
 
 def apply_plan(model: nn.Module, job: Job) -> tuple[Mapping[str, str], Mapping[str, str], list[str]]:

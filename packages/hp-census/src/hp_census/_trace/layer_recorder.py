@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hp_census._trace.graph import survey
-from hp_census._trace.hollow import Hollow, Layout, Lease, block_of, lease_of, map_leaves, tensors_in, view
-from hp_census._trace.kinds import Layer, Question, watching_number
-from hp_census._trace.ledger import NEVER, Block, Ledger, Pattern, Place, Role
+from hp_census._trace.autograd_graph import survey
+from hp_census._trace.layer_kinds import Layer, Question, watching_number
+from hp_census._trace.memory import NEVER, Block, Ledger, Pattern, Place, Role
+from hp_census._trace.tensor import Hollow, Layout, Lease, block_of, lease_of, map_leaves, tensors_in, view
 from hp_census._trace.tracer import Tracer
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from hp_census._devices import Device
-from hp_census._job import STOCK, Job
+from hp_census._inputs.devices import Device
+from hp_census._inputs.job import STOCK, Job
 from hp_census._report import Report, family
-from hp_census._setup.subjects import Configured, Subject, takes_tokens
-from hp_census._trace.kinds import find_layers
-from hp_census._trace.ledger import Block, Place, Role
+from hp_census._setup.models import Configured, Subject, takes_tokens
+from hp_census._trace.layer_kinds import find_layers
+from hp_census._trace.memory import Block, Place, Role
 from hp_census._trace.step import Step
 
 _LARGEST_TENSORS = 12

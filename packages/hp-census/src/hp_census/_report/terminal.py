@@ -5,9 +5,8 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from hp_census._report import Report
-from hp_census._views import wording
-from hp_census._views.wording import Breakdown, printable, size
+from hp_census._report import Report, wording
+from hp_census._report.wording import Breakdown, printable, size
 
 _WIDTH = 80
 _BAR = 10

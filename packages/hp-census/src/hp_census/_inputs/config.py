@@ -17,10 +17,10 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from hp_census import _spelling
 from hp_census._errors import CensusError, describe
-from hp_census._files import parse_yaml
-from hp_census._source import Source
+from hp_census._inputs import parsing
+from hp_census._inputs.files import parse_yaml
+from hp_census._inputs.locate import Source
 
 _MOST_LAYERS = 4096
 _DEPTH_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth")
@@ -85,8 +85,8 @@ def _model_type(source: Source, model_type: object, has_own_code: bool) -> str:
     if model_type is None:
         raise CensusError(f"the config of {source.name} has no model_type")
     what = "a model type" if source.location else "a file, a folder, a Hub id (owner/name) or a model type"
-    advice = _spelling.suggestion(name, CONFIG_MAPPING.keys())
-    raise CensusError(f"{_spelling.shown(model_type)} is not {what} of Transformers {transformers.__version__}{advice}")
+    advice = parsing.suggestion(name, CONFIG_MAPPING.keys())
+    raise CensusError(f"{parsing.shown(model_type)} is not {what} of Transformers {transformers.__version__}{advice}")
 
 
 def _remote_class(source: Source, reference: str) -> Any:
@@ -130,7 +130,7 @@ def _check_depths(keys: Mapping[str, Any]) -> None:
         elif _DEPTH_KEY.fullmatch(str(key)):
             depth = _number(value) if isinstance(value, str) else value
             if isinstance(depth, int | float) and (depth > _MOST_LAYERS or (depth < 1 and key == _LAYERS)):
-                raise CensusError(f"{key} must be from 1 to {_MOST_LAYERS:,}, not {_spelling.shown(value)}")
+                raise CensusError(f"{key} must be from 1 to {_MOST_LAYERS:,}, not {parsing.shown(value)}")
 
 
 def _unquoted(config_class: Any, keys: dict[str, Any]) -> dict[str, Any]:
@@ -167,7 +167,7 @@ def _typed(key: str, value: object) -> Any:
     if _number(value) is not None:
         return _number(value)
     with contextlib.suppress(CensusError):  # Counts are written as in the other flags: 16k, or 16,384.
-        return _spelling.count(key, value, most=sys.maxsize)
+        return parsing.count(key, value, most=sys.maxsize)
     try:
         return None if value.strip() == "None" else parse_yaml(value)
     except ValueError as error:
@@ -190,8 +190,8 @@ def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], val
         if "text_config" in present:
             return _override(config, keys, flag, ["text_config", *path], value)
         if key not in keys:  # A key that only the file has is one that Transformers converts as it loads.
-            advice = _spelling.suggestion(key, [*present, *getattr(config, "attribute_map", ()), *_IMPLEMENTATIONS])
-            raise CensusError(f"--set {flag}: the config has no key {_spelling.shown(key)}{advice}")
+            advice = parsing.suggestion(key, [*present, *getattr(config, "attribute_map", ()), *_IMPLEMENTATIONS])
+            raise CensusError(f"--set {flag}: the config has no key {parsing.shown(key)}{advice}")
     if len(path) > 1:
         if not isinstance(present.get(key), dict):
             raise CensusError(f"--set {flag}: {key} has no keys of its own")
@@ -201,7 +201,7 @@ def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], val
         return _override(inner, keys[key], flag, path[1:], value)
     depth = getattr(config, _LAYERS, None)
     if key == getattr(config, "attribute_map", {}).get(_LAYERS, _LAYERS) and depth:
-        value = _spelling.count(f"--set {flag}", value, most=_MOST_LAYERS)
+        value = parsing.count(f"--set {flag}", value, most=_MOST_LAYERS)
         for name, items in keys.items():  # lists with an entry for each layer are cut, or repeated
             if isinstance(items, list) and len(items) == depth and ("layer" in name or "ratios" in name):
                 keys[name] = (items * -(-value // depth))[:value]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError
-from hp_census._job import MOST_BATCH_TOKENS, Job
+from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
 from hp_census._report import Report
 
 

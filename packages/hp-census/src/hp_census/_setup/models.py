@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils._device import DeviceContext
 from transformers.initialization import no_init_weights
 
-from hp_census._config import Blueprint, BuildError
 from hp_census._errors import CensusError, describe
-from hp_census._job import MOST_BATCH_TOKENS, Job
-from hp_census._trace.hollow import Layout, map_leaves, tensors_in
+from hp_census._inputs.config import Blueprint, BuildError
+from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
+from hp_census._trace.tensor import Layout, map_leaves, tensors_in
 
 
 class _OnMeta(DeviceContext):

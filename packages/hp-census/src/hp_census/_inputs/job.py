@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hp_census import _spelling
-from hp_census._devices import DEVICES, Device
 from hp_census._errors import CensusError
-from hp_census._files import read_mapping
+from hp_census._inputs import parsing
+from hp_census._inputs.devices import DEVICES, Device
+from hp_census._inputs.files import read_mapping
 
 DTYPES = ("bfloat16", "float16", "float32")
 BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "omni")
@@ -67,19 +67,17 @@ def read_setting(setting: str, value: object, origin: str | None = None) -> Any:
 
 
 def _dtype(name: str, value: object) -> str:
-    return _spelling.choice(name, str(value).removeprefix("torch."), DTYPES, _DTYPE_ALIASES)
+    return parsing.choice(name, str(value).removeprefix("torch."), DTYPES, _DTYPE_ALIASES)
 
 
 def _device(name: str, value: object) -> Device:
     text = re.sub(r"^ascend[ _-]?", "", str(value).strip().lower())
-    return DEVICES[
-        _spelling.choice(name, text, DEVICES, {"npu": "910b3", "910b": "910b3", "a3": "910c", "gpu": "cuda"})
-    ]
+    return DEVICES[parsing.choice(name, text, DEVICES, {"npu": "910b3", "910b": "910b3", "a3": "910c", "gpu": "cuda"})]
 
 
 def _cann(name: str, value: object) -> str:
     if not re.fullmatch(r"\d{1,3}\.\d{1,3}(\.[\w.-]{1,30})?", str(value).strip()):
-        raise CensusError(f"{name} must be a CANN release such as 9.0.0 or 8.3.RC1, not {_spelling.shown(value)}")
+        raise CensusError(f"{name} must be a CANN release such as 9.0.0 or 8.3.RC1, not {parsing.shown(value)}")
     return str(value).strip()
 
 
@@ -87,7 +85,7 @@ def _plan(name: str, value: object) -> Plan:
     if str(value).strip().lower() in ("fused", "none"):
         return Plan(str(value).strip().lower())
     if not isinstance(value, str | os.PathLike) or not os.path.exists(os.path.expanduser(value)):
-        raise CensusError(f"{name} must be fused, none or a file, and there is no file {_spelling.shown(str(value))}")
+        raise CensusError(f"{name} must be fused, none or a file, and there is no file {parsing.shown(str(value))}")
     document = read_mapping(Path(value).expanduser())
     if "plan_overrides" not in document:
         raise CensusError(f"{value} is no plan: it has no key plan_overrides")
@@ -95,23 +93,21 @@ def _plan(name: str, value: object) -> Plan:
 
 
 _READERS: dict[str, Callable[[str, object], Any]] = {
-    "seq_len": functools.partial(_spelling.count, most=MOST_TOKENS),
-    "batch_size": functools.partial(_spelling.count, most=MOST_ROWS),
-    "lora": functools.partial(_spelling.count, most=MOST_ROWS),
-    "fsdp": functools.partial(_spelling.count, most=MOST_RANKS),
-    "tp": functools.partial(_spelling.count, most=MOST_RANKS),
-    "memory": _spelling.size,
+    "seq_len": functools.partial(parsing.count, most=MOST_TOKENS),
+    "batch_size": functools.partial(parsing.count, most=MOST_ROWS),
+    "lora": functools.partial(parsing.count, most=MOST_ROWS),
+    "fsdp": functools.partial(parsing.count, most=MOST_RANKS),
+    "tp": functools.partial(parsing.count, most=MOST_RANKS),
+    "memory": parsing.size,
     "dtype": _dtype,
     "gather_dtype": _dtype,
     "reduce_dtype": _dtype,
     "device": _device,
     "cann": _cann,
     "plan": _plan,
-    "backend": functools.partial(_spelling.choice, choices=BACKENDS),
-    "optimizer": functools.partial(_spelling.choice, choices=OPTIMIZERS),
+    "backend": functools.partial(parsing.choice, choices=BACKENDS),
+    "optimizer": functools.partial(parsing.choice, choices=OPTIMIZERS),
     # YAML reads a bare `off` as false.
-    "recompute": functools.partial(_spelling.choice, choices=RECOMPUTE, aliases={"off": "none", "false": "none"}),
-    "fit": functools.partial(
-        _spelling.choice, choices=FITS, aliases={"seq_len": "seq-len", "batch_size": "batch-size"}
-    ),
+    "recompute": functools.partial(parsing.choice, choices=RECOMPUTE, aliases={"off": "none", "false": "none"}),
+    "fit": functools.partial(parsing.choice, choices=FITS, aliases={"seq_len": "seq-len", "batch_size": "batch-size"}),
 }

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hp_census import _spelling
 from hp_census._errors import CensusError
-from hp_census._files import read_mapping
-from hp_census._job import STOCK, Job, read_setting
-from hp_census._train_yaml import read_train_yaml
+from hp_census._inputs import parsing
+from hp_census._inputs.files import read_mapping
+from hp_census._inputs.job import STOCK, Job, read_setting
+from hp_census._inputs.train_yaml import read_train_yaml
 
 _FILE_ENDINGS = (".json", ".yaml", ".yml")
 
@@ -72,7 +72,7 @@ def _source(model: str, document: dict[str, Any] | None) -> Source:
             return Source(model, {"model_type": model})
         if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*/?", model):
             return Source(model, _download(model.rstrip("/")), model.rstrip("/"))
-    raise CensusError(f"there is no file or folder {_spelling.shown(model)}, and it is no Hub id or model type")
+    raise CensusError(f"there is no file or folder {parsing.shown(model)}, and it is no Hub id or model type")
 
 
 def _download(repository: str) -> dict[str, Any]:

@@ -4,9 +4,8 @@ import html
 import importlib.resources
 import math
 
-from hp_census._report import Report
-from hp_census._views import wording
-from hp_census._views.wording import Breakdown, size
+from hp_census._report import Report, wording
+from hp_census._report.wording import Breakdown, size
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 80, 870, 26, 290
 _PHASE_WIDTHS = {"forward": 3, "backward": 4, "optimizer": 1.5}
@@ -14,7 +13,7 @@ _PHASE_WIDTHS = {"forward": 3, "backward": 4, "optimizer": 1.5}
 
 def render_page(report: Report) -> str:
     columns = wording.columns(report)
-    style = importlib.resources.files("hp_census._views").joinpath("page.css").read_text(encoding="utf-8")
+    style = importlib.resources.files("hp_census._report").joinpath("page.css").read_text(encoding="utf-8")
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',

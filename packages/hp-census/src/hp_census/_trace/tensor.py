@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hp_census._errors import CensusError
-from hp_census._trace.ledger import Block, Ledger
+from hp_census._trace.memory import Block, Ledger
 
 
 class Layout(NamedTuple):

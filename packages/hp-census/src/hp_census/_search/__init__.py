@@ -1,0 +1,1 @@
+"""Searches that price several variants of a job and pick one."""
