@@ -210,6 +210,47 @@ def test_the_loss_does_not_underflow_fp16_products():
         assert_matches_reference(SUITES["linear_cross_entropy"], "torch", arguments, torch.float16)
 
 
+def outlier_batch(dtype, tokens=512):
+    """One huge feature, and one label on most tokens, as unmasked padding gives: the weight's gradient adds up."""
+    draw = draw_for(dtype)
+    hidden, weight, labels = draw(tokens, 16), draw(32, 16, scale=0.02), draw.integers(0, 32, tokens)
+    hidden[:, 0], weight[:, 0], labels[tokens // 4 :] = -4000, 0, 0
+    return {"hidden": hidden, "weight": weight, "labels": labels}
+
+
+@pytest.mark.parametrize("backend", OWN)
+@pytest.mark.parametrize("scale", [8, 2**-4])
+def test_the_loss_overflows_fp16_only_where_its_gradient_does(backend, scale):
+    suite, arguments = SUITES["linear_cross_entropy"], outlier_batch(torch.float16)
+    with simulate(Simulation(CHIPS["910b3"])):
+        assert_matches_reference(
+            suite, backend, arguments, torch.float16, gradient=lambda loss: torch.full_like(loss, scale)
+        )
+
+
+def test_a_grad_scaler_settles_where_it_does_for_a_linear_layer():
+    def plain(hidden, weight, labels):
+        return torch.nn.functional.cross_entropy((hidden @ weight.T).float(), labels)
+
+    def train(loss_of):
+        arguments = outlier_batch(torch.float32)
+        weight = arguments["weight"].requires_grad_()
+        optimizer, scaler = torch.optim.SGD([weight], lr=1e-9), torch.amp.GradScaler(DEVICE, init_scale=2.0**8)
+        for _ in range(6):
+            optimizer.zero_grad()
+            with simulate(Simulation(CHIPS["910b3"])):
+                with torch.autocast(DEVICE, torch.float16):
+                    loss = loss_of(**arguments)
+                scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return scaler.get_scale(), {"d weight": weight.grad.cpu()}
+
+    (scale, gradient), (plain_scale, plain_gradient) = train(hp_ops.linear_cross_entropy), train(plain)
+    assert scale == plain_scale == 16
+    assert_close(gradient, plain_gradient, 1e-2)
+
+
 @pytest.mark.parametrize("backend", OWN)
 def test_silu_of_the_lowest_number_is_zero(backend):
     gate = torch.full((1,), torch.finfo(torch.float32).min, device=DEVICE)

@@ -46,9 +46,18 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(left @ right)
 
 
-def _boost(d_losses: Tensor) -> Tensor:
-    """A factor that keeps a probability over a token count from underflowing fp16, and leaves room to sum them."""
-    return d_losses.abs().amax().mul_(16).reciprocal_().clamp_(1.0, 1e18)
+def _fp16_scale(d_losses: Tensor, hidden: Tensor) -> Tensor:
+    """A factor for the logits' gradient, so that small probabilities over a token count do not underflow fp16.
+
+    It rises above 1 only while neither product can overflow. So an overflow always comes from the caller's own loss
+    scale, and lowering that scale cures it. d_losses is `[T]`, and hidden `[T, H]`.
+    """
+    sizes = d_losses.abs()
+    # A row of the logits' gradient sums to at most twice its d_loss, so this keeps d_hidden below the largest weight.
+    hidden_limit = 1 / (16 * sizes.amax())
+    # No entry of d_weight exceeds this sum. The limit keeps it within half of fp16's range.
+    weight_limit = 2**15 / (sizes * torch.maximum(hidden.amax(1), -hidden.amin(1))).sum()
+    return torch.minimum(hidden_limit, weight_limit).nan_to_num_(1.0).clamp_(1.0, 1e18)
 
 
 def _check_labels(labels: Tensor, ignored: Tensor, classes: int) -> None:
@@ -108,9 +117,9 @@ def backward(
     hidden, labels, log_sums = hidden.reshape(-1, hidden.shape[-1]), labels.flatten(), log_sums.flatten().contiguous()
     d_losses = d_losses.flatten().masked_fill(labels == ignore_index, 0).contiguous()
     dtype = _product_dtype(hidden, weight, log_sums.dtype)
-    boost = _boost(d_losses) if dtype == torch.float16 else None
-    if boost is not None:
-        d_losses = d_losses * boost
+    scale = _fp16_scale(d_losses, hidden) if dtype == torch.float16 else None
+    if scale is not None:
+        d_losses = d_losses * scale
     hidden_sum = log_sums.new_zeros(hidden.shape if hidden_trains else 0)
     token_tiles, class_tiles = _tiles(hidden, weight)
     for classes in class_tiles:
@@ -126,7 +135,7 @@ def backward(
                 _add_product(weight_sum, d_logits.T, states)
             del d_logits  # or the next tile would be made beside it
         if d_weight is not None:
-            d_weight[classes] = weight_sum if boost is None else weight_sum.div_(boost)
+            d_weight[classes] = weight_sum if scale is None else weight_sum.div_(scale)
         del weight_sum
     if d_hidden is not None:
-        d_hidden.view(hidden.shape).copy_(hidden_sum if boost is None else hidden_sum.div_(boost))
+        d_hidden.view(hidden.shape).copy_(hidden_sum if scale is None else hidden_sum.div_(scale))
