@@ -2,10 +2,11 @@ import functools
 
 import pytest
 import torch
-from ops_support import draw_for, saved_beyond_inputs
+from ops_support import assert_close, draw_for, saved_beyond_inputs
 
 import hp_ops
-from hp_ops._conformance.compare import evaluate, incoming_gradient
+from hp_ops._conformance.compare import evaluate, incoming_gradient, is_floating
+from hp_ops._ops.grouped_matmul.experts.layer import EXPERT_OPERATORS, swiglu_experts
 
 on_each_backend = pytest.mark.parametrize("backend", ["eager", "torch"])
 
@@ -58,3 +59,24 @@ def test_the_gradient_has_the_memory_order_of_the_weight():
     for weight in (arguments["weight"], arguments["weight"].mT.contiguous().mT):
         results = evaluate(functools.partial(hp_ops.grouped_matmul, backend="torch"), {**arguments, "weight": weight})
         assert results["d weight"].stride() == weight.stride()
+
+
+@pytest.mark.parametrize(("size", "prob", "loss_scale"), [(2**-6, 2**-14, 2**12), (2**7, 8, 2**-10)])
+def test_a_loss_scale_keeps_the_experts_fp16_gradients_in_range(size, prob, loss_scale):
+    """The SwiGLU product times its routing weight is outside fp16's range, although every gradient is inside it."""
+    draw = draw_for(torch.float16)
+    arguments = {
+        "tokens": draw(6, 8, scale=0.1, shift=1.0),
+        "indices": draw.integers(0, 2, 6, 1),
+        "probs": draw(6, 1, scale=0.0, shift=prob),
+        "gate_up_weight": draw(2, 8, 8, scale=0.0, shift=size / 8),
+        "down_weight": draw(2, 8, 4, scale=0.01),
+    }
+
+    def run(arguments, backend):
+        experts = functools.partial(swiglu_experts, limit=None, backends=dict.fromkeys(EXPERT_OPERATORS, backend))
+        results = evaluate(experts, arguments, gradient=lambda out: torch.full_like(out, loss_scale))
+        return {"d down_weight": results["d down_weight"].cpu()}
+
+    exact = {name: value.float() if is_floating(value) else value for name, value in arguments.items()}
+    assert_close(run(arguments, "torch"), run(exact, "eager"), 1e-2)

@@ -149,5 +149,8 @@ class _Down(torch.autograd.Function):
                 dots = (d_product * product).sum(-1, dtype=compute_dtype(product))
                 d_probs = dots.index_select(0, sorted_indices).view(probs.shape)
             if weight_trains:
-                d_weight = _weight_gradient(d_rows, product.mul_(row_probs), weight, sizes, ctx.matmul)
+                # The product is usually the narrower operand. In fp16 the gradient takes the routing weights instead,
+                # because only there can a loss scale keep the result in range.
+                (d_rows if d_rows.dtype == torch.float16 else product).mul_(row_probs)
+                d_weight = _weight_gradient(d_rows, product, weight, sizes, ctx.matmul)
         return d_product.mul_(row_probs), d_weight, d_probs, None, None, None, None, None
