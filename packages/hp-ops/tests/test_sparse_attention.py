@@ -48,6 +48,16 @@ def test_padding_reaches_no_key_and_an_empty_row_is_exactly_zero(backend):
     assert not results["d key_value"][:, :, [0, 3]].any()
 
 
+@pytest.mark.parametrize("backend", ["eager", "torch", "triton"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter multiplies the infinity by padding's zeros
+def test_a_query_that_lists_nothing_has_no_effect_whatever_it_holds(backend, value):
+    arguments = listing([[2, -1, 1], [-1, -1, -1]])
+    expected = expected_results(SUITE, arguments)
+    arguments["query"][:, :, 1] = value
+    assert_close(evaluate(on_backend(SUITE, backend), arguments), expected, 1e-5)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="values are checked only on the host")
 @own_backends
 def test_an_index_past_the_keys_is_named_on_the_host(backend):

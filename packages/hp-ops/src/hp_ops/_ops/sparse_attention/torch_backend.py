@@ -36,6 +36,8 @@ def _tiles(query: Tensor, key_value: Tensor, indices: Tensor, sinks: Tensor, sca
     for tokens in spans(len(query), rows_per_span(query, largest)):
         rows, padding = table_rows(indices, tokens, key_value[:, 0], sequence)
         scaled_query, keys = query[tokens].to(table.dtype) * scale, gather_rows(table, rows)
+        # Padding hides a key by adding -inf, which a NaN would survive. A query that lists nothing must give zeros.
+        scaled_query.masked_fill_(padding.all(1)[:, None, None], 0)
         weights = softmax_beside_sink(scaled_query @ keys.mT, padding, sinks)
         yield _Tile(tokens, rows, scaled_query, keys, weights[..., :-1], weights[..., -1])
 

@@ -70,7 +70,7 @@ def dots_with_keys(
 
 @device_function
 def _logits(pointers: tl.tensor, live: tl.tensor, real: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return load(pointers, live) * scale + tl.where(real, 0.0, float("-inf"))[None, :]
+    return tl.where(real[None, :], load(pointers, live) * scale, float("-inf"))
 
 
 @kernel
