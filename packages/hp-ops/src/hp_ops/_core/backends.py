@@ -57,6 +57,9 @@ def forward_mode_refusal(arguments: Iterable[object]) -> str | None:
     """A custom op would drop the tangent without a word."""
     if forward_ad._current_level >= 0:
         for argument in arguments:
+            # Under torch.vmap the tangent belongs to the whole batch, and a sample cannot be asked for it.
+            while isinstance(argument, torch.Tensor) and torch._C._functorch.is_batchedtensor(argument):
+                argument = torch._C._functorch.get_unwrapped(argument)
             if isinstance(argument, torch.Tensor) and forward_ad.unpack_dual(argument).tangent is not None:
                 return 'it has no forward-mode derivative; backend="eager" has'
     return None

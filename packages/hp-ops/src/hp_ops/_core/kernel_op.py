@@ -8,7 +8,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_gradtrackingtensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from hp_eager._precision import without_autocast
 
@@ -35,12 +37,35 @@ class KernelOp(Generic[_Parameters, _Result]):
             f"hp::{self._name}", self.run, mutates_args=(), schema=_schema(allocate)
         )
         self._definition.register_fake(allocate)
+        self._definition.register_vmap(self._map_over_batch)
         self.overload = getattr(torch.ops.hp, self._name).default
         _KERNEL_OPS[self.overload] = self
 
     def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if is_under_func_transform() and torch.is_grad_enabled():
+            self._refuse_func_gradients(args)
         result: _Result = self.overload(*args, **kwargs)
         return result
+
+    def _refuse_func_gradients(self, arguments: Sequence[object]) -> None:
+        """torch.func cannot use a custom op's autograd formula, and its own error names neither the op nor a remedy."""
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.requires_grad and is_gradtrackingtensor(argument):
+                raise RuntimeError(
+                    f"torch.func.grad, vjp and jacrev cannot differentiate the custom op hp::{self._name}: "
+                    'use backend="eager", or take the gradient with torch.autograd'
+                )
+
+    def _map_over_batch(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+        """The rule for `torch.vmap`: one call a sample. torch's own fallback takes no optional outputs."""
+        call: Callable[..., Any] = self
+        pairs = list(zip(arguments, in_dims, strict=True))
+        results = [
+            call(*(value.select(dim, sample) if isinstance(dim, int) else value for value, dim in pairs))
+            for sample in range(info.batch_size)
+        ]
+        stacked = tree_map(lambda *outputs: None if outputs[0] is None else torch.stack(outputs), *results)
+        return stacked, tree_map(lambda output: None if output is None else 0, stacked)
 
     def run(self, *arguments: Any) -> _Result:
         """What the dispatcher runs below autograd."""
@@ -76,6 +101,11 @@ class KernelOp(Generic[_Parameters, _Result]):
             return (*leading, *[None] * (ctx.argument_count - len(leading)))
 
         self._definition.register_autograd(padded_backward, setup_context=setup_context)
+
+
+def is_under_func_transform() -> bool:
+    """Whether a `torch.func` transform is running, outside `torch.compile`."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def _schema(allocate: Callable[..., Any]) -> str:

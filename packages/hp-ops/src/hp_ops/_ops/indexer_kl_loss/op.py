@@ -6,7 +6,7 @@ from torch import Tensor
 import hp_eager
 from hp_eager._indexer_kl_loss import TensorParallelContext, check_indexer_kl_loss
 from hp_eager._precision import compute_dtype, without_autocast
-from hp_ops._core.kernel_op import KernelOp
+from hp_ops._core.kernel_op import KernelOp, is_under_func_transform
 from hp_ops._core.operator import Operator
 from hp_ops._ops.indexer_kl_loss import torch_backend
 
@@ -119,7 +119,8 @@ def _fused(
 ) -> Tensor:
     student = (index_query, index_key, merge_weight)
     teacher = (attention_query.detach(), compressed_key.detach(), topk_indices, sinks.detach())
-    trains = [torch.is_grad_enabled() and tensor.requires_grad for tensor in student]
+    # Under torch.vmap a tensor does not show whether it needs a gradient.
+    trains = [torch.is_grad_enabled() and (tensor.requires_grad or is_under_func_transform()) for tensor in student]
     arguments = (*student, *teacher, attention_scale, loss_coeff, query_chunk_size, trains)
     if tp_context is None:
         return indexer_kl_loss_forward(*arguments, backend)[0]
