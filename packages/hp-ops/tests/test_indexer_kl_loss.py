@@ -53,3 +53,9 @@ def test_an_index_past_the_keys_is_named_on_the_host():
     arguments["topk_indices"][0, 0, 0] = 9
     with pytest.raises(ValueError, match="topk_indices holds 9"):
         SUITE.function(**arguments)
+
+
+def test_a_nan_attention_query_that_lists_nothing_adds_nothing():
+    arguments = typical()
+    arguments["topk_indices"][:, 0], arguments["attention_query"][:, :, 0] = -1, torch.nan
+    assert all(result.isfinite().all() for result in assert_matches_reference(SUITE, "torch", arguments).values())

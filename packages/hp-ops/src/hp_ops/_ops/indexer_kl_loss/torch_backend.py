@@ -61,6 +61,7 @@ def indexer_kl_loss_forward(
         for span, queries, keys in _tiles(attention_query[chunk], attention_table, rows):
             logits = (queries @ keys.mT).mul_(attention_scale)
             sums[0, span] = softmax_beside_sink(logits, padding[span], sinks)[..., :-1].sum(1)
+        sums[0].masked_fill_(padding, 0)  # a NaN query that lists nothing must add nothing
         for span, queries, keys in _tiles(index_query[chunk], index_table, rows):
             sums[1, span] = (weights[span, None] @ (queries @ keys.mT).relu_())[:, 0]
         mass, scores = sums if reduce_sum is None else reduce_sum(sums)
