@@ -70,6 +70,33 @@ def test_one_key_repeated_without_decay(backend, rate):
     assert_matches_reference(SUITE, backend, arguments)
 
 
+def nearly_repeated_keys(length):
+    """In bf16, with weak decay and beta near 1, so that each token's update almost cancels the one before."""
+    draw = draw_for(torch.bfloat16)
+    arguments = rule_case(1, length, sizes=(32, 32), decay=0.001, states=False)(draw)
+    return arguments | {"k": arguments["k"] + draw(32, scale=30.0), "beta": draw(1, length, 1, shift=5.0).sigmoid()}
+
+
+@pytest.mark.parametrize("length", [100, 200])
+def test_torch_rounds_once_when_bf16_keys_nearly_repeat(length):
+    arguments, two_chunks = nearly_repeated_keys(length), 2 * 64 * 64
+    with mock.patch.multiple(tiling, _HOST_TILE=two_chunks, _ACCELERATOR_TILE=two_chunks):
+        assert_close(evaluate(on_backend(SUITE, "torch"), arguments), expected_results(SUITE, arguments), 4e-3)
+
+
+def test_triton_keeps_to_its_documented_limit_when_bf16_keys_nearly_repeat():
+    arguments = nearly_repeated_keys(128)
+    actual, expected = evaluate(on_backend(SUITE, "triton"), arguments), expected_results(SUITE, arguments)
+    assert_close({"d g": actual.pop("d g")}, {"d g": expected.pop("d g")}, 0.1)
+    assert_close(actual, expected, 5e-2)
+
+
+def test_triton_is_precise_on_such_keys_when_v_is_fp32():
+    arguments = nearly_repeated_keys(128)
+    arguments["v"] = arguments["v"].float()
+    assert_close(evaluate(on_backend(SUITE, "triton"), arguments), expected_results(SUITE, arguments), 4e-3)
+
+
 @own_backends
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the unwanted gradient of a zero key overflows fp16
 def test_zero_keys_and_a_state_beyond_the_range_of_fp16(backend):

@@ -46,6 +46,19 @@ class _Window:
         for target, source in self._pieces(tensor, tile):
             target.copy_(source)
 
+    def put_inverse(self, saved: Tensor, inverse: Tensor) -> None:
+        """The empty upper triangle keeps, transposed, what rounding to bf16 takes from the lower one.
+
+        When keys nearly repeat, a chunk's updates almost cancel, and bf16 alone is too coarse for the backward.
+        """
+        if saved.dtype != self.dtype:
+            inverse = inverse + (inverse - inverse.to(saved.dtype)).mT
+        self.put(saved, inverse)
+
+    def take_inverse(self, saved: Tensor) -> Tensor:
+        tile = self.take(saved)
+        return tile if saved.dtype == self.dtype else tile.tril().add_(tile.mT.tril(-1))
+
     def take_gates(self, gates: Tensor) -> Tensor:
         tile, rest = self.take(gates), (self.tokens.stop - self.tokens.start) % CHUNK
         if rest:
@@ -115,7 +128,7 @@ def gated_delta_rule_forward(
         states, updates = chunks.scan(solved, state)
         window.put(out, chunks.output(window.take_unit(q, normalize)[0].mul_(scale), states, updates))
         window.put(gates, cumulated)
-        window.put(inverse, solved)
+        window.put_inverse(inverse, solved)
         return states[-1].clone()
 
     for sequences, windows in _walks(q, v, cu_seqlens, gates.dtype):
@@ -136,13 +149,13 @@ def gated_delta_rule_backward(
 
     def advance(window: _Window, state: Tensor) -> Tensor:
         chunks = Chunks(window.take_unit(k, normalize)[0], window.take(v), window.take(beta), window.take_gates(gates))
-        return chunks.scan(window.take(inverse), state)[0][-1]
+        return chunks.scan(window.take_inverse(inverse), state)[0][-1]
 
     def retreat(window: _Window, state: Tensor, d_state: Tensor) -> Tensor:
         (queries, query_factors), (keys, key_factors) = window.take_unit(q, normalize), window.take_unit(k, normalize)
         chunks = Chunks(keys, window.take(v), window.take(beta), window.take_gates(gates))
         d_queries, d_keys, *others, d_state = chunks.gradients(
-            queries * scale, window.take(inverse), state, window.take(d_out), d_state
+            queries * scale, window.take_inverse(inverse), state, window.take(d_out), d_state
         )
         window.put(d_q, _before_norm(d_queries.mul_(scale), queries, query_factors))
         window.put(d_k, _before_norm(d_keys, keys, key_factors))
