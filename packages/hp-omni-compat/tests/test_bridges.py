@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 import hp_eager
 import hp_ops
 from hp_omni_compat import npu_sparse_attention_with_scalar_sink
-from hp_ops._core.chips import CHIPS
+from hp_ops._core.chips import CHIPS, ascend_chip
 from hp_ops._core.simulation import Simulation, simulate
 
 pytestmark = pytest.mark.usefixtures("omni")
@@ -188,8 +189,10 @@ def test_it_refuses_two_half_dtypes():
 
 
 @every_operator
-def test_it_refuses_the_950(name):
-    with simulate(Simulation(CHIPS["950"])), pytest.raises(ValueError, match="A2 and A3"):
+@pytest.mark.parametrize("device_name", ["Ascend950PR_9599", "Ascend310P3"])
+def test_it_refuses_the_950_and_unknown_chips(name, device_name):
+    chip = ascend_chip(SimpleNamespace(name=device_name))
+    with simulate(Simulation(chip)), pytest.raises(ValueError, match="A2 and A3"):
         on_omni(name)(**MAKERS[name]())
 
 

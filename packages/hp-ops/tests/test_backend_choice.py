@@ -111,6 +111,10 @@ def test_auto_compiles_to_one_graph_at_changing_lengths():
         ("Ascend910B2C", "A2", 48),
         ("Ascend910_9382", "A3", 48),
         ("Ascend950PR_9599", "950", 72),
+        ("Ascend910B1", "A2", 40),
+        ("Ascend910B", "unknown", 40),  # a first-generation 910
+        ("Ascend310P3", "unknown", 40),
+        ("", "unknown", 40),
     ],
 )
 def test_a_device_name_gives_its_chip(name, generation, cores):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from hp_ops._cli.environment import Environment, find_problems
 from hp_ops._cli.isolation import Crash, Worker
 from hp_ops._cli.main import main
 from hp_ops._core import cann
+from hp_ops._core.chips import ascend_chip
 from hp_ops._core.operator import OPERATORS
 
 pytestmark = pytest.mark.stack_independent
@@ -67,6 +69,12 @@ def test_doctor_gives_every_operator_a_back_end(capsys):
         OPERATORS, "torch"
     )
     assert "torch" in report["environment"]["packages"]
+
+
+def test_doctor_says_when_it_does_not_know_the_chip(capsys):
+    with mock.patch("hp_ops._cli.environment.detect_chip", return_value=ascend_chip(SimpleNamespace(name="Ascend960"))):
+        assert main(["doctor", "--device", "cpu"]) == 1
+    assert "The 960 is not an Ascend A2, A3 or 950" in capsys.readouterr().out
 
 
 def test_doctor_outlives_a_torch_npu_that_breaks_importing_torch(tmp_path):

@@ -72,8 +72,8 @@ def refuse_sparse_attention_with_sink(
 
 
 def _unavailable(chip: Chip, *names: str) -> str | None:
-    if chip.generation == "950":
-        return "Omni's kernels run on A2 and A3 chips, not on the 950"
+    if chip.is_ascend_other_than("A2", "A3"):
+        return f"Omni's kernels run on A2 and A3 chips, not on the {chip.name}"
     return _missing_kernel(chip.device_type, names)
 
 

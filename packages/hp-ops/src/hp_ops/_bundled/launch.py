@@ -27,8 +27,7 @@ _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3
 
 
 def chip_refusal(chip: Chip) -> str | None:
-    """By name, because an Ascend chip that we do not know is tiled as if it were an A2."""
-    if chip.device_type == "npu" and chip.name.startswith(("910b1", "910b2", "910b3", "910b4", "910c")):
+    if chip.generation in ("A2", "A3"):
         return None
     return f"the kernels are for Atlas A2 (910B) and A3 (910C), not for {chip.name}"
 

@@ -12,7 +12,7 @@ import torch
 
 from hp_ops._core import cann
 from hp_ops._core.chips import detect_chip
-from hp_ops._core.libraries import require
+from hp_ops._core.libraries import require, triton_ascend_compiler_problem
 
 _DISTRIBUTIONS = (
     "hp-eager", "hp-ops", "hp-modules", "hp-census", "hp-omni-compat", "torch", "torch-npu", "triton", "triton-ascend",
@@ -31,6 +31,8 @@ class Environment:
     chip: str
     torch_npu_error: str | None = None
     triton_overwritten: bool = False
+    triton_compiler_error: str | None = None
+    unknown_chip: bool = False
 
 
 def load_torch_npu() -> str | None:
@@ -75,15 +77,18 @@ def inspect_environment(device_name: str | None) -> Environment:
             packages[name] = importlib.metadata.version(name)
     torch_npu_error = load_torch_npu()
     device = _usable_device(device_name or _default_device())
+    chip = detect_chip(device)
     return Environment(
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.machine()}",
         packages=packages,
         cann=cann.installed_cann(),
         device=str(device),
-        chip=detect_chip(device).name,
+        chip=chip.name,
         torch_npu_error=torch_npu_error,
         triton_overwritten="triton-ascend" in packages and _triton_overwritten(),
+        triton_compiler_error=triton_ascend_compiler_problem() if "triton-ascend" in packages else None,
+        unknown_chip=chip.generation == "unknown",
     )
 
 
@@ -92,7 +97,7 @@ def _triton_problems(environment: Environment, versions: dict[str, str]) -> list
     if ascend is None:
         has_only_upstream = "triton" in versions and "torch-npu" in versions
         return ["triton is installed in place of triton-ascend, and cannot run on an NPU."] if has_only_upstream else []
-    problems = []
+    problems = [environment.triton_compiler_error] if environment.triton_compiler_error else []
     # From 3.2.1 on, triton-ascend itself depends on triton, so as to be installed after it.
     if "triton" in versions and (ascend.startswith("3.2.0") or environment.triton_overwritten):
         problems.append(
@@ -126,4 +131,10 @@ def _pairing_problems(environment: Environment, versions: dict[str, str]) -> lis
 
 def find_problems(environment: Environment) -> list[str]:
     versions = {name: version.partition("+")[0] for name, version in environment.packages.items()}
-    return _pairing_problems(environment, versions) + _triton_problems(environment, versions)
+    problems = _pairing_problems(environment, versions) + _triton_problems(environment, versions)
+    if environment.unknown_chip:
+        problems.append(
+            f"The {environment.chip} is not an Ascend A2, A3 or 950, so it gets no kernel that is for certain chips "
+            "only. Run `hp-ops check` before you rely on the others."
+        )
+    return problems

@@ -12,10 +12,14 @@ KIB = 1024
 class Chip:
     name: str
     device_type: str
-    generation: str  # "A2", "A3" or "950" on Ascend, as Huawei's operator pages name them
+    generation: str  # on Ascend "A2", "A3" or "950", as Huawei's operator pages name them, or else "unknown"
     vector_cores: int  # programs that run at once, for a kernel without `tl.dot`
     cube_cores: int  # and for one with it
     buffer_bytes: int  # what one program may keep on chip: Ascend's unified buffer, a GPU's registers
+
+    def is_ascend_other_than(self, *generations: str) -> bool:
+        """Whether this is an NPU outside these generations, as an unknown one always is."""
+        return self.device_type == "npu" and self.generation not in generations
 
 
 CHIPS = {
@@ -48,7 +52,8 @@ def ascend_chip(properties: object) -> Chip:
     """The chip that torch_npu's device properties describe. An unknown one gets the smallest tiles and grid."""
     name = str(getattr(properties, "name", "")).lower().removeprefix("ascend")
     family = "910c" if name.startswith("910_93") else "950" if name.startswith(("950", "910_95")) else name[:5]
-    chip = CHIPS.get(family, replace(CHIPS["910b4"], name=name))
+    generation = "A2" if family == "910b1" else "unknown"  # the 910B1 is an A2 with no entry of its own
+    chip = CHIPS.get(family, replace(CHIPS["910b4"], name=name, generation=generation))
     # Older torch_npu releases do not report core counts.
     return replace(
         chip,

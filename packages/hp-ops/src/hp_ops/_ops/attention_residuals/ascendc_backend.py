@@ -33,6 +33,8 @@ def load() -> Callable[..., Tensor]:
 def refuse_block_attention_residuals(
     chip: Chip, history: Tensor, norm_eps: float, normalize_values: bool, **_: Any
 ) -> str | None:
+    if chip.is_ascend_other_than("A2", "A3", "950"):
+        return f"its kernel is built for A2, A3 and 950 chips, not for the {chip.name}"
     if normalize_values:
         return "its kernel mixes the raw blocks, and has no normalize_values"
     if history.shape[1] > _MAX_BLOCKS:
