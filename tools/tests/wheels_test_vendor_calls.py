@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch_npu_stand_in import BACKWARD_OPS, OPS, torch_npu_installed
-from vendor_cases import MHC, VENDOR_SUITES
+from vendor_cases import MHC, VENDOR_SUITES, WITH_SINKS
 
 from hp_ops._conformance.cases import Draw
 from hp_ops._conformance.compare import evaluate
@@ -26,11 +26,11 @@ def vendor_op(operator):
 
 
 @contextmanager
-def release_in_force(cann):
+def release_in_force(cann, chip="950"):
     """The stand-in has only the ops of that release's wheel, and computes only a call that binds to its schema."""
     wheel = wheel_for(cann)
     lacking = [op for op in (*OPS, *BACKWARD_OPS) if op not in wheel.declarations]
-    with torch_npu_installed(lacking, wheel.bind) as calls, simulate(Simulation(CHIPS["950"], cann=cann)):
+    with torch_npu_installed(lacking, wheel.bind) as calls, simulate(Simulation(CHIPS[chip], cann=cann)):
         yield calls
 
 
@@ -55,6 +55,14 @@ def test_every_call_binds_and_an_op_that_cannot_train_is_refused(cann, operator)
             with pytest.raises(ValueError, match=op):
                 run_cases(operator)
     assert {name for name, _, _ in calls} == ({op} if trains else set())
+
+
+@each_release
+def test_a_call_with_sinks_binds(cann):
+    with release_in_force(cann, "910b3") as calls:
+        for case in WITH_SINKS.values():
+            VENDOR_SUITES["attention"].function(**case(Draw(torch.bfloat16)), backend="ascendc")
+    assert ["sink" in keywords for _, _, keywords in calls] == [True] * len(WITH_SINKS)
 
 
 @each_release
@@ -85,7 +93,7 @@ def test_the_stand_in_has_the_real_parameters_and_defaults(cann):
     ("operator", "right", "wrong", "complaint"),
     [
         ("rms_norm", "epsilon=", "eps=", "Unknown keyword argument 'eps'"),
-        ("attention", '"pre_tockens"', '"pre_tokens"', "Unknown keyword argument 'pre_tokens'"),
+        ("attention", '"pre_tockens":', '"pre_tokens":', "Unknown keyword argument 'pre_tokens'"),
         ("attention", "actual_seq_qlen=ends", "actual_seq_qlen=ends[-1] / 1", "actual_seq_qlen"),
         ("moe_token_unpermute", "probs=probs", "scales=probs", "Unknown keyword argument 'scales'"),
     ],

@@ -1,4 +1,4 @@
-"""The back ends that call torch_npu, over a stand-in for it."""
+"""The back ends that call torch_npu, over a stand-in for it. test_ascendc_chips.py has what differs by chip."""
 
 import sys
 from unittest import mock
@@ -8,7 +8,7 @@ import torch
 from conformance import Conformance, floating_names, relaid, tensors_in, typical
 from ops_support import DEVICE, assert_close, assert_matches_reference, on_backend, saved_beyond_inputs
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch_npu_stand_in import BACKWARD_OPS, OPS, torch_npu_installed
+from torch_npu_stand_in import BACKWARD_OPS, OPS, opaque_to_dynamo, torch_npu_installed
 from vendor_cases import MHC, OWN_SUITES, REFUSED, VENDOR_SUITES, attention, mhc_post, mhc_pre, rotary_mul
 
 import hp_ops
@@ -107,8 +107,9 @@ def test_compiles_to_one_graph_at_symbolic_sizes(operator, case):
     compiled = torch.compile(
         lambda **leaves: function(**leaves, backend="ascendc"), fullgraph=True, dynamic=True, backend="eager"
     )
-    opaque = {name: torch.compiler.allow_in_graph(op) for name, op in OPS.items()}  # as the real ops are
-    with mock.patch.multiple(sys.modules["torch_npu"], **opaque):
+    if operator in MHC:  # their backwards cannot be compiled
+        frozen = list(arguments)
+    with opaque_to_dynamo():
         results = evaluate(compiled, arguments, frozen=frozen)
     assert_close(results, expected_results(suite, arguments, frozen=frozen), suite.tolerance(torch.float32))
 
@@ -184,11 +185,9 @@ def test_other_refusals():
 
 
 @pytest.mark.parametrize("operator", MHC)
-def test_mhc_needs_a_950_and_a_release_with_the_derivative(operator):
+def test_mhc_needs_a_release_with_the_derivative(operator):
     arguments = typical(VENDOR_SUITES[operator])
     assert choice(operator, arguments).backend == "ascendc"
-    for chip in ("910b3", "910c"):
-        assert "on Ascend 950" in choice(operator, arguments, chip).passed_over["ascendc"]
     assert "needs CANN 9.1.0" in choice(operator, arguments, cann="9.0.0").passed_over["ascendc"]
     with torch_npu_installed(without=BACKWARD_OPS):
         assert_refused(operator, arguments, "_backward")

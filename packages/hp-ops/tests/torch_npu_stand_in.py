@@ -1,16 +1,21 @@
-"""torch_npu for the host: the formulas that Huawei documents, within the limits that it documents.
+"""torch_npu for the host: the formulas that Huawei documents, within the limits of its pages and its source.
 
-Where the documentation promises nothing, the result is NaN. Nothing here uses hp_eager.
+It behaves as on the chip that is being simulated. Where the documentation promises nothing, the result is NaN. Fake
+tensors meet the faults of torch_npu's shape rules. Nothing here uses hp_eager.
 """
 
 import functools
+import math
 import sys
 from contextlib import contextmanager
 from itertools import pairwise
 from types import ModuleType
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+
+from hp_ops._core.simulation import current_simulation
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
@@ -21,6 +26,10 @@ NAN = float("nan")
 def limit(holds, what):
     if not holds:
         raise RuntimeError(f"torch_npu: {what}")
+
+
+def on_chip(*generations):
+    return current_simulation().chip.generation in generations
 
 
 def check_operands(*tensors, dtypes=FLOATS):
@@ -35,19 +44,23 @@ def run_formula(formula, tensors):
 
 
 class Kernel(torch.autograd.Function):
-    """Computes `formula` in fp32, and rounds the first result to the first operand's dtype. Saves its operands."""
+    """Computes `formula` in fp32, and rounds the first result to the first operand's dtype. Saves its operands.
+
+    `backward_limits` maps each of the backward's limits to whether this call keeps it.
+    """
 
     @staticmethod
-    def forward(ctx, formula, has_backward, *tensors):
+    def forward(ctx, formula, backward_limits, *tensors):
         ctx.set_materialize_grads(False)
-        ctx.formula, ctx.has_backward = formula, has_backward
+        ctx.formula, ctx.limits = formula, backward_limits
         ctx.save_for_backward(*tensors)
         first, *others = run_formula(formula, tensors)
         return tuple(out.clone(memory_format=torch.contiguous_format) for out in (first.to(tensors[0].dtype), *others))
 
     @staticmethod
     def backward(ctx, *gradients):
-        limit(ctx.has_backward, "the backward needs out_flag=1")
+        for what, holds in ctx.limits.items():
+            limit(holds, what)
         limit(all(gradient is not None for gradient in gradients), "an incoming gradient is undefined")
         leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
         with torch.enable_grad():
@@ -55,8 +68,8 @@ class Kernel(torch.autograd.Function):
         return None, None, *(None if leaf is None else leaf.grad for leaf in leaves)
 
 
-def kernel(formula, *tensors, has_backward=True):
-    return Kernel.apply(lambda *inputs: (formula(*inputs),), has_backward, *tensors)[0]
+def kernel(formula, *tensors, backward_limits=None):
+    return Kernel.apply(lambda *inputs: (formula(*inputs),), backward_limits or {}, *tensors)[0]
 
 
 def npu_rms_norm(self, gamma, epsilon=1e-6):
@@ -88,6 +101,16 @@ ROTARY_TABLES = {
 }
 
 
+def rotary_tiling_gives_up(x, table):
+    """On A2 and A3, in mode "half": `CheckBnsdBlockSkip` in CANN's rope_rotate_half_tiling.cpp."""
+    batch, heads, positions, width = x.shape
+    if min(batch, heads, positions) == 1 or table.shape[:3] != (1, 1, positions):
+        return False
+    if width // 2 * x.element_size() % 32 == 0:
+        return batch * heads > 8 * positions
+    return width < 80 and 2 * batch * heads > math.ceil(positions / current_simulation().chip.vector_cores)
+
+
 def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
     check_operands(self)
     limit(self.dim() == 4 and self.shape[3] % 2 == 0 and self.shape[3] < 896, "x must be 4-D, with an even D < 896")
@@ -102,6 +125,12 @@ def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
         return small and any(r1.shape == r2.shape == (*map(size.get, table), self.shape[3]) for table in tables)
 
     limit(any(fits(*entry) for entry in ROTARY_TABLES[rotary_mode].items()), "unsupported shape of x or the tables")
+    backward_limits = {}
+    if rotary_mode == "half":
+        limit(on_chip("950") or not rotary_tiling_gives_up(self, r1), "BNSD with a large B * N or an unaligned D")
+        batch, heads, positions, _ = self.shape
+        by_row = r1.shape[:3] == (batch, 1, positions) and heads > 1 and positions > 1
+        backward_limits["the backward takes B1SD tables only if B < S"] = not by_row or batch < positions
 
     def formula(x, cos, sin):
         if rotary_mode == "half":
@@ -109,7 +138,7 @@ def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
             return x * cos + torch.cat((-second, first), -1) * sin
         return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
 
-    return kernel(formula, self, r1.to(self.dtype), r2.to(self.dtype))
+    return kernel(formula, self, r1.to(self.dtype), r2.to(self.dtype), backward_limits=backward_limits)
 
 
 def hidden_keys(shape, mask, sparse_mode, pre, after):
@@ -147,6 +176,15 @@ def npu_fusion_attention(
     limit(value.shape[-1] <= query.shape[-1] == key.shape[-1] <= 768, "Dq = Dk >= Dv, at most 768")
     limit(sink is None or (sink.dtype, sink.shape) == (torch.float32, (head_num,)), "sink must be fp32 [N]")
     limit(query.dim() == len(input_layout), "input_layout disagrees with the rank")
+    if is_fake(query):  # the shape rule of the 2.7.1 wheels
+        limit(value.shape[-1] == query.shape[-1], "the shape rule gives the output the query's width")
+        limit(input_layout != "TND", "the shape rule gives TND's softmax statistics an axis too many")
+    backward_limits = {
+        "the backward takes no fp32 query with a sink": sink is None or query.dtype in HALF,
+        "TND's backward needs pre_tockens + next_tockens > 0": input_layout != "TND" or pre_tockens + next_tockens > 0,
+    }
+    if not on_chip("A2", "A3"):
+        sink = None  # the 950's forward drops it, and raises nothing
 
     def attend(q, k, v, sink):
         limit(q.shape[1] == head_num <= 256 and head_num % k.shape[1] == 0, "head_num is the query's, at most 256")
@@ -172,7 +210,7 @@ def npu_fusion_attention(
 
     formula = {"BNSD": attend, "BSND": by_position, "TND": packed}[input_layout]
     limit(atten_mask is None or not torch.is_grad_enabled() or not atten_mask.is_inference(), "cannot save the mask")
-    return kernel(formula, query, key, value, sink), None, None, None, 0, 0, 0
+    return kernel(formula, query, key, value, sink, backward_limits=backward_limits), None, None, None, 0, 0, 0
 
 
 def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=False):
@@ -223,12 +261,22 @@ def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=N
 def check_streams(x, *coefficients):
     check_operands(x, dtypes=HALF)
     check_operands(*(tensor for tensor in coefficients if tensor is not None), dtypes=[torch.float32])
-    limit(x.dim() in (3, 4) and x.shape[-2] in (4, 6, 8), "x must be [B, S, n, D] or [T, n, D], with n 4, 6 or 8")
-    limit(x.shape[-1] % 16 == 0 and x.shape[-1] <= 16384, "D must be a multiple of 16, at most 16384")
+    limit(x.dim() in (3, 4), "x must be [B, S, n, D] or [T, n, D]")
+    n, width = x.shape[-2:]
+    if on_chip("950"):
+        limit(n in (4, 6, 8) and width % 16 == 0 and width <= 16384, "n is 4, 6 or 8; D a multiple of 16 to 16384")
+    else:
+        limit(n == 4 and width % 128 == 0 and width < 100_000, "n is 4; D a multiple of 128 below 100000")
+
+
+def mhc_backward_limits(x, out_flag=1):
+    return {"the backward needs out_flag=1": out_flag == 1, "the backward has no shape rule": not is_fake(x)}
 
 
 def npu_mhc_pre(x, phi, alpha, bias, *, gamma=None, norm_eps=1e-6, hc_eps=1e-6, out_flag=0):
+    limit(on_chip("950"), "npu_mhc_pre is not built for this chip")
     check_streams(x, phi, alpha, bias, gamma)
+    limits = {**mhc_backward_limits(x, out_flag), "the backward needs D a multiple of 64": x.shape[-1] % 64 == 0}
     n = x.shape[-2]
 
     def formula(x, phi, alpha, bias, gamma):
@@ -238,10 +286,11 @@ def npu_mhc_pre(x, phi, alpha, bias, *, gamma=None, norm_eps=1e-6, hc_eps=1e-6, 
         h_in = torch.einsum("...i,...id->...d", logits[..., :n].sigmoid() + hc_eps, x)
         return h_in, 2 * logits[..., n : 2 * n].sigmoid(), logits[..., 2 * n :].unflatten(-1, (n, n))
 
-    return *Kernel.apply(formula, out_flag == 1, x, phi, alpha, bias, gamma), None, None, None
+    return *Kernel.apply(formula, limits, x, phi, alpha, bias, gamma), None, None, None
 
 
 def npu_mhc_sinkhorn(x, *, eps=1e-6, num_iters=20, out_flag=0):
+    limit(on_chip("950"), "npu_mhc_sinkhorn is not built for this chip")
     check_operands(x, dtypes=[torch.float32])
     limit(x.dim() in (3, 4) and x.shape[-1] in (4, 6, 8) and 1 <= num_iters <= 100, "n is 4, 6 or 8; 1 to 100 steps")
 
@@ -252,22 +301,29 @@ def npu_mhc_sinkhorn(x, *, eps=1e-6, num_iters=20, out_flag=0):
             y = y / (y.sum(-2, keepdim=True) + eps)
         return y
 
-    return kernel(formula, x, has_backward=out_flag == 1), None, None
+    return kernel(formula, x, backward_limits=mhc_backward_limits(x, out_flag)), None, None
 
 
 def npu_mhc_post(x, h_res, h_out, h_post):
+    limit(on_chip("A2", "A3", "950"), "npu_mhc_post is not built for this chip")
     check_streams(x, h_res, h_post)
     check_operands(x, h_out)
 
     def formula(x, h_res, h_out, h_post):
         return torch.einsum("...ji,...jd->...id", h_res, x) + h_post[..., None] * h_out[..., None, :]
 
-    return kernel(formula, x, h_res, h_out, h_post)
+    return kernel(formula, x, h_res, h_out, h_post, backward_limits=mhc_backward_limits(x))
 
 
 OPS = {name: function for name, function in list(globals().items()) if name.startswith("npu_")}
 # Only their presence matters: it is how a release shows that it has the derivative.
 BACKWARD_OPS = ("npu_mhc_pre_backward", "npu_mhc_sinkhorn_backward", "npu_mhc_post_backward")
+
+
+def opaque_to_dynamo():
+    """Within `torch_npu_installed`, makes torch.compile put each op in its graph whole, as it does the real ones."""
+    opaque = {name: torch.compiler.allow_in_graph(op) for name, op in OPS.items()}
+    return mock.patch.multiple(sys.modules["torch_npu"], **opaque)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from hp_ops._conformance.cases import Suite, all_suites
+from hp_ops._conformance.cases import Draw, Suite, all_suites
 from hp_ops._ops.attention.cases import _case as attention
 from hp_ops._ops.mhc_post.cases import case as mhc_post
 from hp_ops._ops.mhc_pre.cases import case as mhc_pre
@@ -60,6 +60,7 @@ _ADDED = {
     "rotary_mul": {
         "heads view": changed(rotary_mul((2, 3, 7, 24), (2, 1, 7, 24)), as_heads_view, "x"),
         "interleave, a table for each row": rotary_mul((2, 7, 3, 8), (2, 7, 1, 8), "interleave"),
+        "many rows, few positions": rotary_mul((5, 4, 2, 32), (2, 32)),
         "a thousand positions": changed(rotary_mul((1, 2, 1000, 2), (1000, 2)), as_heads_view, "x"),
     },
     "attention": {
@@ -74,16 +75,17 @@ _ADDED = {
         "a mask of keys alone": attention(5, 5, mask=(5,), window=2),
         "heads before positions": changed(attention(5, 5, causal=True), torch.Tensor.contiguous, "query", "key"),
         "packed, empty first, window": attention(9, 9, batch=1, ends=[0, 4, 9, 9], causal=True, window=2, sinks=True),
+        "packed, window of one": attention(9, 9, batch=1, ends=[4, 9], causal=True, window=1),
         "packed, not causal": attention(9, 9, batch=1, ends=[4, 9]),
     },
 }
 _HALF_CASES = {
     "mhc_pre": {
-        "typical": mhc_pre(2, 3, n=4, width=32, gamma=True),
-        "one token, large epsilons": mhc_pre(n=6, width=16, norm_eps=0.3, hc_eps=0.2, parameters=torch.float32),
+        "typical": mhc_pre(2, 3, n=4, width=64, gamma=True),
+        "one token, large epsilons": mhc_pre(n=6, width=64, norm_eps=0.3, hc_eps=0.2, parameters=torch.float32),
     },
     "mhc_post": {
-        "typical": mhc_post(2, 3, n=4, width=32),
+        "typical": mhc_post(2, 3, n=4, width=128),
         "one token": mhc_post(n=8, width=16, coefficients=torch.float32),
     },
 }
@@ -95,7 +97,14 @@ def _within_limits(suite):
         cases = {label: changed(case, in_half, "x", "residual") for label, case in _HALF_CASES[name].items()}
         return HalfSuite(name, cases, suite.empty, {})
     cases = {label: case for label, case in suite.cases.items() if label not in REFUSED[name]}
-    return replace(suite, cases=cases | _ADDED.get(name, {}))
+    cases |= _ADDED.get(name, {})
+    return replace(suite, cases={label: changed(case, lambda _: None, "sinks") for label, case in cases.items()})
 
 
 VENDOR_SUITES = {name: _within_limits(suite) for name, suite in OWN_SUITES.items()}
+# The kernel trains sinks in half precision only. The suite above, which also runs in fp32, has these without them.
+WITH_SINKS = {
+    label: case
+    for label, case in {**OWN_SUITES["attention"].cases, **_ADDED["attention"]}.items()
+    if case(Draw(torch.float32, values=False))["sinks"] is not None
+}

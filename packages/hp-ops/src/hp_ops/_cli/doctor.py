@@ -9,13 +9,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from hp_ops._cli.environment import Environment, find_problems
 from hp_ops._cli.text import one_line, table
 from hp_ops._conformance.cases import Draw, Suite, all_suites
+from hp_ops._conformance.compare import with_leaves
 from hp_ops._core.backends import auto_order
 from hp_ops._core.operator import BackendChoice, explain_backend
 
 
 def _choice(suite: Suite, device: str) -> BackendChoice:
     with FakeTensorMode():
-        arguments = suite.workload(Draw(torch.bfloat16, device, values=False))
+        arguments = with_leaves(suite.workload(Draw(torch.bfloat16, device, values=False)))
     return explain_backend(suite.function, **arguments)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from hp_ops._cli.environment import load_torch_npu
 from hp_ops._conformance.cases import Draw, all_suites
-from hp_ops._conformance.compare import errors, evaluate, expected_results
+from hp_ops._conformance.compare import errors, evaluate, expected_results, with_leaves
 from hp_ops._core.operator import explain_backend
 
 
@@ -56,7 +56,8 @@ def run_trial(trial: Trial, device_name: str, full: bool) -> Trial:
     for name, case in cases.items():
         arguments = case(Draw(dtype, device))
         try:
-            explain_backend(suite.function, **arguments, backend=trial.backend)
+            # With gradients, because some kernels have limits in their backward alone.
+            explain_backend(suite.function, **with_leaves(arguments), backend=trial.backend)
         except ImportError as error:
             trial.status, trial.detail = "unavailable", str(error)
             return trial

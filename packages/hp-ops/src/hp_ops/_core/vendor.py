@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.cann import cann_in_force, version_key
-from hp_ops._core.chips import Chip
 from hp_ops._core.libraries import require
 from hp_ops._core.operator import constant_when_compiled
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 def load_torch_npu() -> None:
@@ -46,24 +43,6 @@ def needed_copy(**operands: Tensor) -> str | None:
     for name, tensor in operands.items():
         if not tensor.is_contiguous():
             return f"its kernel would copy {name}, which is not contiguous; the other back ends read it in place"
-    return None
-
-
-def mhc_refusal(chip: Chip, op: str, streams: int) -> str | None:
-    if chip.generation in ("A2", "A3"):
-        return f"torch_npu offers {op} on Ascend 950, not on {chip.name}"
-    if streams not in (4, 6, 8):
-        return f"its kernel takes 4, 6 or 8 streams, not {streams}"
-    # CANN 9.0.0's torch_npu has the forward alone, and autograd would pass nothing through it.
-    return absence(op, "9.0.0") or absence(f"{op}_backward", "9.1.0")
-
-
-def streams_refusal(streams: Tensor, width: int) -> str | None:
-    """The limits of the two mHC kernels that read the residual streams, each `width` wide."""
-    if streams.dtype not in _HALF:
-        return f"its kernel takes streams in fp16 or bf16, not {streams.dtype}"
-    if width % 16 or width > 16384:
-        return f"its kernel takes streams whose width is a multiple of 16, at most 16384, not {width}"
     return None
 
 

@@ -14,7 +14,7 @@ from hp_eager._attention import attention_dtype, attention_scale
 from hp_eager._precision import autocast_operand
 from hp_ops._core.chips import Chip
 from hp_ops._core.packing import host_boundaries
-from hp_ops._core.vendor import absence, load_torch_npu, npu
+from hp_ops._core.vendor import absence, load_torch_npu, needs_gradient, npu
 from hp_ops._ops.attention.ascendc_masks import Band, compressed_mask, full_mask, full_shape
 
 load = load_torch_npu
@@ -25,8 +25,8 @@ _ZERO_BLIND_ROWS = 2  # inner_precise
 
 
 def refuse_attention(
-    chip: Chip, query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None,
-    cu_seqlens: Tensor | None, **_: Any,
+    chip: Chip, query: Tensor, key: Tensor, value: Tensor, scale: float | None, sinks: Tensor | None,
+    mask: Tensor | None, cu_seqlens: Tensor | None, **_: Any,
 ) -> str | None:  # fmt: skip
     batch, heads, queries, features = query.shape
     for what, size, limit in (
@@ -41,11 +41,21 @@ def refuse_attention(
             return f"its kernel takes at most {limit} {what}, not {size}"
     if scale is not None and scale <= 0:
         return f"its kernel is given only a scale above 0, not {scale}"
+    if sinks is not None and value.numel() > 0:  # without values no kernel runs
+        if chip.is_ascend_other_than("A2", "A3"):
+            return f"its kernel takes sinks on A2 and A3 chips, not on the {chip.name}; a 950 silently drops them"
+        if needs_gradient(query, key, value, sinks) and _kernel_dtype(query, key, value) == torch.float32:
+            return "its backward takes sinks only with a query, key and value in fp16 or bf16"
     if mask is not None and cu_seqlens is not None:
         return "its kernel takes no mask of single tokens together with cu_seqlens"
     if mask is not None and math.prod(full_shape(mask, query, key)) > max(mask.numel(), _MAX_FULL_MASK_BYTES):
         return f"its kernel would need the mask spelled out as {list(full_shape(mask, query, key))}, over 1 GiB"
     return absence("npu_fusion_attention")
+
+
+def _kernel_dtype(*operands: Tensor) -> torch.dtype:
+    """The dtype that query, key and value are cast to. Empty tensors stand for them, so autocast copies nothing."""
+    return attention_dtype(*[autocast_operand(tensor.new_empty(0)) for tensor in operands])
 
 
 def _masking(query: Tensor, key: Tensor, mask: Tensor | None, band: Band) -> dict[str, Any]:
@@ -68,8 +78,27 @@ def _masking(query: Tensor, key: Tensor, mask: Tensor | None, band: Band) -> dic
 
 
 def _call(operands: list[Tensor], heads: int, layout: str, **options: Any) -> Tensor:
-    out: Tensor = npu().npu_fusion_attention(*(tensor.contiguous() for tensor in operands), heads, layout, **options)[0]
-    return out
+    query, key, value = operands
+    features, value_features = query.shape[-1], value.shape[-1]
+    # The shape rule of torch_npu 2.7.1 gives the result the query's width. Padded values make that true.
+    padded = torch.compiler.is_compiling() and value_features < features
+    if padded:
+        value = torch.nn.functional.pad(value, (0, features - value_features))
+    contiguous = query.contiguous(), key.contiguous(), value.contiguous()
+    out: Tensor = npu().npu_fusion_attention(*contiguous, heads, layout, **options)[0]
+    return out[..., :value_features] if padded else out
+
+
+def _call_packed(by_position: list[Tensor], cu_seqlens: Tensor, options: dict[str, Any]) -> Tensor:
+    """Takes and returns `[1, T, N, D]`."""
+    _, tokens, heads, _ = by_position[0].shape
+    # Ends only, on the host. A zero among them has a meaning of its own, so empty sequences are left out.
+    ends = sorted(set(host_boundaries(cu_seqlens, tokens)) - {0})
+    # TND's backward refuses a window of 1. A token then sees only itself, so the boundaries change nothing.
+    if options.get("pre_tockens") == 0:
+        return _call(by_position, heads, "BSND", **options)
+    packed = [tensor.squeeze(0) for tensor in by_position]
+    return _call(packed, heads, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends, **options)[None]
 
 
 def _copied(operands: list[Tensor]) -> int:
@@ -95,10 +124,9 @@ def attention(
     if sinks is not None:
         options["sink"] = sinks.float().contiguous()
     if cu_seqlens is not None:
-        # Ends only, on the host. A zero among them has a meaning of its own, so empty sequences are left out.
-        ends = sorted(set(host_boundaries(cu_seqlens, queries)) - {0})
-        packed = [tensor.squeeze(0) for tensor in by_position]
-        return _call(packed, heads, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends, **options)[None].transpose(1, 2)
+        # Reading the boundaries breaks a graph anyway, and torch_npu 2.7.1 has a wrong shape rule for TND.
+        call = torch.compiler.disable(_call_packed) if torch.compiler.is_compiling() else _call_packed
+        return call(by_position, cu_seqlens, options).transpose(1, 2)
     if _copied(by_position) <= _copied(operands):
         out = _call(by_position, heads, "BSND", **options).transpose(1, 2)
     else:

@@ -35,6 +35,7 @@ def _one_query(
     query = query.reshape(batch, key.shape[1], -1, features)
     key, value, blind = key[:, :, recent], value[:, :, recent], None
     if mask is not None:
+        # torch_npu's kernel takes a mask of the scores' own shape, and torch_npu expands most others itself.
         mask = mask[..., recent].expand(batch, heads, 1, key.shape[2]).reshape(*query.shape[:3], key.shape[2])
         # Kernels disagree on what a row with no visible key gives, so they get none.
         blind = ~mask.any(-1, keepdim=True)
@@ -63,6 +64,8 @@ def _has_fused_kernel(query: Tensor, value: Tensor, grouped: bool) -> bool:
     if query.dtype == torch.float64:
         return False
     if device_type == "npu":  # what torch_npu hands to npu_fusion_attention, and that accepts
+        if value_features != features and torch.compiler.is_compiling():  # that op's shape rule may be wrong
+            return False
         return value_features <= features <= 512 and query.shape[1] <= 256
     if device_type != "cuda" or features % 8 or value_features % 8:
         return False

@@ -5,13 +5,18 @@ from typing import Any
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import load_torch_npu, mhc_refusal, needed_copy, npu, streams_refusal
+from hp_ops._core.vendor import load_torch_npu, needed_copy, needs_gradient, npu
+from hp_ops._ops.mhc_pre.ascendc_limits import mhc_refusal, streams_refusal
 
 load = load_torch_npu
 
 
-def refuse_mhc_post(chip: Chip, x: Tensor, residual: Tensor, num_stream: int, **_: Any) -> str | None:
-    reason = mhc_refusal(chip, "npu_mhc_post", num_stream) or streams_refusal(residual, x.shape[-1])
+def refuse_mhc_post(
+    chip: Chip, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int
+) -> str | None:
+    trains = needs_gradient(x, residual, h_post, h_res)
+    reason = mhc_refusal(chip, "npu_mhc_post", ("A2", "A3", "950"), num_stream, trains)
+    reason = reason or streams_refusal(chip, residual, x.shape[-1])
     if reason is None and x.dtype != residual.dtype:
         reason = f"its kernel needs x in residual's {residual.dtype}, not {x.dtype}"
     return reason

@@ -6,13 +6,20 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import load_torch_npu, mhc_refusal, needed_copy, needs_gradient, npu, streams_refusal
+from hp_ops._core.vendor import load_torch_npu, needed_copy, needs_gradient, npu
+from hp_ops._ops.mhc_pre.ascendc_limits import mhc_refusal, streams_refusal
 
 load = load_torch_npu
 
 
-def refuse_mhc_pre(chip: Chip, x: Tensor, **_: Any) -> str | None:
-    return mhc_refusal(chip, "npu_mhc_pre", x.shape[-2]) or streams_refusal(x, x.shape[-1])
+def refuse_mhc_pre(
+    chip: Chip, x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, gamma: Tensor | None, **_: Any
+) -> str | None:
+    trains, width = needs_gradient(x, phi, alpha, bias, gamma), x.shape[-1]
+    reason = mhc_refusal(chip, "npu_mhc_pre", ("950",), x.shape[-2], trains) or streams_refusal(chip, x, width)
+    if reason is None and trains and width % 64:
+        reason = f"its backward takes streams whose width is a multiple of 64, not {width}"
+    return reason
 
 
 def avoid_mhc_pre(x: Tensor, **_: Any) -> str | None:

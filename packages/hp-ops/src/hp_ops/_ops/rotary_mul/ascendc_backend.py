@@ -31,10 +31,10 @@ def refuse_rotary_mul(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, rotary_mo
     if x.dtype != torch.float32 and not x.dtype == cos.dtype == sin.dtype:
         return f"it would round the tables to x's {x.dtype}"
     x, cos, sin = _in_memory_order(x, cos, sin)
-    if _kernel_sizes(x, cos, rotary_mode, cos.requires_grad or sin.requires_grad) is None:
+    if _kernel_sizes(x, cos, rotary_mode, needs_gradient(cos, sin)) is None:
         return (
             f"its kernel cannot broadcast tables {list(cos.shape)} over {list(x.shape)} in mode {rotary_mode!r}: it "
-            f"takes one table a position, and at most {_MAX_ROWS} batch rows and heads"
+            f"takes one table a position, at most {_MAX_ROWS} batch rows and heads, and fewer on short sequences"
         )
     return absence("npu_rotary_mul")
 
@@ -77,13 +77,27 @@ def _fits(sizes: _Sizes, table: _Sizes, mode: str, trained: bool) -> bool:
     return False
 
 
+def _can_tile(sizes: _Sizes, table: _Sizes, x: Tensor, trained: bool) -> bool:
+    """Mode "half" has more limits where `[B, N, S]` shares its tables among the heads. Only CANN's source has them."""
+    batch, heads, positions = sizes
+    if batch == 1 or heads == 1 or positions == 1 or table[1] != 1 or table[2] != positions:
+        return True
+    if table[0] == batch:
+        return not trained or batch < positions
+    if x.shape[-1] // 2 * x.element_size() % 32 == 0:
+        return batch * heads <= 8 * positions
+    # Narrower rows pass only if the sequence is long for the chip's core count, so we never send them this way.
+    return x.shape[-1] >= 80
+
+
 def _kernel_sizes(x: Tensor, table: Tensor, mode: str, trained: bool) -> tuple[_Sizes, _Sizes] | None:
     """Three leading axes for x and for the tables that the kernel takes, if there are any."""
     given = list(x.shape[:-1]), list(table.shape[:-1])
     for sizes, table_sizes in (given, _merged(*given)):
         padding = [1] * (3 - len(sizes))
-        if len(sizes) <= 3 and _fits(padding + sizes, padding + table_sizes, mode, trained):
-            return padding + sizes, padding + table_sizes
+        found = padding + sizes, padding + table_sizes
+        if len(sizes) <= 3 and _fits(*found, mode, trained) and (mode != "half" or _can_tile(*found, x, trained)):
+            return found
     return None
 
 

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import load_torch_npu, mhc_refusal, needs_gradient, npu
+from hp_ops._core.vendor import load_torch_npu, needs_gradient, npu
+from hp_ops._ops.mhc_pre.ascendc_limits import mhc_refusal
 
 load = load_torch_npu
 
@@ -15,7 +16,7 @@ _MAX_ITERS = 100
 def refuse_sinkhorn(chip: Chip, logits: Tensor, iters: int, **_: Any) -> str | None:
     if iters > _MAX_ITERS:
         return f"its kernel runs at most {_MAX_ITERS} iterations, not {iters}"
-    return mhc_refusal(chip, "npu_mhc_sinkhorn", logits.shape[-1])
+    return mhc_refusal(chip, "npu_mhc_sinkhorn", ("950",), logits.shape[-1], needs_gradient(logits))
 
 
 def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:

@@ -1,0 +1,203 @@
+"""`auto` on each simulated Ascend chip, and the limits that only the source of Huawei's kernels shows."""
+
+import itertools
+import os
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from conformance import typical
+from ops_support import DEVICE, SUITES, assert_close, assert_matches_reference, on_backend
+from torch_npu_stand_in import opaque_to_dynamo, torch_npu_installed
+from vendor_cases import MHC, VENDOR_SUITES, WITH_SINKS, attention, mhc_post, mhc_pre, rotary_mul
+
+import hp_ops
+from hp_ops._cli.trial import Trial, run_trial
+from hp_ops._conformance.cases import Draw
+from hp_ops._conformance.compare import evaluate, expected_results, with_leaves
+from hp_ops._core import backends
+from hp_ops._core.chips import CHIPS, ascend_chip
+from hp_ops._core.simulation import Simulation, simulate
+from hp_ops._ops.attention import sdpa
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the stand-in computes on the host")
+BF16, FP32 = torch.bfloat16, torch.float32
+KNOWN = {"A2": CHIPS["910b3"], "A3": CHIPS["910c"], "950": CHIPS["950"]}
+ALL_CHIPS = {**KNOWN, "unknown": ascend_chip(SimpleNamespace(name="Ascend960"))}
+# Interpreting every Triton kernel for three more chips takes minutes, and test_conformance.py runs them on each case.
+# So unless HP_TEST_ALL_TRITON=1, the other operators run here as they do where triton-ascend is not installed.
+WITH_TRITON = set(SUITES) if os.environ.get("HP_TEST_ALL_TRITON") == "1" else set(VENDOR_SUITES) - set(MHC)
+each_dtype = pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
+
+
+@contextmanager
+def on(chip, cann="9.1.0"):
+    with torch_npu_installed(), simulate(Simulation(ALL_CHIPS[chip], cann=cann)) as simulation:
+        yield simulation
+
+
+def refusal(chip, operator, arguments, cann="9.1.0"):
+    """Why `auto` passes over Huawei's kernel, or "" if it takes it."""
+    with on(chip, cann):
+        return hp_ops.explain_backend(getattr(hp_ops, operator), **arguments).passed_over.get("ascendc", "")
+
+
+def every_case(suites):
+    pairs = [(suite, case) for suite in suites.values() for case in suite.cases]
+    return pytest.mark.parametrize(("suite", "case"), pairs, ids=[f"{suite.operator}-{case}" for suite, case in pairs])
+
+
+@pytest.mark.stack_independent
+@each_dtype
+@every_case(SUITES)
+def test_auto_passes_every_conformance_case_on_every_chip(suite, case, dtype, monkeypatch):
+    if suite.operator not in WITH_TRITON:
+        monkeypatch.setattr(backends, "require_triton", mock.Mock(side_effect=ImportError("no triton-ascend")))
+    arguments = suite.cases[case](Draw(dtype))
+    expected = expected_results(suite, arguments)
+    for chip in KNOWN:
+        with on(chip):
+            assert_close(evaluate(suite.function, arguments), expected, suite.tolerance(dtype, "npu"))
+
+
+@each_dtype
+@every_case({name: VENDOR_SUITES[name] for name in ("rotary_mul", "attention")})
+def test_an_a2_keeps_the_kernel_for_the_calls_that_a_950_takes(suite, case, dtype):
+    with on("A2"):
+        assert_matches_reference(suite, "ascendc", suite.cases[case](Draw(dtype)), dtype)
+
+
+@pytest.mark.parametrize("operator", ["rotary_mul", "attention"])
+@pytest.mark.parametrize("chip", ["A2", "950"])
+def test_the_check_command_skips_what_only_the_backward_refuses(chip, operator):
+    with on(chip), mock.patch("hp_ops._cli.trial.load_torch_npu"):
+        trial = run_trial(Trial(operator, "ascendc", "float32"), "cpu", full=True)
+    assert trial.status == "ok"
+    assert ("typical" in trial.refused) == (operator == "attention")
+
+
+@pytest.mark.parametrize("case", WITH_SINKS)
+class TestSinks:
+    @pytest.mark.parametrize("chip", ["A2", "A3"])
+    def test_the_kernel_trains_them_in_half_precision(self, chip, case):
+        with on(chip):
+            for frozen in ([], ["sinks"], ["query", "key", "value"]):
+                arguments = WITH_SINKS[case](Draw(BF16))
+                assert_matches_reference(SUITES["attention"], "ascendc", arguments, BF16, frozen=frozen)
+
+    def test_fp32_has_the_forward_alone(self, case):
+        arguments = WITH_SINKS[case](Draw(FP32))
+        with on("A2"):
+            assert_matches_reference(SUITES["attention"], "ascendc", arguments, frozen=arguments)
+        for frozen in (["sinks"], ["query", "key", "value"]):
+            assert "fp16 or bf16" in refusal("A2", "attention", with_leaves(arguments, frozen))
+        with torch.autocast("cpu", BF16):
+            assert not refusal("A2", "attention", with_leaves(arguments))
+
+    @pytest.mark.parametrize("chip", ["950", "unknown"])
+    def test_a_chip_that_may_drop_them_is_never_given_them(self, chip, case):
+        arguments = WITH_SINKS[case](Draw(BF16))
+        assert "sinks" in refusal(chip, "attention", arguments)
+        with on(chip):
+            assert_matches_reference(SUITES["attention"], "auto", arguments, BF16, frozen=arguments)
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["fixed", "trained"])
+@pytest.mark.parametrize("width", [8, 16], ids=["unaligned", "aligned"])
+def test_every_broadcast_of_rotary_tables_is_right_or_refused(width, trained):
+    frozen, refused = [] if trained else ["cos", "sin"], []
+    for sizes in itertools.product((1, 2, 9), repeat=3):
+        for table in sorted(set(itertools.product(*((1, size) for size in sizes)))):
+            arguments = rotary_mul((*sizes, width), (*table, width))(Draw(FP32))
+            if refusal("A2", "rotary_mul", with_leaves(arguments, frozen)):
+                refused.append((sizes, table))
+                continue
+            with on("A2"):
+                assert_matches_reference(SUITES["rotary_mul"], "ascendc", arguments, frozen=frozen)
+    no_backward = [((b, n, s), (b, 1, s)) for b, n, s in itertools.product((2, 9), repeat=3) if b >= s]
+    assert refused == (no_backward if trained else [])
+
+
+@pytest.mark.parametrize(("positions", "width", "taken"), [(128, 32, True), (127, 32, False), (128, 24, False)])
+def test_rotary_rows_too_many_to_join_keep_the_kernel_where_its_tiling_allows(positions, width, taken):
+    arguments = rotary_mul((32, 32, positions, width), (positions, width))(Draw(BF16, values=False))
+    assert (not refusal("A2", "rotary_mul", arguments)) == taken
+
+
+@pytest.mark.parametrize("operator", MHC)
+def test_each_mhc_kernel_is_taken_on_the_chips_that_it_is_built_for(operator):
+    suite = VENDOR_SUITES[operator]
+    taken = [chip for chip in ALL_CHIPS if not refusal(chip, operator, typical(suite))]
+    assert taken == (list(KNOWN) if operator == "mhc_post" else ["950"])
+    for chip in taken:
+        with on(chip):
+            assert_matches_reference(suite, "ascendc", typical(suite))
+
+
+@pytest.mark.parametrize(
+    ("n", "width", "cann", "reason"),
+    [
+        (4, 99_968, "9.1.0", ""),
+        (4, 100_096, "9.1.0", "at most"),
+        (4, 192, "9.1.0", "multiple of 128"),
+        (8, 128, "9.1.0", "4 streams"),
+        (4, 128, "9.0.0", "CANN 9.1.0"),
+    ],
+)
+def test_mhc_post_has_other_limits_on_an_a2(n, width, cann, reason):
+    found = refusal("A2", "mhc_post", mhc_post(1, n=n, width=width)(Draw(BF16, values=False)), cann)
+    assert reason in found if reason else not found
+
+
+def test_an_unknown_chip_keeps_the_kernels_that_every_chip_has():
+    assert not refusal("unknown", "rms_norm", typical(SUITES["rms_norm"]))
+    with mock.patch("hp_ops._ops.attention_residuals.ascendc_backend.load"):
+        arguments = typical(SUITES["block_attention_residuals"])
+        assert not refusal("A2", "block_attention_residuals", arguments)
+        assert "not for the 960" in refusal("unknown", "block_attention_residuals", arguments)
+
+
+def test_mhc_pre_trains_at_fewer_widths_than_it_runs_at():
+    arguments = mhc_pre(3, n=4, width=48)(Draw(BF16))
+    assert "multiple of 64" in refusal("950", "mhc_pre", with_leaves(arguments))
+    with on("950"):
+        assert_matches_reference(SUITES["mhc_pre"], "ascendc", arguments, BF16, frozen=arguments)
+
+
+def assert_compiles(suite, arguments, named, **options):
+    torch._dynamo.reset()
+    function = suite.function
+    compiled = torch.compile(lambda **leaves: function(**leaves, backend=named), **options)
+    with opaque_to_dynamo():
+        assert_close(evaluate(compiled, arguments), expected_results(suite, arguments), suite.tolerance(FP32))
+
+
+@pytest.mark.parametrize("operator", MHC)
+def test_a_compiled_training_step_takes_our_own_mhc_kernels(operator):
+    suite = VENDOR_SUITES[operator]
+    with on("950") as simulation:
+        assert_compiles(suite, typical(suite), "auto", fullgraph=True, backend="aot_eager")
+    assert simulation.choices[operator] - {"eager"} == {"triton"}  # eager gave the expected results
+
+
+@pytest.mark.parametrize("ends", [None, [3, 7]], ids=["whole", "packed"])
+def test_compiled_attention_keeps_the_kernel_and_avoids_its_wrong_shape_rules(ends):
+    arguments = attention(7, 7, batch=1, features=(24, 8), ends=ends, causal=True)(Draw(FP32))
+    with on("A2"):
+        assert_compiles(SUITES["attention"], arguments, "ascendc", fullgraph=ends is None, backend="eager")
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_sdpa_is_given_no_mask_that_torch_npu_would_expand(queries):
+    arguments = attention(queries, 12, mask=(2, 1, 1, 12))(Draw(FP32))
+    with (
+        on("A2"),
+        mock.patch.object(sdpa, "scaled_dot_product_attention", wraps=sdpa.scaled_dot_product_attention) as spy,
+    ):
+        on_backend(SUITES["attention"], "torch")(**arguments)
+    assert spy.call_count == (queries == 1)
+    for call in spy.call_args_list:
+        query, key, _, mask = call.args
+        assert mask.shape == (*query.shape[:3], key.shape[2])
