@@ -20,7 +20,8 @@ from hp_ops._core.operator import OPERATORS
 from hp_ops._core.simulation import Simulation, simulate
 
 SUITES = {suite.operator: suite for suite in all_suites()}
-NEEDS_950 = ("mhc_pre", "sinkhorn", "mhc_post")
+NEEDS_950 = ("mhc_pre", "sinkhorn")
+MHC = (*NEEDS_950, "mhc_post")
 
 
 def served_by(backend):
@@ -56,7 +57,7 @@ def dry_run(operator, backend, chip, cann):
 class TestBackEnds:
     @pytest.mark.parametrize("operator", served_by("ascendc"))
     def test_ascendc_runs_forward_and_backward(self, cann, operator):
-        cannot_train = operator in NEEDS_950 and cann < "9.1"
+        cannot_train = operator in MHC and cann < "9.1"
         with pytest.raises(ValueError, match="needs CANN 9") if cannot_train else contextlib.nullcontext():
             dry_run(operator, "ascendc", "950" if operator in NEEDS_950 else "910b3", cann)
 
