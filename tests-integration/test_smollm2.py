@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from modules_support import assert_same_results, fused_copy, greedy_tokens, kernel_calls, saved_bytes, training_step
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from training_support import fused_kinds, with_operators
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import hp_modules
 
@@ -55,7 +57,7 @@ def assert_matches_stock(results, stock, inputs):
 def test_every_module_is_fused_and_loss_and_gradients_are_stocks(stock, tokenizer):
     fused = copy.deepcopy(stock)
     report = hp_modules.fuse(fused, quiet=True)
-    assert (len(report.replaced), report.skipped, report.notes) == (30 * 4 + 3, {}, [])
+    assert (len(report.replaced), report.skipped, len(report.notes)) == (30 * 4 + 3, {}, 1)
     inputs = step_on(tokenizer(TEXT, return_tensors="pt").input_ids)
     assert_matches_stock(training_step(fused, inputs), stock, inputs)
 
@@ -77,6 +79,56 @@ def test_a_training_step_on_the_triton_kernels_is_stocks(stock, tokenizer):
     assert_matches_stock(results, stock, inputs)
     operators = ("rms_norm", "rotary_mul", "silu_mul", "linear_cross_entropy")
     assert set(calls) == {(f"{name}_{half}", "triton") for name in operators for half in ("forward", "backward")}
+
+
+class CountingTrainer(Trainer):
+    """Evaluates with no logits, as the manual shows, and counts our operators in every step."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.training_counts, self.evaluation_counts = [], []
+
+    def training_step(self, *args):
+        loss, operators = with_operators(super().training_step, *args)
+        self.training_counts.append(operators)
+        return loss
+
+    def prediction_step(self, model, inputs, prediction_loss_only, ignore_keys=None):
+        inputs = {**inputs, "skip_logits": prediction_loss_only}
+        result, operators = with_operators(super().prediction_step, model, inputs, prediction_loss_only, ignore_keys)
+        self.evaluation_counts.append(operators)
+        return result
+
+
+def train_and_evaluate(backend, tokens, folder, steps):
+    """In a user's order: load, fuse, and hand the model to `Trainer`, which evaluates after every step."""
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if backend is not None:
+        hp_modules.fuse(model, backend, quiet=True)
+    arguments = TrainingArguments(
+        folder, use_cpu=True, report_to=[], disable_tqdm=True, save_strategy="no", logging_steps=1, max_steps=steps,
+        per_device_train_batch_size=1, optim="sgd", learning_rate=0.02, eval_strategy="steps", eval_steps=1,
+    )  # fmt: skip
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    trainer = CountingTrainer(model, arguments, train_dataset=rows, eval_dataset=rows[:1])
+    trainer.train()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    history = trainer.state.log_history
+    return trainer, [entry[name] for entry in history for name in ("loss", "grad_norm", "eval_loss") if name in entry]
+
+
+@pytest.mark.parametrize(("backend", "steps", "length"), [("torch", 3, 12), ("triton", 1, 4)])
+def test_trainer_stays_fused_and_follows_stocks_loss(backend, steps, length, tokenizer, tmp_path):
+    tokens = tokenizer(TEXT, return_tensors="pt").input_ids[0, : steps * length].view(steps, length)
+    _, expected = train_and_evaluate(None, tokens, tmp_path, steps)
+    trainer, logged = train_and_evaluate(backend, tokens, tmp_path, steps)
+    assert len(logged) == 3 * steps
+    assert logged == pytest.approx(expected, rel=1e-3)
+    first, last = trainer.training_counts[0], trainer.training_counts[-1]
+    assert first == last
+    assert (last["rms_norm_forward"], last["silu_mul_backward"]) == (61, 30)
+    for counts in (last, trainer.evaluation_counts[-1]):
+        assert fused_kinds(counts) >= {"rms_norm", "silu_mul", "linear_cross_entropy"}
 
 
 def test_saves_at_most_52_percent_of_stocks_bytes():

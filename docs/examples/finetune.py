@@ -30,7 +30,7 @@ if len(tokens) < 2 * args.seq_len:
 
 @torch.no_grad()
 def held_out_loss() -> float:
-    return model.eval()(held_out, labels=held_out).loss.item()
+    return model.eval()(held_out, labels=held_out, skip_logits=True).loss.item()
 
 
 before = held_out_loss()

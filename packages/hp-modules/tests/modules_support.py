@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hp_modules
 
 VOCABULARY = 96
+transformers.logging.disable_progress_bar()
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -67,7 +68,10 @@ def tiny_config(family, **settings):
 
 
 def tiny_model(family="llama", **settings):
-    """A causal language model in training mode, the same at every call. No norm weight or bias is at its default."""
+    """A causal language model in training mode, the same at every call. No norm weight or bias is at its default.
+
+    It comes from `from_pretrained`, which, unlike `from_config`, turns Transformers' hub kernels on.
+    """
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **settings))
@@ -75,13 +79,14 @@ def tiny_model(family="llama", **settings):
             for parameter in model.parameters():
                 if parameter.dim() == 1:
                     parameter.add_(0.2 * torch.randn_like(parameter))
-    return model.train()
+        return type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict()).train()
 
 
 def fused_copy(model, backend="auto"):
-    fused = copy.deepcopy(model)
+    """Fused in evaluation mode, as a model is just after loading, and then put back in the original's mode."""
+    fused = copy.deepcopy(model).eval()
     hp_modules.fuse(fused, backend, quiet=True)
-    return fused
+    return fused.train().train(model.training)
 
 
 def batch(rows=2, length=12):

@@ -2,6 +2,8 @@ import pytest
 import torch
 from modules_support import VOCABULARY, assert_same_training, batch, fused_copy, saved_tensors, tiny_model
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 import hp_modules
 
@@ -89,3 +91,75 @@ def test_a_vocabulary_resized_after_fusing(stock, fused):
         torch.manual_seed(0)
         model.resize_token_embeddings(VOCABULARY + 5, mean_resizing=False)
     assert_same_training(stock, fused)
+
+
+class Widest(TorchDispatchMode):
+    """Whether any operator returns a value for every token and every word of the vocabulary."""
+
+    built_logits = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        shape = getattr(result, "shape", ())
+        self.built_logits |= shape[-1:] == (VOCABULARY,) and result.numel() == TOKENS.numel() * VOCABULARY
+        return result
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("skip_logits", [None, True, False])
+@pytest.mark.parametrize("wants_accuracy", [False, True])
+def test_skip_logits_and_token_accuracy(stock, fused, training, skip_logits, wants_accuracy):
+    predictions = stock(TOKENS).logits.argmax(-1).roll(1, 1)
+    labels = torch.where(KEPT, predictions, PARTLY_IGNORED)
+    expected = stock(TOKENS, labels=labels)
+    with Widest() as seen, torch.set_grad_enabled(training):
+        options = {"skip_logits": skip_logits, "return_token_accuracy": wants_accuracy}
+        output = fused.train(training)(TOKENS, labels=labels, **options)
+    has_logits = not training if skip_logits is None else not skip_logits
+    assert seen.built_logits == has_logits == (output.logits is not None)
+    assert isinstance(output, type(expected))
+    torch.testing.assert_close(output.loss, expected.loss)
+    assert ("token_accuracy" in output) == wants_accuracy
+    if wants_accuracy:
+        accuracy = (predictions == labels)[:, 1:][labels[:, 1:] != -100].float().mean()
+        assert 0.2 < accuracy < 0.9
+        torch.testing.assert_close(output.token_accuracy, accuracy)
+        assert tree_map(lambda leaf: leaf, output).token_accuracy == output.token_accuracy
+
+
+@pytest.mark.parametrize("obstacle", ["bias", "hook", "loss function"])
+def test_the_options_hold_where_the_logits_must_be_built(fused, obstacle):
+    if obstacle == "bias":
+        fused.lm_head = nn.Linear(32, VOCABULARY)
+    elif obstacle == "hook":
+        fused.lm_head.register_forward_hook(lambda _, __, logits: -logits)
+    else:
+        fused.loss_function = lambda logits, **_: logits.square().mean()
+    shifted = torch.where(KEPT, fused(TOKENS).logits.argmax(-1), -100)
+    output = fused(TOKENS, labels=TOKENS, shift_labels=shifted, skip_logits=True, return_token_accuracy=True)
+    assert (output.logits, output.token_accuracy) == (None, 1)
+
+
+def test_a_tuple_without_logits_ends_with_the_accuracy(stock, fused):
+    loss, accuracy = fused(**batch(), skip_logits=True, return_token_accuracy=True, return_dict=False)
+    torch.testing.assert_close(loss, stock(**batch()).loss)
+    assert accuracy == fused(**batch(), return_token_accuracy=True).token_accuracy
+
+
+def test_the_options_compile(fused):
+    options = {"skip_logits": True, "return_token_accuracy": True}
+    expected = fused.eval()(**batch(), **options)
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        dict(torch.compile(fused, backend="eager", fullgraph=True)(**batch(), **options)), dict(expected)
+    )
+
+
+def test_the_options_need_labels_and_a_flag(fused):
+    assert fused(TOKENS, skip_logits=True, return_token_accuracy=True).logits is not None
+    with pytest.raises(TypeError, match="skip_logits must be True, False or None, not 'no'"):
+        fused(**batch(), skip_logits="no")
+
+
+def test_the_report_says_how_to_get_the_logits(stock):
+    assert "no logits: pass skip_logits=False" in str(hp_modules.fuse(stock, quiet=True))

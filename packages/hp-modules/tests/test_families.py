@@ -160,6 +160,26 @@ def test_compiles_to_one_graph_that_holds_our_operators(family):
     assert {f"hp.{name}_forward.default" for name in wanted} <= targets
 
 
+@pytest.mark.parametrize(
+    ("family", "recompute"),
+    [
+        *((family, False) for family in ("deepseek_v3", "deepseek_v4", "qwen3_next", "inkling2")),
+        *((family, True) for family in ("mistral", "deepseek_v4")),
+    ],
+)
+def test_compiles_for_dynamic_shapes(family, recompute):
+    """Between them these use every factory. Python floats, such as a norm's epsilon, are symbolic here too."""
+    stock = tiny_model(family, **({"hc_sinkhorn_iters": 1, "index_n_heads": 24} if family == "deepseek_v4" else {}))
+    fused = fused_copy(stock)
+    torch.compiler.reset()
+    if recompute:
+        fused.activation_checkpointing_enable()
+    fused.compile(backend="eager", dynamic=True, fullgraph=not recompute)
+    assert_same_training(stock, fused, batch(rows=2, length=17))
+    with torch.compiler.set_stance("default" if recompute else "fail_on_recompile"):
+        assert_same_training(stock, fused, batch(rows=3, length=19))
+
+
 def test_fused_on_the_meta_device_then_loaded():
     stock = tiny_model("qwen3")
     with torch.device("meta"):

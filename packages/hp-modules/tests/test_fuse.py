@@ -43,6 +43,8 @@ def test_prints_what_was_replaced_what_was_not_and_why(capsys):
         "Left alone (2):",
         "  its activation is GELUActivation, not SiLU: model.layers.*.mlp x2",
         "Note: attention has no triton back end, and chooses as auto does",
+        "Note: in training, a call with labels returns no logits: pass skip_logits=False to get them, or "
+        "return_token_accuracy=True for the accuracy alone",
     ]
 
 
@@ -184,7 +186,7 @@ def test_every_declared_class_exists_and_has_one_factory():
 
 
 def test_every_factory_is_public():
-    assert {name for name in hp_modules.__all__ if name[0].isupper()} == set(builtins())
+    assert {name for name in hp_modules.__all__ if name[0].isupper()} == {*builtins(), "ImportNotAllowed"}
 
 
 def test_the_manuals_table_is_what_fuse_does_in_each_family():

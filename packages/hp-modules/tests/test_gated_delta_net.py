@@ -98,7 +98,8 @@ def test_packed_under_gradient_checkpointing():
 def test_a_layer_replaced_by_itself_reads_cu_seq_lens(factory, backend):
     stock = slow_to_forget(linear_num_key_heads=1, linear_num_value_heads=1)
     fused = replaced(stock, getattr(hp_modules, factory), backend)
-    assert_same_results(training_step(fused, packed(return_flash_attn_kwargs=True)), mean_over_samples(stock))
+    with pytest.warns(UserWarning, match="its decoder is not fused"):
+        assert_same_results(training_step(fused, packed(return_flash_attn_kwargs=True)), mean_over_samples(stock))
 
 
 def test_rows_packed_differently_in_one_batch():

@@ -71,7 +71,6 @@ INPUTS = {
     "shorter than a group": batch(2, 3),
     "left padding": padded([slice(0, 11), slice(0, 2)]),
     "right padding and a hole": padded([slice(26, None), slice(9, 15)]),
-    "packed": {**batch(1, LENGTH), "position_ids": torch.cat((torch.arange(18), torch.arange(19)))[None]},
 }
 
 

@@ -119,7 +119,7 @@ def test_the_report_says_what_a_hook_costs():
     for name in SKIPPABLE:
         CHANGES["forward hook"](model.get_submodule(name))
     notes = hp_modules.fuse(model, quiet=True).notes
-    assert ["down_proj" in notes[0], "lm_head" in notes[1]] == [True, True]
+    assert ["down_proj" in notes[0], "lm_head" in notes[-1]] == [True, True]
 
 
 @either_order

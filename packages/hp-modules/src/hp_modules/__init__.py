@@ -13,6 +13,7 @@ from hp_modules._factories.swiglu_mlp import SwiGLUMLP
 from hp_modules._factories.triton_gdn import TritonGDN
 from hp_modules._factory import module_replacement
 from hp_modules._plan import load_plan
+from hp_modules._targets import ImportNotAllowed
 
 __all__ = [
     "AttentionResiduals",
@@ -21,6 +22,7 @@ __all__ = [
     "GatedDeltaNet",
     "GroupedExperts",
     "HyperConnections",
+    "ImportNotAllowed",
     "RMSNorm",
     "SparseAttention",
     "SwiGLUMLP",

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hp_modules._factory import Factory, builtins, is_builtin
-from hp_modules._fusion import adopt, find_fusion, fusion_of
+from hp_modules._fusion import adopt, find_fusion, fusion_of, has_lost_forward, reaches_fused_forward, restore_forward
 from hp_modules._matching import match_rules
 from hp_modules._plan import Plan
 from hp_modules._report import Report
@@ -28,11 +28,13 @@ def fuse(model: nn.Module, backend: str = "auto", *, quiet: bool = False) -> Rep
     report = Report()
     with all_or_nothing(model):
         for name, module in _children_first(model):
+            if _repair(name, module, report):
+                continue
             base, fusion = known_base(module, factories), find_fusion(module)
             factory = None if base is None else factories[qualified_name(base)]
             earlier = replaced_by(module) or (fusion.factory if fusion else None)
             if earlier is not None and (factory is None or earlier != factory.__name__):
-                report.unchanged[name] = earlier
+                _record(report, name, earlier, changed=False)
             elif factory is not None:
                 _replace(model, name, module, factory, {}, backend, report)
             elif _LOOKS_FUSABLE.search(type(module).__name__):
@@ -52,8 +54,9 @@ def apply_plan(model: nn.Module, plan: Plan, *, backend: str = "auto", quiet: bo
     report = Report(notes=list(plan.notes))
     with all_or_nothing(model):
         for name, module in _children_first(model):
-            if module in rules:
+            if module in rules and not _repair(name, module, report):
                 _replace(model, name, module, rules[module].factory, rules[module].options, backend, report)
+        _fuse_decoders_around_delta_nets(model, backend, report)
     return _finish(report, quiet)
 
 
@@ -75,6 +78,34 @@ def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
     visit("", model)
     return [(name, module) for module, name in order.items()]
+
+
+def _repair(name: str, module: nn.Module, report: Report) -> bool:
+    """Put back a fused forward that was removed. Returns True if another has taken its place, which is left alone."""
+    if has_lost_forward(module):
+        restore_forward(module)
+        report.replaced[name] = fusion_of(module).factory
+    elif find_fusion(module) is not None and not reaches_fused_forward(module):
+        report.skipped[name] = "something else has replaced its forward since it was fused"
+        return True
+    return False
+
+
+def _record(report: Report, name: str, factory: str, changed: bool) -> None:
+    (report.replaced if changed or name in report.replaced else report.unchanged)[name] = factory
+
+
+def _fuse_decoders_around_delta_nets(model: nn.Module, backend: str, report: Report) -> None:
+    """A fused delta net takes packed samples that stock refuses, so the attention beside it must be told of them."""
+    decoders = builtins()["GQAAttention"]
+    for name, module in model.named_modules():
+        if find_fusion(module) is None and known_base(module, decoders.classes) is not None:
+            fusions = [find_fusion(part) for part in module.modules()]
+            if any(fusion is not None and "chunk_gated_delta_rule" in fusion.backends for fusion in fusions):
+                outcome = Report()
+                _replace(model, name, module, decoders.factory, {}, backend, outcome)
+                what = "tells every layer" if outcome.replaced else "cannot tell its attention layers"
+                report.notes.append(f"the decoder {name} {what} where packed samples begin".replace("  ", " "))
 
 
 def _replace(
@@ -109,11 +140,10 @@ def _replace(
         report.replaced[name] = label
         return
     fusion, requested = fusion_of(new), options.get("backend") or backend
-    if fusion == find_fusion(module):
-        report.unchanged[name] = label
-    else:
+    changed = fusion != find_fusion(module)
+    if changed:
         adopt(module, new)
-        report.replaced[name] = label
+    _record(report, name, label, changed)
     lacking = [operator for operator, chosen in fusion.backends.items() if chosen == "auto" != requested]
     report.notes += [f"{operator} has no {requested} back end, and chooses as auto does" for operator in lacking]
     report.notes += fusion.notes

@@ -1,11 +1,8 @@
-"""What the forward of a gated delta net finds in place of its chunk rule and its convolution.
-
-Packed samples are described by `seq_idx`, `[B, S]`, a number that changes where a sample begins. Unlike `cu_seqlens`
-its shape does not depend on the data, so nothing here waits for the device, and it all traces and compiles.
-"""
+"""What the forward of a gated delta net finds in place of its chunk rule and its convolution."""
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import hp_ops
-from hp_eager._packing import sequence_numbers
 from hp_modules._guards import are_plain
+from hp_modules._packing import SAMPLES, Samples, has_boundaries, padded_cu_seqlens, stated_starts
 from hp_modules._stock import transformers_classes
 
 FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
@@ -22,8 +19,10 @@ LAYERS = transformers_classes("GatedDeltaNet", *FAMILIES)
 RULE = "chunk_gated_delta_rule"
 RULE_GLOBALS = frozenset({RULE, f"torch_{RULE}"})
 SILU = ("silu", "swish")
-# The keyword for a `seq_idx` read from positions. Most hold one sample, yet Transformers' functions would refuse them.
-INFERRED_SAMPLES = "hp_seq_idx"
+_NO_DECODER = (
+    "This gated delta net keeps packed samples apart, but its decoder is not fused, so the attention layers may not. "
+    "Use hp_modules.fuse or a plan, or pass position_ids that restart, use_cache=False and no attention_mask."
+)
 
 # Callers pass on keywords that are meant for others, and those are dropped. These, of FLA's, would change the result.
 _REFUSED_OPTIONS = (
@@ -58,29 +57,29 @@ def layer_globals(backends: Mapping[str, str]) -> dict[str, object]:
 
 
 def with_samples(hidden_states: Tensor, options: dict[str, Any]) -> dict[str, Any]:
-    """A layer's keywords, with `seq_idx` in place of `cu_seq_lens_q`, whose tokens count through the rows."""
-    cu_seqlens = options.get("cu_seq_lens_q")
-    if cu_seqlens is None:
+    """A layer's keywords, with `Samples` in place of `cu_seq_lens_q` and `seq_idx`."""
+    if not has_boundaries(options):
         return options
-    rows, length = hidden_states.shape[:2]
-    numbers = sequence_numbers(cu_seqlens.flatten().to(hidden_states.device), rows * length)
-    return options | {"cu_seq_lens_q": None, "seq_idx": numbers.view(rows, length).int()}
+    if SAMPLES in options:
+        samples = options[SAMPLES]
+    else:
+        if not torch.compiler.is_compiling():
+            warnings.warn(_NO_DECODER, stacklevel=1)
+        samples = Samples(stated_starts(options, *hidden_states.shape[:2]))
+    return options | {"cu_seq_lens_q": None, "seq_idx": None, SAMPLES: samples}
 
 
-def samples_in(options: Mapping[str, Any]) -> Tensor | None:
-    seq_idx: Tensor | None = options.get("seq_idx")
-    return options.get(INFERRED_SAMPLES) if seq_idx is None else seq_idx
+def _samples_in(options: Mapping[str, Any], x: Tensor) -> Samples | None:
+    """A user's own layer may pass `seq_idx` straight to the rule. `x` has the batch on its first axis."""
+    if options.get("seq_idx") is not None:
+        return Samples(stated_starts({"seq_idx": options["seq_idx"]}, len(x), options["seq_idx"].shape[-1]))
+    return options.get(SAMPLES)
 
 
 def can_convolve(layer: Any, hidden_states: Tensor) -> bool:
     """Not for a single token: the cached step of generation keeps Transformers' own code."""
     plain = are_plain(hidden_states, layer.conv1d.weight, layer.conv1d.bias, layer.A_log)
     return plain and layer.activation in SILU and hidden_states.shape[1] > 1
-
-
-def _starts(seq_idx: Tensor) -> Tensor:
-    """Where a sample follows another."""
-    return nn.functional.pad(seq_idx.diff() != 0, (1, 0))
 
 
 def _rule(backend: str, /, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
@@ -93,23 +92,22 @@ def _rule(backend: str, /, *operands: Tensor, **options: Any) -> tuple[Tensor, T
     named = {_SHORT_NAMES.get(name, name): value for name, value in options.items()}
     arguments: dict[str, Any] = {_OPERANDS[index]: operand for index, operand in enumerate(operands)}
     arguments.update({name: named[name] for name in (*_OPERANDS, *_OPTIONS) if name in named})
-    if (seq_idx := samples_in(options)) is not None:
+    if (samples := _samples_in(options, arguments["g"])) is not None:
         # A decay to zero starts the state afresh. With speculative decoding the last few tokens come separately.
         g = arguments["g"]
-        arguments["g"] = g.masked_fill(_starts(seq_idx)[:, : g.shape[1], None], -math.inf)
+        arguments["g"] = g.masked_fill(samples.starts[:, : g.shape[1], None].to(g.device), -math.inf)
     return hp_ops.chunk_gated_delta_rule(**arguments, backend=backend)
 
 
 def _convolve(backend: str, /, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """x is `[B, H, S]`, perhaps with a cache's last tokens before it; weight is `[H, K]`."""
     tokens, cu_seqlens = x.mT, None
-    if (seq_idx := samples_in(options)) is not None:
-        starts = _starts(seq_idx).expand(len(x), -1)
-        starts = nn.functional.pad(starts, (x.shape[2] - starts.shape[1], 0))
-        numbers = nn.functional.pad(starts[:, 1:], (1, 0), value=True).flatten().cumsum(0)
-        # Room for as many samples as there are tokens; those that are not needed come out empty.
-        wanted = torch.arange(len(numbers) + 1, device=x.device)
-        tokens, cu_seqlens = tokens.flatten(0, 1)[None], torch.searchsorted(numbers, wanted, right=True, out_int32=True)
+    if (samples := _samples_in(options, x)) is not None:
+        cached = x.shape[2] - samples.starts.shape[1]
+        cu_seqlens = samples.cu_seqlens
+        if cu_seqlens is None or cached:
+            cu_seqlens = padded_cu_seqlens(nn.functional.pad(samples.starts, (cached, 0)))
+        tokens, cu_seqlens = tokens.flatten(0, 1)[None], cu_seqlens.to(x.device)
     out = hp_ops.causal_conv1d(tokens, weight.T, bias, activation="silu", cu_seqlens=cu_seqlens, backend=backend)
     return out.reshape(x.mT.shape).mT
 

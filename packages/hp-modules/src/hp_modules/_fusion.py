@@ -3,20 +3,23 @@
 import contextlib
 import copy
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
+from hp_modules import _hub_kernels as hub_kernels
 from hp_modules._stock import LeftAlone, UnknownModule, globals_now, runs_class_forward, with_globals
 
 Forward = Callable[..., Any]
 StockGlobals = Callable[[Mapping[str, str]], Mapping[str, object]]
 
 _FUSION, _RESTORER, _REPLICATE = "_hp_fusion", "_hp_restorer", "_replicate_for_data_parallel"
+_WRAPPER_DEPTH = 12  # references between a module and its forward: enough for a few wrappers on top of each other
 _BLANK = vars(nn.Module())
 HOOK_TABLES = tuple(name for name, value in _BLANK.items() if "hooks" in name and isinstance(value, dict))
 TABLES = tuple(name for name, value in _BLANK.items() if isinstance(value, (dict, set)))
@@ -111,9 +114,44 @@ def rebind(new: nn.Module, source: nn.Module) -> None:
 
 def runs_fused_forward(module: nn.Module) -> bool:
     """Nothing but Accelerate's device wrapper has taken the place of the forward that we installed."""
-    forward = module.__dict__.get(_forward_slot(module))
+    return _is_ours(module.__dict__.get(_forward_slot(module)))
+
+
+def has_lost_forward(module: nn.Module) -> bool:
+    """The module was given a fused forward, and now runs the stock one again."""
+    fusion = find_fusion(module)
+    installed = fusion is not None and (fusion.forward is not None or bool(fusion.stock_globals))
+    return installed and runs_class_forward(module, _forward_slot(module))
+
+
+def restore_forward(module: nn.Module) -> None:
+    _install(module, fusion_of(module))
+
+
+def reaches_fused_forward(module: nn.Module) -> bool:
+    """Whether the module still holds its fused forward anywhere, as it does if a wrapper is going to call that."""
+    fusion = fusion_of(module)
+    if fusion.forward is None and not fusion.stock_globals:
+        return True
+    holders: list[object] = [value for value in vars(module).values() if callable(value)]
+    for _ in range(_WRAPPER_DEPTH):
+        if any(isinstance(holder, FunctionType) and _is_ours(holder) for holder in holders):
+            return True
+        holders = [held for holder in holders for held in _held_by(holder)]
+    return False
+
+
+def _is_ours(forward: object) -> bool:
     # functools.wraps copies our mark to a wrapper, and adds `__wrapped__`.
     return getattr(forward, "is_fused", False) and not hasattr(forward, "__wrapped__")
+
+
+def _held_by(holder: object) -> list[object]:
+    """What a wrapper may be going to call: its closure, defaults, arguments and attributes."""
+    if isinstance(holder, FunctionType):
+        return [holder.__closure__, holder.__defaults__, holder.__kwdefaults__, vars(holder)]
+    is_wrapper = callable(holder) and not isinstance(holder, (type, nn.Module))
+    return gc.get_referents(holder) if is_wrapper or isinstance(holder, (tuple, dict, CellType)) else []
 
 
 def has_known_forward(module: nn.Module) -> bool:
@@ -151,7 +189,10 @@ def _install(module: nn.Module, fusion: Fusion) -> None:
     stock, backends = type(module).forward, tuple(fusion.backends.items())
     copied_globals = globals_now(stock) if fusion.stock_globals else ()
     function = _forward_function(stock, fusion.forward, fusion.stock_globals, backends, copied_globals)
-    for name, method in ((_forward_slot(module), function), (_REPLICATE, _replicate_for_data_parallel)):
+    methods = {_forward_slot(module): function, _REPLICATE: _replicate_for_data_parallel}
+    if hub_kernels.is_kernelizable(module):
+        methods["named_modules"] = hub_kernels.named_modules
+    for name, method in methods.items():
         state.pop(name, None)  # so that it follows the restorer in a pickle
         state[name] = MethodType(method, module)
 

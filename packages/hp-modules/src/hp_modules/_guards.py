@@ -63,6 +63,15 @@ def is_linear_in_transit(module: nn.Module) -> bool:
     )
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of torch.compile, FSDP and activation checkpointing."""
+    for name in WRAPPED_CHILDREN:
+        inner = module._modules.get(name)
+        if inner is not None:
+            return unwrapped(inner)
+    return module
+
+
 def takes_any_mask(block: nn.Module) -> bool:
     """Only a fused attention layer will look at the mask that this decoder block is given, so it need be no tensor."""
     if _shows_keywords(block):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hp_modules._factory import PROTOCOL, Factory, is_builtin, signature_of
-from hp_modules._targets import resolve_target
+from hp_modules._targets import ImportNotAllowed, resolve_target
 from hp_modules._yaml_file import read_yaml
 from hp_ops._core.backends import check_backend_name
 
@@ -61,6 +61,8 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], *, allow_impor
         origin = f"{name}, plan_overrides[{index}]"
         try:
             parsed = _parse_entry(entry, origin, allowed)
+        except ImportNotAllowed as error:
+            raise ImportNotAllowed(f"{origin}: {error}", error.module) from error
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from error
         if isinstance(parsed, Rule):

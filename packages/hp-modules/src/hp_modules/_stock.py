@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from hp_modules._hub_kernels import is_hub_forward
+
 # A subclass may redefine these and still compute the same function.
 _HARMLESS_OVERRIDES = ("__init__", "extra_repr", "reset_parameters")
 # Where Transformers' functions, and the decorators that it puts on them, are written.
@@ -107,11 +109,13 @@ def _written_in(function: object) -> str:
 
 
 def runs_class_forward(module: nn.Module, attribute: str = "forward") -> bool:
-    """The instance has no forward of its own, or just its class's, as removing a wrapper leaves it."""
+    """The instance has no forward of its own, or its class's, as removing a wrapper leaves it, or a hub kernel."""
     if attribute not in module.__dict__:
         return True
     own = module.__dict__[attribute]
-    return getattr(own, "__func__", None) is type(module).forward and own.__self__ is module
+    if getattr(own, "__self__", None) is not module:
+        return False
+    return own.__func__ is type(module).forward or is_hub_forward(module, own)
 
 
 def call_stock(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import hp_ops
@@ -9,6 +8,7 @@ from hp_modules import _delta_net as delta_net
 from hp_modules._factory import Context, builtin
 from hp_modules._fusion import find_fusion, fusion_of, replace_children, replacement
 from hp_modules._guards import are_plain
+from hp_modules._packing import SAMPLES, Samples, has_boundaries, restarts
 from hp_modules._stock import (
     LeftAlone,
     NothingToReplace,
@@ -100,10 +100,9 @@ def _fused_block(block: nn.Module, context: Mapping[str, Any]) -> nn.Module:
 
 
 def _block_forward(block: nn.Module, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """The block keeps `position_ids` from its layer. With a padding mask they mark no samples, as in attention."""
+    """The block keeps `position_ids` from its layer, so it looks for samples there unless a fused decoder has."""
     positions = kwargs.get("position_ids")
-    described = any(kwargs.get(name) is not None for name in ("attention_mask", "seq_idx", "cu_seq_lens_q"))
+    described = SAMPLES in kwargs or has_boundaries(kwargs) or kwargs.get("attention_mask") is not None
     if positions is not None and not described and positions.dim() == 2 and positions.shape[1] > 1:
-        restarts = nn.functional.pad(positions.diff() <= 0, (1, 0))
-        kwargs[delta_net.INFERRED_SAMPLES] = restarts.cumsum(1, dtype=torch.int32).expand(hidden_states.shape[:2])
+        kwargs[SAMPLES] = Samples(restarts(positions).expand(hidden_states.shape[:2]))
     return call_stock(block, hidden_states, *args, **kwargs)

@@ -11,7 +11,10 @@ from hp_modules._stock import LeftAlone, require_known, require_stock_globals, t
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "qwen3_next", "deepseek_v3")
 _LAYERS = transformers_classes("Attention", *_FAMILIES, "qwen3_5", "qwen3_5_moe")
 # The stacks of decoder layers, which make the masks.
-_DECODERS = [*transformers_classes("Model", *_FAMILIES), *transformers_classes("TextModel", "qwen3_5", "qwen3_5_moe")]
+_DECODERS = [
+    *transformers_classes("Model", *_FAMILIES),
+    *transformers_classes("TextModel", "qwen3_5", "qwen3_5_moe", "inkling2"),
+]
 _CLASSES = [*_LAYERS, *_DECODERS]
 
 
@@ -33,11 +36,13 @@ def GQAAttention(
     is_decoder = require_known(module, _CLASSES) in _DECODERS
     _require_recent_transformers()
     # These import Transformers, which a model of its making has loaded by now.
-    from hp_modules._attention import decoder, layer
+    from hp_modules._attention import decoder, layer, step
 
     if is_decoder:
         require_stock_globals(module, decoder.MASK_FUNCTIONS)
-        return replacement(module, context, decoder.forward, stock_globals=(decoder.packed_masks, decoder.masks))
+        return replacement(
+            module, context, decoder.forward, stock_globals=decoder.masks, arguments=step.argument_names(module)
+        )
     require_stock_globals(module, ["ALL_ATTENTION_FUNCTIONS"])
     require_stock_globals(module, ["apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"])
     config: Any = module.config

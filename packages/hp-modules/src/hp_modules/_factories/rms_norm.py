@@ -13,7 +13,7 @@ from hp_modules._stock import call_stock, require_known, transformers_classes
 class _Form(NamedTuple):
     eps_attribute: str = "variance_epsilon"
     weighted: bool = True
-    offset: float = 0.0
+    zero_centred: bool = False  # the weight is 1 + `weight`
     promotes: bool = False  # the result takes the weight's dtype where that is the wider one
 
 
@@ -22,7 +22,9 @@ _FORMS = {
         transformers_classes("RMSNorm", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3"),
         _Form(promotes=True),
     ),
-    **dict.fromkeys(transformers_classes("RMSNorm", "qwen3_next", "qwen3_5", "qwen3_5_moe"), _Form("eps", offset=1.0)),
+    **dict.fromkeys(
+        transformers_classes("RMSNorm", "qwen3_next", "qwen3_5", "qwen3_5_moe"), _Form("eps", zero_centred=True)
+    ),
     **dict.fromkeys(transformers_classes("RMSNorm", "deepseek_v4", "inkling2"), _Form()),
     **dict.fromkeys(transformers_classes("UnweightedRMSNorm", "deepseek_v4", "inkling2"), _Form(weighted=False)),
 }
@@ -45,7 +47,7 @@ def _forward(module: nn.Module, x: Tensor) -> Tensor:
     if not are_plain(x, weight):
         return call_stock(module, x)  # type: ignore[no-any-return]
     eps = getattr(module, form.eps_attribute)
-    out = hp_ops.rms_norm(x, weight, eps, offset=form.offset, backend=fusion.backends["rms_norm"])
+    out = hp_ops.rms_norm(x, weight, eps, offset=1.0 if form.zero_centred else 0.0, backend=fusion.backends["rms_norm"])
     if form.promotes and weight is not None and weight.dtype != x.dtype:
         return out.to(torch.promote_types(x.dtype, weight.dtype))
     return out

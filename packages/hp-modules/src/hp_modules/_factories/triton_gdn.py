@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from hp_modules import _delta_net as delta_net
 from hp_modules._factory import Context, builtin
 from hp_modules._fusion import replacement
+from hp_modules._packing import SAMPLES
 from hp_modules._stock import UnknownModule, global_names, qualified_name
 
 
@@ -49,5 +50,5 @@ def _forward(
 ) -> Tensor:
     """Transformers' own convolution runs across the boundaries of packed samples, so for those ours steps in."""
     kwargs = delta_net.with_samples(hidden_states, kwargs)
-    packed = delta_net.samples_in(kwargs) is not None and delta_net.can_convolve(layer, hidden_states)
+    packed = kwargs.get(SAMPLES) is not None and delta_net.can_convolve(layer, hidden_states)
     return (with_convolution if packed else rule_only)(layer, hidden_states, *args, **kwargs)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from hp_modules._factories.sparse_attention import attention, compression, window
+from hp_modules._factories.sparse_attention import attention, compression
 from hp_modules._factory import Context, builtin
 from hp_modules._fusion import replacement
 from hp_modules._stock import (
@@ -36,7 +36,12 @@ def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context
     """
     if require_known(module, [_ATTENTION, _MODEL]) == _MODEL:
         require_stock_globals(module, ["create_sliding_window_causal_mask"])
-        return replacement(module, context, window.model_forward, stock_globals=window.stock_globals)
+        # This imports Transformers, which a model of its making has loaded by now.
+        from hp_modules._factories.sparse_attention import decoder
+
+        return replacement(
+            module, context, decoder.forward, stock_globals=decoder.masks, arguments=decoder.argument_names(module)
+        )
     require_same_arguments(module, attention.forward)
     for name in ("apply_rotary_pos_emb", "eager_attention_forward"):  # ours does the work of both
         require_stock_globals(module, [name])

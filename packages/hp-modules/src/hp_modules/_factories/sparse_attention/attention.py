@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 import hp_ops
-from hp_modules._factories.sparse_attention.compression import compress
+from hp_modules._factories.sparse_attention.compression import compress, compress_each_sample
 from hp_modules._factories.sparse_attention.rotation import NormalizeAndRotate, rotate
 from hp_modules._factories.sparse_attention.window import Window, read_window
 from hp_modules._fusion import fusion_of
 from hp_modules._guards import are_plain, can_skip_call
+from hp_modules._packing import SAMPLES
 from hp_modules._stock import call_stock
 
 
@@ -28,7 +29,13 @@ def forward(
         cache = kwargs.pop("past_key_values", None)  # its older name
     mask = attention_mask["sliding_attention"]
     window = None if _needs_stock(layer, hidden, kwargs) else read_window(mask, layer.sliding_window)
+    samples = kwargs.pop(SAMPLES, None)
     if window is None:
+        if samples is not None and layer.compressor is not None:
+            raise ValueError(
+                "the packed samples of this batch cannot be kept apart: compressed attention runs its stock forward "
+                "for attention dropout, output_attentions, another attention implementation or a mask of your own"
+            )
         if isinstance(mask, Window):
             attention_mask = {**attention_mask, "sliding_attention": mask.as_mask(hidden.dtype)}
         return call_stock(layer, hidden, position_embeddings, position_ids, attention_mask, cache=cache, **kwargs)
@@ -45,9 +52,11 @@ def forward(
         raise ValueError(f"attention_mask covers {window.keys} keys, but the layer has {keys.shape[2]}")
     indices = window.indices.expand(*hidden.shape[:2], -1)
     if layer.compressor is not None:
-        entries, chosen = compress(
-            layer.compressor, hidden, latent, position_ids, attention_mask["compression"], cache, **kwargs
-        )
+        arguments = (layer.compressor, hidden, latent, position_ids, attention_mask["compression"])
+        if samples is None:
+            entries, chosen = compress(*arguments, cache, **kwargs)
+        else:
+            entries, chosen = compress_each_sample(*arguments, samples.boundaries, **kwargs)
         indices = torch.cat((indices, torch.where(chosen < 0, -1, chosen + window.keys)), 2)
         keys = torch.cat((keys, entries.to(keys.dtype)), 2)
 

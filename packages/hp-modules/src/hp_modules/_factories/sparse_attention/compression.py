@@ -1,11 +1,14 @@
 """The compressor and the indexer keep Transformers' pooling and caching. Scoring and selection are ours."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 import hp_ops
 from hp_modules._fusion import fusion_of, runs_fused_forward
@@ -21,6 +24,38 @@ def compress(compressor: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor
     if chosen.dtype == torch.bool:  # as it always is without an indexer
         chosen = torch.where(chosen, torch.arange(chosen.shape[2], dtype=torch.int32, device=chosen.device), -1)
     return entries, chosen.int()
+
+
+def compress_each_sample(
+    compressor: Any,
+    hidden: Tensor,
+    latent: Tensor,
+    positions: Tensor,
+    counts: Tensor,
+    boundaries: Sequence[int],
+    /,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """`compress` for packed samples, none of whose entries may pool, or be offered to, another's tokens.
+
+    hidden is `[B,S,H]`, latent `[B,S,R]` and positions `[B or 1,S]`. `counts`, `[B,S+1]`, is the running number of
+    real tokens. `boundaries` count through the rows joined end to end.
+    """
+    rows, length = hidden.shape[:2]
+    lengths = [end - start for start, end in pairwise(boundaries)]
+    parts = [tensor.flatten(0, 1)[None].split(lengths, 1) for tensor in (hidden, latent, positions.expand(rows, -1))]
+    entries: list[list[Tensor]] = [[] for _ in range(rows)]
+    lists, entries_before = [], [0] * rows
+    for start, size, *sample in zip(boundaries, lengths, *parts, strict=False):
+        row, first = divmod(start, length)
+        own_counts = counts[row : row + 1, first : first + size + 1]
+        own_entries, chosen = compress(compressor, *sample, own_counts - own_counts[:, :1], None, **kwargs)
+        lists.append(torch.where(chosen[0] < 0, -1, chosen[0] + entries_before[row]))
+        entries[row].append(own_entries[0, 0])
+        entries_before[row] += own_entries.shape[2]
+    width = max(chosen.shape[1] for chosen in lists)
+    chosen = torch.cat([functional.pad(chosen, (0, width - chosen.shape[1]), value=-1) for chosen in lists])
+    return pad_sequence([torch.cat(row) for row in entries], batch_first=True)[:, None], chosen.view(rows, length, -1)
 
 
 def compressor_forward(

@@ -25,7 +25,8 @@ class NormalizeAndRotate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, eps: float, backends: Mapping[str, str]) -> Tensor:
-        out: Tensor = hp_ops.rms_norm(x, None, eps, backend=backends["rms_norm"])
+        # `offset` is spelt out because, with dynamic shapes, Dynamo fails on a float default that two subgraphs read.
+        out: Tensor = hp_ops.rms_norm(x, None, eps, offset=0.0, backend=backends["rms_norm"])
         tail = out[..., x.shape[-1] - cos.shape[-1] :]
         tail.copy_(hp_ops.rotary_mul(tail, cos, sin, "interleave", backend=backends["rotary_mul"]))
         if ctx.needs_input_grad[0]:

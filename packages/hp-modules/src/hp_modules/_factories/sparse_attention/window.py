@@ -1,13 +1,12 @@
 """The sliding window as a list of keys for each query, in place of a dense mask."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hp_modules._guards import takes_any_mask
-from hp_modules._stock import call_stock, with_globals
+from hp_modules._packing import is_readable
 
 
 class Window(NamedTuple):
@@ -20,21 +19,7 @@ class Window(NamedTuple):
         return mask.scatter(-1, self.indices.long() + 1, 0.0)[:, None, :, 1:]
 
 
-def model_forward(with_windows: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    if model.config._attn_implementation == "eager" and all(takes_any_mask(block) for block in model.layers):
-        return with_windows(model, *args, **kwargs)
-    return call_stock(model, *args, **kwargs)
-
-
-def stock_globals(backends: Mapping[str, str]) -> dict[str, object]:
-    """Transformers still works out offsets, padding and packing. Only its last step, which fills the mask, is ours."""
-    from transformers.masking_utils import create_sliding_window_causal_mask
-
-    builders = {"ALL_MASK_ATTENTION_FUNCTIONS": {"eager": _build_window}}
-    return {"create_sliding_window_causal_mask": with_globals(create_sliding_window_causal_mask, builders)}
-
-
-def _build_window(
+def build_window(
     *,
     batch_size: int,
     q_length: int,
@@ -61,8 +46,6 @@ def _build_window(
 
 def read_window(mask: object, size: int) -> Window | None:
     """The window that a layer's mask stands for, or None if it says more than a window of `size` keys can."""
-    from transformers.utils.import_utils import is_tracing
-
     if isinstance(mask, Window):
         return mask
     if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.shape[1] != 1:
@@ -74,7 +57,7 @@ def read_window(mask: object, size: int) -> Window | None:
     reach = visible.max(-1, keepdim=True).indices + torch.arange(min(size, keys), device=mask.device)
     listed = visible.gather(-1, reach.clamp_max(keys - 1)) & (reach < keys)
     all_explained = listed.count_nonzero() + (rows <= torch.finfo(mask.dtype).min).count_nonzero() == rows.numel()
-    if is_tracing(mask) or mask.is_meta:  # no value can be read, so there is no turning back to the stock forward
+    if not is_readable(mask):  # no value can be read, so there is no turning back to the stock forward
         torch._assert_async(all_explained, "a traced SparseAttention takes no mask but a sliding window with padding")
     elif not all_explained:
         return None
