@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 
 PACKAGES = ("hp_eager", "hp_ops", "hp_modules", "hp_census", "hp_omni_compat")
+MODULES = (*PACKAGES, "hp_ops.simulation")
 
 
 def signature(function):
@@ -53,9 +54,9 @@ def parser_of(module):
 
 
 def public_api():
-    for package in map(importlib.import_module, PACKAGES):
-        for name in package.__all__:
-            yield from describe(f"{package.__name__}.{name}", getattr(package, name))
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for module in ("hp_ops._cli.main", "hp_census._cli"):
         yield from flags(parser_of(module))
 
@@ -67,10 +68,11 @@ def test_names_signatures_and_flags():
 @pytest.mark.parametrize("package", PACKAGES)
 def test_all_else_is_private(package):
     folder = Path(importlib.import_module(package).__file__).parent
-    assert [entry.name for entry in folder.iterdir() if not entry.name.startswith("_")] == ["py.typed"]
+    public = {f"{module.partition('.')[2]}.py" for module in MODULES if module.startswith(f"{package}.")}
+    assert {entry.name for entry in folder.iterdir() if not entry.name.startswith("_")} == {"py.typed", *public}
 
 
 def test_importing_loads_no_optional_library():
     heavy = ("triton", "torch_npu", "transformers", "cann_ops_transformer", "omni_training_custom_ops")
-    code = f"import sys, {', '.join(PACKAGES)}; print([name for name in {heavy} if name in sys.modules])"
+    code = f"import sys, {', '.join(MODULES)}; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -29,7 +29,8 @@ class KernelOp(Generic[_Parameters, _Result]):
     them. When the first argument is empty nothing runs, and the outputs are zeros.
     """
 
-    def __init__(self, allocate: Callable[_Parameters, _Result]) -> None:
+    def __init__(self, allocate: Callable[_Parameters, _Result], kind: str | None = None) -> None:
+        self.kind = kind
         self._allocate: Callable[..., _Result] = allocate
         self._name = allocate.__name__
         self._folder = allocate.__module__.rpartition(".")[0]
@@ -101,6 +102,11 @@ class KernelOp(Generic[_Parameters, _Result]):
             return (*leading, *[None] * (ctx.argument_count - len(leading)))
 
         self._definition.register_autograd(padded_backward, setup_context=setup_context)
+
+
+def attention_op(allocate: Callable[_Parameters, _Result]) -> KernelOp[_Parameters, _Result]:
+    """A `KernelOp` that declares itself to be attention, whose result selective recomputation keeps."""
+    return KernelOp(allocate, kind="attention")
 
 
 def is_under_func_transform() -> bool:

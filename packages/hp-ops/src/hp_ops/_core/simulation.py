@@ -46,6 +46,7 @@ def current_simulation() -> Simulation | None:
 
 
 def is_dry_run() -> bool:
+    """Whether a dry run is in progress, in which tensors have shapes but no values."""
     return bool(_stack) and _stack[-1].dry_run
 
 

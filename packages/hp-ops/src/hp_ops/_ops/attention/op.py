@@ -6,7 +6,7 @@ from torch import Tensor
 import hp_eager
 from hp_eager._attention import attention_dtype, attention_scale, check_attention
 from hp_eager._precision import autocast_operand
-from hp_ops._core.kernel_op import KernelOp, gradient_like
+from hp_ops._core.kernel_op import attention_op, gradient_like
 from hp_ops._core.operator import Operator
 from hp_ops._ops.attention.sdpa import fused_sdpa
 
@@ -43,7 +43,7 @@ def _laid_out_like(tensor: Tensor, features: int) -> Tensor:
     return torch.empty_permuted((*tensor.shape[:3], features), order, dtype=tensor.dtype, device=tensor.device)
 
 
-@KernelOp
+@attention_op
 def attention_forward(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor | None, cu_seqlens: Tensor | None,
     causal: bool, scale: float, window: int | None, backend: str,
@@ -51,7 +51,7 @@ def attention_forward(
     return _laid_out_like(query, value.shape[3])
 
 
-@KernelOp
+@attention_op
 def attention_backward(
     d_out: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor | None,
     cu_seqlens: Tensor | None, causal: bool, scale: float, window: int | None, trains: list[bool], backend: str,

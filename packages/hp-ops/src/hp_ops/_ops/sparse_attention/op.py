@@ -4,7 +4,7 @@ from torch import Tensor
 
 import hp_eager
 from hp_eager._sparse_attention import check_sparse_attention_with_sink
-from hp_ops._core.kernel_op import KernelOp, gradient_like
+from hp_ops._core.kernel_op import attention_op, gradient_like
 from hp_ops._core.operator import Operator
 
 
@@ -25,14 +25,14 @@ def _token_major(query: Tensor) -> Tensor:
     return query.new_empty(batch, length, heads, width)
 
 
-@KernelOp
+@attention_op
 def sparse_attention_forward(
     query: Tensor, key_value: Tensor, sparse_indices: Tensor, sinks: Tensor, scale: float, backend: str
 ) -> Tensor:
     return _token_major(query)
 
 
-@KernelOp
+@attention_op
 def sparse_attention_backward(
     d_out: Tensor,
     query: Tensor,
