@@ -3,11 +3,13 @@
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import nox
 from filelock import FileLock
+from python_discovery import get_interpreter
 
 ROOT = Path(__file__).parent
 CONSTRAINTS = ROOT / "constraints.txt"
@@ -30,6 +32,24 @@ SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--
 nox.options.default_venv_backend = "virtualenv"
 # Installing compiles nothing, so that only what is imported costs time. That bytecode must then be kept.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def _find_ascend_python() -> str | None:
+    """A Python that triton-ascend 3.2.0 has wheels for: this one, or else one from pyenv or the PATH."""
+    if sys.version_info < (3, 12):
+        return sys.executable
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    from_pyenv = sorted(map(str, pyenv.glob("versions/3.1[01].*/bin/python")), reverse=True)
+    found = get_interpreter(">=3.10,<3.12", try_first_with=from_pyenv)
+    return None if found is None else found.system_executable
+
+
+ASCEND_PYTHON = _find_ascend_python()
+
+
+def _skip_without_ascend_python(session: nox.Session) -> None:
+    if ASCEND_PYTHON is None:
+        session.skip("triton-ascend needs Python 3.10 or 3.11, and neither is on the PATH or in pyenv")
 
 
 def _link_shared_tools(session: nox.Session) -> None:
@@ -69,9 +89,10 @@ def _test_package(session: nox.Session, *optional: str) -> None:
 # The longest sessions come first, so that two at a time finish together.
 
 
-@nox.session(name="cann-8.5.0")
+@nox.session(name="cann-8.5.0", python=ASCEND_PYTHON)
 def oldest_stack(session: nox.Session) -> None:
     """The operators and modules on CANN 8.5.0's pins, less torch_npu, in triton-ascend's interpreter."""
+    _skip_without_ascend_python(session)
     pins = [line for line in (ROOT / "tools/pins/cann-8.5.0.txt").read_text().splitlines() if not line.startswith("#")]
     host_pins = [pin for pin in pins if not pin.startswith(("torch-npu", "triton-ascend"))]
     session.install(*PIP_INSTALL, *host_pins, "pytest", "hypothesis", *MODEL_LIBRARIES, *_folders(*NEEDS["hp-modules"]))
@@ -94,9 +115,10 @@ def together(session: nox.Session) -> None:
     _pytest(session, "tests-integration", "tools")
 
 
-@nox.session(name="ascend-compile")
+@nox.session(name="ascend-compile", python=ASCEND_PYTHON)
 def ascend_compile(session: nox.Session) -> None:
     """Compile every Triton kernel for 910B, 910C and 950, and show that planted faults are caught."""
+    _skip_without_ascend_python(session)
     _install(session, *_folders(*NEEDS["hp-ops"]), "triton-ascend", "ascendnpu-ir", "pybind11", "numpy<2")
     session.run("python", "-m", "tools.compile_check", *session.posargs)
     if not session.posargs:
@@ -203,6 +225,6 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def release(session: nox.Session) -> None:
-    """`nox -s release -- 9.0.0` builds the wheels and pinned requirements for that CANN under dist/."""
+    """`nox -s release -- 9.0.0` builds the wheels and that CANN's pins under dist/. `9.0.0-torch-2.9` works too."""
     _install(session, *_folders(*NEEDS["hp-ops"]))
     session.run("python", "-m", "tools.release", *session.posargs)
