@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import hp_ops  # noqa: F401
-from hp_ops._core.cann import RELEASES
 from hp_ops._core.operator import OPERATORS
+from tools.release import PINNED_SETS
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")])
@@ -69,6 +69,6 @@ def test_the_table_of_back_ends():
 def test_the_table_of_cann_releases():
     listed = [row for row in table_rows("install.md") if row[0][0].isdigit()]
     assert listed == [
-        [release.cann, release.torch, release.torch_npu, release.triton_ascend or "none published", release.numpy]
-        for release in RELEASES.values()
+        [pins.cann, pins.torch, pins.torch_npu, pins.triton_ascend or "none published", pins.numpy, f"{name}.txt"]
+        for name, pins in PINNED_SETS.items()
     ]

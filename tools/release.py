@@ -5,18 +5,42 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from hp_ops._core.cann import RELEASES, Release
+from hp_ops._core.cann import RELEASES, Release, torch_for
 
 ROOT = Path(__file__).parents[1]
 PINS = ROOT / "tools/pins"
+# Most Ascend trainers use one of these, so each CANN has a set for them beside its main one.
+TRAINERS_TORCH = ("2.9", "2.10")
+# The only pairing of triton-ascend with either that Huawei publishes.
+_TRITON_ASCEND = {("9.0.0", "2.9"): "3.2.1"}
+
+
+def _pinned_sets() -> dict[str, Release]:
+    """By the name of the pin file, without its suffix."""
+    sets = {}
+    for cann, release in RELEASES.items():
+        sets[f"cann-{cann}"] = release
+        for torch in TRAINERS_TORCH:
+            # The first is the one published with this CANN. Any others came with its patch releases.
+            torch_npu = next(
+                (version for version in release.other_torch_npu if torch_for(version) == f"{torch}.0"), None
+            )
+            if torch_npu is not None:
+                triton_ascend = _TRITON_ASCEND.get((cann, torch))
+                sets[f"cann-{cann}-torch-{torch}"] = replace(release, torch_npu=torch_npu, triton_ascend=triton_ascend)
+    return sets
+
+
+PINNED_SETS = _pinned_sets()
 
 
 def pin_text(release: Release) -> str:
     lines = [f"# The packages that go with CANN {release.cann}. Written by `python -m tools.release --write-pins`."]
     if release.triton_ascend is None:
-        lines.append("# No triton-ascend is paired with it: operators run on Huawei's kernels and on torch.")
+        lines.append("# No triton-ascend is paired with this set: operators run on Huawei's kernels and on torch.")
     elif release.triton_ascend != "3.2.0":
         lines.append("# This triton-ascend comes from that project's own index: see docs/install.md.")
     lines += [f"{name}=={version}" for name, version in release.pins.items()]
@@ -35,7 +59,7 @@ def build_wheels(folder: Path) -> list[Path]:
 def build_release(release: Release, destination: Path) -> Path:
     """Replaces an earlier build only once the new one is whole."""
     destination.mkdir(parents=True, exist_ok=True)
-    folder = destination / f"cann-{release.cann}"
+    folder = destination / next(name for name, pinned in PINNED_SETS.items() if pinned == release)
     with tempfile.TemporaryDirectory(dir=destination) as scratch:
         staged = Path(scratch, folder.name)
         # By file name: the packages' names are not on PyPI, and must never be looked up there.
@@ -49,14 +73,14 @@ def build_release(release: Release, destination: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.release", description=__doc__)
     action = parser.add_mutually_exclusive_group(required=True)
-    action.add_argument("cann", nargs="?", choices=list(RELEASES))
+    action.add_argument("cann", nargs="?", choices=[name.removeprefix("cann-") for name in PINNED_SETS])
     action.add_argument("--write-pins", action="store_true", help="rewrite tools/pins from the table of releases")
     options = parser.parse_args()
     if options.write_pins:
-        for release in RELEASES.values():
-            (PINS / f"cann-{release.cann}.txt").write_text(pin_text(release))
+        for name, release in PINNED_SETS.items():
+            (PINS / f"{name}.txt").write_text(pin_text(release))
     else:
-        folder = build_release(RELEASES[options.cann], ROOT / "dist")
+        folder = build_release(PINNED_SETS[f"cann-{options.cann}"], ROOT / "dist")
         print(f"Built {folder.relative_to(ROOT)}. In that folder: pip install -r requirements.txt")
 
 

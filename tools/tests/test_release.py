@@ -5,13 +5,19 @@ import sys
 import pytest
 from packaging.requirements import Requirement
 
+from hp_ops._cli.environment import Environment, find_problems
 from hp_ops._core.cann import RELEASES
-from tools.release import PINS, build_release, pin_text
+from tools.release import PINNED_SETS, PINS, build_release, pin_text
 
 
 def test_the_pin_files_are_those_of_the_table():
-    expected = {f"cann-{name}.txt": pin_text(release) for name, release in RELEASES.items()}
+    expected = {f"{name}.txt": pin_text(release) for name, release in PINNED_SETS.items()}
     assert {file.name: file.read_text() for file in PINS.iterdir()} == expected
+
+
+@pytest.mark.parametrize("release", PINNED_SETS.values(), ids=PINNED_SETS)
+def test_doctor_accepts_every_pinned_set(release):
+    assert find_problems(Environment("3.11", "Linux", release.pins, release.cann, "cpu", "cpu")) == []
 
 
 def test_a_release_holds_five_wheels_and_installs_them_by_file(tmp_path):
