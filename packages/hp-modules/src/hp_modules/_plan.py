@@ -74,6 +74,8 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], *, allow_impor
 
 def _parse_entry(entry: object, origin: str, allowed: Collection[str]) -> Rule | str:
     """The entry's rule, or why it has none."""
+    if "\N{REPLACEMENT CHARACTER}" in str(entry):  # The reader lets such bytes pass in the rest of a file.
+        raise ValueError("it has text in an unknown encoding: save the file as UTF-8")
     if isinstance(entry, Mapping) and "replace" in entry:
         entry = _mapping("an entry with replace", entry, (*_COMMON_KEYS, "replace"))
         action = _mapping("replace", entry["replace"], ("kind", "source_type", "exact_type", "implementation"))

@@ -1,5 +1,6 @@
 """Reading a YAML file that may be anything: too large, too deep, or an alias bomb."""
 
+import json
 import os
 from typing import Any
 
@@ -22,29 +23,33 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
-    """The file's one document, in plain Python types. UTF-8 and UTF-16 are told apart by a byte-order mark."""
+    """The file's one document, in plain Python types. hp-census's reader must accept and refuse the same files."""
     with open(path, "rb") as file:
         content = file.read(MAX_BYTES + 1)
+    # Bytes of a legacy code page, as in a comment, are replaced. Some Windows tools end a file with Ctrl-Z.
+    text = content.decode(json.detect_encoding(content), errors="replace").removesuffix("\x1a")
     try:
         if len(content) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        _check_events(content)
-        return yaml.load(content, _Loader)
+        _check_events(text)
+        return yaml.load(text, _Loader)
+    except (LookupError, AttributeError) as error:  # PyYAML raises these for a value such as `!!bool maybe`.
+        raise ValueError(f"{os.fspath(path)} cannot be read as YAML: a value does not match its !! tag") from error
     except (yaml.YAMLError, ValueError) as error:
-        reason = str(error).replace('in "<byte string>", ', "at ")
+        reason = str(error).replace('in "<unicode string>", ', "at ")
         if isinstance(error, yaml.YAMLError):
-            causes = [advice for text, advice in _PASTED.items() if text.encode() in content]
+            causes = [advice for pasted, advice in _PASTED.items() if pasted in text]
             causes += [advice for symptom, advice in _ADVICE.items() if symptom in reason]
             reason = "\n".join([reason, *causes])
         raise ValueError(f"{os.fspath(path)} cannot be read as YAML: {reason}") from error
 
 
-def _check_events(content: bytes) -> None:
+def _check_events(text: str) -> None:
     """Measure the document before anything is built from it, and refuse a key that would silently override another."""
     values = 0
     sizes: dict[str, int] = {}
     stack: list[_Collection] = []
-    for event in yaml.parse(content, _Loader):
+    for event in yaml.parse(text, _Loader):
         line = event.start_mark.line + 1 if event.start_mark else 0
         if isinstance(event, yaml.NodeEvent) and stack:
             stack[-1].add(event, line)
