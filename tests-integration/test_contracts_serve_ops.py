@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hp_eager
 import hp_omni_compat
-from hp_census._contracts import npu_contracts, npu_sparse_attention_with_scalar_sink
+from hp_census import npu_contracts, npu_sparse_attention_with_scalar_sink
 from hp_census._contracts.omni import OMNI
 from hp_ops._conformance.cases import Draw, all_suites
 from hp_ops._core.cann import RELEASES
@@ -136,7 +136,7 @@ def test_the_shim_computes_before_and_after_a_block():
 def test_the_shim_can_be_installed_for_the_first_time_after_a_block():
     script = """
 import torch, hp_omni_compat
-from hp_census._contracts import npu_contracts
+from hp_census import npu_contracts
 arguments = torch.ones(1, 1, 8), torch.ones(3, 8)
 with npu_contracts():
     assert not hp_omni_compat.install()  # Omni counts as installed here

@@ -22,7 +22,7 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hp_census
-from hp_census._inputs.config import BuildError
+from hp_census._errors import BuildError
 
 REQUIRED_SHARE = 0.9
 

@@ -13,7 +13,7 @@ import torch
 from contracts_support import CALLS, RELEASES, backward, exists, kernel_of, layouts, saved_names
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hp_census._contracts import npu_contracts
+from hp_census import npu_contracts
 from hp_census._contracts.registry import TORCH_NPU, contracted
 from hp_census._contracts.releases import TORCH_NPU_VERSIONS, release_of
 from hp_ops._core import cann as supported

@@ -29,7 +29,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from hp_census._contracts import npu_contracts
+from hp_census import npu_contracts
 
 F32, I32 = torch.float32, torch.int32
 TENSORS = {"real": contextlib.nullcontext, "fake": FakeTensorMode, "meta": lambda: torch.device("meta")}

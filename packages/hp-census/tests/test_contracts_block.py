@@ -13,7 +13,9 @@ from contracts_support import backward, layouts, saved_names, saving, trained
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hp_census._contracts import npu_contracts, register_contract, registry, standing_in
+from hp_census import npu_contracts, register_contract
+from hp_census._contracts import registry
+from hp_census._contracts.block import standing_in
 
 LIBRARIES = ("torch_npu", "cann_ops_transformer", "omni_training_custom_ops")
 
@@ -210,7 +212,7 @@ def test_fake_tensors_left_in_caches_are_dropped_and_nothing_else_is(load, tenso
 def test_a_script_keeps_its_results_and_loads_no_other_package():
     script = """
 import sys, torch
-from hp_census._contracts import npu_contracts
+from hp_census import npu_contracts
 results, MASK_CACHE = [], {}
 with npu_contracts() as torch_npu:
     out = torch_npu.npu_swiglu(torch.ones(4, device="meta"))

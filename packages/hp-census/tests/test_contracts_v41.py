@@ -9,7 +9,7 @@ import torch
 from contracts_support import HALF, backward, fp32, integers, layouts, saving, trained
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from hp_census._contracts import npu_sparse_attention_with_scalar_sink, v41_attention_contract, v41_indexer_contract
+from hp_census import npu_sparse_attention_with_scalar_sink, v41_attention_contract, v41_indexer_contract
 
 DEFAULT = "hyper_parallel.components.modules.shared_compressed_dsa_attention"
 

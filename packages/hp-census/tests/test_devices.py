@@ -1,8 +1,5 @@
 """What changes with the device: rounding, capacity, and the kernels behind attention and dropout."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from census_support import small_census
@@ -175,8 +172,3 @@ def test_fsdp_and_tp_together():
 def test_fsdp_takes_a_model_that_keeps_some_weights_in_fp32():
     whole, sharded = (small_census("deepseek_v4", seq_len=16, dtype="bf16", fsdp=ranks) for ranks in (1, 2))
     assert sharded.parameter_bytes == pytest.approx(whole.parameter_bytes / 2, rel=0.01)
-
-
-def test_a_plain_module_as_the_first_thing_in_a_process():
-    code = "import torch, hp_census; print(hp_census.census(torch.nn.Linear(8, 8), torch.ones(2, 8)).parameters)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "72\n"

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hp_census import CensusError, census
-from hp_census._inputs.config import read_blueprint
+from hp_census._inputs.config import load_model_spec
 from hp_census._inputs.devices import GIB
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import read_setting
-from hp_census._inputs.locate import Source, locate
+from hp_census._inputs.locate import RawConfig, locate
 
 LLAMA = {"model_type": "llama", **SMALL_MODELS["llama"]}
 TRAIN = """\
@@ -40,7 +40,7 @@ def train_yaml(tmp_path):
 
 
 def config_of(keys, **overrides):
-    return read_blueprint(Source("config.json", keys, "."), overrides, False)
+    return load_model_spec(RawConfig("config.json", keys, "."), overrides, False)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_train_yaml_gives_the_job(train_yaml, encoding):
     train_yaml.write_bytes(TRAIN.replace("\n", "\r\n").encode(encoding))
     (train_yaml.parent / "tiny" / "config.json").write_bytes(json.dumps(LLAMA).encode(encoding))
     source, job = locate(str(train_yaml), {})
-    assert source.config == LLAMA
+    assert source.keys == LLAMA
     assert (job.seq_len, job.batch_size, job.dtype, job.recompute) == (2048, 2, "float16", "none")
     assert (job.fsdp, job.tp, job.plan.name) == (4, 2, "none")
 
@@ -179,9 +179,8 @@ def _alias_bomb():
         ("deep.yaml", lambda: "a: " + "[" * 100_000, "nest"),
         ("deep.json", lambda: "[" * 1_000_000, "nested too deeply"),
         ("code.yaml", lambda: "a: !!python/name:os.getcwd", "could not determine a constructor"),
-        ("nested.json", lambda: '{"a": ' + "[" * 500 + "]" * 500 + "}", "nested too deeply"),
-        ("tag.yaml", lambda: "a: 1\nb: !!bool maybe", "'maybe' is no bool at line 2"),
-        ("date.yaml", lambda: "a: 2026-13-45", "is no timestamp at line 1"),
+        ("tag.yaml", lambda: "a: 1\nb: !!bool maybe", "'maybe' is not a valid bool at line 2"),
+        ("date.yaml", lambda: "a: 2026-13-45", "is not a valid timestamp at line 1"),
         ("cut.json", lambda: '{\n"a": ', "not valid JSON: .* line 2"),
         ("twice.yaml", lambda: "a: 1\nb: 2\na: 3", "'a' is given twice"),
         ("empty.yaml", lambda: "", "is empty"),
@@ -192,6 +191,12 @@ def test_a_file_that_is_no_configuration(tmp_path, name, content, reason):
     (tmp_path / name).write_text(content())
     with pytest.raises(CensusError, match=reason):
         read_mapping(tmp_path / name)
+
+
+def test_a_config_that_python_can_parse_but_not_copy(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "a": ' + "[" * 600 + "]" * 600 + "}")
+    with pytest.raises(CensusError, match="nested too deeply"):
+        census(tmp_path, plan="none")
 
 
 def test_ordinary_aliases_are_fine(tmp_path):
@@ -256,7 +261,7 @@ def test_every_causal_type_is_read_as_transformers_reads_what_it_saved(tmp_path,
             expected = transformers.AutoConfig.from_pretrained(folder)
         except Exception:  # A few types have no default config.
             continue
-        config = read_blueprint(locate(str(folder), {"plan": "none"})[0], {}, False).config
+        config = load_model_spec(locate(str(folder), {"plan": "none"})[0], {}, False).config
         assert type(config) is type(expected), model_type
         expected.__dict__.pop("quantization_config", None)
         assert config.to_json_string(use_diff=False) == expected.to_json_string(use_diff=False), model_type
@@ -272,7 +277,7 @@ def test_a_type_that_transformers_loads_as_another_is_built_as_that():
 def test_a_config_file_for_this_version_of_transformers_is_preferred(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({**LLAMA, "configuration_files": ["config.4.0.0.json"]}))
     (tmp_path / "config.4.0.0.json").write_text(json.dumps({**LLAMA, "vocab_size": 99}))
-    assert read_blueprint(locate(str(tmp_path), {"plan": "none"})[0], {}, False).config.vocab_size == 99
+    assert load_model_spec(locate(str(tmp_path), {"plan": "none"})[0], {}, False).config.vocab_size == 99
 
 
 @pytest.mark.parametrize("depth", [1, 5])

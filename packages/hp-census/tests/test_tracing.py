@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from hp_census import CensusError, _run, census
+from hp_census._setup.structure import count_experts
 from hp_census._trace.cpu_scratch import scratch_bytes
 
 ROWS, WIDTH = 512, 32
@@ -63,7 +64,7 @@ def test_a_gathers_gradient_is_scattered_in_place_as_in_a_real_run():
     assert_as_real(Formula(lambda x: x.repeat(8, 1).gather(0, torch.zeros(1, WIDTH, dtype=torch.long))))
 
 
-def test_the_holder_of_a_tensor_is_named():
+def test_the_operator_that_saved_a_tensor_is_named():
     model = nn.Sequential(nn.Linear(WIDTH, 8 * WIDTH), nn.Tanh(), nn.Linear(8 * WIDTH, 1))
     report = priced(model)
     assert report.saved_by_module == {"1": 8 * ONE, "0": ONE}
@@ -144,6 +145,19 @@ def test_what_the_settings_do_not_show_is_noted():
     notes = " ".join(census(model, seq_len=8, backend="triton").notes)
     assert "gradient checkpointing switched on" in notes
     assert "--backend is for the modules that a plan replaces" in notes
+
+
+def test_only_step_counters_stay_on_the_host_even_where_a_parameter_is_a_scalar():
+    model = Formula(torch.exp)
+    model.weight = nn.Parameter(torch.ones(()))
+    assert [priced(model, device=device).optimizer_bytes for device in ("cpu", "cuda")] == [12, 8]
+
+
+@pytest.mark.parametrize(("name", "declared", "count"), [("ffn", 4, 4), ("experts", None, None)])
+def test_experts_are_known_by_what_their_module_declares(name, declared, count):
+    module = nn.ParameterDict({"weight": nn.Parameter(torch.ones(4, 2, 2))})
+    module.num_experts = declared
+    assert count_experts(nn.ModuleDict({name: module})) == count
 
 
 def test_a_loss_function_and_keyword_inputs():
@@ -282,16 +296,16 @@ def test_a_mask_that_the_layers_cache_counts_once_and_keeps_them_alike():
 
 @pytest.mark.parametrize("options", [{}, {"recompute": "full"}, {"lora": 4}, {"device": "910b3"}], ids=str)
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_next"])
-def test_playing_layers_back_gives_what_tracing_them_all_does(model_type, options, monkeypatch):
+def test_replaying_layers_gives_what_tracing_them_all_does(model_type, options, monkeypatch):
     def price():
         return small_census(model_type, {"num_hidden_layers": 8}, seq_len=64, dtype="bf16", **options).to_dict()
 
-    played = price()
-    monkeypatch.setattr(_run, "Runner", functools.partial(_run.Runner, play_back=False))
+    replayed = price()
+    monkeypatch.setattr(_run, "Runner", functools.partial(_run.Runner, replay_layers=False))
     traced = price()
     for key in ("saved_bytes", "saved_by_module", "gradient_bytes", "optimizer_bytes"):
-        assert played[key] == traced[key]
-    assert played["phase_peak_bytes"] == pytest.approx(traced["phase_peak_bytes"], rel=0.005)
+        assert replayed[key] == traced[key]
+    assert replayed["phase_peak_bytes"] == pytest.approx(traced["phase_peak_bytes"], rel=0.005)
 
 
 aten = torch.ops.aten

@@ -1,4 +1,8 @@
-"""The memory of a training step, counted on fake tensors."""
+"""The memory of a training step, counted on fake tensors.
+
+A census passes through four stages, each a folder: `_inputs`, `_setup`, `_trace` and `_report`. `_run` takes one job
+through them, and `_search` prices several. `_contracts` stands in for vendor kernels.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,10 +12,10 @@ from hp_census._errors import CensusError
 from hp_census._report import Report
 
 if TYPE_CHECKING:
-    from hp_census._contracts import (
-        npu_contracts,
+    from hp_census._contracts.block import npu_contracts
+    from hp_census._contracts.registry import register_contract
+    from hp_census._contracts.v41 import (
         npu_sparse_attention_with_scalar_sink,
-        register_contract,
         v41_attention_contract,
         v41_indexer_contract,
     )
@@ -29,9 +33,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The contracts need torch, which `hp-census --help` should not wait for."""
+    """Import the contracts on first use. They need torch, which `hp-census --help` should not wait for."""
     if name in __all__:
-        return getattr(importlib.import_module("hp_census._contracts"), name)
+        module = {"npu_contracts": "block", "register_contract": "registry"}.get(name, "v41")
+        return getattr(importlib.import_module(f"hp_census._contracts.{module}"), name)
     raise AttributeError(f"module 'hp_census' has no attribute {name!r}")
 
 

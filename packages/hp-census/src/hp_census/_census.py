@@ -1,4 +1,4 @@
-"""`census`, which the command calls too."""
+"""The public function `census`, which the command calls too."""
 
 import dataclasses
 import os
@@ -14,7 +14,9 @@ from hp_census._search.fit import find_fit
 if TYPE_CHECKING:
     import torch
 
-    from hp_census._setup.models import Subject
+    from hp_census._setup.models import ModelSource
+
+IMPORTING = "importing torch and Transformers"  # The command treats this stage of progress apart.
 
 
 def census(
@@ -46,7 +48,7 @@ def census(
     `model` is a Hub id, a folder, a config.json, a Transformers model type, a train.yaml, or a module. A module is
     left unchanged, and is priced as it is unless `plan` or `dtype` is given. `inputs` are its example arguments: a
     tensor, a tuple or a dict; a Transformers language model needs none. `loss` turns its output into the loss, by
-    default the output's `loss`, or else the sum of its first tensor. `progress` is told of each stage.
+    default the output's `loss`, or else the sum of its first tensor. `progress` is called with each stage's name.
 
     Raises CensusError, a ValueError, for wrong input and for a job that cannot be priced.
     """
@@ -61,17 +63,17 @@ def census(
     if isinstance(model, str | os.PathLike):
         if inputs is not None or loss is not None:
             raise CensusError("inputs and loss go with a module, not with a model's name")
-        subject, job = _configured(os.fspath(model), flags, set or {}, trust_remote_code, progress)
+        source, job = _from_config(os.fspath(model), flags, set or {}, trust_remote_code, progress)
     else:
         if set:
             raise CensusError("set changes a config before the model is built, so it cannot go with a module")
         if inputs is not None and (seq_len or batch_size or fit in ("seq-len", "batch-size")):
             raise CensusError("the example inputs fix the sequence length and the batch size")
-        subject, job = _given(model, inputs, loss, flags)
+        source, job = _from_module(model, inputs, loss, flags)
 
     from hp_census._run import Runner
 
-    runner = Runner(subject, progress)
+    runner = Runner(source, progress)
 
     def answer(job: Job) -> Report:
         if fit is None:
@@ -86,35 +88,35 @@ def census(
     stock = dataclasses.replace(job, plan=STOCK)
     if fit is None:
         return dataclasses.replace(report, stock=answer(stock))
-    # The two columns show one job; what the stock model could reach is given beside them.
+    # Both columns show the job that the search found for the plan. The stock model's own best job goes in its `fit`.
     found = {name: report.settings[name] or getattr(job, name) for name in ("seq_len", "batch_size", "fsdp")}
     beside = runner.price(dataclasses.replace(stock, **found), "stock")
     return dataclasses.replace(report, stock=dataclasses.replace(beside, fit=answer(stock).fit))
 
 
-def _configured(
-    model: str,
-    flags: Mapping[str, object],
-    overrides: Mapping[str, object],
-    trust_remote_code: bool,
-    progress: Callable[[str], None],
-) -> "tuple[Subject, Job]":
+def _from_config(
+    model: str, flags: Mapping[str, object], set: Mapping[str, object], trusted: bool, progress: Callable[[str], None]
+) -> "tuple[ModelSource, Job]":
+    """Read the files first, so that a mistake in one is reported before the slow imports."""
     progress("reading the config")
-    source, job = locate(model, flags)
-    progress("importing torch and Transformers")
-    from hp_census._inputs.config import read_blueprint
-    from hp_census._setup.models import Configured
+    try:
+        config, job = locate(model, flags)
+        progress(IMPORTING)
+        from hp_census._inputs.config import load_model_spec
+        from hp_census._setup.models import FromConfig
 
-    return Configured(source.name, read_blueprint(source, overrides, trust_remote_code)), job
+        return FromConfig(config.name, load_model_spec(config, set, trusted)), job
+    except RecursionError:  # Python parses deeper documents than it can copy.
+        raise CensusError(f"{model} is nested too deeply") from None
 
 
-def _given(module: object, inputs: Any, loss: Any, flags: Mapping[str, object]) -> "tuple[Subject, Job]":
+def _from_module(module: object, inputs: Any, loss: Any, flags: Mapping[str, object]) -> "tuple[ModelSource, Job]":
     from torch import nn
 
-    from hp_census._setup.models import Given
+    from hp_census._setup.models import FromModule
 
     if not isinstance(module, nn.Module):
         raise TypeError(f"model must be a name, a path or an nn.Module, not {type(module).__name__}")
     largest = max(module.parameters(), key=lambda parameter: parameter.numel(), default=None)
     dtype = "float32" if largest is None else str(largest.dtype).removeprefix("torch.")
-    return Given(module, inputs, loss, cast="dtype" in flags), read_job(flags, {"plan": STOCK, "dtype": dtype})
+    return FromModule(module, inputs, loss, cast="dtype" in flags), read_job(flags, {"plan": STOCK, "dtype": dtype})

@@ -13,14 +13,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
-from hp_census._census import census
+from hp_census._census import IMPORTING, census
 from hp_census._errors import CensusError
 from hp_census._inputs import job
 from hp_census._inputs.devices import DEVICES
 from hp_census._report import page_file
 from hp_census._report.wording import printable
 
-_QUIET_SECONDS = 15  # a log hears of progress only once the work is this long
+_QUIET_SECONDS = 15  # When standard error is not a terminal, progress is printed at most this often.
 _EXAMPLES = """examples:
   hp-census HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 1k --compare
   hp-census qwen3_moe --fsdp 8 --recompute full --fit seq-len
@@ -30,6 +30,8 @@ The exit status is 0 when the job was priced, whether or not it fits; else 2."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         raise CensusError(f"{message} (see --help)")
 
@@ -64,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("training").add_argument
     add("--recompute", metavar="MODE", help=_choices(job.RECOMPUTE))
     add("--optimizer", metavar="NAME", help=_choices(job.OPTIMIZERS))
-    add("--lora", metavar="RANK", help="train adapters on the linear layers alone")
+    add("--lora", metavar="RANK", help="freeze the model, and train adapters on its linear layers")
     add("--fsdp", metavar="N", help="shard over N ranks with FSDP2")
     add("--tp", metavar="N", help="split over N ranks with tensor parallelism")
 
@@ -100,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # `| head`; Python would complain again as it flushes at exit
+    except BrokenPipeError:  # The reader has left, as `head` does. Python's last flush would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
@@ -137,6 +139,7 @@ def _assignment(text: str) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows a stage: beside a spinner in a terminal, or else as an occasional line."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.text import Text
@@ -148,7 +151,7 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
     def log(stage: str) -> None:
         nonlocal last
-        if stage.startswith("importing"):  # a slow start is no long work, and may end in an error of one line
+        if stage is IMPORTING:  # A slow import must not put a line of progress before a one-line error.
             last = None
         elif last is None:
             last = time.monotonic()
@@ -161,7 +164,7 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 @contextlib.contextmanager
 def _libraries_silenced() -> Iterator[None]:
-    """Their advice is about running the model, and their prints would break the JSON."""
+    """Keep all other libraries' output out of the command's. A print in a model's own code would break the JSON."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -1,3 +1,6 @@
+"""The errors of a census. Callers tell them apart by class."""
+
+
 class CensusError(ValueError):
     """The input is wrong, or the job cannot be priced. The message is one line that names the cause."""
 
@@ -5,7 +8,18 @@ class CensusError(ValueError):
         super().__init__(" ".join(message.split()))
 
 
+class BuildError(CensusError):
+    """Transformers itself cannot load this config or build this model."""
+
+
+class UnknownValuesError(CensusError):
+    """The model needs the contents of a tensor, and the trace does not have them."""
+
+    def __init__(self, message: str = "it reads a tensor's values into Python") -> None:
+        super().__init__(message)
+
+
 def describe(error: BaseException, limit: int = 300) -> str:
-    """Another library's error as part of one line."""
+    """Shorten another library's error to fit into a message of one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:limit]}{'...' if len(text) > limit else ''}".removesuffix(": ")

@@ -1,14 +1,5 @@
-"""Contracts: shape-only operators that return a vendor kernel's outputs and save what its backward takes."""
+"""Contracts: operators that stand in for vendor kernels on a machine without an NPU.
 
-from hp_census._contracts.block import npu_contracts, standing_in
-from hp_census._contracts.registry import register_contract
-from hp_census._contracts.v41 import npu_sparse_attention_with_scalar_sink, v41_attention_contract, v41_indexer_contract
-
-__all__ = [
-    "npu_contracts",
-    "npu_sparse_attention_with_scalar_sink",
-    "register_contract",
-    "standing_in",
-    "v41_attention_contract",
-    "v41_indexer_contract",
-]
+A contract computes nothing. It returns tensors of the shapes that the kernel returns, and saves what the kernel's
+backward takes. docs/contracts.md lists them.
+"""

@@ -1,4 +1,4 @@
-"""Putting the stand-ins in place, and taking them away again."""
+"""The `npu_contracts` block, which installs the stand-ins on entry and removes them on exit."""
 
 import contextlib
 import sys
@@ -10,9 +10,9 @@ import torch
 from hp_census._contracts import stand_ins
 from hp_census._contracts.module_state import ModuleState
 from hp_census._contracts.pinning import pin_operators
-from hp_census._contracts.registry import LIBRARIES, PLACES, TORCH_NPU, contracted
+from hp_census._contracts.registry import LIBRARIES, NAMESPACES, TORCH_NPU, contracted
 from hp_census._contracts.releases import release_of
-from hp_census._contracts.stand_ins import STAND_INS, displaced
+from hp_census._contracts.stand_ins import STAND_INS, originals
 
 
 def npu_contracts(cann: str | None = None) -> contextlib.AbstractContextManager[Any]:
@@ -26,59 +26,62 @@ def npu_contracts(cann: str | None = None) -> contextlib.AbstractContextManager[
 
 @contextlib.contextmanager
 def standing_in(cann: str | None, libraries: Collection[str]) -> Iterator[Any]:
-    """`npu_contracts` for some of the libraries, so that the others are found only if they are installed."""
+    """Like `npu_contracts`, but only for these libraries. The others can be imported only if they are installed."""
     release, state = release_of(cann), ModuleState()
-    places = [place for place, library in PLACES.items() if library in libraries and place not in displaced]
+    namespaces = [name for name, library in NAMESPACES.items() if library in libraries and name not in originals]
     with contextlib.ExitStack() as stack:
         stand_ins.releases.append(release)
         stack.callback(stand_ins.releases.pop)
         stack.callback(_forget_availability)
         replacements: dict[int, object] = {}
-        for place in places:
-            replacements |= _replacements(place, stack.enter_context(_displacing(place)))
-        stack.callback(state.restore, stand_ins_stay=not places)
+        for namespace in namespaces:
+            replacements |= _replacements(namespace, stack.enter_context(_installed(namespace)))
+        stack.callback(state.restore, stand_ins_stay=not namespaces)
         if replacements:
             state.rebind(replacements)
         yield STAND_INS[TORCH_NPU]
 
 
 @contextlib.contextmanager
-def _displacing(place: str) -> Iterator[Any]:
+def _installed(namespace: str) -> Iterator[Any]:
+    """Put one stand-in into `sys.modules` or `torch.ops`. Yields the real module that it replaces, or None."""
     table: dict[str, Any] = sys.modules
-    key = place.removeprefix("torch.ops.")
-    if key != place:
-        getattr(torch.ops, key)  # torch makes a namespace when it is first asked for
-        pin_operators(key, contracted(PLACES[place]))
+    key = namespace.removeprefix("torch.ops.")
+    if key != namespace:
+        getattr(torch.ops, key)  # torch creates a namespace on first access.
+        pin_operators(key, contracted(NAMESPACES[namespace]))
         table = vars(torch.ops)
     before = {key: table[key]} if key in table else {}
-    displaced[place], table[key] = table.get(key), STAND_INS[place]
+    originals[namespace], table[key] = table.get(key), STAND_INS[namespace]
     try:
-        yield displaced[place]
+        yield originals[namespace]
     finally:
-        del displaced[place]
+        del originals[namespace]
         table.pop(key, None)
         table.update(before)
 
 
-def _replacements(place: str, real: Any) -> dict[int, object]:
-    """By id, the stand-in for a vendor's module and for each kernel that may have been imported from it."""
+def _replacements(namespace: str, real: Any) -> dict[int, object]:
+    """Map the id of a vendor's module, and of each kernel that others may have imported from it, to its stand-in."""
     if real is None:
         return {}
     kernels = {
-        id(value): stand_ins.kernel(place, name)
+        id(value): stand_ins.kernel(namespace, name)
         for name, value in vars(real).items()
-        if value is not None and stand_ins.is_kernel(place, name, value) and not _is_borrowed(place, name, value)
+        if value is not None
+        and stand_ins.is_kernel(namespace, name, value)
+        and not _is_imported(namespace, name, value)
     }
-    return {id(real): STAND_INS[place], **kernels}
+    return {id(real): STAND_INS[namespace], **kernels}
 
 
-def _is_borrowed(place: str, name: str, value: object) -> bool:
-    """A helper that the vendor's module imported, such as `functools.wraps`, is other modules' too."""
-    return not name.startswith(("npu_", "_npu_")) and not str(getattr(value, "__module__", "")).startswith(place)
+def _is_imported(namespace: str, name: str, value: object) -> bool:
+    """Whether the vendor's module only imported this function, as with `functools.wraps`, which must stay real."""
+    return not name.startswith(("npu_", "_npu_")) and not str(getattr(value, "__module__", "")).startswith(namespace)
 
 
 def _forget_availability() -> None:
-    """Transformers remembers whether there is an NPU, and inside the block it may have asked the stand-in."""
+    """Clear Transformers' cached answer to whether there is an NPU, which the stand-in may have given."""
     probe = getattr(sys.modules.get("transformers.utils.import_utils"), "is_torch_npu_available", None)
     if probe is not None and hasattr(probe, "cache_clear"):
         probe.cache_clear()

@@ -1,6 +1,6 @@
-"""Contracts as operators of torch's dispatcher, so that a dispatch mode or a checkpoint policy sees one call a kernel.
+"""Defines contracts as operators of torch's dispatcher, so that a dispatch mode sees one call for each kernel.
 
-They live in namespaces of their own. An operator cannot be defined twice, and the vendor's may be there already.
+Contracts have namespaces of their own, because an operator cannot be defined twice and the vendor's may exist already.
 """
 
 from collections.abc import Callable
@@ -9,31 +9,40 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from hp_census import _internals
 from hp_census._contracts.derivative import Derivative, refused, with_derivative
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+ATTENTION_CONTRACTS: set[Any] = set()  # The overloads, of those defined so far, that were added with attention=True.
 
 
 class _Contract(NamedTuple):
     schema: str
     rule: Callable[..., Any]
     derivative: Derivative | None
+    attention: bool
 
 
 class Catalog:
-    """A library's contracts, each an attribute. One is defined in the dispatcher when it is first asked for."""
+    """The contracts of one vendor library, as attributes. Each is defined in the dispatcher when it is first used."""
 
     def __init__(self, namespace: str, owner: str) -> None:
-        self.owner = owner  # for messages
-        self.contracts: dict[str, list[_Contract]] = {}  # one for each overload
+        self.owner = owner  # What error messages call the library.
+        self.contracts: dict[str, list[_Contract]] = {}  # Each kernel has one contract for each of its overloads.
         self._library = torch.library.Library(namespace, "FRAGMENT")
 
-    def add(self, schema: str, derivative: Derivative | None = None) -> Callable[[_Rule], _Rule]:
-        """The decorated function gets every argument by keyword, and allocates the results."""
+    def add(
+        self, schema: str, derivative: Derivative | None = None, attention: bool = False
+    ) -> Callable[[_Rule], _Rule]:
+        """Add the decorated function as a kernel's contract. It gets every argument by keyword, and allocates results.
+
+        `attention` declares a fused attention, whose results selective recomputation keeps.
+        """
 
         def register(rule: _Rule) -> _Rule:
-            name = torch._C.parse_schema(schema).name
-            self.contracts.setdefault(name, []).append(_Contract(schema, rule, derivative))
+            name = _internals.parse_schema(schema).name
+            self.contracts.setdefault(name, []).append(_Contract(schema, rule, derivative, attention))
             return rule
 
         return register
@@ -50,14 +59,16 @@ class Catalog:
         return operator
 
     def _implement(self, operator: Any, contract: _Contract) -> None:
-        schema = torch._C.parse_schema(contract.schema)
+        schema = _internals.parse_schema(contract.schema)
         overload = getattr(operator, schema.overload_name or "default")
         self._library.impl(overload, _by_keyword(schema, contract.rule), "CompositeExplicitAutograd")
+        if contract.attention:
+            ATTENTION_CONTRACTS.add(overload)
         if schema.is_mutable:
             return
 
         def below_autograd(**arguments: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
+            with _internals.below_autograd():
                 return overload(**arguments)
 
         advice = "call it inside a torch.autograd.Function, or under no_grad"
@@ -67,23 +78,24 @@ class Catalog:
 
 
 def _by_keyword(schema: torch.FunctionSchema, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The dispatcher passes arguments by position, and leaves out those that have their default."""
+    """Adapt `function` to the dispatcher, which passes arguments by position and omits those with default values."""
     names = [argument.name for argument in schema.arguments]
     defaults = {argument.name: argument.default_value for argument in schema.arguments if argument.has_default_value()}
     return lambda *args, **kwargs: function(**defaults | dict(zip(names, args, strict=False)) | kwargs)
 
 
 def tensors(count: int) -> str:
-    """A schema's results."""
+    """The return type, in a schema, of `count` tensors."""
     return f"({', '.join(['Tensor'] * count)})"
 
 
 def like(tensor: Tensor) -> Tensor:
-    """A contiguous result. Real ones are zeros, which are safe as indices and the same in every run."""
+    """A contiguous result of the tensor's shape. It holds zeros, which are safe as indices and equal in every run."""
     return tensor.new_zeros(tensor.shape)
 
 
 def alike(*sources: Tensor | None) -> tuple[Tensor | None, ...]:
+    """`like` for each of several optional tensors."""
     return tuple(None if source is None else like(source) for source in sources)
 
 

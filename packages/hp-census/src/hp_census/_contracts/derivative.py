@@ -1,4 +1,4 @@
-"""The autograd of a contract: what it saves, and the backward kernel that is given those tensors and no others."""
+"""Gives a contract its autograd formula. The backward gets only the tensors that the contract declares as saved."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from hp_census._internals import pytree
 
 
 class Operand(NamedTuple):
-    """What a backward knows of an input without holding it."""
+    """The shape, dtype and device of an input, which a backward may use without the input being saved."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -23,21 +24,21 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Derivative:
-    """`saves` names arguments, and results as `result0`, `result1` and so on.
+    """Describes a kernel's backward. `saves` names the saved arguments, and results as `result0`, `result1` and so on.
 
     `backward` gets one namespace: the saved tensors and the other arguments by name, the incoming gradients as `grad0`,
     `grad1` and so on, and `operands`, which describes each tensor argument. It returns a gradient for each name in
-    `of`. Without it, each input gets zeros.
+    `of`. Without `backward`, each input gets zeros.
     """
 
     saves: Sequence[str] | Callable[[Mapping[str, Any]], Sequence[str]]
     of: Sequence[str] = ()
     backward: Callable[[Any], Any] | None = None
-    differentiable: int | None = 1  # how many leading results take a gradient; None is all
+    differentiable: int | None = 1  # How many of the leading results take a gradient. None means all.
 
 
 def refused(reason: str) -> Derivative:
-    """Fails a backward that reaches the kernel, where torch_npu would warn and leave its inputs untrained."""
+    """A derivative that raises an error. torch_npu would only warn, and leave the kernel's inputs untrained."""
 
     def backward(_: Any) -> None:
         raise RuntimeError(reason)
@@ -46,7 +47,7 @@ def refused(reason: str) -> Derivative:
 
 
 def with_derivative(name: str, run: Callable[..., Any], derivative: Derivative) -> Callable[..., Any]:
-    """`run`, which takes its arguments by keyword, as a node of the graph that is named after the kernel."""
+    """Make `run`, which takes its arguments by keyword, differentiable. Its autograd node is named after the kernel."""
     node: Any = type(name.title().replace("_", ""), (_Node,), {})
 
     def call(**arguments: Any) -> Any:
@@ -68,12 +69,14 @@ def _is_tensor(value: object) -> bool:
 
 @dataclass
 class _Forward:
+    """One call of a kernel, as `_Node.forward` receives it."""
+
     name: str
     run: Callable[..., Any]
     derivative: Derivative
     arguments: dict[str, Any]
-    owners: list[str]  # the argument that each input tensor is, or is part of
-    structure: Any = None  # filled in: how the results nest
+    owners: list[str]  # For each input tensor, the name of the argument that it is or is a part of.
+    structure: Any = None  # The pytree spec of the results, which the forward fills in.
 
 
 class _Node(torch.autograd.Function):
@@ -99,7 +102,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))  # a checkpoint recomputes when asked
+        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))  # Reading them triggers a recompute.
         needed = ctx.needs_input_grad[1:]
         if all(gradient is None for gradient in incoming):
             return (None,) * (1 + len(needed))

@@ -1,4 +1,4 @@
-"""Hyper-connections. torch_npu and Omni differ in their names and in the layout of Sinkhorn's caches."""
+"""Manifold-constrained hyper-connections (mHC). torch_npu and Omni differ in names and in what Sinkhorn saves."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from hp_census._contracts.catalog import Catalog, alike, fp32, like, require, te
 from hp_census._contracts.derivative import Derivative
 from hp_census._contracts.releases import Release
 
-_LANES = 8  # torch_npu pads each row of a cache to 32 bytes
+_LANES = 8  # torch_npu pads each row of Sinkhorn's saved steps to 32 bytes.
 _PRE_INPUTS = "Tensor x, Tensor phi, Tensor alpha"
 _PRE_OPTIONS = "Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None"
 _POST_INPUTS = "Tensor x, Tensor h_res, Tensor h_out, Tensor h_post"
@@ -71,7 +71,7 @@ def add_omni_mhc(omni: Catalog) -> None:
 
 
 def _pre(x: Tensor, phi: Tensor, alpha: Tensor, **_: Any) -> tuple[Tensor, ...]:
-    """The last three are allocated even where `out_flag` leaves them unwritten."""
+    """Returns h_in, h_post and h_res, and three tensors for the backward, which exist even if `out_flag` is 0."""
     require(x.dim() in (3, 4), "mHC's pre", f"x [T,n,D] or [B,S,n,D], not {list(x.shape)}")
     *tokens, n, width = x.shape
     h_res = fp32(x, *tokens, n, n) if alpha.numel() == 3 else fp32(x, 1)
@@ -125,4 +125,4 @@ def _post_derivative(catalog: Catalog, kernel: str) -> Derivative:
 
 def _require_caches(kernel: str, call: Any) -> None:
     if not call.out_flag:
-        raise RuntimeError(f"{kernel} reads what the forward keeps only with out_flag=1")
+        raise RuntimeError(f"{kernel} needs tensors that the forward keeps only with out_flag=1")

@@ -10,7 +10,7 @@ from hp_census._contracts.releases import Release
 
 _KERNEL = "npu_fusion_attention"
 _LAYOUTS = ("BNSD", "BSND", "BSH", "SBH", "TND")
-_LANES = 8  # each statistic is repeated to fill 32 bytes
+_LANES = 8  # The kernel repeats each fp32 softmax statistic to fill 32 bytes.
 
 _MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
 _BAND = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
@@ -32,7 +32,7 @@ def add_attention(npu: Catalog, release: Release) -> None:
             **{name: getattr(call, name) for name in optional},
         )  # fmt: skip
 
-    # The mask is saved as it was given, so one that all layers share is one storage.
+    # The mask is saved without a copy, so a mask that all layers share counts once.
     saves = ("query", "key", "value", *optional, "result0", "result1", "result2", "result3")
     trained = ("query", "key", "value", "pse", *sink)
     dropout = ", Tensor? dropout_mask=None, int seed=0, int offset=0" if release >= (9, 0) else ""
@@ -40,6 +40,7 @@ def add_attention(npu: Catalog, release: Release) -> None:
         f"{_KERNEL}(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {_MASKS}, float scale=1.,"
         f" {_BAND}, {rest}{dropout}) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
         Derivative(saves, trained, backward),
+        attention=True,
     )(_forward)
     npu.add(
         f"{_KERNEL}_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *,"
@@ -56,7 +57,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, head_num: int, input_lay
     require(query.dim() == key.dim() == value.dim() == len(layout), _KERNEL, f"{layout} tensors, not {shapes}")
     require(query.dtype == key.dtype == value.dtype, _KERNEL, "query, key and value in one dtype")
     size = dict(zip(layout, query.shape, strict=True))
-    if "H" in layout:  # heads and features share the last axis
+    if "H" in layout:  # In BSH and SBH, heads and features share the last axis.
         require(head_num > 0 and size["H"] % head_num == 0, _KERNEL, f"a head_num that divides {size['H']}")
         width = size["H"] * value.shape[-1] // max(key.shape[-1], 1)
     else:
@@ -71,7 +72,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, head_num: int, input_lay
 
 
 def _backward(query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> Any:
-    """pse gets no gradient. That of the sink is a result in every release that takes one."""
+    """Returns gradients for query, key and value, None for the bias `pse`, and the sink's if the release has one."""
     gradients = *alike(query, key, value), None
     if "sink" not in rest:
         return gradients

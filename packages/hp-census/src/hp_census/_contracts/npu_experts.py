@@ -12,7 +12,7 @@ from hp_census._contracts.derivative import Derivative
 from hp_census._contracts.releases import Release
 
 _MATMUL = "npu_grouped_matmul"
-_UNSPLIT, _SPLIT_ROWS, _SPLIT_REDUCED_AXIS = -1, 0, 2  # group_type
+_UNSPLIT, _SPLIT_ROWS, _SPLIT_REDUCED_AXIS = -1, 0, 2  # The values of group_type.
 _DTYPE_NUMBERS = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
 _QUANTIZATION = ("scale", "offset", "antiquant_scale", "antiquant_offset", "per_token_scale")
 
@@ -60,7 +60,7 @@ def add_unpermute(npu: Catalog, release: Release) -> None:
         )(_unpermute_backward)
 
     def saves(arguments: Mapping[str, Any]) -> tuple[str, ...]:
-        rows_are_kept = release < (9, 2) or arguments["probs"] is not None  # the gradient of probs is made of them
+        rows_are_kept = release < (9, 2) or arguments["probs"] is not None  # The gradient of probs needs the rows.
         return "sorted_indices", "probs", *(["permuted_tokens"] if rows_are_kept else [])
 
     def backward(call: Any) -> Any:
@@ -137,7 +137,7 @@ def _matmul(
         group_type in (_UNSPLIT, _SPLIT_ROWS, _SPLIT_REDUCED_AXIS), _MATMUL, f"group_type -1, 0 or 2, not {group_type}"
     )
     require(bool(x and weight), _MATMUL, "at least one x and one weight")
-    # A dtype reaches an `int?` argument as its number in torch's list.
+    # Where the schema says `int?`, a dtype arrives as the number of its ScalarType.
     converts = rest["output_dtype"] not in (None, x[0].dtype, _DTYPE_NUMBERS.get(x[0].dtype))
     if converts or any(rest[name] for name in _QUANTIZATION) or x[0].dtype not in _DTYPE_NUMBERS:
         raise NotImplementedError(f"the contract of {_MATMUL} covers fp16, bf16 and fp32, without quantization")

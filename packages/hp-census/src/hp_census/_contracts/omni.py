@@ -47,9 +47,10 @@ _READ = ("sparse_indices", "actual_seq_lengths_query", "actual_seq_lengths_kv", 
     f' str layout_query="BSND", str layout_kv="BSND", {_WINDOW}, int attention_mode=0, bool return_softmax_lse=False)'
     f" -> {tensors(3)}",
     Derivative((*_TRAINED, *_READ), _TRAINED, _attention_backward),
+    attention=True,
 )
 def _attention(query: Tensor, value: Tensor, return_softmax_lse: bool, **_: Any) -> tuple[Tensor, ...]:
-    """The statistics are `[1,T,N]` for TND and `[B,1,S,N]` for BSND."""
+    """Returns the output and two softmax statistics, which are `[1,T,N]` for TND and `[B,1,S,N]` for BSND."""
     shape = (*query.shape[:-3], 1, *query.shape[-3:-1]) if return_softmax_lse else (0,)
     return query.new_zeros(*query.shape[:-1], value.shape[-1]), fp32(query, *shape), fp32(query, *shape)
 

@@ -24,7 +24,7 @@ def _gradients(call: Any) -> Any:
     Derivative((*_INPUTS, "result1", "result2"), _INPUTS, _gradients),
 )
 def _forward(partial_block: Tensor, block_res: Tensor, **_: Any) -> tuple[Tensor, ...]:
-    """The output, and each block's inverse norm and weight, which the caller never sees."""
+    """Returns the output, and each block's inverse norm and softmax weight, which only the backward sees."""
     what = f"partial_block [T,H] and block_res [T,N,H], not {list(partial_block.shape)} and {list(block_res.shape)}"
     require(block_res.dim() == 3 and block_res.shape[::2] == partial_block.shape, _KERNEL, what)
     tokens, blocks, _width = block_res.shape

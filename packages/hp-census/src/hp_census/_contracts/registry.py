@@ -1,4 +1,4 @@
-"""Which contract answers for a kernel: the user's, else ours."""
+"""Looks up a kernel's contract. One that the user has registered takes precedence over ours."""
 
 import functools
 import inspect
@@ -17,8 +17,8 @@ from hp_census._contracts.releases import TORCH_NPU_VERSIONS, Release
 
 TORCH_NPU, OPS_TRANSFORMER, OMNI_OPS = "torch_npu", "cann_ops_transformer", "omni_training_custom_ops"
 LIBRARIES = (TORCH_NPU, OPS_TRANSFORMER, OMNI_OPS)
-# Each place where callers find kernels, and the library that it belongs to.
-PLACES = {library: library for library in LIBRARIES} | {"torch.ops.npu": TORCH_NPU, "torch.ops.custom": OMNI_OPS}
+# Each module or `torch.ops` namespace in which callers find kernels, and the library that it belongs to.
+NAMESPACES = {library: library for library in LIBRARIES} | {"torch.ops.npu": TORCH_NPU, "torch.ops.custom": OMNI_OPS}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _registered: dict[tuple[str, str], Callable[..., Any]] = {}
@@ -33,7 +33,7 @@ def npu_catalog(release: Release) -> Catalog:
 
 
 def find_contract(library: str, name: str, release: Release) -> Callable[..., Any] | None:
-    """None if there is no contract. AttributeError if the kernel is known to come with a later release."""
+    """The contract, or None if there is none. Raises AttributeError for a kernel that only a later release has."""
     if (library, name) in _registered:
         return _registered[library, name]
     if library == OPS_TRANSFORMER:
@@ -50,7 +50,7 @@ def contracted(library: str) -> set[str]:
 
 
 def register_contract(kernel: str, *, saves: Sequence[str | int] | None = None) -> Callable[[_Function], _Function]:
-    """Make the decorated function a kernel's contract in every `npu_contracts` block, in place of any earlier one.
+    """Make the decorated function a kernel's contract in every `npu_contracts` block, in namespace of any earlier one.
 
     `kernel` is spelled as callers do: `torch_npu.npu_gelu` (or just `npu_gelu`), `torch.ops.custom.npu_x`,
     `cann_ops_transformer.x`. The function takes the kernel's arguments and allocates its results. `saves` lists what
@@ -59,18 +59,21 @@ def register_contract(kernel: str, *, saves: Sequence[str | int] | None = None) 
     """
     if not isinstance(kernel, str):
         raise TypeError(f'register_contract takes a name, as in @register_contract("npu_gelu"), not {kernel!r}')
-    place, _, name = kernel.rpartition(".")
-    if (place and place not in PLACES) or not name.isidentifier():
-        raise ValueError(f"{kernel!r} does not name a kernel in {', '.join(PLACES)}")
+    namespace, _, name = kernel.rpartition(".")
+    if (namespace and namespace not in NAMESPACES) or not name.isidentifier():
+        raise ValueError(f"{kernel!r} does not name a kernel in {', '.join(NAMESPACES)}")
 
     def register(function: _Function) -> _Function:
-        _registered[PLACES[place or TORCH_NPU], name] = function if saves is None else _saving(name, function, saves)
+        _registered[NAMESPACES[namespace or TORCH_NPU], name] = (
+            function if saves is None else _saving(name, function, saves)
+        )
         return function
 
     return register
 
 
 def _saving(name: str, function: Callable[..., Any], saves: Sequence[str | int]) -> Callable[..., Any]:
+    """Wrap a user's contract in an autograd node that saves the listed arguments and results."""
     signature = inspect.signature(function)
     if isinstance(saves, str):
         raise TypeError(f"saves is a list, as in saves=[{saves!r}]")

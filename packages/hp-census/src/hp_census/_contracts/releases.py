@@ -1,4 +1,4 @@
-"""The CANN releases whose torch_npu the contracts follow."""
+"""The CANN releases that the contracts can follow, and the version of torch_npu that goes with each."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _VERSION_LINE = re.compile(r"""^\s*version\s*=\s*["']?(\d[\w.+-]*)""", re.MULTIL
 
 
 def release_of(cann: str | None) -> Release:
-    """Major and minor of the named release, else of the installed one, else of the default."""
+    """The major and minor version of the named CANN release, or else of the installed one, or else of the default."""
     version = (_installed() or _DEFAULT) if cann is None else str(cann)
     match = re.match(r"\s*[vV]?(\d{1,3})\.(\d{1,3})\b", version)
     if match and (release := (int(match[1]), int(match[2]))) in TORCH_NPU_VERSIONS:

@@ -1,7 +1,8 @@
-"""The objects that take the place of a vendor's modules and kernels.
+"""The objects that replace a vendor's modules and kernels inside an `npu_contracts` block.
 
-There is one for each name, for good, and it looks its contract up when it is used. So one that somebody keeps follows
-the release of a later block, and outside any block it leads to the vendor's own library: it never answers with zeros.
+Each name has one stand-in for the life of the process, which looks up its contract whenever it is used. A stand-in that
+some code keeps therefore follows the CANN release of a later block. Outside any block it forwards to the vendor's
+library, so a real run never gets a contract's zeros.
 """
 
 import functools
@@ -13,92 +14,102 @@ from typing import Any
 
 import torch
 
-from hp_census._contracts.registry import PLACES, TORCH_NPU, find_contract
+from hp_census._contracts.registry import NAMESPACES, TORCH_NPU, find_contract
 from hp_census._contracts.releases import TORCH_NPU_VERSIONS, Release
 
-# Not context variables: autograd's threads recompute checkpoints.
-releases: list[Release] = []  # of the open blocks
-displaced: dict[str, Any] = {}  # by place, what a stand-in has taken the place of; None if nothing
+# These are globals and not context variables, because autograd may recompute a checkpoint on another thread.
+releases: list[Release] = []  # The CANN release of each open block, the innermost last.
+originals: dict[str, Any] = {}  # The real module behind each installed stand-in, or None if there is none.
 
 
-def _outside(place: str, name: str) -> Any:
-    if place.startswith("torch.ops."):
-        return operator.attrgetter(f"{place.removeprefix('torch.')}.{name}")(torch)
-    return operator.attrgetter(name)(importlib.import_module(place))
+def _vendor_attribute(namespace: str, name: str) -> Any:
+    """Look a dotted name up in the vendor's own library, for a stand-in that is used outside any block."""
+    if namespace.startswith("torch.ops."):
+        return operator.attrgetter(f"{namespace.removeprefix('torch.')}.{name}")(torch)
+    return operator.attrgetter(name)(importlib.import_module(namespace))
 
 
-class Kernel:
-    def __init__(self, place: str, name: str) -> None:
-        self._place, self.__name__ = place, name
+class KernelStandIn:
+    """Replaces one function of a vendor's library, such as `torch_npu.npu_rms_norm`."""
+
+    def __init__(self, namespace: str, name: str) -> None:
+        self._namespace, self.__name__ = namespace, name
 
     def __repr__(self) -> str:
-        return f"<stand-in for {self._place}.{self.__name__}>"
+        return f"<stand-in for {self._namespace}.{self.__name__}>"
 
     def _target(self) -> Any:
-        if self._place not in displaced:
-            return _outside(self._place, self.__name__)
-        return find_contract(PLACES[self._place], self.__name__, releases[-1])
+        if self._namespace not in originals:
+            return _vendor_attribute(self._namespace, self.__name__)
+        return find_contract(NAMESPACES[self._namespace], self.__name__, releases[-1])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._target()
         if target is None:
-            name = f"{self._place}.{self.__name__}"
+            name = f"{self._namespace}.{self.__name__}"
             raise NotImplementedError(f'{name} has no contract; give it one with hp_census.register_contract("{name}")')
         return target(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """An overload such as `default`, or what follows in a longer name such as `torch_npu.npu.synchronize`."""
+        """Resolve an overload such as `default`, or the next part of a name such as `torch_npu.npu.synchronize`."""
         if name.startswith("_"):
             raise AttributeError(name)
         target = self._target()
         if target is None:
-            real = getattr(displaced[self._place], self.__name__, None)
-            return getattr(real, name) if hasattr(real, name) else kernel(self._place, f"{self.__name__}.{name}")
+            real = getattr(originals[self._namespace], self.__name__, None)
+            return getattr(real, name) if hasattr(real, name) else kernel(self._namespace, f"{self.__name__}.{name}")
         return self if name == "default" and not hasattr(target, name) else getattr(target, name)
 
-    def _real(self) -> Any:
-        return getattr(displaced.get(self._place), self.__name__, None)
+    def original(self) -> Any:
+        return getattr(originals.get(self._namespace), self.__name__, None)
 
 
 @functools.cache
-def kernel(place: str, name: str) -> Kernel:
-    return Kernel(place, name)
+def kernel(namespace: str, name: str) -> KernelStandIn:
+    return KernelStandIn(namespace, name)
 
 
-def is_kernel(place: str, name: str, value: object) -> bool:
-    """Whether this attribute of a vendor's module is one. Other libraries use `torch.ops.custom` too."""
+def is_kernel(namespace: str, name: str, value: object) -> bool:
+    """Whether an attribute of a vendor's module is a kernel. `value` is None if the real module lacks the attribute.
+
+    Other libraries use `torch.ops.custom` too, so there only the names that start with `npu_` are the vendor's.
+    """
     if name.startswith(("npu_", "_npu_")):
         return value is None or callable(value)
-    if name.startswith("_") or place == "torch.ops.custom":
+    if name.startswith("_") or namespace == "torch.ops.custom":
         return False
     return value is None or (callable(value) and not isinstance(value, type))
 
 
-class StandIn(ModuleType):
-    def __init__(self, place: str) -> None:
-        super().__init__(place, f"hp-census's contracts for {place}.")
+class ModuleStandIn(ModuleType):
+    """Replaces a vendor's module or `torch.ops` namespace. Attributes other than kernels come from the real one."""
+
+    def __init__(self, namespace: str) -> None:
+        super().__init__(namespace, f"hp-census's contracts for {namespace}.")
         # importlib.util.find_spec raises an error for a loaded module that has no spec.
-        self.__spec__ = importlib.machinery.ModuleSpec(place, None, origin="hp-census")
+        self.__spec__ = importlib.machinery.ModuleSpec(namespace, None, origin="hp-census")
 
     def __getattr__(self, name: str) -> Any:
-        place = self.__name__
-        if name == "__version__" and place == TORCH_NPU and place in displaced:
+        namespace = self.__name__
+        if name == "__version__" and namespace == TORCH_NPU and namespace in originals:
             return TORCH_NPU_VERSIONS[releases[-1]]
         if name.startswith("__"):
-            raise AttributeError(f"the stand-in for {place} has no {name}")
-        if place not in displaced:
-            return _outside(place, name)
-        real = displaced[place]
-        if find_contract(PLACES[place], name, releases[-1]) or is_kernel(place, name, getattr(real, name, None)):
-            return kernel(place, name)
+            raise AttributeError(f"the stand-in for {namespace} has no {name}")
+        if namespace not in originals:
+            return _vendor_attribute(namespace, name)
+        real = originals[namespace]
+        if find_contract(NAMESPACES[namespace], name, releases[-1]) or is_kernel(
+            namespace, name, getattr(real, name, None)
+        ):
+            return kernel(namespace, name)
         if real is None:
-            raise AttributeError(f"the stand-in for {place} has no {name}")
+            raise AttributeError(f"the stand-in for {namespace} has no {name}")
         return getattr(real, name)
 
 
-STAND_INS = {place: StandIn(place) for place in PLACES}
+STAND_INS = {namespace: ModuleStandIn(namespace) for namespace in NAMESPACES}
 
 
-def real_one(value: object) -> Any:
-    """What a stand-in has taken the place of, or None."""
-    return value._real() if isinstance(value, Kernel) else displaced.get(getattr(value, "__name__", ""))
+def original_of(value: object) -> Any:
+    """The real kernel or module that a stand-in replaces, or None."""
+    return value.original() if isinstance(value, KernelStandIn) else originals.get(getattr(value, "__name__", ""))

@@ -5,11 +5,11 @@ import importlib
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from hp_census import _internals
 from hp_census._contracts.catalog import Catalog, fp32, require, tensors
 from hp_census._contracts.derivative import Derivative
 from hp_census._contracts.omni import OMNI
@@ -29,7 +29,7 @@ _CATALOG = Catalog("hp_contract", "HyperParallel")
 def npu_sparse_attention_with_scalar_sink(
     query: Tensor, key_value: Tensor, sparse_indices: Tensor, sinks: Tensor, rope_head_dim: int, scale: float
 ) -> Tensor:
-    """The contract of attention beside a sink. It needs no `npu_contracts` block.
+    """The contract of sparse attention with one sink logit for each head. It needs no `npu_contracts` block.
 
     query is `[B,N,S,D]`, key_value `[B,1,L,D]`, sparse_indices `[B,S,K]` and sinks `[N]`. Returns `[B,S,N,D]`.
     With P = max(L+1, K+2) and R = rope_head_dim it saves nine tensors: queries `[B*S,N,D]`, keys `[B*P,1,D]`, rope
@@ -66,11 +66,8 @@ def _gradients(call: Any) -> tuple[Tensor, ...]:
 @_CATALOG.add(
     f"{_KERNEL}(Tensor queries, Tensor key_value, Tensor sparse_indices, Tensor sinks, int rope_head_dim, float scale)"
     f" -> {tensors(len(_RESULTS))}",
-    Derivative(
-        saves=("queries", *_RESULTS[1:7], "result0", "result7"),
-        of=("queries", "key_value", "sinks"),
-        backward=_gradients,
-    ),
+    Derivative(("queries", *_RESULTS[1:7], "result0", "result7"), ("queries", "key_value", "sinks"), _gradients),
+    attention=True,
 )
 def _forward(queries: Tensor, key_value: Tensor, sparse_indices: Tensor, rope_head_dim: int, **_: Any) -> Any:
     (tokens, heads, width), (batch, length, listed) = queries.shape, sparse_indices.shape
@@ -92,7 +89,7 @@ def _forward(queries: Tensor, key_value: Tensor, sparse_indices: Tensor, rope_he
 def v41_attention_contract(rope_head_dim: int, module: ModuleType | str = _MODULE) -> Iterator[bool]:
     """Bind a module's NPU attention and its reference to the contract, if it has both. Yields whether it has.
 
-    The module takes the reference off an NPU, and the reference keeps dense logits that the real run never holds.
+    Without an NPU the module would call its reference, which saves dense logits that a run on an NPU never holds.
     """
     _check_rope(rope_head_dim)
 
@@ -101,25 +98,22 @@ def v41_attention_contract(rope_head_dim: int, module: ModuleType | str = _MODUL
 
     target = _imported(module)
     applies = hasattr(target, _KERNEL) and hasattr(target, _REFERENCE)
-    with _bound(target, {_KERNEL: npu_sparse_attention_with_scalar_sink, _REFERENCE: reference} if applies else {}):
+    functions = {_KERNEL: npu_sparse_attention_with_scalar_sink, _REFERENCE: reference}
+    with _internals.replacing(target, functions if applies else {}):
         yield applies
 
 
 @contextlib.contextmanager
 def v41_indexer_contract(module: ModuleType | str = _MODULE) -> Iterator[bool]:
-    """Run whichever of the four selection functions a module has without a graph. Yields whether it has any."""
+    """Run a module's top-k selection functions under `no_grad`, as on an NPU. Yields whether it has any of them."""
     target = _imported(module)
     functions = {name: torch.no_grad()(getattr(target, name)) for name in _SELECTIONS if hasattr(target, name)}
-    with _bound(target, functions):
+    with _internals.replacing(target, functions):
         yield bool(functions)
 
 
-def _bound(target: object, functions: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.multiple(target, **functions) if functions else contextlib.nullcontext()
-
-
 def _imported(module: ModuleType | str) -> ModuleType | None:
-    """None if it is not installed. One that is, and fails to import, is an error: it would be priced wrongly."""
+    """The module, or None if it is not installed. A module that is installed but fails to import is an error."""
     if not isinstance(module, str):
         return module
     try:

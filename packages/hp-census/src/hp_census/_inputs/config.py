@@ -1,4 +1,4 @@
-"""From a config's keys and `--set` to a Transformers config and the class to build from it."""
+"""Turns a config file's keys and `--set` into a Transformers config and the model class to build from it."""
 
 import contextlib
 import copy
@@ -17,10 +17,10 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from hp_census._errors import CensusError, describe
+from hp_census._errors import BuildError, CensusError, describe
 from hp_census._inputs import parsing
 from hp_census._inputs.files import parse_yaml
-from hp_census._inputs.locate import Source
+from hp_census._inputs.locate import RawConfig
 
 _MOST_LAYERS = 4096
 _DEPTH_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth")
@@ -30,79 +30,78 @@ _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _SET_ELSEWHERE = {"model_type": "give it as MODEL", "dtype": "use --dtype", "torch_dtype": "use --dtype"}
 
 
-class BuildError(CensusError):
-    """Transformers itself cannot make this config or model."""
-
-
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
+    """What is needed to build a model."""
+
     config: Any
     model_class: Any
-    options: dict[str, Any]  # for the model's constructor
+    options: dict[str, Any]  # Keywords for the model's constructor, such as attn_implementation.
     notes: tuple[str, ...]
 
 
-def read_blueprint(source: Source, overrides: Mapping[str, object], trust_remote_code: bool) -> Blueprint:
-    keys, notes = copy.deepcopy(source.config), []
+def load_model_spec(raw: RawConfig, overrides: Mapping[str, object], trust_remote_code: bool) -> ModelSpec:
+    keys, notes = copy.deepcopy(raw.keys), []
     if "configuration_files" in keys:  # The model has a config file for each range of Transformers' versions.
-        with _loading(source):
-            keys = transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(source.name))[0]
+        with _loading(raw):
+            keys = transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(raw.name))[0]
     for part in (keys, keys.get("text_config")):
         if isinstance(part, dict) and part.pop("quantization_config", None):
             notes.append("the checkpoint is quantized, and training is priced on its weights unquantized")
     remote = keys["auto_map"] if isinstance(keys.get("auto_map"), dict) else {}
     own_config, model_class = (
-        _remote_class(source, remote[auto]) if trust_remote_code and auto in remote else None
+        _remote_class(raw, remote[auto]) if trust_remote_code and auto in remote else None
         for auto in ("AutoConfig", "AutoModelForCausalLM")
     )
     if own_config is None:
-        keys["model_type"] = _model_type(source, keys.get("model_type"), bool(remote) and not trust_remote_code)
+        keys["model_type"] = _model_type(raw, keys.get("model_type"), bool(remote) and not trust_remote_code)
     if remote and model_class is None:
         notes.append("Transformers' own code is priced, not the code that the config's auto_map names")
     overrides = {str(key).strip(): _typed(key, value) for key, value in overrides.items()}
     options = {key: overrides.pop(key) for key in _IMPLEMENTATIONS if key in overrides}
-    config = _load(source, keys, own_config)
+    config = _load(raw, keys, own_config)
     if overrides:
         for key, value in overrides.items():
             _override(config, keys, key, key.split("."), value)
-        config = _load(source, keys, own_config)
+        config = _load(raw, keys, own_config)
         _check_taken(config, overrides)
     if model_class is None:
-        config, model_class = _causal_lm(source, config, notes)
-    return Blueprint(config, model_class, options, tuple(dict.fromkeys(notes)))
+        config, model_class = _causal_lm(raw, config, notes)
+    return ModelSpec(config, model_class, options, tuple(dict.fromkeys(notes)))
 
 
-def _model_type(source: Source, model_type: object, has_own_code: bool) -> str:
+def _model_type(raw: RawConfig, model_type: object, has_own_code: bool) -> str:
+    """Transformers' spelling of a model type that may differ from it in letter case, hyphens or underscores."""
     name = str(model_type).strip().lower()
     for spelling in (model_type, name, name.replace("-", "_"), name.replace("_", "-")):
         if isinstance(spelling, str) and spelling in CONFIG_MAPPING:
             return spelling
     if has_own_code:
         raise CensusError(
-            f"{source.name} is built by its own code (auto_map), which is never run unasked: "
+            f"{raw.name} is built by its own code (auto_map), which is not run by default: "
             "add --trust-remote-code if you trust it"
         )
     if model_type is None:
-        raise CensusError(f"the config of {source.name} has no model_type")
-    what = "a model type" if source.location else "a file, a folder, a Hub id (owner/name) or a model type"
+        raise CensusError(f"the config of {raw.name} has no model_type")
+    what = "a model type" if raw.location else "a file, a folder, a Hub id (owner/name) or a model type"
     advice = parsing.suggestion(name, CONFIG_MAPPING.keys())
     raise CensusError(f"{parsing.shown(model_type)} is not {what} of Transformers {transformers.__version__}{advice}")
 
 
-def _remote_class(source: Source, reference: str) -> Any:
+def _remote_class(raw: RawConfig, reference: str) -> Any:
     try:
-        return get_class_from_dynamic_module(reference, str(source.location))
+        return get_class_from_dynamic_module(reference, str(raw.location))
     except Exception as error:
-        raise CensusError(f"cannot load the code of {source.name}: {describe(error)}") from error
+        raise CensusError(f"cannot load the code of {raw.name}: {describe(error)}") from error
 
 
-def _load(source: Source, keys: dict[str, Any], own_config: Any) -> Any:
+def _load(raw: RawConfig, keys: dict[str, Any], own_config: Any) -> Any:
     """Have Transformers load a clean copy of the config, so that the census builds what `from_pretrained` would.
 
     The copy is a file because only Transformers' file loader picks the class and decodes values such as infinity.
     """
     _check_depths(keys)
-    with _loading(source), tempfile.TemporaryDirectory() as folder:
+    with _loading(raw), tempfile.TemporaryDirectory() as folder:
         keys = _unquoted(own_config or CONFIG_MAPPING[keys["model_type"]], copy.deepcopy(keys))
         text = json.dumps(keys, default=lambda value: value.to_dict() if hasattr(value, "to_dict") else str(value))
         Path(folder, "config.json").write_text(text, encoding="utf-8")
@@ -110,20 +109,20 @@ def _load(source: Source, keys: dict[str, Any], own_config: Any) -> Any:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         else:
             config = own_config.from_pretrained(folder)
-    config.name_or_path = source.location or ""
+    config.name_or_path = raw.location or ""
     return config
 
 
 @contextlib.contextmanager
-def _loading(source: Source) -> Iterator[None]:
+def _loading(raw: RawConfig) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise BuildError(f"Transformers refuses the config of {source.name}: {describe(error)}") from error
+        raise BuildError(f"Transformers refuses the config of {raw.name}: {describe(error)}") from error
 
 
 def _check_depths(keys: Mapping[str, Any]) -> None:
-    """Stop at a depth that no model has, in any tower: building it would not end."""
+    """Refuse an absurd number of layers, in nested configs too. Building such a model would never finish."""
     for key, value in keys.items():
         if isinstance(value, dict):
             _check_depths(value)
@@ -134,7 +133,7 @@ def _check_depths(keys: Mapping[str, Any]) -> None:
 
 
 def _unquoted(config_class: Any, keys: dict[str, Any]) -> dict[str, Any]:
-    """Read "32" and 32.0 as 32 where the config expects that."""
+    """Convert numbers to the type that the config class expects: "32" and 32.0 become 32 for an int field."""
     for key, value in keys.items():
         default = getattr(config_class, key, None)
         if isinstance(value, dict) and key in getattr(config_class, "sub_configs", {}):
@@ -162,6 +161,7 @@ def _number(text: str) -> bool | int | float | None:
 
 
 def _typed(key: str, value: object) -> Any:
+    """Parse the text of a `--set` value as a number, or else as YAML."""
     if not isinstance(value, str):
         return value
     if _number(value) is not None:
@@ -175,7 +175,7 @@ def _typed(key: str, value: object) -> Any:
 
 
 def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], value: Any) -> None:
-    """Write one `--set` into `keys`, from which `config` was made."""
+    """Write one `--set` into `keys`, from which `config` was loaded. `path` is the rest of the dotted key `flag`."""
     key = getattr(config, "attribute_map", {}).get(path[0], path[0])
     if flag in _SET_ELSEWHERE:
         raise CensusError(f"--set {flag} has no effect: {_SET_ELSEWHERE[flag]}")
@@ -202,7 +202,7 @@ def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], val
     depth = getattr(config, _LAYERS, None)
     if key == getattr(config, "attribute_map", {}).get(_LAYERS, _LAYERS) and depth:
         value = parsing.count(f"--set {flag}", value, most=_MOST_LAYERS)
-        for name, items in keys.items():  # lists with an entry for each layer are cut, or repeated
+        for name, items in keys.items():  # A list with an entry for each layer is cut or repeated to the new depth.
             if isinstance(items, list) and len(items) == depth and ("layer" in name or "ratios" in name):
                 keys[name] = (items * -(-value // depth))[:value]
     for alias, target in getattr(config, "attribute_map", {}).items():
@@ -213,19 +213,21 @@ def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], val
 
 
 def _check_taken(config: Any, overrides: Mapping[str, Any]) -> None:
+    """Refuse a `--set` that the config has overwritten with a value derived from other keys."""
     for key, value in overrides.items():
         result = getattr(config, key, value)
         if type(value) is int and isinstance(result, int) and result != value:
             raise CensusError(f"--set {key} has no effect: the config works it out from other keys, as {result}")
 
 
-def _causal_lm(source: Source, config: Any, notes: list[str]) -> tuple[Any, Any]:
+def _causal_lm(raw: RawConfig, config: Any, notes: list[str]) -> tuple[Any, Any]:
+    """The config and the class of the language model. For a multimodal model, that may be its `text_config`."""
     mapping: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     text: Any = getattr(config, "text_config", None)
     try:
         model_class = mapping.get(type(config), None) or mapping.get(type(text), None)
     except Exception as error:
-        raise BuildError(f"Transformers cannot load the model of {source.name}: {describe(error)}") from error
+        raise BuildError(f"Transformers cannot load the model of {raw.name}: {describe(error)}") from error
     if model_class is None and text is not None:
         model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     if model_class is None:
@@ -235,7 +237,9 @@ def _causal_lm(source: Source, config: Any, notes: list[str]) -> tuple[Any, Any]
     if text is None:
         return config, model_class
     if type(text) is model_class.config_class:
-        notes.append("only the language model (text_config) is priced, without the other towers")
+        notes.append("only the language model (text_config) is priced, without the vision or audio encoders")
         return text, model_class
-    notes.append("the input is text alone, so the other towers have weights but no activations or gradients")
+    notes.append(
+        "the input is text alone, so the vision or audio encoders have weights but no activations or gradients"
+    )
     return config, model_class

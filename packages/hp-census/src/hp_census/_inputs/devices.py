@@ -11,17 +11,18 @@ _ALLOCATOR_STEP = 512
 class Device:
     name: str
     type: str
-    capacity: int | None  # None is the host's memory
-    padding: int = 0  # what the allocator adds to a request before it rounds up
+    capacity: int | None  # In bytes. None means this computer's memory.
+    padding: int = 0  # The bytes that the allocator adds to a request before it rounds up.
     capacity_note: str | None = None
 
     def rounded(self, nbytes: int) -> int:
-        """What the device's caching allocator takes for a request."""
+        """The bytes that the device's caching allocator takes for a request of `nbytes`."""
         if self.type == "cpu" or nbytes == 0:
             return nbytes
         return -(-(nbytes + self.padding) // _ALLOCATOR_STEP) * _ALLOCATOR_STEP
 
     def memory(self) -> int | None:
+        """The device's memory in bytes, or None if the operating system does not tell."""
         if self.capacity is not None or not hasattr(os, "sysconf"):
             return self.capacity
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

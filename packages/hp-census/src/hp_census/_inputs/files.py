@@ -1,4 +1,8 @@
-"""Reads JSON and YAML files as editors save them, and refuses quickly those that are no configuration."""
+"""Reads JSON and YAML files as editors save them, and quickly refuses those that cannot be a configuration.
+
+hp-modules has a YAML reader too, which hp-census cannot import because it works alone. The two must accept and refuse
+the same files, and tests-integration/test_plan_verdicts.py holds them to that.
+"""
 
 import collections
 import json
@@ -9,55 +13,50 @@ import yaml
 
 from hp_census._errors import CensusError
 
-MOST_BYTES = 8 << 20
+_MOST_BYTES = 8 << 20
 _MOST_VALUES = 200_000
 _MOST_LEVELS = 64
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Refuses a key that would silently override another, and names a value that is not of its type."""
+    """A safe loader that gives the line of a value that does not match its type, such as the date 2026-13-45."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError):  # PyYAML lets Python's own errors through
+        except (ValueError, LookupError, AttributeError):  # PyYAML does not turn these into errors of its own.
             if not isinstance(node, yaml.ScalarNode):
                 raise
             kind, line = node.tag.rpartition(":")[2], node.start_mark.line + 1
-            raise ValueError(f"{node.value[:60]!r} is no {kind} at line {line}") from None
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        if not hasattr(node, "checked"):  # flattening adds the keys that `<<` merges in
-            node.checked = True  # type: ignore[attr-defined]
-            keys = collections.Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-            for key, times in keys.items():
-                if times > 1 and key != "<<":
-                    raise ValueError(f"the key {key[:60]!r} is given twice")
-        super().flatten_mapping(node)
+            raise ValueError(f"{node.value[:60]!r} is not a valid {kind} at line {line}") from None
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    text = _read_text(path)
+    """The keys and values of a file, which is JSON if its name says so and YAML otherwise."""
     try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB, which no configuration file is")
+        # Bytes of a legacy code page, as in a comment, are replaced. Some Windows tools end a file with Ctrl-Z.
+        text = content.decode(json.detect_encoding(content), errors="replace").removesuffix("\x1a")
         document = json.loads(text) if path.suffix.lower() == ".json" else parse_yaml(text)
     except json.JSONDecodeError as error:
         raise CensusError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}") from None
     except RecursionError:
         raise CensusError(f"{path} is nested too deeply") from None
-    except ValueError as error:
-        raise CensusError(f"{path} cannot be read: {error}") from None
+    except (OSError, ValueError) as error:
+        raise CensusError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
     if not isinstance(document, dict):
         found = "is empty" if document is None else f"holds a {type(document).__name__}"
         raise CensusError(f"{path} must hold keys and values, but it {found}")
-    if _is_too_deep(document):
-        raise CensusError(f"{path} is nested too deeply")
     return document
 
 
 def parse_yaml(text: str) -> Any:
-    """Raises ValueError, with a reason of one line."""
+    """Parse one YAML document. Raises ValueError, with a reason of one line."""
     try:
-        _measure(text)
+        _check_events(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -66,47 +65,26 @@ def parse_yaml(text: str) -> Any:
         raise ValueError(str(error).splitlines()[0]) from None
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise CensusError(f"{path} cannot be read: {error.strerror}") from None
-    if len(content) > MOST_BYTES:
-        raise CensusError(f"{path} is larger than {MOST_BYTES >> 20} MiB, so it is no configuration file")
-    encoding = json.detect_encoding(content)
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        if not encoding.startswith("utf-8"):
-            raise CensusError(f"{path} is not a text file") from None
-        text = content.decode(encoding, errors="replace")  # a legacy code page, in a comment or a description
-    return text.removesuffix("\x1a")
-
-
-def _is_too_deep(document: Any) -> bool:
-    """Python reads deeper files than it can copy."""
-    level = [document]
-    for _ in range(_MOST_LEVELS):
-        parts = (value.values() if isinstance(value, dict) else value for value in level)
-        level = [item for part in parts for item in part if isinstance(item, dict | list)]
-    return bool(level)
-
-
-def _measure(text: str) -> None:
-    """Count the values that the document would have with its aliases written out, before any is built."""
-    total = 0
-    named: dict[str | None, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
+def _check_events(text: str) -> None:
+    """Before any value is built, refuse a document that is too large or too deep, or that gives a key twice."""
+    total = 0  # The number of values so far, with every alias written out.
+    sizes: dict[str | None, int] = {}  # The number of values that each anchor names.
+    # For each open list or mapping: the event that began it, `total` before it, and the text of its scalar items.
+    stack: list[tuple[Any, int, list[str | None]]] = [(None, 0, [])]
     for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.NodeEvent):
+            total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            stack[-1][2].append(getattr(event, "value", None))
         if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, total))
-            named[event.anchor] = _MOST_VALUES  # an alias inside what it names has no end
+            stack.append((event, total - 1, []))
+            sizes[event.anchor] = _MOST_VALUES  # An alias inside the value that it names would never end.
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = open_collections.pop()
-            named[anchor] = total - before
-        total += named.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            start, before, items = stack.pop()
+            sizes[start.anchor] = total - before
+            for key, times in collections.Counter(items[::2]).items():
+                if times > 1 and key is not None and key != "<<" and isinstance(event, yaml.MappingEndEvent):
+                    raise ValueError(f"the key {key[:60]!r} is given twice")
         if total > _MOST_VALUES:
             raise ValueError(f"with its aliases written out it has more than {_MOST_VALUES:,} values")
-        if len(open_collections) > _MOST_LEVELS:
+        if len(stack) - 1 > _MOST_LEVELS:
             raise ValueError(f"it is nested more than {_MOST_LEVELS} levels deep")

@@ -1,9 +1,9 @@
-"""What is to be priced. Nothing here imports torch, so a mistake in a flag is reported at once."""
+"""The settings of a job. Nothing here imports torch, so a mistake in a flag is reported at once."""
 
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.devices import DEVICES, Device
-from hp_census._inputs.files import read_mapping
 
 DTYPES = ("bfloat16", "float16", "float32")
 BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "omni")
@@ -19,7 +18,7 @@ RECOMPUTE = ("none", "selective", "full")
 OPTIMIZERS = ("adamw", "muon", "sgd", "none")
 FITS = ("seq-len", "batch-size", "devices")
 MOST_TOKENS = 1 << 24
-MOST_BATCH_TOKENS = 1 << 26  # the input ids are really allocated
+MOST_BATCH_TOKENS = 1 << 26  # The input ids take real memory on this computer.
 MOST_ROWS = 1 << 16
 MOST_RANKS = 1 << 14
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -27,10 +26,10 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp3
 
 @dataclass(frozen=True)
 class Plan:
-    """`fused`, `none`, or a file's name and contents."""
+    """Which modules to replace: `fused`, `none`, or those that the file at `path` lists."""
 
     name: str
-    document: Mapping[str, Any] | None = None
+    path: Path | None = None
 
 
 STOCK = Plan("none")
@@ -38,6 +37,8 @@ STOCK = Plan("none")
 
 @dataclass(frozen=True)
 class Job:
+    """One training set-up, without the model. The fields are the flags of `hp-census`."""
+
     seq_len: int = 4096
     batch_size: int = 1
     dtype: str = "bfloat16"
@@ -51,7 +52,7 @@ class Job:
     lora: int | None = None
     fsdp: int = 1
     tp: int = 1
-    # FSDP's mixed precision, which only a train.yaml sets
+    # These two are FSDP's mixed-precision policy, which only a train.yaml sets.
     gather_dtype: str | None = None
     reduce_dtype: str | None = None
     notes: tuple[str, ...] = field(default=(), compare=False)
@@ -62,7 +63,7 @@ class Job:
 
 
 def read_setting(setting: str, value: object, origin: str | None = None) -> Any:
-    """Check a value for one of `Job`'s fields. An error calls it `origin`, by default its flag."""
+    """Parse and check the value of one of `Job`'s fields. An error names `origin`, which defaults to the flag."""
     return _READERS[setting](origin or f"--{setting.replace('_', '-')}", value)
 
 
@@ -86,10 +87,7 @@ def _plan(name: str, value: object) -> Plan:
         return Plan(str(value).strip().lower())
     if not isinstance(value, str | os.PathLike) or not os.path.exists(os.path.expanduser(value)):
         raise CensusError(f"{name} must be fused, none or a file, and there is no file {parsing.shown(str(value))}")
-    document = read_mapping(Path(value).expanduser())
-    if "plan_overrides" not in document:
-        raise CensusError(f"{value} is no plan: it has no key plan_overrides")
-    return Plan(str(value), document)
+    return Plan(str(value), Path(value).expanduser())
 
 
 _READERS: dict[str, Callable[[str, object], Any]] = {

@@ -1,4 +1,4 @@
-"""Works out what MODEL is, and gathers the job's settings, before anything heavy is imported."""
+"""Finds the config that MODEL names, and gathers the job's settings, without importing torch or Transformers."""
 
 import importlib.util
 import os
@@ -18,15 +18,16 @@ _FILE_ENDINGS = (".json", ".yaml", ".yml")
 
 
 @dataclass(frozen=True)
-class Source:
-    """A model's config as a file gives it. A bare model type has that key alone."""
+class RawConfig:
+    """A model's config as plain keys and values. For a bare model type, the only key is `model_type`."""
 
     name: str
-    config: dict[str, Any]
-    location: str | None = None  # the folder or Hub id where its own code would be
+    keys: dict[str, Any]
+    location: str | None = None  # The folder or Hub id that holds the code which `auto_map` names.
 
 
 def read_job(flags: Mapping[str, object], defaults: Mapping[str, Any]) -> Job:
+    """Check the flags, and let them override `defaults`, which are settings that have been checked already."""
     job = Job(**{**defaults, **{name: read_setting(name, value) for name, value in flags.items()}})
     if job.backend in ("ascendc", "ascendc_bundled", "omni") and job.device.type != "npu":
         raise CensusError(f"--backend {job.backend} runs on an NPU, not on --device {job.device.name}")
@@ -38,41 +39,43 @@ def read_job(flags: Mapping[str, object], defaults: Mapping[str, Any]) -> Job:
     return job
 
 
-def locate(model: str, flags: Mapping[str, object]) -> tuple[Source, Job]:
+def locate(model: str, flags: Mapping[str, object]) -> tuple[RawConfig, Job]:
+    """`model` is a Hub id, a folder, a config file, a model type, or a train.yaml that names one of those."""
     document = _read_local(model)
     if document is None or "model_type" in document or "auto_map" in document:
         job = read_job(flags, {})
-        return _source(model, document), job
+        return _raw_config(model, document), job
     name, settings = read_train_yaml(Path(model).expanduser(), document, flags)
     job = read_job(flags, settings)
     try:
-        return _source(name, _read_local(name)), job
-    except CensusError as error:  # often a path on the cluster
+        return _raw_config(name, _read_local(name)), job
+    except CensusError as error:  # A train.yaml often names a path that exists only on the cluster.
         raise CensusError(f"the model that {model} names cannot be read: {error}") from None
 
 
 def _read_local(model: str) -> dict[str, Any] | None:
+    """The contents of the file, or of the folder's config.json. None if `model` is not a local path."""
     path = os.path.expanduser(model)
     if os.path.isdir(path):
         if os.path.exists(os.path.join(path, "config.json")):
             return read_mapping(Path(path, "config.json"))
         if re.fullmatch(r"\w+", model):
-            return None  # a model type, which a folder here happens to be named after
+            return None  # It may be a model type that a folder here happens to be named after.
         raise CensusError(f"the folder {model} has no config.json")
     return read_mapping(Path(path)) if os.path.exists(path) else None
 
 
-def _source(model: str, document: dict[str, Any] | None) -> Source:
+def _raw_config(model: str, document: dict[str, Any] | None) -> RawConfig:
     if document is not None:
         path = Path(model).expanduser()
-        return Source(model, document, str(path if path.is_dir() else path.parent))
+        return RawConfig(model, document, str(path if path.is_dir() else path.parent))
     model = model.strip().removeprefix("https://huggingface.co/")
     if not model.lower().endswith(_FILE_ENDINGS):
         if re.fullmatch(r"\w[\w.-]*", model):
-            return Source(model, {"model_type": model})
+            return RawConfig(model, {"model_type": model})
         if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*/?", model):
-            return Source(model, _download(model.rstrip("/")), model.rstrip("/"))
-    raise CensusError(f"there is no file or folder {parsing.shown(model)}, and it is no Hub id or model type")
+            return RawConfig(model, _download(model.rstrip("/")), model.rstrip("/"))
+    raise CensusError(f"there is no file or folder {parsing.shown(model)}, and it is not a Hub id or a model type")
 
 
 def _download(repository: str) -> dict[str, Any]:
@@ -89,7 +92,7 @@ def _download(repository: str) -> dict[str, Any]:
     except errors.LocalEntryNotFoundError:
         reason = "it is not in the cache, and the Hub cannot be reached or refused it"
     except errors.EntryNotFoundError:
-        reason = "that repository has none"
-    except Exception as error:  # each HTTP library under the Hub's client has its own errors
+        reason = "the repository has no such file"
+    except Exception as error:  # The Hub's client lets the errors of its HTTP library through.
         reason = f"the Hub cannot be reached or refused it ({type(error).__name__})"
     raise CensusError(f"cannot get the config.json of {repository}: {reason}. A local config.json or folder works too")

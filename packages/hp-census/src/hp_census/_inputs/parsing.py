@@ -1,4 +1,4 @@
-"""Values as people write them, in flags and in files."""
+"""Parses counts, sizes and choices as people write them. In each function, `name` is what an error calls the value."""
 
 import difflib
 import re
@@ -13,12 +13,13 @@ _SIZE = re.compile(rf"{_NUMBER} ?(?:([kmgt])(i?)(b?)|(b?))", re.IGNORECASE)
 
 
 def shown(value: object) -> str:
+    """The value's repr, cut short enough for an error message."""
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def count(name: str, value: object, *, least: int = 1, most: int) -> int:
-    """A whole number: 4096, "4,096", "4k" (k is 1024) or 4096.0."""
+    """Parse a whole number: 4096, "4,096", "4k" (k is 1024) or 4096.0."""
     match = _COUNT.fullmatch(str(value).strip())
     number = None if match is None else _decimal(match) * 1024 ** " km".index(match[3].lower() or " ")
     if number is None or number != int(number):
@@ -29,7 +30,7 @@ def count(name: str, value: object, *, least: int = 1, most: int) -> int:
 
 
 def size(name: str, value: object) -> int:
-    """Bytes: "64GiB", or "64G" or "64GB", by which a data sheet means the same."""
+    """Parse a size into bytes. "64G" and "64GB" mean "64GiB", as they do on a device's data sheet."""
     match = _SIZE.fullmatch(str(value).strip())
     if match is None:
         raise CensusError(f"{name} must be a size such as 64GiB, not {shown(value)}")
@@ -48,6 +49,7 @@ def choice(name: str, value: object, choices: Iterable[str], aliases: Mapping[st
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """A "did you mean" to append to an error message, or "" if no known word is close."""
     close = difflib.get_close_matches(word[:100].lower(), list(known), 3, 0.7)
     return f"; did you mean {' or '.join(close)}?" if close else ""
 

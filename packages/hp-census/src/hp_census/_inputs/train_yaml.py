@@ -1,5 +1,6 @@
-"""The settings in a HyperParallel train.yaml."""
+"""Reads a job's settings from a HyperParallel train.yaml."""
 
+import difflib
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from hp_census._inputs import parsing
 from hp_census._inputs.job import MOST_RANKS, STOCK, Plan, read_setting
 
 _MODEL_KEYS = ("model.pretrained_model_name_or_path", "model.config_path")
-# The first key that the file has gives the setting.
+# The keys that can give each setting. The first one that the file has is used.
 _KEYS = {
     "seq_len": (
         "dataset.data_transform.max_seq_len",
@@ -27,7 +28,7 @@ _KEYS = {
 }
 _NOT_PRICED = {"ep_size": "expert", "cp_size": "context", "pp_size": "pipeline"}
 _OFF = ("false", "off", "0", "{}", "[]")
-# Settings that change the memory, each with the values that are priced. Any other value gets a note.
+# These keys change a job's memory, but the census prices only the listed values. Any other value gets a note.
 _ASSUMED = {
     "accelerator.sequence_parallel": _OFF,
     "accelerator.loss_parallel": _OFF,
@@ -48,7 +49,7 @@ _ASSUMED = {
 
 
 def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Collection[str]) -> tuple[str, dict[str, Any]]:
-    """The model that the file names, and its settings but for those that flags override."""
+    """The name of the file's model, and its settings as fields of `Job`. Those in `overridden` are not read."""
     if isinstance(document.get("optimizer"), str):
         document = {**document, "optimizer": {"_target_": document["optimizer"]}}
     for key, kind in _NOT_PRICED.items():
@@ -57,7 +58,7 @@ def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Collect
             raise CensusError(f"{path}: accelerator.{key} is {value}, and {kind} parallelism is not priced yet")
     settings: dict[str, Any] = {}
     for setting, keys in _KEYS.items():
-        # --dtype stands for the whole of the file's precision
+        # --dtype overrides all of the file's dtypes, FSDP's included.
         if setting in overridden or (setting.endswith("dtype") and "dtype" in overridden):
             continue
         for key in keys:
@@ -74,12 +75,14 @@ def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Collect
         notes.append(f"{path.name} gives no sequence length, so the default is priced")
     if "optimizer" not in overridden:
         settings["optimizer"] = _optimizer(path, document, notes)
-    settings["plan"] = Plan(path.name, document) if document.get("plan_overrides") else STOCK
+    # Anything but an empty plan goes to hp-modules to be judged, a misspelt key included.
+    similar_keys = difflib.get_close_matches("plan_overrides", [str(key).lower() for key in document], 1, 0.8)
+    settings["plan"] = STOCK if document.get("plan_overrides", similar_keys) in (None, []) else Plan(path.name, path)
     return _model(path, document), {**settings, "notes": tuple(notes)}
 
 
 def _optimizer(path: Path, document: Mapping[str, Any], notes: list[str]) -> str:
-    """By its `_target_` or, for one that is composed of several, by the rest of the section."""
+    """Recognise the optimizer by its `_target_`. If that only combines others, go by the rest of its section."""
     target = _find(path, document, "optimizer._target_")
     for text in (str(target).rpartition(".")[2], " ".join(_in_use(_find(path, document, "optimizer")))):
         for word, name in (("muon", "muon"), ("sgd", "sgd"), ("adam", "adamw")):
@@ -91,7 +94,7 @@ def _optimizer(path: Path, document: Mapping[str, Any], notes: list[str]) -> str
 
 
 def _in_use(section: Any) -> Iterator[str]:
-    """The keys and names in a section, less what is switched off, as in `use_muon: false`."""
+    """The keys and strings in a section, leaving out whatever is switched off, as in `use_muon: false`."""
     if isinstance(section, Mapping):
         for key, value in section.items():
             if value:
@@ -102,6 +105,7 @@ def _in_use(section: Any) -> Iterator[str]:
 
 
 def _model(path: Path, document: Mapping[str, Any]) -> str:
+    """The model that the file names. A relative path is looked for beside the file first."""
     for key in _MODEL_KEYS:
         name = _find(path, document, key)
         if isinstance(name, str) and name.strip():
@@ -112,6 +116,7 @@ def _model(path: Path, document: Mapping[str, Any]) -> str:
 
 
 def _find(path: Path, document: Mapping[str, Any], key: str) -> Any:
+    """The value of a dotted key, in any letter case. None if the key is missing."""
     value: Any = document
     parts = key.split(".")
     for depth, part in enumerate(parts):

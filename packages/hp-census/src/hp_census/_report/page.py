@@ -1,17 +1,18 @@
-"""The report as one page that needs no script and no other file."""
+"""Renders a report as one HTML page that needs no script and no other file."""
 
 import html
 import importlib.resources
 import math
 
-from hp_census._report import Report, wording
+from hp_census._report import wording
+from hp_census._report.figures import Figures
 from hp_census._report.wording import Breakdown, size
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 80, 870, 26, 290
+_LEFT, _RIGHT, _TOP, _BOTTOM = 80, 870, 26, 290  # The edges of the timeline's plot area, in SVG units.
 _PHASE_WIDTHS = {"forward": 3, "backward": 4, "optimizer": 1.5}
 
 
-def render_page(report: Report) -> str:
+def render_page(report: Figures) -> str:
     columns = wording.columns(report)
     style = importlib.resources.files("hp_census._report").joinpath("page.css").read_text(encoding="utf-8")
     parts = [
@@ -35,21 +36,23 @@ def _escape(text: str) -> str:
     return html.escape(wording.printable(text))
 
 
-def _series(each: Report, report: Report) -> str:
+def _series(each: Figures, report: Figures) -> str:
+    """The CSS class that colours a column: "beside" is the stock model under --compare."""
     return "main" if each is report else "beside"
 
 
-def _card(name: str, each: Report, report: Report) -> str:
+def _card(name: str, each: Figures, report: Figures) -> str:
     answer, figures = wording.verdict(each)
     fit = f"<p><b>{wording.fit_answer(each.fit)}</b></p>" if each.fit else ""
     return (
         f'<section class="card {_series(each, report)}"><h2>{name}</h2>'
         f'<p class="answer {"bad" if each.fits is False else "good"}">{answer}</p>{fit}<p>{figures}</p>'
-        f'<p class="faint">{_escape(wording.peak_place(each))}</p></section>'
+        f'<p class="faint">{_escape(wording.peak_location(each))}</p></section>'
     )
 
 
-def _timeline(report: Report) -> str:
+def _timeline(report: Figures) -> str:
+    """An SVG chart of the bytes alive through the step, with one curve for each column."""
     columns = wording.columns(report)
     top = max(each.peak_bytes for each in columns.values())
     capacity = report.capacity_bytes if report.capacity_bytes and report.capacity_bytes <= 2 * top else None
@@ -92,10 +95,10 @@ def _timeline(report: Report) -> str:
             f'text-anchor="middle">{name} {size(each.peak_bytes)}</text></g>'
         )
     label = "Bytes alive through the forward pass, the backward pass and the optimizer step"
-    return f'<svg viewBox="0 0 880 {_BOTTOM + 28}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+    return f'<svg viewBox="0 0 880 {_BOTTOM + 28}" category="img" aria-label="{label}">{"".join(parts)}</svg>'
 
 
-def _breakdown(breakdown: Breakdown, report: Report) -> str:
+def _breakdown(breakdown: Breakdown, report: Figures) -> str:
     series = {name: _series(each, report) for name, each in wording.columns(report).items()}
     longest = max((max(row.values) for row in breakdown.rows), default=1)
 
@@ -117,7 +120,7 @@ def _breakdown(breakdown: Breakdown, report: Report) -> str:
     )
 
 
-def _tensors(report: Report) -> str:
+def _tensors(report: Figures) -> str:
     rows = "".join(
         f'<tr><td class="name">{_escape(module)}</td><td>{_escape(operator)}</td><td>{shape}</td>'
         f'<td class="number">{nbytes}</td></tr>'

@@ -1,4 +1,4 @@
-"""The file that `--html` names. It replaces nothing but a page, and that only with a whole one."""
+"""Writes the file that `--html` names. Only an earlier page is overwritten, and never with a half-written one."""
 
 import contextlib
 import os
@@ -11,23 +11,23 @@ _OPENING = b"<!doctype html"
 
 
 def checked(name: str) -> Path:
-    """Called before the census, so that a slip costs no wait."""
+    """Check the path before the census runs, so that a mistake in it is reported at once."""
     page = Path(os.path.expanduser(name))
     with _explained(page):
         if not page.parent.is_dir():
             raise CensusError(f"--html: there is no folder {page.parent}")
         if page.is_dir():
             raise CensusError(f"--html: {page} is a folder")
-        if page.is_file() and page.suffix.lower() not in (".html", ".htm"):  # as in `--html train.yaml`
+        if page.is_file() and page.suffix.lower() not in (".html", ".htm"):  # A slip such as `--html train.yaml`.
             with page.open("rb") as file:
                 if file.read(len(_OPENING)).lower() not in (b"", _OPENING):
-                    raise CensusError(f"--html: {page} exists and is no page, so it is left alone")
+                    raise CensusError(f"--html: {page} exists and is not an HTML page, so it is left alone")
     return page
 
 
 def write(page: Path, text: str) -> None:
     with _explained(page):
-        if page.is_symlink() or (page.exists() and not page.is_file()):  # such as /dev/stdout, which must stay
+        if page.is_symlink() or (page.exists() and not page.is_file()):  # Renaming would replace /dev/stdout.
             page.write_text(text, encoding="utf-8")
             return
         draft = page.with_name(f".hp-census-{os.getpid()}.tmp")

@@ -1,11 +1,12 @@
-"""The report in a terminal. It is laid out for 80 columns."""
+"""Prints a report in a terminal, laid out for 80 columns."""
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from hp_census._report import Report, wording
+from hp_census._report import wording
+from hp_census._report.figures import Figures
 from hp_census._report.wording import Breakdown, printable, size
 
 _WIDTH = 80
@@ -13,7 +14,7 @@ _BAR = 10
 _TENSORS = 6
 
 
-def print_report(report: Report, console: Console) -> None:
+def print_report(report: Figures, console: Console) -> None:
     width = min(console.width, _WIDTH)
     columns = wording.columns(report)
     parts: list[Text | Table | Padding] = [_text(report.model, "bold"), _text(wording.job_line(report), "dim"), Text()]
@@ -24,7 +25,7 @@ def print_report(report: Report, console: Console) -> None:
     for label, each in labelled:
         answer, figures = wording.verdict(each)
         parts.append(Text.assemble(label, (answer, "bold red" if each.fits is False else "bold green"), f": {figures}"))
-        parts.append(Padding(_text(wording.peak_place(each), "dim"), (0, 0, 0, len(label) or 2), expand=False))
+        parts.append(Padding(_text(wording.peak_location(each), "dim"), (0, 0, 0, len(label) or 2), expand=False))
     for breakdown in wording.breakdowns(report):
         parts += [Text(), _breakdown(breakdown, list(columns), width, console.options.ascii_only)]
     if report.largest_tensors:
@@ -35,7 +36,7 @@ def print_report(report: Report, console: Console) -> None:
             items.add_row("  -", Padding(_text(line), (0, 0, 0, 1)))
         parts += [Text(), _text(title, "bold"), items]
     for part in parts:
-        # Line by line, to drop the spaces that tables are padded with.
+        # Each line is printed by itself, so that the spaces which pad a table can be stripped.
         for segments in console.render_lines(part, console.options.update(width=width), pad=False):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             text.rstrip()
@@ -70,7 +71,7 @@ def _breakdown(breakdown: Breakdown, names: list[str], width: int, ascii_only: b
     return table
 
 
-def _tensors(report: Report) -> Padding:
+def _tensors(report: Figures) -> Padding:
     table = Table.grid(Column(justify="right", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for nbytes, shape, module, operator in wording.tensor_rows(report)[:_TENSORS]:
         table.add_row(nbytes, _text(module).append(_text(f"  {shape} {operator}", "dim")))

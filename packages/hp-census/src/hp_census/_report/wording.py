@@ -1,10 +1,10 @@
-"""What both views say."""
+"""The sentences and table rows that the terminal and the HTML page both show."""
 
 import collections
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from hp_census._report import Report, family
+from hp_census._report.figures import Figures, module_pattern
 
 _MOST_ROWS = 10
 _OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "sgd": "SGD", "none": "no optimizer"}
@@ -14,17 +14,19 @@ _PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": 
 
 class Row(NamedTuple):
     label: str
-    values: tuple[int, ...]  # one for each of `columns`
+    values: tuple[int, ...]  # One value for each of the report's `columns`.
 
 
 class Breakdown(NamedTuple):
+    """A table that splits a total into parts."""
+
     title: str
     rows: list[Row]
     total: Row
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not steer a terminal."""
+    """Escape control characters. Names come from users' files, and must not be able to control the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
@@ -35,12 +37,13 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def columns(report: Report) -> dict[str, Report]:
+def columns(report: Figures) -> dict[str, Figures]:
+    """The reports to show side by side, by heading. Under --compare, the stock model's comes first."""
     name = {"none": "stock", "fused": "fused"}.get(report.settings["plan"], "plan")
     return {name: report} if report.stock is None else {"stock": report.stock, name: report}
 
 
-def job_line(report: Report) -> str:
+def job_line(report: Figures) -> str:
     settings, count = report.settings, report.parameters
     scale, suffix = next((s for s in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= s[0]), (1, ""))
     parts = [
@@ -58,8 +61,8 @@ def job_line(report: Report) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def verdict(report: Report) -> tuple[str, str]:
-    """The answer in a word or three, and the figures behind it."""
+def verdict(report: Figures) -> tuple[str, str]:
+    """Whether the job fits, as a headline, and the figures that support it."""
     peak = f"peak {size(report.peak_bytes)}"
     if report.capacity_bytes is None or report.headroom_bytes is None:
         return "Capacity unknown", peak
@@ -80,16 +83,16 @@ def fit_answer(fit: Mapping[str, Any]) -> str:
     )
 
 
-def peak_place(report: Report) -> str:
+def peak_location(report: Figures) -> str:
     peak = report.peak
     where = f" of {peak['module']}" if peak["module"] else ""
     return f"in the {_PHASES[peak['phase']]}" + (f", at {peak['operator']}{where}" if peak["operator"] else "")
 
 
-def breakdowns(report: Report) -> list[Breakdown]:
+def breakdowns(report: Figures) -> list[Breakdown]:
     reports = list(columns(report).values())
 
-    def table(title: str, total: str, parts: Callable[[Report], Mapping[str, int]], *, rank: bool) -> Breakdown:
+    def table(title: str, total: str, parts: Callable[[Figures], Mapping[str, int]], *, rank: bool) -> Breakdown:
         found = [parts(each) for each in reports]
         labels = dict.fromkeys(label for part in found for label in part)
         rows = [Row(label, tuple(part.get(label, 0) for part in found)) for label in labels]
@@ -104,20 +107,20 @@ def breakdowns(report: Report) -> list[Breakdown]:
         return Breakdown(title, rows, Row(total, tuple(sum(part.values()) for part in found)))
 
     return [
-        table("Where the peak goes", "Peak", _by_role, rank=False),
+        table("Where the peak goes", "Peak", _by_category, rank=False),
         table("Saved for backward, by kind", "Saved", lambda each: each.saved_by_kind, rank=True),
-        table("Saved for backward, by module", "Saved", _by_family, rank=True),
+        table("Saved for backward, by module", "Saved", _by_module_pattern, rank=True),
     ]
 
 
-def _by_role(report: Report) -> dict[str, int]:
-    return {role.replace("_", " ").capitalize(): nbytes for role, nbytes in report.peak["bytes"].items()}
+def _by_category(report: Figures) -> dict[str, int]:
+    return {category.replace("_", " ").capitalize(): nbytes for category, nbytes in report.peak["bytes"].items()}
 
 
-def _by_family(report: Report) -> dict[str, int]:
+def _by_module_pattern(report: Figures) -> dict[str, int]:
     sums: collections.Counter[str] = collections.Counter()
     for name, nbytes in report.saved_by_module.items():
-        sums[module_name(family(name))] += nbytes
+        sums[module_name(module_pattern(name))] += nbytes
     return sums
 
 
@@ -125,8 +128,8 @@ def module_name(name: str) -> str:
     return name.removeprefix("model.") or "(top level)"
 
 
-def tensor_rows(report: Report) -> list[tuple[str, str, str, str]]:
-    """Size, shape, module and operator."""
+def tensor_rows(report: Figures) -> list[tuple[str, str, str, str]]:
+    """The size, shape, module and operator of each of the largest tensors, as text."""
     return [
         (
             (f"{tensor['count']} x " if tensor["count"] > 1 else "") + size(tensor["bytes"]),
@@ -138,15 +141,15 @@ def tensor_rows(report: Report) -> list[tuple[str, str, str, str]]:
     ]
 
 
-def backend_lines(report: Report) -> list[str]:
+def backend_lines(report: Figures) -> list[str]:
     by_backend = collections.defaultdict(list)
     for operator, backends in report.backends.items():
         by_backend[" and ".join(backends)].append(operator)
     return [f"{backend}: {', '.join(operators)}" for backend, operators in by_backend.items()]
 
 
-def advice(report: Report) -> list[str]:
-    """What would bring the peak down, where the job does not fit."""
+def advice(report: Figures) -> list[str]:
+    """Suggestions for lowering the peak of a job that does not fit."""
     if report.fits is not False or report.capacity_bytes is None:
         return []
     settings, parts, lines = report.settings, report.peak["bytes"], []
@@ -171,8 +174,8 @@ def advice(report: Report) -> list[str]:
     return lines
 
 
-def remarks(report: Report) -> dict[str, list[str]]:
-    """The closing sections, by title."""
+def remarks(report: Figures) -> dict[str, list[str]]:
+    """The lines of the report's closing sections, by title."""
     notes = [f"{note[0].upper()}{note[1:]}." if note.split()[0].isalpha() else f"{note}." for note in report.notes]
     if report.fits and report.headroom_bytes is not None and report.headroom_bytes < report.peak_bytes / 10:
         notes.insert(0, "The headroom is under 10%, and what is not counted may use it up.")

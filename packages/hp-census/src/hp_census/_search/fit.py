@@ -11,9 +11,11 @@ from hp_census._report import Report
 
 
 class _Axis(NamedTuple):
+    """A field of `Job` to search over."""
+
     setting: str
-    values: Sequence[int]  # by rising memory
-    load: Callable[[int], float]  # what memory is nearly linear in
+    values: Sequence[int]  # The candidates, in order of rising memory.
+    load: Callable[[int], float]  # Maps a candidate to a quantity that memory is nearly linear in.
 
 
 _AXES = {
@@ -24,9 +26,9 @@ _AXES = {
 
 
 def find_fit(job: Job, what: str, price: Callable[[Job, str], Report], experts: int | None = None) -> Report:
-    """The report of the best job that fits or, if none does, of the smallest.
+    """Return the report of the best job that fits or, if none does, of the one that needs the least memory.
 
-    More ranks than a layer has `experts` are not tried: FSDP would pad the weights, and memory would grow again.
+    `experts` bounds the number of ranks. With more ranks than experts, FSDP pads the weights, and memory grows again.
     """
     axis, capacity = _AXES[what], job.capacity
     if capacity is None:
@@ -38,7 +40,7 @@ def find_fit(job: Job, what: str, price: Callable[[Job, str], Report], experts: 
         axis = axis._replace(values=axis.values[-experts:])
     loads = [axis.load(value) for value in axis.values]
     reports: dict[int, Report] = {}
-    fitting, failing = -1, len(loads)
+    fitting, failing = -1, len(loads)  # The last candidate known to fit, and the first known not to.
     index = min(bisect.bisect_left(loads, axis.load(getattr(job, axis.setting))), failing - 1)
     while failing - fitting > 1:
         trial: dict[str, Any] = {axis.setting: axis.values[index]}
@@ -51,11 +53,14 @@ def find_fit(job: Job, what: str, price: Callable[[Job, str], Report], experts: 
 
 
 def _next_trial(reports: dict[int, Report], loads: list[float], capacity: int, fitting: int, failing: int) -> int:
-    """Where the first phase reaches the capacity, on a line through the last two trials."""
+    """The index of the candidate to try next.
+
+    Each phase's peak is extrapolated linearly from the last two trials, to where the first one reaches the capacity.
+    """
     tried = list(reports)
     if len(tried) == 1:
         return bisect.bisect_right(loads, loads[tried[0]] * (2 if fitting >= 0 else 1 / 8)) - 1
-    if len(tried) > 6 and len(tried) % 2:  # lines are doing badly
+    if len(tried) > 6 and len(tried) % 2:  # Extrapolation is not converging, so bisect at every other trial.
         return (fitting + failing) // 2
     before, last = tried[-2:]
     reach = loads[-1]
@@ -65,5 +70,5 @@ def _next_trial(reports: dict[int, Report], loads: list[float], capacity: int, f
             reach = min(reach, loads[last] + (capacity - peak) / slope)
         elif peak > capacity:
             reach = 0
-    # A flat stretch says little of what comes after it, and long sequences can be slow to trace.
+    # The load grows at most eightfold a trial: a nearly flat line overshoots, and long sequences are slow to trace.
     return bisect.bisect_right(loads, min(reach, 8 * loads[fitting]) if fitting >= 0 else reach) - 1

@@ -1,1 +1,1 @@
-"""Makes the model that a job trains: built, replaced, adapted, checkpointed and sharded."""
+"""Stage 2: builds the model, and sets it up as the job trains it: fused, adapted, checkpointed and sharded."""

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from hp_census._errors import CensusError
-from hp_census._trace.layer_kinds import count_experts
+from hp_census._setup.structure import count_experts
 
 
 class LoraLinear(nn.Module):
+    """Computes `base_layer(x) + lora_B(lora_A(x)) * scale`, with the casts that PEFT makes."""
+
     def __init__(self, base_layer: nn.Module, in_features: int, out_features: int, rank: int) -> None:
         super().__init__()
         self.base_layer = base_layer
@@ -18,7 +20,7 @@ class LoraLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Models look at it for their dtype."""
+        """Some models read a linear layer's weight to learn its dtype."""
         return self.base_layer.get_parameter("weight")
 
     @property
@@ -37,6 +39,7 @@ class LoraLinear(nn.Module):
 def add_adapters(model: nn.Module, rank: int, notes: list[str]) -> None:
     """Freeze the model, and adapt every linear layer but the output head."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    # GPT-2 and its kin use Transformers' Conv1D, which is a linear layer with a transposed weight.
     transposed = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
     model.requires_grad_(False)
     for parent in list(model.modules()):

@@ -1,4 +1,4 @@
-"""Rank 0 of FSDP2 and tensor parallelism: torch's own, on a process group that moves nothing."""
+"""Applies torch's own FSDP2 and tensor parallelism, as rank 0 of a fake process group that sends nothing."""
 
 import contextlib
 import functools
@@ -6,23 +6,22 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from hp_census import _internals
 from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
-from hp_census._trace.layer_kinds import count_experts, find_layers
+from hp_census._setup.structure import count_experts, find_layers
+from hp_census._tensors import local_part
 
-# Transformers' names for the styles. None leaves the module whole on every rank.
+# torch's style for each name in a Transformers `tp_plan`. None leaves the module whole on every rank.
 _STYLES = {
     "colwise": ColwiseParallel(),
     "rowwise": RowwiseParallel(),
@@ -36,12 +35,12 @@ _STYLES = {
 
 @contextlib.contextmanager
 def fake_ranks(job: Job) -> Iterator[dict[str, DeviceMesh]]:
-    """Yields the mesh of each degree above 1."""
+    """Start the fake process group. Yields a device mesh for each of "fsdp" and "tp" whose degree is above 1."""
     if dist.is_initialized():
         raise CensusError("--fsdp and --tp need a process group of their own: take the census before starting yours")
     degrees = {name: degree for name, degree in (("fsdp", job.fsdp), ("tp", job.tp)) if degree > 1}
-    hook = sys.excepthook
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job.fsdp * job.tp)
+    hook = sys.excepthook  # init_process_group replaces it, and destroy_process_group does not restore it.
+    dist.init_process_group("fake", store=_internals.fake_store(), rank=0, world_size=job.fsdp * job.tp)
     try:
         mesh = init_device_mesh("cpu", tuple(degrees.values()), mesh_dim_names=tuple(degrees))
         yield {name: mesh[name] for name in degrees}
@@ -51,6 +50,7 @@ def fake_ranks(job: Job) -> Iterator[dict[str, DeviceMesh]]:
 
 
 def distribute(model: nn.Module, job: Job, meshes: dict[str, DeviceMesh], notes: list[str]) -> None:
+    """Split the model by its `tp_plan`, and then shard it with each layer as one FSDP unit."""
     if "tp" in meshes:
         _split(model, job, meshes["tp"], notes)
     if "fsdp" in meshes:
@@ -60,13 +60,13 @@ def distribute(model: nn.Module, job: Job, meshes: dict[str, DeviceMesh], notes:
         experts = count_experts(model)
         if experts is not None and experts % job.fsdp:
             notes.append(f"FSDP cuts the stacked weights by expert, and pads the {experts} to a multiple of {job.fsdp}")
-        with mock.patch.object(_fsdp_param, "_chunk_with_empty", _first_chunk, create=True):
+        with _internals.fsdp_chunking_with(_first_chunk):
             for unit in (*(layer.module for layer in find_layers(model)), model):
                 _shard_by_dtype(unit, shard, notes)
 
 
 def _first_chunk(tensor: torch.Tensor, num_chunks: int, dim: int) -> list[torch.Tensor]:
-    """FSDP cuts every rank's shard and takes its own. With hundreds of ranks that would take most of the time."""
+    """Cut only rank 0's shard. FSDP would cut every rank's, which with hundreds of ranks takes most of the time."""
     return [tensor.narrow(dim, 0, -(-tensor.shape[dim] // num_chunks))]
 
 
@@ -87,6 +87,7 @@ def _shard_by_dtype(unit: nn.Module, shard: Callable[[nn.Module], object], notes
 
 
 def _to_shard(module: nn.Module, *, recurse: bool = True) -> list[nn.Parameter]:
+    """The module's trained parameters that belong to no FSDP unit yet."""
     return [tensor for tensor in module.parameters(recurse) if tensor.requires_grad and not _is_sharded(tensor)]
 
 
@@ -95,6 +96,7 @@ def _is_sharded(parameter: nn.Parameter) -> bool:
 
 
 def _split(model: Any, job: Job, mesh: DeviceMesh, notes: list[str]) -> None:
+    """Apply tensor parallelism. A tied embedding and output head are both split by vocabulary, and stay tied."""
     plan = getattr(model, "tp_plan", None)
     if not plan:
         raise CensusError(f"--tp: {type(model).__name__} has no tensor-parallel plan in Transformers")
@@ -123,9 +125,8 @@ def _split(model: Any, job: Job, mesh: DeviceMesh, notes: list[str]) -> None:
 
 
 def _own_shards(module: nn.Module) -> None:
-    """Older torch cuts a shard as a view, which would hold the whole weight. One sent by a real rank does not."""
+    """Give each shard a storage of its own, as in a real job. Older torch makes it a view of the whole weight."""
     for parameter in module.parameters():
-        if isinstance(parameter, DTensor):
-            shard = parameter._local_tensor
-            if shard.untyped_storage().nbytes() > shard.numel() * shard.element_size():
-                parameter._local_tensor = shard.detach().clone()
+        shard = local_part(parameter)
+        if isinstance(parameter, DTensor) and shard.untyped_storage().nbytes() > shard.numel() * shard.element_size():
+            setattr(parameter, parameter.__tensor_flatten__()[0][0], shard.detach().clone())  # type: ignore[no-untyped-call]

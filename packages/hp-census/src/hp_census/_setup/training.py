@@ -1,4 +1,4 @@
-"""Recomputation and optimizers: torch's own, set up as a training script would."""
+"""Sets up torch's own activation checkpointing and optimizers, as a training script would."""
 
 import collections
 import functools
@@ -9,28 +9,31 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from hp_census import _internals
+from hp_census._contracts.catalog import ATTENTION_CONTRACTS
 from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
-from hp_census._trace.layer_kinds import find_layers
+from hp_census._setup import hp_packages
+from hp_census._setup.structure import find_layers
 
-_LINEAR_LAYERS = ("aten::mm", "aten::addmm")
+_COSTLY = (torch.ops.aten.mm, torch.ops.aten.addmm, *_internals.FUSED_ATTENTION)
 
 
 def keep_costly(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Selective recomputation keeps the results of the linear layers and of fused attention."""
-    name = operator.name()
-    costly = name in _LINEAR_LAYERS or ("attention" in name and "residuals" not in name)
+    """The policy of selective recomputation: keep the results of linear layers and of fused attention."""
+    costly = operator.overloadpacket in _COSTLY or operator in ATTENTION_CONTRACTS or hp_packages.is_attention(operator)
     return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def enable_recompute(model: Any, mode: str) -> None:
+    """Checkpoint each layer. `mode` is "full" or "selective"."""
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, keep_costly)
     if hasattr(model, "supports_gradient_checkpointing"):
         if not model.supports_gradient_checkpointing:
             raise CensusError(f"--recompute: Transformers cannot checkpoint {type(model).__name__}")
-        # Transformers has renamed it.
+        # Newer releases of Transformers have renamed the method.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(options)
         return
     layers = list(find_layers(model))
@@ -41,6 +44,7 @@ def enable_recompute(model: Any, mode: str) -> None:
 
 
 def make_optimizers(model: nn.Module, job: Job, notes: list[str]) -> list[torch.optim.Optimizer]:
+    """The job's optimizers. Muon takes only the layers' matrices, so it comes with an AdamW for the rest."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if job.optimizer == "none" or not trained:
         return []
@@ -63,7 +67,7 @@ def make_optimizers(model: nn.Module, job: Job, notes: list[str]) -> list[torch.
 
 
 def _groups(parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
-    """One update cannot mix plain and distributed tensors, or two meshes."""
+    """Group the parameters by device mesh. One foreach call cannot mix two meshes, or DTensors and plain tensors."""
     by_mesh = collections.defaultdict(list)
     for parameter in parameters:
         by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)

@@ -1,1 +1,4 @@
-"""Runs a training step on tensors that have no memory, and records the life of every storage."""
+"""Stage 3: runs one training step on tensors without data, and records every allocation.
+
+docs/census-tracing.md explains how the modules of this folder work together.
+"""

@@ -1,4 +1,4 @@
-"""What a trace needs to know of an autograd graph."""
+"""Walks the autograd graph after a forward."""
 
 import collections
 import functools
@@ -7,18 +7,23 @@ from typing import Any
 
 from torch import Tensor
 
+from hp_census import _internals
 from hp_census._trace.tracer import Tracer
 
 
-def survey(tracer: Tracer, loss: Tensor) -> dict[int, str]:
-    """Name each node of the loss's graph by its sequence number, and tell the tracer where gradients get added up."""
+def index_autograd_graph(tracer: Tracer, loss: Tensor) -> dict[int, str]:
+    """Return the operator name of each node in the loss's graph, by the node's sequence number.
+
+    Where several nodes send a gradient to one input, autograd sums them. Those nodes get a hook that tells the tracer,
+    because a real run adds in place (see `Tracer._is_in_place_in_a_real_run`).
+    """
     names: dict[int, str] = {}
     senders: dict[tuple[Any, int], list[Any]] = collections.defaultdict(list)
     waiting: list[Any] = [loss.grad_fn]
     seen = set(waiting)
     while waiting:
         node = waiting.pop()
-        names[node._sequence_nr()] = _operator_name(node.name())
+        names[_internals.node_number(node)] = _operator_name(node.name())
         for edge in node.next_functions:
             if edge[0] is not None:
                 senders[edge].append(node)
@@ -30,12 +35,12 @@ def survey(tracer: Tracer, loss: Tensor) -> dict[int, str]:
         tracer.accumulating_after = number
 
     for node in {node for nodes in senders.values() if len(nodes) > 1 for node in nodes}:
-        node.register_hook(functools.partial(finished, node._sequence_nr()))
+        node.register_hook(functools.partial(finished, _internals.node_number(node)))
     return names
 
 
 def _operator_name(node_name: str) -> str:
-    """`NativeLayerNormBackward0` is `native_layer_norm`; a custom op's node has the op's name inside its own."""
+    """Turn `NativeLayerNormBackward0` into `native_layer_norm`, and a custom op's node into that op's name."""
     custom = re.fullmatch(r"GeneratedBackwardFor_(\w+?)(?:_forward)?_default(?:Backward)?", node_name)
     if custom:
         return custom[1].replace("hp_", "hp::", 1)

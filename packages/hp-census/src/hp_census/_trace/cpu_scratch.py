@@ -1,7 +1,7 @@
-"""Buffers that torch's CPU kernels take and give back within one call, where no dispatch mode sees them.
+"""The scratch buffers that torch's CPU kernels allocate and free within one call, where no dispatch mode sees them.
 
-The tests hold each rule against the allocator. An accelerator's kernels cast as they read, and their workspaces are
-not counted.
+Each rule maps a call's `(args, result)` to bytes, and the tests compare it with the real allocator. The rules apply
+only to `--device cpu`: an accelerator's kernels cast as they read, and their workspaces are not counted.
 """
 
 import functools
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_census._trace.tensor import tensors_in
+from hp_census import _internals
+from hp_census._tensors import tensors_in
 
 aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
@@ -36,7 +37,7 @@ def _bytes(tensor: Tensor, dtype: torch.dtype | None = None) -> int:
 
 
 def _promotion(args: Any, result: Any) -> int:
-    """Operands are copied to their common dtype, and so is the result on its way into a narrower tensor."""
+    """A pointwise kernel copies its operands to their common dtype, and makes a narrower result in that dtype too."""
     operands = [argument for argument in args if isinstance(argument, Tensor) and argument.dim()]
     if not operands or not isinstance(result, Tensor):
         return 0
@@ -60,17 +61,18 @@ def _contiguous_copies(args: Any, result: Any) -> int:
 
 
 def _matrix_copies(args: Any, result: Any) -> int:
-    """BLAS takes rows or columns of unit stride, and no broadcast ones."""
+    """A matrix is copied for BLAS unless its smaller stride is 1, which a broadcast matrix's is not."""
     matrices = [tensor for tensor in tensors_in(args) if tensor.dim() == 2][-2:]
     return sum(_bytes(m) for m in matrices if min(m.shape) > 1 and min(m.stride()) != 1)
 
 
 def _convolution(args: Any, result: Any) -> int:
-    """oneDNN works on copies in its own layout, of two activations at a time."""
+    """oneDNN copies two activations at a time into its own memory layout."""
     return _bytes(args[0]) + _bytes(result if isinstance(result, Tensor) else args[1])
 
 
 def _attention_tile(query: Tensor, key: Tensor) -> tuple[int, int]:
+    """The rows and columns of the block of scores that each thread of the CPU's flash attention works on."""
     length = query.shape[2]
     return min(length, 256 if length >= 768 else 64 if length >= 192 else 32), min(key.shape[2], 512)
 
@@ -96,16 +98,13 @@ _RULES: dict[Any, _Rule] = {
     aten.cat: lambda args, result: max(_bytes(part) * (part.dtype != result.dtype) for part in args[0]),
     aten.mean: _reduce_in_fp32,
     aten.linalg_vector_norm: _reduce_in_fp32,
-    aten._softmax: _contiguous_copies,
-    aten._log_softmax: _contiguous_copies,
-    aten._softmax_backward_data: _contiguous_copies,
-    aten._log_softmax_backward_data: _contiguous_copies,
-    aten._safe_softmax: lambda args, result: _bytes(result, torch.bool),
+    **dict.fromkeys(_internals.SOFTMAXES, _contiguous_copies),
+    _internals.safe_softmax: lambda args, result: _bytes(result, torch.bool),
     aten.logsumexp: lambda args, result: _bytes(args[0]),
     aten.mm: _matrix_copies,
     aten.addmm: _matrix_copies,
     aten.convolution: _convolution,
     aten.convolution_backward: _convolution,
-    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+    _internals.cpu_attention: _attention,
+    _internals.cpu_attention_backward: _attention_backward,
 }

@@ -1,4 +1,8 @@
-"""Finds a model's layers, and tells which of them are built alike."""
+"""Decides when two calls of two layers allocate the same memory, so that one recording can serve both.
+
+Three things must agree: how the layers are built (`LayerKinds`), their arguments (`call_signature`), and whatever the
+forward computes from the layer's index (`LayerIndexGuard`).
+"""
 
 import contextlib
 import dataclasses
@@ -6,119 +10,115 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-_EVERY_MODULE_HAS = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "_is_hf_initialized"}
-
-
-class Layer(NamedTuple):
-    name: str
-    number: int
-    siblings: int  # how many layers its list has
-    module: nn.Module
+from hp_census import _internals
+from hp_census._setup.structure import Layer
+from hp_census._tensors import TensorMeta
+from hp_census._trace.tensor import TraceTensor, allocation_of, handle_of
 
 
-def find_layers(model: nn.Module, prefix: str = "") -> Iterator[Layer]:
-    """The members of the outermost lists of modules."""
-    if isinstance(model, nn.ModuleList | nn.Sequential) and len(model):
-        for index, (name, child) in enumerate(model.named_children()):
-            if isinstance(child, nn.ModuleList):
-                yield from find_layers(child, f"{prefix}{name}.")
-            else:
-                yield Layer(prefix + name, index, len(model), child)
-    else:
-        for name, child in model.named_children():
-            yield from find_layers(child, f"{prefix}{name}.")
+class LayerKinds:
+    """Gives each layer a key, its kind. Layers of one kind differ only in their index and their weights' values."""
 
-
-def count_experts(model: nn.Module) -> int | None:
-    """How many experts are stacked in one weight, if any are."""
-    stacks = (weight for name, weight in model.named_parameters() if weight.dim() == 3 and "experts" in name)
-    return min((weight.shape[0] for weight in stacks), default=None)
-
-
-class Kinds:
     def __init__(self) -> None:
-        self._configs: list[tuple[dict[str, Any], list[Any]]] = []  # the keys of each distinct one, and its lists
+        self._configs: list[tuple[dict[str, Any], list[Any]]] = []  # Each distinct config's attributes, and its lists.
 
     def of(self, layer: Layer) -> Hashable:
-        """Equal for layers that differ in nothing but their number and their weights' values."""
         parts: list[Hashable] = []
         for name, module in layer.module.named_modules():
-            parts.append((name, type(module).__qualname__, len(module._forward_hooks), len(module._forward_pre_hooks)))
-            parts += map(_summary, (*module._parameters.values(), *module._buffers.values()))
+            parts.append((name, type(module).__qualname__, *map(len, _internals.forward_hook_tables(module))))
+            parts += (_summary(tensor) for table in _internals.tensor_tables(module) for tensor in table.values())
             for key, value in vars(module).items():
                 if key == "config" and hasattr(value, "__dict__"):
                     parts.append(self._of_config(layer, vars(value)))
-                elif key not in _EVERY_MODULE_HAS and not _is_number_of(layer, key, value):
+                elif key not in _internals.MODULE_BOOKKEEPING and not _is_index_of(layer, key, value):
                     parts.append((key, _summary(value)))
         return tuple(parts)
 
     def _of_config(self, layer: Layer, keys: dict[str, Any]) -> Hashable:
-        """Which config it is, and this layer's entry in each list that has one for every layer."""
+        """Identifies the config, and this layer's entry in each of its per-layer lists, such as `layer_types`."""
         for number, (known, lists) in enumerate(self._configs):
             if known is keys or known == keys:
-                return number, _summary([items[layer.number] for items in lists if len(items) >= layer.siblings])
+                return number, _summary([items[layer.number] for items in lists if len(items) >= layer.depth])
         self._configs.append((keys, [value for value in keys.values() if isinstance(value, list | tuple)]))
         return self._of_config(layer, keys)
 
 
 def _summary(value: Any) -> Any:
+    """Reduce a module's attribute to the hashable part of it that can affect memory."""
     if value is None or isinstance(value, bool | int | str | torch.dtype):
         return value
-    if isinstance(value, float):
-        return value if value in (0.0, 1.0) else float  # a scale changes no size; a rate of 0 or 1 may
+    if isinstance(value, float):  # A scale changes no size, but a dropout rate of 0 or 1 can skip an operator.
+        return value if value in (0.0, 1.0) else float
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.requires_grad
     if isinstance(value, list | tuple):
         return tuple(map(_summary, value))
     if isinstance(value, dict):
         return tuple((key, _summary(item)) for key, item in value.items())
-    if dataclasses.is_dataclass(value) and not hasattr(value, "to_dict"):  # such as a fused module's settings
+    if dataclasses.is_dataclass(value) and not hasattr(value, "to_dict"):  # A fused module's settings, but no config.
         return type(value), _summary(getattr(value, "__dict__", None))
     return type(value), getattr(value, "__qualname__", None)
 
 
-def _is_number_of(layer: Layer, key: str, value: Any) -> bool:
+def call_signature(value: Any) -> Any:
+    """A key for a layer's arguments. Tensors go by their shape, unless a layer could branch on their known values."""
+    if isinstance(value, Tensor):
+        known = type(value) is TraceTensor and handle_of(value).values is not None
+        allocation = allocation_of(value)
+        return TensorMeta.of(value), value.requires_grad, allocation.nbytes, allocation if known else None
+    if isinstance(value, list | tuple):
+        return tuple(map(call_signature, value))
+    if isinstance(value, dict):
+        return tuple((key, call_signature(item)) for key, item in value.items())
+    return value if value is None or isinstance(value, bool | int | float | str) else id(value)
+
+
+def _is_index_of(layer: Layer, key: str, value: Any) -> bool:
+    """Whether a module's attribute, such as `layer_idx`, holds the index of this layer."""
     return type(value) is int and value == layer.number and key.endswith(("idx", "index", "layer_id", "layer_number"))
 
 
-class Question(NamedTuple):
-    """Something that a layer worked out from its own number, such as `% 4` or `== 0`."""
+class LayerIndexGuard(NamedTuple):
+    """An operation that a recorded layer applied to its index, such as `% 4` or `== 0`, and the result.
+
+    As with a guard of torch.compile, the recording is reused only for layers whose index gives the same result.
+    """
 
     method: str
     operands: tuple[Any, ...]
-    answer: Any
+    result: Any
 
-    def has_same_answer(self, layer: Layer) -> bool:
-        return bool(getattr(int, self.method)(layer.number, *self.operands) == self.answer)
+    def holds_for(self, layer: Layer) -> bool:
+        return bool(getattr(int, self.method)(layer.number, *self.operands) == self.result)
 
 
 @contextlib.contextmanager
-def watching_number(layer: Layer, questions: list[Question]) -> Iterator[None]:
-    """Collect the layer's questions. Indexing a list of the config is none: those entries are part of its kind."""
+def recording_index_guards(layer: Layer) -> Iterator[list[LayerIndexGuard]]:
+    """Swap the layer's index attributes for an int that logs its operations. Yields the list of guards that it fills.
 
-    def watched(name: str) -> Callable[..., Any]:
+    `config.layer_types[layer_idx]` adds no guard and needs none: that entry is already part of the layer's kind.
+    """
+    guards: list[LayerIndexGuard] = []
+
+    def logged(name: str) -> Callable[..., Any]:
         def method(self: int, *operands: Any) -> Any:
-            answer = getattr(int, name)(self, *operands)
-            if answer is not NotImplemented:
-                questions.append(Question(name, operands, answer))
-            return answer
+            result = getattr(int, name)(self, *operands)
+            if result is not NotImplemented:
+                guards.append(LayerIndexGuard(name, operands, result))
+            return result
 
         return method
 
     names = "eq ne lt le gt ge bool hash mod floordiv add radd sub rsub mul rmul and"
-    spy = type("LayerNumber", (int,), {f"__{name}__": watched(f"__{name}__") for name in names.split()})
-    places = [
-        (vars(module), key)
-        for module in layer.module.modules()
-        for key, value in vars(module).items()
-        if _is_number_of(layer, key, value)
-    ]
-    for attributes, key in places:
-        attributes[key] = spy(layer.number)
+    logging_int = type("LayerIndex", (int,), {f"__{name}__": logged(f"__{name}__") for name in names.split()})
+    tables = [vars(module) for module in layer.module.modules()]
+    indices = [(table, key) for table in tables for key, value in table.items() if _is_index_of(layer, key, value)]
+    for table, key in indices:
+        table[key] = logging_int(layer.number)
     try:
-        yield
+        yield guards
     finally:
-        for attributes, key in places:
-            attributes[key] = layer.number
+        for table, key in indices:
+            table[key] = layer.number

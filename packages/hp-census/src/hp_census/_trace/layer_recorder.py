@@ -1,5 +1,10 @@
-"""Traces one layer by itself, forward and backward, so that every layer of its kind can play the result back."""
+"""Traces the forward and backward of one layer in isolation, so that every layer of its kind can be replayed.
 
+The layer runs on copies of its inputs, and its allocations go to a `MemoryTrace` of their own. The step that is being
+traced is left as it was.
+"""
+
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,53 +13,59 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hp_census._trace.autograd_graph import survey
-from hp_census._trace.layer_kinds import Layer, Question, watching_number
-from hp_census._trace.memory import NEVER, Block, Ledger, Pattern, Place, Role
-from hp_census._trace.tensor import Hollow, Layout, Lease, block_of, lease_of, map_leaves, tensors_in, view
+from hp_census import _internals
+from hp_census._setup.structure import Layer
+from hp_census._tensors import TensorMeta, local_part, map_leaves, tensors_in
+from hp_census._trace.autograd_graph import index_autograd_graph
+from hp_census._trace.layer_kinds import LayerIndexGuard, call_signature, recording_index_guards
+from hp_census._trace.memory import NEVER, Allocation, CallSite, Category, LayerMemory, MemoryTrace
+from hp_census._trace.tensor import StorageHandle, TraceTensor, allocation_of, handle_of, run_view
 from hp_census._trace.tracer import Tracer
 
 
 class SharedStateError(Exception):
-    """A layer reaches past its arguments and results. The step must be traced again, with every layer in full."""
+    """A layer shares tensors other than through its arguments and result, so the step must be traced without replay."""
 
 
-class Port(NamedTuple):
-    """A tensor that crosses the layer's edge, and the block that stood behind it in the rehearsal."""
+class BoundaryTensor(NamedTuple):
+    """Describes an input, output or gradient of a recorded layer, with its allocation in the recording."""
 
-    block: Block
-    layout: Layout
+    allocation: Allocation
+    meta: TensorMeta
     offset: int
     is_view: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Port":
-        local = getattr(tensor, "_local_tensor", tensor)
-        return cls(block_of(local), Layout.of(local), int(local.storage_offset()), local._is_view())
+    def of(cls, tensor: Tensor) -> "BoundaryTensor":
+        local = local_part(tensor)
+        return cls(allocation_of(local), TensorMeta.of(local), int(local.storage_offset()), _internals.is_view(local))
 
-    def make(self, tracer: Tracer) -> Tensor:
-        flat = Layout((self.block.nbytes // self.layout.dtype.itemsize,), (1,), self.layout.dtype)
-        base = tracer.new(flat, self.block.maker)
-        block_of(base).shape = self.block.shape
-        where = (self.layout.shape, self.layout.strides, self.offset)
-        made: Tensor = base.as_strided(*where) if self.is_view else view(torch.as_strided, (base, *where), {})
-        return made
+    def allocate(self, tracer: Tracer) -> Tensor:
+        """Make a tensor like the described one, on a new storage of the same size."""
+        flat = TensorMeta((self.allocation.nbytes // self.meta.dtype.itemsize,), (1,), self.meta.dtype)
+        base = tracer.allocate(flat, self.allocation.made_by)
+        allocation_of(base).shape = self.allocation.shape
+        geometry = (self.meta.shape, self.meta.strides, self.offset)
+        # Autograd treats a view differently from its base. It does not see `run_view`, whose result is thus no view.
+        return base.as_strided(*geometry) if self.is_view else run_view(torch.as_strided, (base, *geometry), {})
 
 
 @dataclass
-class Script:
-    pattern: Pattern
-    inputs: list[Port]
-    output: Port
-    result: Any  # what the layer returns, with a Port for its one tensor
-    incoming: Block  # the output's gradient
-    gradients: list[Port | None]  # of the inputs, then of the parameters
-    constants: dict[Block, Place]  # what it saves of tensors that outlive the step
-    questions: list[Question]  # it serves the layers whose numbers answer these alike
+class LayerTrace:
+    """The recording of one layer: all that `LayerReplay` needs to stand in for it."""
+
+    memory: LayerMemory
+    inputs: list[BoundaryTensor]
+    output: BoundaryTensor
+    result: Any  # What the layer returns, with a BoundaryTensor in place of its one tensor.
+    grad_output: Allocation
+    gradients: list[BoundaryTensor | None]  # The inputs' gradients, followed by the trained parameters'.
+    saved_constants: dict[Allocation, CallSite]  # Tensors that outlive the step and that the layer saves, as a mask.
+    guards: list[LayerIndexGuard]  # The recording is valid for the layers that pass all of these.
 
 
-class _Source(torch.autograd.Function):
-    """Gives an input a history without holding it, as the layer before would."""
+class _PreviousLayer(torch.autograd.Function):
+    """Produces an input that requires a gradient, and receives that gradient. A leaf tensor would be kept alive."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, make: Callable[[], Tensor], receive: Callable[[Tensor], None]) -> Tensor:
@@ -68,8 +79,8 @@ class _Source(torch.autograd.Function):
         return None, None, None
 
 
-class _Sink(torch.autograd.Function):
-    """Hands the output a gradient without holding either, as the layer after would."""
+class _NextLayer(torch.autograd.Function):
+    """Consumes the output and supplies its gradient. `output.backward(gradient)` would keep both alive."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, scalar: Tensor, make: Callable[[], Tensor]) -> Tensor:
@@ -81,129 +92,113 @@ class _Sink(torch.autograd.Function):
         return ctx.make(), None, None
 
 
-class Rehearsal:
+class LayerRecorder:
+    """Records one call of one layer."""
+
     def __init__(self, tracer: Tracer, layer: Layer, forward: Callable[..., Any]) -> None:
         self._tracer, self._layer, self._forward = tracer, layer, forward
-        self._parameters = trained_parameters(layer)
-        own = (*layer.module.parameters(), *layer.module.buffers())
-        self._own = {block_of(tensor) for tensor in own}
-        self._ledger = Ledger()
-        self._gradients: dict[int, Tensor] = {}
-        self._incoming: Block | None = None
-        self._reads_others = False
-        self._questions: list[Question] = []
+        self._parameters = layer.trained_parameters()
+        self._own = {allocation_of(tensor) for tensor in (*layer.module.parameters(), *layer.module.buffers())}
+        self._memory = MemoryTrace()
+        self._input_gradients: dict[int, Tensor] = {}
+        self._grad_output: Allocation | None = None
+        self._shares_state = False
 
-    def run(self, args: Any, kwargs: Any, *, may_fill_caches: bool = True) -> Script | None:
-        """None if this kind of layer has to be traced in full, though the rehearsal left no mark."""
-        tracer, step = self._tracer, self._tracer.ledger
-        scalar = tracer.new(Layout((), (), torch.float32), Place("", ""))
-        step.blocks.pop()
-        tracer.ledger, tracer.on_read = self._ledger, self._check_read
+    def record(self, args: Any, kwargs: Any, *, may_fill_caches: bool = True) -> LayerTrace | None:
+        """Returns None if this kind of layer cannot be replayed, but the rest of the step is unaffected.
+
+        Raises SharedStateError if the layer read or left behind tensors that belong to the rest of the step.
+        """
+        tracer, step = self._tracer, self._tracer.memory
+        # The recording's backward starts from this scalar, which is no part of the step's memory.
+        scalar = tracer.allocate(TensorMeta((), (), torch.float32), CallSite("", ""))
+        self._own.add(step.allocations.pop())
+        tracer.memory, tracer.on_read = self._memory, self._check_read
         try:
-            script = self._record(args, kwargs, scalar)
+            trace = self._run(args, kwargs, scalar)
         finally:
-            tracer.ledger, tracer.on_read = step, None
-            self._gradients.clear()
+            tracer.memory, tracer.on_read = step, None
+            self._input_gradients.clear()
             for parameter in self._parameters:
                 parameter.grad = None
-        survivors = [block for block in self._ledger.blocks if block.died == NEVER]
-        if self._reads_others or not all(block.constant and may_fill_caches for block in survivors):
+        survivors = [each for each in self._memory.allocations if each.end == NEVER]
+        if self._shares_state or not all(each.constant and may_fill_caches for each in survivors):
             raise SharedStateError
-        if survivors:  # it filled a cache, such as a causal mask: a steady step finds that there
-            for block in survivors:
-                block.born, block.role = 0, Role.OTHER
-            step.blocks.extend(survivors)
-            return Rehearsal(tracer, self._layer, self._forward).run(args, kwargs, may_fill_caches=False)
-        return script
+        if survivors:
+            # The layer filled a cache, as with a causal mask. Every later call finds it filled, so record one of those.
+            for each in survivors:
+                each.start, each.category = 0, Category.OTHER
+            step.allocations.extend(survivors)
+            return LayerRecorder(tracer, self._layer, self._forward).record(args, kwargs, may_fill_caches=False)
+        return trace
 
-    def _check_read(self, lease: Lease) -> None:
-        block = lease.block
-        if lease.ledger is not self._ledger and block not in self._own and not block.constant:
-            self._reads_others |= block.role is not Role.OTHER
+    def _check_read(self, handle: StorageHandle) -> None:
+        """Notice if the layer reads an activation or a weight that is neither its argument nor its own."""
+        allocation = handle.allocation
+        if handle.memory is not self._memory and allocation not in self._own and not allocation.constant:
+            self._shares_state |= allocation.category is not Category.OTHER
 
-    def _record(self, args: Any, kwargs: Any, scalar: Tensor) -> Script | None:
-        tracer, ledger = self._tracer, self._ledger
-        self._own.add(block_of(scalar))
+    def _run(self, args: Any, kwargs: Any, scalar: Tensor) -> LayerTrace | None:
+        """Run both passes. Each reference to a tensor is dropped early, or it would lengthen that tensor's life."""
+        tracer, memory = self._tracer, self._memory
         anchor = scalar.detach().requires_grad_()
         originals = distinct_tensors((args, kwargs))
         copies = {id(tensor): self._copy(tensor, position, anchor) for position, tensor in enumerate(originals)}
-        inputs = [Port.of(copy) for copy in copies.values()]
+        inputs = [BoundaryTensor.of(copy) for copy in copies.values()]
         call = map_leaves(lambda tensor: copies[id(tensor)], (args, kwargs))
-        before = signature(call)
-        with watching_number(self._layer, self._questions):
+        before = call_signature(call)
+        with recording_index_guards(self._layer) as guards:
             result = self._forward(*call[0], **call[1])
-        if signature(call) != before or any(map(_is_marked, copies.values())):
+        # A layer can leave state for the next one in a list or dict argument, in an attribute of a tensor argument, or
+        # in a cache that refers to the tensor weakly.
+        if call_signature(call) != before or any(vars(t) or weakref.getweakrefcount(t) for t in copies.values()):
             raise SharedStateError
         outputs = list(tensors_in(result))
-        if len(outputs) != 1 or type(outputs[0]) is not Hollow or not outputs[0].requires_grad:
+        if len(outputs) != 1 or type(outputs[0]) is not TraceTensor or not outputs[0].requires_grad:
             copies.clear()
             return None
-        output, result = Port.of(outputs[0]), map_leaves(Port.of, result)
-        end = _Sink.apply(outputs.pop(), scalar, lambda: self._make_incoming(output))  # type: ignore[no-untyped-call]
+        output, result = BoundaryTensor.of(outputs[0]), map_leaves(BoundaryTensor.of, result)
+        loss = _NextLayer.apply(outputs.pop(), scalar, lambda: self._make_grad_output(output))  # type: ignore[no-untyped-call]
         del call
         copies.clear()
-        turn = ledger.clock
-        holders = tracer.holders(survey(tracer, end))
-        for block in ledger.blocks:
-            if block.died == NEVER:
-                block.role, block.holder = Role.SAVED, holders.get(block)
-        end.backward(scalar)
-        del end
-        found = [*map(self._gradients.get, range(len(inputs))), *(parameter.grad for parameter in self._parameters)]
-        gradients = [None if gradient is None else Port.of(gradient) for gradient in found]
-        made = [output.block, *(port.block for port in gradients if port is not None)]
-        edge = {*made, self._incoming, *(port.block for port in inputs)}
-        if self._incoming is None or len(edge) != len(made) + 1 + len(inputs) or any(tensors_in(result)):
-            return None  # tensors at the edge share storage
-        if not set(ledger.blocks) >= edge:
+
+        backward_start = memory.clock
+        saved = tracer.saved_allocations(index_autograd_graph(tracer, loss))
+        for each in memory.allocations:
+            if each.end == NEVER:
+                each.category, each.saved_by = Category.SAVED, saved.get(each)
+        loss.backward(scalar)
+        del loss
+
+        found = [*map(self._input_gradients.get, range(len(inputs))), *(weight.grad for weight in self._parameters)]
+        gradients = [None if gradient is None else BoundaryTensor.of(gradient) for gradient in found]
+        described = [output, *inputs, *filter(None, gradients)]
+        boundary = {self._grad_output, *(tensor.allocation for tensor in described)}
+        # A replay allocates each boundary tensor anew, so each needs a storage of its own from this recording.
+        separate = len(boundary) == len(described) + 1 and boundary <= set(memory.allocations)
+        if self._grad_output is None or not separate or any(tensors_in(result)):
             return None
-        inner = [replace(block, died=min(block.died, ledger.clock)) for block in ledger.blocks if block not in edge]
-        pattern = Pattern(self._layer.name, inner, turn, ledger.clock)
-        constants = {block: place for block, place in holders.items() if block.role is not Role.SAVED}
-        constants = {block: place for block, place in constants.items() if block not in self._own}
-        # Playing cannot keep alive what the layer saves of a tensor that came hidden in an object.
-        self._reads_others |= any(block.role is not Role.OTHER for block in constants)
-        return Script(pattern, inputs, output, result, self._incoming, gradients, constants, self._questions)
+        inner = [replace(each, end=min(each.end, memory.clock)) for each in memory.allocations if each not in boundary]
+        recorded = LayerMemory(self._layer.name, inner, backward_start, memory.clock)
+        outer = {each: saved[each] for each in saved if each.category is not Category.SAVED and each not in self._own}
+        # A replay cannot keep a saved tensor alive that reached the layer inside some other object.
+        self._shares_state |= any(each.category is not Category.OTHER for each in outer)
+        return LayerTrace(recorded, inputs, output, result, self._grad_output, gradients, outer, guards)
 
     def _copy(self, tensor: Tensor, position: int, anchor: Tensor) -> Tensor:
-        port = Port.of(tensor)._replace(is_view=False)
-        if tensor.requires_grad:
-            copy: Tensor = _Source.apply(  # type: ignore[no-untyped-call]
-                anchor, lambda: port.make(self._tracer), lambda gradient: self._gradients.update({position: gradient})
-            )
-        else:
-            copy = port.make(self._tracer)
+        """A copy of one input. If that requires a gradient, the copy depends on `anchor` and reports its gradient."""
+        make = functools.partial(BoundaryTensor.of(tensor)._replace(is_view=False).allocate, self._tracer)
+        receive = functools.partial(self._input_gradients.__setitem__, position)
+        copy: Tensor = _PreviousLayer.apply(anchor, make, receive) if tensor.requires_grad else make()  # type: ignore[no-untyped-call]
         vars(copy).update(vars(tensor))
-        lease_of(copy).values = lease_of(tensor).values
+        handle_of(copy).values = handle_of(tensor).values
         return copy
 
-    def _make_incoming(self, output: Port) -> Tensor:
-        gradient = torch.empty(output.layout.shape, dtype=output.layout.dtype)
-        self._incoming = block_of(gradient)
+    def _make_grad_output(self, output: BoundaryTensor) -> Tensor:
+        gradient = torch.empty(output.meta.shape, dtype=output.meta.dtype)
+        self._grad_output = allocation_of(gradient)
         return gradient
-
-
-def _is_marked(tensor: Tensor) -> bool:
-    """Something is kept on the tensor, or in a cache under it, for the next layer that gets it."""
-    return bool(vars(tensor) or weakref.getweakrefcount(tensor))
-
-
-def trained_parameters(layer: Layer) -> list[Tensor]:
-    return [parameter for parameter in layer.module.parameters() if parameter.requires_grad]
 
 
 def distinct_tensors(value: Any) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors_in(value)}.values())
-
-
-def signature(value: Any) -> Any:
-    """Equal for arguments on which a layer does the same."""
-    if isinstance(value, Tensor):
-        known = type(value) is Hollow and lease_of(value).values is not None
-        block = block_of(value)
-        return Layout.of(value), value.requires_grad, block.nbytes, block if known else None
-    if isinstance(value, list | tuple):
-        return tuple(map(signature, value))
-    if isinstance(value, dict):
-        return tuple((key, signature(item)) for key, item in value.items())
-    return value if value is None or isinstance(value, bool | int | float | str) else id(value)

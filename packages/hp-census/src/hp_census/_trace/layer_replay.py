@@ -1,7 +1,8 @@
-"""Stands in for the layers of a kind that has been rehearsed.
+"""Replays recorded layers, so that the time of a trace does not grow with the model's depth.
 
-What crosses a layer's edge is a hollow tensor like any other, so the code around the layer (the model's own, or
-FSDP's) runs unchanged and decides how long each lives. All that stays inside is one entry in the ledger.
+A replayed layer's inputs, output and gradients are ordinary trace tensors. The code around the layer, the model's or
+FSDP's, therefore runs unchanged and decides how long they live. All that the layer allocates inside itself becomes one
+`ReplayedLayer` entry in the memory trace.
 """
 
 import collections
@@ -12,39 +13,44 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hp_census._trace.layer_kinds import Kinds, Layer, find_layers
+from hp_census import _internals
+from hp_census._setup.structure import Layer, find_layers
+from hp_census._tensors import map_leaves
+from hp_census._trace.layer_kinds import LayerKinds, call_signature
 from hp_census._trace.layer_recorder import (
-    Port,
-    Rehearsal,
-    Script,
+    BoundaryTensor,
+    LayerRecorder,
+    LayerTrace,
     SharedStateError,
     distinct_tensors,
-    signature,
-    trained_parameters,
 )
-from hp_census._trace.memory import Block, Place, Repeat, Role
-from hp_census._trace.tensor import Hollow, block_of, map_leaves
+from hp_census._trace.memory import Allocation, CallSite, Category, ReplayedLayer
+from hp_census._trace.tensor import TraceTensor, allocation_of
 from hp_census._trace.tracer import Tracer
 
 
-class Playback:
+class LayerReplay:
+    """Intercepts each layer whose kind occurs more than once. The first call is recorded, and every call replayed."""
+
     def __init__(self, tracer: Tracer, model: nn.Module) -> None:
         self.tracer = tracer
-        self._holders: dict[Block, Place] = {}  # what the played layers save of the tensors at their edges
-        self.token = torch.empty(0)  # saved by every played layer, to see whose hooks are in force
-        self._nodes: set[int] = set()
-        self._scripts: dict[Hashable, list[Script | None]] = collections.defaultdict(list)
-        kinds = Kinds()
+        self.saved: dict[Allocation, CallSite] = {}  # The boundary tensors and constants that replayed layers save.
+        self.probe = torch.empty(0)  # Every replayed layer saves this, to learn whose saved-tensor hooks are active.
+        self._replay_nodes: set[int] = set()
+        self._traces: dict[Hashable, list[LayerTrace | None]] = collections.defaultdict(list)
+        kinds = LayerKinds()
         by_kind: dict[Hashable, list[Layer]] = collections.defaultdict(list)
         for layer in find_layers(model):
             by_kind[kinds.of(layer)].append(layer)
         for kind, layers in enumerate(by_kind.values()):
             for layer in layers if len(layers) > 1 else ():
-                call = layer.module._compiled_call_impl or layer.module._call_impl
-                layer.module._compiled_call_impl = functools.partial(self._call, kind, layer, call)
+                _internals.wrap_call(layer.module, functools.partial(self._call, kind, layer))
 
     def _call(self, kind: int, layer: Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Take the place of `forward` beneath the hooks, and only for that moment: fused modules look at it."""
+        """Call the layer with `_forward` in place of its `forward`, so that its hooks, FSDP's included, still run.
+
+        The layer's own `forward` is restored as soon as ours is entered, because fused modules inspect that attribute.
+        """
         attributes = vars(layer.module)
         own = {"forward": attributes["forward"]} if "forward" in attributes else {}
 
@@ -64,77 +70,78 @@ class Playback:
 
     def _forward(self, kind: int, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inputs = distinct_tensors((args, kwargs))
-        recomputing = torch._C._current_autograd_node() is not None
-        if recomputing or not torch.is_grad_enabled() or any(type(tensor) is not Hollow for tensor in inputs):
+        recomputing = _internals.running_node() is not None
+        if recomputing or not torch.is_grad_enabled() or any(type(tensor) is not TraceTensor for tensor in inputs):
             return forward(*args, **kwargs)
-        key = (kind, signature((args, kwargs)), len(inputs), torch.is_autocast_enabled("cpu"))
-        for script in self._scripts[key]:
-            if script is None or all(question.has_same_answer(layer) for question in script.questions):
+        key = (kind, call_signature((args, kwargs)), len(inputs), torch.is_autocast_enabled("cpu"))
+        for trace in self._traces[key]:
+            if trace is None or all(guard.holds_for(layer) for guard in trace.guards):
                 break
         else:
-            script = Rehearsal(self.tracer, layer, forward).run(args, kwargs)
-            self._scripts[key].append(script)
-        if script is None:
+            trace = LayerRecorder(self.tracer, layer, forward).record(args, kwargs)
+            self._traces[key].append(trace)
+        if trace is None:
             return forward(*args, **kwargs)
-        tensors = (*inputs, *trained_parameters(layer))
         saved_before = len(self.tracer.saved)
-        output = _Play.apply(self, script, layer.name, *tensors)  # type: ignore[no-untyped-call]
-        self._nodes.add(output.grad_fn._sequence_nr())
-        if len(self.tracer.saved) == saved_before:  # checkpointing or offloading around the layer took the tensors
+        output = _Replay.apply(self, trace, layer.name, *inputs, *layer.trained_parameters())  # type: ignore[no-untyped-call]
+        self._replay_nodes.add(_internals.node_number(output.grad_fn))
+        # If the tracer's hook missed the probe, a checkpoint or an offload around the layer changes what it saves.
+        if len(self.tracer.saved) == saved_before:
             raise SharedStateError
-        return map_leaves(lambda _: output, script.result, Port)
+        return map_leaves(lambda _: output, trace.result, BoundaryTensor)
 
-    def holders(self, names: dict[int, str]) -> dict[Block, Place]:
-        """`Tracer.holders`, with a played layer's own operators in place of the node that plays it."""
-        traced = {number: name for number, name in names.items() if number not in self._nodes}
-        return {**self.tracer.holders(traced), **self._holders}
+    def saved_allocations(self, node_names: dict[int, str]) -> dict[Allocation, CallSite]:
+        """Like `Tracer.saved_allocations`, but names the operators inside a replayed layer, not the replaying node."""
+        traced = {number: name for number, name in node_names.items() if number not in self._replay_nodes}
+        return {**self.tracer.saved_allocations(traced), **self.saved}
 
-    def make(self, port: Port, repeat: Repeat, start: int) -> Tensor:
-        """A tensor that the layer allocated, in a pass whose tick 0 is `start`."""
-        tensor = port.make(self.tracer)
-        block = block_of(tensor)
-        block.born, block.maker = start + port.block.born, repeat.rename(port.block.maker)
+    def allocate(self, described: BoundaryTensor, layer: ReplayedLayer, offset: int) -> Tensor:
+        """Make an output or a gradient of a replayed layer. `offset` converts the recording's ticks to the step's."""
+        tensor = described.allocate(self.tracer)
+        allocation, recorded = allocation_of(tensor), described.allocation
+        allocation.start, allocation.made_by = offset + recorded.start, layer.rename(recorded.made_by)
         return tensor
 
 
-class _Play(torch.autograd.Function):
+class _Replay(torch.autograd.Function):
+    """One autograd node for a whole layer. Each pass advances the clock by as many ticks as the recorded pass took."""
+
     @staticmethod
-    def forward(ctx: Any, playback: Playback, script: Script, name: str, *tensors: Tensor) -> Tensor:
-        ledger = playback.tracer.ledger
-        repeat = Repeat(script.pattern, name, ledger.advance(script.pattern.turn))
-        ledger.repeats.append(repeat)
-        output = playback.make(script.output, repeat, repeat.forward)
-        edge = [*zip(script.inputs, tensors, strict=False), (script.output, output)]
-        kept = [(port, tensor) for port, tensor in edge if port.block.role is Role.SAVED]
-        for port, tensor in kept:
-            if port.block.holder is not None:
-                playback._holders.setdefault(block_of(tensor), repeat.rename(port.block.holder))
-        for block, holder in script.constants.items():
-            playback._holders.setdefault(block, holder)
-        ctx.save_for_backward(playback.token, *(tensor for _, tensor in kept))
-        ctx.playback, ctx.script, ctx.repeat = playback, script, repeat
-        ctx.releases = [(block_of(tensor), port.block.died) for port, tensor in kept]
-        ctx.specs = [getattr(tensor, "_spec", None) for tensor in tensors]
+    def forward(ctx: Any, replay: LayerReplay, trace: LayerTrace, name: str, *tensors: Tensor) -> Tensor:
+        """`tensors` are the layer's inputs, followed by its trained parameters."""
+        memory = replay.tracer.memory
+        layer = ReplayedLayer(trace.memory, name, memory.advance(trace.memory.backward_start))
+        memory.replayed.append(layer)
+        output = replay.allocate(trace.output, layer, layer.forward)
+        boundary = [*zip(trace.inputs, tensors, strict=False), (trace.output, output)]
+        kept = [(each.allocation, tensor) for each, tensor in boundary if each.allocation.category is Category.SAVED]
+        for recorded, tensor in kept:
+            if recorded.saved_by is not None:
+                replay.saved.setdefault(allocation_of(tensor), layer.rename(recorded.saved_by))
+        for constant, site in trace.saved_constants.items():
+            replay.saved.setdefault(constant, site)
+        ctx.save_for_backward(replay.probe, *(tensor for _, tensor in kept))
+        ctx.replay, ctx.trace, ctx.layer = replay, trace, layer
+        ctx.frees = [(allocation_of(tensor), recorded.end) for recorded, tensor in kept]
+        ctx.wrappers = list(map(_gradient_wrapper, tensors))
         return output
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        script, repeat, ledger = ctx.script, ctx.repeat, ctx.playback.tracer.ledger
-        repeat.backward = ledger.advance(script.pattern.length - script.pattern.turn)
-        start = repeat.backward - script.pattern.turn
-        gradients = [
-            None if port is None else _distribute(ctx.playback.make(port, repeat, start), spec)
-            for port, spec in zip(script.gradients, ctx.specs, strict=True)
-        ]
-        for block, died in (*ctx.releases, (block_of(incoming), script.incoming.died)):
-            ledger.backdate(block, start + died)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        trace, layer, memory = ctx.trace, ctx.layer, ctx.replay.tracer.memory
+        layer.backward = memory.advance(trace.memory.length - trace.memory.backward_start)
+        offset = layer.backward - trace.memory.backward_start
+        pairs = zip(trace.gradients, ctx.wrappers, strict=True)
+        gradients = [None if each is None else wrap(ctx.replay.allocate(each, layer, offset)) for each, wrap in pairs]
+        # This node holds its saved tensors and `grad_output` to its end, but the real layer frees them on the way.
+        for allocation, end in (*ctx.frees, (allocation_of(grad_output), trace.grad_output.end)):
+            memory.backdate_free(allocation, offset + end)
         return None, None, None, *gradients
 
 
-def _distribute(local: Tensor, spec: Any) -> Tensor:
-    """A distributed parameter's gradient is distributed in the same way."""
-    if spec is None:
-        return local
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(local, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+def _gradient_wrapper(tensor: Any) -> Callable[[Tensor], Any]:
+    """A function that makes the tensor's gradient from its local part: a DTensor's gradient is a DTensor like it."""
+    if not hasattr(tensor, "device_mesh"):
+        return lambda local: local
+    sharding = {"device_mesh": tensor.device_mesh, "placements": tensor.placements}
+    return functools.partial(type(tensor).from_local, **sharding, shape=tensor.shape, stride=tensor.stride())

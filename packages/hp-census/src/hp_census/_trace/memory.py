@@ -1,4 +1,7 @@
-"""The record of a trace. Its clock ticks once for each allocation, since only an allocation can set a peak."""
+"""The result of a trace: every allocation, and when it was made and freed.
+
+Time is counted in ticks. The clock advances by one tick for each allocation, since only an allocation can set a peak.
+"""
 
 import enum
 import itertools
@@ -12,7 +15,9 @@ import torch
 NEVER = sys.maxsize
 
 
-class Role(enum.Enum):
+class Category(enum.Enum):
+    """What an allocation holds. The values are the keys of `peak.bytes` in the JSON."""
+
     PARAMETER = "parameters"
     OPTIMIZER = "optimizer_state"
     GRADIENT = "gradients"
@@ -22,133 +27,151 @@ class Role(enum.Enum):
     OTHER = "buffers_and_inputs"
 
 
-class Place(NamedTuple):
+class CallSite(NamedTuple):
+    """An operator, and the qualified name of the module that called it."""
+
     module: str
     operator: str
 
 
 @dataclass(slots=True, eq=False)
-class Block:
-    """One storage, alive at the ticks `born <= tick < died`."""
+class Allocation:
+    """One storage. It is alive at the ticks `start <= tick < end`."""
 
     nbytes: int
     shape: tuple[int, ...]
     dtype: torch.dtype
-    maker: Place
-    born: int
-    died: int = NEVER
-    role: Role = Role.TEMPORARY
-    holder: Place | None = None  # what saved it for backward
-    constant: bool = False  # made from no weight and no input
+    made_by: CallSite
+    start: int
+    end: int = NEVER
+    category: Category = Category.TEMPORARY
+    saved_by: CallSite | None = None  # The first operator that saved it for the backward.
+    constant: bool = False  # Whether it depends on no weight and no input, as a causal mask does.
 
     def alive_at(self, tick: int) -> bool:
-        return self.born <= tick < self.died
+        return self.start <= tick < self.end
 
 
 @dataclass
-class Pattern:
-    """The blocks that live and die inside one layer. Its backward begins at tick `turn` and ends at `length`."""
+class LayerMemory:
+    """The allocations that are both made and freed inside one recorded layer.
+
+    Their ticks are the layer's own: its forward runs from 0, and its backward from `backward_start` to `length`.
+    """
 
     layer: str
-    blocks: list[Block]
-    turn: int
+    allocations: list[Allocation]
+    backward_start: int
     length: int
 
 
 @dataclass
-class Repeat:
-    """A pattern as played by another layer, with the ticks at which its two passes begin."""
+class ReplayedLayer:
+    """One layer of the step, which allocates as the recorded layer did.
 
-    pattern: Pattern
+    `forward` and `backward` are the ticks of the step at which this layer's two passes begin.
+    """
+
+    recorded: LayerMemory
     layer: str
     forward: int
     backward: int | None = None
 
-    def rename(self, place: Place) -> Place:
-        inside = f"{place.module}.".startswith(f"{self.pattern.layer}.")
-        return Place(self.layer + place.module[len(self.pattern.layer) :], place.operator) if inside else place
+    def rename(self, site: CallSite) -> CallSite:
+        """Turn a call site in the recorded layer into the same site in this layer."""
+        inside = f"{site.module}.".startswith(f"{self.recorded.layer}.")
+        return CallSite(self.layer + site.module[len(self.recorded.layer) :], site.operator) if inside else site
 
     def local_tick(self, tick: int) -> int | None:
-        """The pattern's tick at this tick of the step. Between the passes it is None."""
-        if tick < self.forward + self.pattern.turn:
+        """Convert a tick of the step to a tick of the recorded layer. Returns None between the layer's two passes."""
+        if tick < self.forward + self.recorded.backward_start:
             return tick - self.forward
         if self.backward is None or tick < self.backward:
             return None
-        return tick - self.backward + self.pattern.turn
+        return tick - self.backward + self.recorded.backward_start
 
-    def alive_at(self, tick: int) -> Iterator[Block]:
+    def alive_at(self, tick: int) -> Iterator[Allocation]:
+        """The layer's live allocations at a tick of the step. Between its passes, those are the saved tensors."""
         local = self.local_tick(tick)
-        if local is not None and not 0 <= local < self.pattern.length:
+        if local is not None and not 0 <= local < self.recorded.length:
             return
-        for block in self.pattern.blocks:
-            if block.role is Role.SAVED if local is None else block.alive_at(local):
-                holder = block.holder and self.rename(block.holder)
-                yield replace(block, maker=self.rename(block.maker), holder=holder)
+        for each in self.recorded.allocations:
+            if each.category is Category.SAVED if local is None else each.alive_at(local):
+                saved_by = each.saved_by and self.rename(each.saved_by)
+                yield replace(each, made_by=self.rename(each.made_by), saved_by=saved_by)
 
 
 @dataclass
-class Ledger:
+class MemoryTrace:
+    """The allocations that were traced one by one, and the layers that were replayed from a recording."""
+
     clock: int = 0
-    blocks: list[Block] = field(default_factory=list)
-    repeats: list[Repeat] = field(default_factory=list)
-    _backdated: dict[Block, int] = field(default_factory=dict)
+    allocations: list[Allocation] = field(default_factory=list)
+    replayed: list[ReplayedLayer] = field(default_factory=list)
+    _backdated: dict[Allocation, int] = field(default_factory=dict)
 
-    def open(self, nbytes: int, shape: tuple[int, ...], dtype: torch.dtype, maker: Place) -> Block:
-        block = Block(nbytes, shape, dtype, maker, self.advance(1))
-        self.blocks.append(block)
-        return block
+    def allocate(self, nbytes: int, shape: tuple[int, ...], dtype: torch.dtype, made_by: CallSite) -> Allocation:
+        self.allocations.append(allocation := Allocation(nbytes, shape, dtype, made_by, self.advance(1)))
+        return allocation
 
-    def close(self, block: Block) -> None:
-        block.died = min(block.died, self._backdated.pop(block, self.clock))
+    def free(self, allocation: Allocation) -> None:
+        allocation.end = min(allocation.end, self._backdated.pop(allocation, self.clock))
 
     def advance(self, ticks: int) -> int:
-        """Move the clock on, and return where it was."""
+        """Advance the clock, and return its earlier value."""
         self._backdated.clear()
         self.clock += ticks
         return self.clock - ticks
 
-    def backdate(self, block: Block, tick: int) -> None:
-        """If the block is freed before anything more is allocated, the real run had freed it by `tick`."""
-        self._backdated[block] = max(tick, block.born)
+    def backdate_free(self, allocation: Allocation, tick: int) -> None:
+        """If the allocation is freed before the clock next advances, record it as freed at the earlier `tick`.
 
-    def alive_at(self, tick: int) -> Iterator[Block]:
-        yield from (block for block in self.blocks if block.alive_at(tick))
-        for repeat in self.repeats:
-            yield from repeat.alive_at(tick)
+        This serves where the trace holds a tensor longer than a real run would. If the tensor is not freed in time,
+        something else refers to it, and the real run would have kept it too.
+        """
+        self._backdated[allocation] = max(tick, allocation.start)
 
-    def maker_at(self, tick: int) -> Place | None:
-        """What allocates at this tick."""
-        for repeat in self.repeats:
-            local = repeat.local_tick(tick)
-            if local is not None and 0 <= local < repeat.pattern.length:
-                for block in repeat.pattern.blocks:
-                    if block.born == local:
-                        return repeat.rename(block.maker)
-        return next((block.maker for block in reversed(self.blocks) if block.born == tick), None)
+    def alive_at(self, tick: int) -> Iterator[Allocation]:
+        yield from (each for each in self.allocations if each.alive_at(tick))
+        for layer in self.replayed:
+            yield from layer.alive_at(tick)
+
+    def call_site_at(self, tick: int) -> CallSite | None:
+        """The operator that allocates at this tick."""
+        for layer in self.replayed:
+            local = layer.local_tick(tick)
+            if local is not None and 0 <= local < layer.recorded.length:
+                for each in layer.recorded.allocations:
+                    if each.start == local:
+                        return layer.rename(each.made_by)
+        return next((each.made_by for each in reversed(self.allocations) if each.start == tick), None)
 
     def totals(self, rounded: Callable[[int], int]) -> list[int]:
-        """The bytes alive at each tick."""
-        changes = _changes(self.blocks, self.clock, rounded)
-        by_pattern: dict[int, list[int]] = {}
-        for repeat in self.repeats:
-            pattern = repeat.pattern
-            if id(pattern) not in by_pattern:
-                by_pattern[id(pattern)] = _changes(pattern.blocks, pattern.length, rounded)
-            inner = by_pattern[id(pattern)]
-            # What the forward frees after its last allocation is gone at once, not when the backward begins.
-            late = sum(rounded(b.nbytes) for b in pattern.blocks if b.died == pattern.turn and b.role is not Role.SAVED)
-            _add(changes, repeat.forward, [*inner[: pattern.turn], -late])
-            if repeat.backward is not None:
-                _add(changes, repeat.backward, [inner[pattern.turn] + late, *inner[pattern.turn + 1 :]])
+        """The bytes alive at each tick, with each allocation's size passed through `rounded`."""
+        changes = _changes(self.allocations, self.clock, rounded)
+        by_recording: dict[int, list[int]] = {}
+        for layer in self.replayed:
+            recorded, split = layer.recorded, layer.recorded.backward_start
+            if id(recorded) not in by_recording:
+                by_recording[id(recorded)] = _changes(recorded.allocations, recorded.length, rounded)
+            inner = by_recording[id(recorded)]
+            # In the recording, the end of the forward and the start of the backward are one tick. In the step they are
+            # far apart, and the temporaries that the forward freed last must not count in between.
+            temporaries = (each for each in recorded.allocations if each.category is not Category.SAVED)
+            last_freed = sum(rounded(each.nbytes) for each in temporaries if each.end == split)
+            _add(changes, layer.forward, [*inner[:split], -last_freed])
+            if layer.backward is not None:
+                _add(changes, layer.backward, [inner[split] + last_freed, *inner[split + 1 :]])
         return list(itertools.accumulate(changes[:-1]))
 
 
-def _changes(blocks: list[Block], length: int, rounded: Callable[[int], int]) -> list[int]:
+def _changes(allocations: list[Allocation], length: int, rounded: Callable[[int], int]) -> list[int]:
+    """The bytes allocated, less the bytes freed, at each tick."""
     changes = [0] * (length + 1)
-    for block in blocks:
-        size = rounded(block.nbytes)
-        changes[block.born] += size
-        changes[min(block.died, length)] -= size
+    for each in allocations:
+        size = rounded(each.nbytes)
+        changes[each.start] += size
+        changes[min(each.end, length)] -= size
     return changes
 
 

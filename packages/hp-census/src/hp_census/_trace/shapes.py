@@ -1,4 +1,4 @@
-"""What an operator returns, by torch's fake-tensor rules. Each rule runs once for each signature."""
+"""Infers the shapes, strides and dtypes that an operator returns, by running it on torch's FakeTensors."""
 
 import functools
 import logging
@@ -6,34 +6,36 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import fake_tensor
 
-from hp_census._errors import CensusError
-from hp_census._trace.tensor import Layout, UnknownValuesError, map_leaves, tensors_in
-
-
-class Argument(NamedTuple):
-    """A result that is the operator's own tensor argument, perhaps resized as `out=` does."""
-
-    position: int
-    layout: Layout
+from hp_census._errors import CensusError, UnknownValuesError
+from hp_census._internals import GROUPED_MM, fake_tensor, schema_of
+from hp_census._tensors import TensorMeta, map_leaves, tensors_in
 
 
-class Shapes:
+class ReturnedInput(NamedTuple):
+    """A result that is one of the operator's own inputs, perhaps resized, as with `out=`."""
+
+    position: int  # It counts only the tensors among the arguments.
+    meta: TensorMeta
+
+
+class ShapeCache:
+    """Running FakeTensors is slow, so it is done once for each operator and set of argument shapes."""
+
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}
 
     def infer(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The operator's result, with a `Layout` for each new tensor and an `Argument` for each old one."""
+        """The operator's result, with a `TensorMeta` for each new tensor and a `ReturnedInput` for each input."""
         key = (func, _freeze(args), _freeze(list(kwargs.items())) if kwargs else None)
         if key not in self._known:
-            self._known[key] = (
-                _RULES[func.name()](*args, **kwargs) if func.name() in _RULES else _ask(func, args, kwargs)
-            )
+            is_grouped_mm = func.name() == GROUPED_MM
+            self._known[key] = _grouped_mm(*args, **kwargs) if is_grouped_mm else _run_fake(func, args, kwargs)
         return self._known[key]
 
 
 def _freeze(values: Any) -> tuple[Any, ...]:
+    """A hashable key for arguments. It includes a scalar's type, because 1, 1.0 and True promote differently."""
     return tuple(
         [
             (value.shape, value.stride(), value.dtype)
@@ -53,7 +55,7 @@ def _fake_mode() -> fake_tensor.FakeTensorMode:
     return mode
 
 
-def _ask(func: Any, args: Any, kwargs: Any) -> Any:
+def _run_fake(func: Any, args: Any, kwargs: Any) -> Any:
     mode = _fake_mode()
 
     def fake(tensor: Tensor) -> Tensor:
@@ -62,13 +64,13 @@ def _ask(func: Any, args: Any, kwargs: Any) -> Any:
 
     args, kwargs = map_leaves(fake, (args, kwargs))
     positions = {id(tensor): position for position, tensor in enumerate(tensors_in((args, kwargs)))}
-    log = logging.getLogger(fake_tensor.__name__)  # it prints a traceback for each error that it raises
+    log = logging.getLogger(fake_tensor.__name__)  # It logs a traceback for each error that it raises.
     was_disabled, log.disabled = log.disabled, True
     try:
         with mode:
             result = func(*args, **kwargs)
     except fake_tensor.DataDependentOutputException:
-        raise UnknownValuesError("it reads a tensor's values into Python") from None
+        raise UnknownValuesError from None
     except fake_tensor.DynamicOutputShapeException:
         raise UnknownValuesError(f"the size that {func.name()} returns depends on a tensor's values") from None
     except fake_tensor.UnsupportedOperatorException:
@@ -76,25 +78,20 @@ def _ask(func: Any, args: Any, kwargs: Any) -> Any:
     finally:
         log.disabled = was_disabled
 
-    def describe(tensor: Tensor) -> Layout | Argument:
-        layout = Layout.of(tensor)
-        return (
-            Argument(positions[id(tensor)], layout) if id(tensor) in positions and func._schema.is_mutable else layout
-        )
+    def describe(tensor: Tensor) -> TensorMeta | ReturnedInput:
+        meta, is_input = TensorMeta.of(tensor), id(tensor) in positions and schema_of(func).is_mutable
+        return ReturnedInput(positions[id(tensor)], meta) if is_input else meta
 
     return map_leaves(describe, tuple(result) if isinstance(result, tuple) else result)
 
 
 def _grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: torch.dtype | None = None
-) -> Layout:
-    """torch's own rule takes bf16 alone, though the kernels take more. Rows are padded to 16 bytes."""
+) -> TensorMeta:
+    """The shape rule of `grouped_mm`, whose rows are padded to 16 bytes. torch's own refuses any dtype but bf16."""
     dtype, rows, columns = out_dtype or a.dtype, a.shape[-2], b.shape[-1]
     pitch = columns + -columns % (16 // dtype.itemsize)
     if a.dim() != b.dim():
-        return Layout((rows, columns), (pitch, 1), dtype)
+        return TensorMeta((rows, columns), (pitch, 1), dtype)
     groups = a.shape[0] if offs is None else offs.shape[0]
-    return Layout((groups, rows, columns), (rows * pitch, pitch, 1), dtype)
-
-
-_RULES = {"aten::_grouped_mm": _grouped_mm}
+    return TensorMeta((groups, rows, columns), (rows * pitch, pitch, 1), dtype)

@@ -1,4 +1,4 @@
-"""One steady training step, from a model whose tensors are hollow to a finished ledger."""
+"""Traces one steady-state training step: the forward, the backward and the optimizer's update."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,53 +7,54 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hp_census._trace.autograd_graph import survey
-from hp_census._trace.layer_replay import Playback
-from hp_census._trace.memory import NEVER, Block, Ledger, Place, Role
-from hp_census._trace.optimizer import count_copies, run_optimizer
-from hp_census._trace.tensor import Layout, block_of, map_leaves, tensors_in
+from hp_census import _internals
+from hp_census._tensors import TensorMeta, map_leaves, tensors_in
+from hp_census._trace.autograd_graph import index_autograd_graph
+from hp_census._trace.layer_replay import LayerReplay
+from hp_census._trace.memory import NEVER, Allocation, CallSite, Category, MemoryTrace
+from hp_census._trace.optimizer import count_copies, trace_optimizer
+from hp_census._trace.tensor import allocation_of
 from hp_census._trace.tracer import Tracer
 
 
 @dataclass
-class Step:
-    """A finished trace. Its forward runs from tick `start`, its backward from `turn`, its optimizer from `update`."""
+class StepTrace:
+    """A traced step, with the tick at which each of its phases starts."""
 
-    ledger: Ledger
-    start: int
-    turn: int
-    update: int
-    saved: list[Block]
-    gradients: list[Block]
+    memory: MemoryTrace
+    forward_start: int
+    backward_start: int
+    optimizer_start: int
+    saved: list[Allocation]  # What the autograd graph holds after the forward.
+    gradients: list[Allocation]
 
 
-def hollow_out(tracer: Tracer, model: nn.Module) -> None:
-    """Replace every tensor of the model, keeping tied ones tied."""
-    replaced: dict[int, tuple[Tensor, Tensor]] = {}
+def convert_model(tracer: Tracer, model: nn.Module) -> None:
+    """Replace the model's parameters, buffers and tensor attributes with trace tensors. Tied tensors stay tied."""
+    replaced: dict[int, tuple[Tensor, Tensor]] = {}  # It keeps each original alive, so that its id is not reused.
     for name, module in model.named_modules():
-        for attributes in (module._parameters, module._buffers, vars(module)):
-            for key, tensor in attributes.items():
+        for table in (*_internals.tensor_tables(module), vars(module)):
+            for key, tensor in table.items():
                 if isinstance(tensor, Tensor):
                     if id(tensor) not in replaced:
-                        replaced[id(tensor)] = tensor, _hollow_twin(tracer, tensor, Place(name, key))
-                    attributes[key] = replaced[id(tensor)][1]
+                        replaced[id(tensor)] = tensor, _convert(tracer, tensor, CallSite(name, key))
+                    table[key] = replaced[id(tensor)][1]
 
 
-def _hollow_inputs(tracer: Tracer, inputs: Any) -> Any:
-    twins = {id(tensor): _hollow_twin(tracer, tensor, Place("", "input")) for tensor in tensors_in(inputs)}
-    tracer.forget_adopted()
-    return map_leaves(lambda tensor: twins[id(tensor)], inputs)
+def _convert_inputs(tracer: Tracer, inputs: Any) -> Any:
+    converted = {id(tensor): _convert(tracer, tensor, CallSite("", "input")) for tensor in tensors_in(inputs)}
+    tracer.converted.clear()  # The caller's plain tensors live on, and must not keep their trace tensors alive.
+    return map_leaves(lambda tensor: converted[id(tensor)], inputs)
 
 
-def _hollow_twin(tracer: Tracer, tensor: Tensor, place: Place) -> Tensor:
+def _convert(tracer: Tracer, tensor: Tensor, site: CallSite) -> Tensor:
+    """A small buffer or input keeps its values, since the model may branch on them. A parameter never does."""
     if isinstance(tensor, nn.Parameter):
-        twin: Tensor = tracer.new(Layout.of(tensor), place)
-        twin.requires_grad_(tensor.requires_grad)._is_param = True
+        result: Tensor = nn.Parameter(tracer.allocate(TensorMeta.of(tensor), site), tensor.requires_grad)
     else:
-        twin = tracer.adopt(tensor).requires_grad_(tensor.requires_grad)
-    block = block_of(twin)
-    block.maker, block.constant = place, False
-    return twin
+        result = tracer.from_real(tensor).requires_grad_(tensor.requires_grad)
+    allocation_of(result).made_by, allocation_of(result).constant = site, False
+    return result
 
 
 def trace_step(
@@ -62,68 +63,69 @@ def trace_step(
     examples: Any,
     compute_loss: Callable[[Any], Tensor],
     optimizers: list[torch.optim.Optimizer],
-    *,
-    play_back: bool,
+    replay_layers: bool,
     on_phase: Callable[[str], None],
-) -> Step:
-    """Trace `compute_loss(examples).backward()`, then each optimizer's step, inside `tracer.tracing()`."""
-    ledger = tracer.ledger
-    tracer.follow(model)
-    playback = Playback(tracer, model) if play_back else None
-    inputs = _hollow_inputs(tracer, examples)
-    given = {block_of(tensor) for tensor in tensors_in(inputs)}
-    for block in ledger.blocks:
-        block.role = Role.OTHER
+) -> StepTrace:
+    """Trace `compute_loss(examples).backward()`, and then each optimizer's step.
+
+    The tracer must be active, and the model must have been through `convert_model`.
+    """
+    memory = tracer.memory
+    tracer.track_modules(model)
+    replay = LayerReplay(tracer, model) if replay_layers else None
+    inputs = _convert_inputs(tracer, examples)
+    batch = {allocation_of(tensor) for tensor in tensors_in(inputs)}
+    for each in memory.allocations:
+        each.category = Category.OTHER
     for parameter in model.parameters():
-        block_of(parameter).role = Role.PARAMETER
-    weights = {block_of(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    start = ledger.advance(1)
+        allocation_of(parameter).category = Category.PARAMETER
+    weights = {allocation_of(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    forward_start = memory.advance(1)
 
     on_phase("forward")
-    with tracer.saving():
+    with tracer.recording_saved_tensors():
         loss = compute_loss(inputs)
-    # Letting go of the inputs shows which of them the graph saves. It holds a leaf for its gradient in any case.
+    # An input that outlives our reference to it was saved by the graph. The graph holds those that require a gradient
+    # in any case, so we keep them too, and they count as saved only if a hook saw them.
     inputs = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
-    turn = ledger.advance(1)
-    holders = (playback or tracer).holders(survey(tracer, loss))
-    for parameter in model.parameters():  # FSDP leaves the outermost module's gathered
-        if block_of(parameter) not in weights:
-            block_of(parameter).role = Role.GATHERED
-    alive = [block for block in ledger.blocks if block.died == NEVER and block not in weights]
+    backward_start = memory.advance(1)
+    hooked = (replay or tracer).saved_allocations(index_autograd_graph(tracer, loss))
+    # After the forward, FSDP leaves the root module's parameters gathered.
+    for each in set(map(allocation_of, model.parameters())) - weights:
+        each.category = Category.GATHERED
+    alive = [each for each in memory.allocations if each.end == NEVER and each.nbytes and each not in weights]
 
     on_phase("backward")
     loss.backward()
-    update = ledger.advance(1)
-    gradients = [block_of(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
-    for block in gradients:
-        block.role = Role.GRADIENT
-    # Saved tensors that pass no hook (a checkpoint's keyword arguments, a function's attributes) die with the graph.
+    optimizer_start = memory.advance(1)
+    gradients = [allocation_of(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+    for each in gradients:
+        each.category = Category.GRADIENT
+    # Some saved tensors pass no hook, such as a checkpoint's keyword arguments and the attributes of a function's ctx.
+    # They are recognised by being freed with the graph, which this drops.
     loss = loss.detach()
-    saved = [
-        block
-        for block in alive
-        if block.nbytes and block.role is not Role.GATHERED and (block in holders or block.died != NEVER)
-    ]
-    for block in saved:
-        block.holder = holders.get(block)
-        if block.role is Role.TEMPORARY:
-            block.role = Role.SAVED
+    saved = [each for each in alive if each.category is not Category.GATHERED and (each in hooked or each.end != NEVER)]
+    for each in saved:
+        each.saved_by = hooked.get(each)
+        if each.category is Category.TEMPORARY:
+            each.category = Category.SAVED
 
     on_phase("optimizer")
     copies = count_copies(model) if optimizers else {}
     for optimizer in optimizers:
-        run_optimizer(tracer, optimizer, copies)
+        trace_optimizer(tracer, optimizer, copies)
     model.zero_grad()
     del loss
-    _make_steady(ledger, given)
-    saved += [block for repeat in ledger.repeats for block in repeat.alive_at(turn)]
-    return Step(ledger, start, turn, update, saved, list(dict.fromkeys(gradients)))
+    _make_steady_state(memory, batch)
+    tracer.converted.clear()
+    saved += [each for layer in memory.replayed for each in layer.alive_at(backward_start)]
+    return StepTrace(memory, forward_start, backward_start, optimizer_start, saved, list(dict.fromkeys(gradients)))
 
 
-def _make_steady(ledger: Ledger, inputs: set[Block]) -> None:
-    """What the first step leaves behind, a steady one finds there from its beginning."""
-    for block in ledger.blocks:
-        if block.died == NEVER or block in inputs:
-            block.born, block.died = 0, ledger.clock
-            if block.role in (Role.TEMPORARY, Role.SAVED):
-                block.role = Role.OTHER
+def _make_steady_state(memory: MemoryTrace, batch: set[Allocation]) -> None:
+    """Turn the first step into a later one, where the batch, optimizer state and caches are alive throughout."""
+    for each in memory.allocations:
+        if each.end == NEVER or each in batch:
+            each.start, each.end = 0, memory.clock
+            if each.category in (Category.TEMPORARY, Category.SAVED):
+                each.category = Category.OTHER

@@ -1,4 +1,4 @@
-"""The dispatch mode that answers every operator with hollow tensors, and books them in a ledger."""
+"""The dispatch mode that runs each operator on trace tensors, and records what the operator would allocate."""
 
 import bisect
 import contextlib
@@ -6,109 +6,87 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
-import torch._dynamo  # torch would import it in mid-trace, and trace the tensors that it makes
 from torch import Tensor, nn
-from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from hp_census import _internals
+from hp_census._setup.hp_packages import implementation_of
+from hp_census._tensors import TensorMeta, map_leaves, tensors_in
 from hp_census._trace import values
-from hp_census._trace.collectives import is_collective, run_collective
 from hp_census._trace.cpu_scratch import scratch_bytes
-from hp_census._trace.memory import Block, Ledger, Place, Role
-from hp_census._trace.shapes import Argument, Shapes
-from hp_census._trace.tensor import (
-    Hollow,
-    Layout,
-    Lease,
-    block_of,
-    hollow,
-    lease_of,
-    map_leaves,
-    real,
-    tensors_in,
-    view,
-)
+from hp_census._trace.memory import Allocation, CallSite, Category, MemoryTrace
+from hp_census._trace.shapes import ReturnedInput, ShapeCache
+from hp_census._trace.tensor import StorageHandle, TraceTensor, allocation_of, handle_of, run_view, to_real
 
 aten = torch.ops.aten
-_VIEWS_BY_ANOTHER_NAME = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
-# Under any dispatch mode, torch's backward formulas use these where a real run writes into the first argument.
+_CPU = torch.device("cpu")
+# These operators return views, although their schemas do not say so.
+_UNDECLARED_VIEWS = (_internals.unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+# Under a dispatch mode, torch's backward formulas call these where a real run calls the in-place variants.
 _IN_PLACE_IN_A_REAL_BACKWARD = (aten.scatter, aten.scatter_add, aten.index_add, aten.index_put, aten.masked_scatter)
 
 
 @dataclass(eq=False)
-class Saved:
-    """What autograd keeps in place of a tensor that it saves."""
+class SavedTensor:
+    """What the tracer's saved-tensor hook gives autograd to keep in place of a tensor."""
 
     tensor: Tensor
     module: str
-    node: int  # the sequence number of the node that saved it
-    by_checkpoint: bool  # which saves its inputs without a node, so that `node` is the one before it
+    node: int  # The sequence number of the autograd node that saved the tensor.
+    by_checkpoint: bool  # A checkpoint saves its inputs without a node of its own, so `node` is then the one before.
 
 
-class Tracer(TorchDispatchMode):
-    def __init__(self, device_type: str, shapes: Shapes) -> None:
+class Tracer(_internals.DispatchMode):
+    """While this mode is active, operators compute nothing. They return trace tensors, which `memory` records."""
+
+    def __init__(self, device_type: str, shapes: ShapeCache) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.device_type = device_type
-        self.ledger = Ledger()
-        self.saved: weakref.WeakSet[Saved] = weakref.WeakSet()
-        self.on_read: Callable[[Lease], None] | None = None
-        self.accumulating_after: int | None = None  # the node whose results autograd is now adding up
-        self.failed_in: str | None = None
-        self._modules: list[str] = []
+        self.device_type, self._shapes = device_type, shapes
+        self.memory = MemoryTrace()
+        self.saved: weakref.WeakSet[SavedTensor] = weakref.WeakSet()  # What live autograd graphs hold.
+        self.on_read: Callable[[StorageHandle], None] | None = None  # Is called for each input of each operator.
+        self.accumulating_after: int | None = None  # The node whose gradients autograd is now adding to others.
+        self.failed_in: str | None = None  # The innermost module that raised an error.
+        # The trace tensor for each plain storage. An entry keeps its allocation alive as long as the plain storage.
+        self.converted: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+        self._module_stack = [""]
+        # The module _node_modules[i] created the autograd nodes that are numbered from _first_nodes[i] on.
         self._first_nodes, self._node_modules = [-1], [""]
-        self._kernel: str | None = None
-        self._shapes = shapes
+        self._custom_op: str | None = None  # The operator of hp-ops whose implementation is running.
         self._handlers: dict[Any, Callable[..., Any]] = {}
-        self._adopted: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and the wrapper would cost more than the operator
+    def recording_saved_tensors(self) -> contextlib.AbstractContextManager[Any]:
+        """Hooks that record which module and which autograd node save each tensor."""
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Also stands in for resizing a storage, which is how FSDP frees and refills its gathered parameters."""
-        real_size, real_resize = torch.UntypedStorage.size, torch.UntypedStorage.resize_
-
-        def size(storage: Any) -> Any:
-            return storage.lease.block.nbytes if hasattr(storage, "lease") else real_size(storage)
-
-        def resize(storage: Any, nbytes: int) -> Any:
-            if not hasattr(storage, "lease"):
-                return real_resize(storage, nbytes)
-            old = storage.lease.block
-            storage.lease = Lease(self.ledger, self.ledger.open(nbytes, old.shape, old.dtype, old.maker))
-            old.role = storage.lease.block.role = Role.GATHERED
-            return storage
-
-        with mock.patch.multiple(torch.UntypedStorage, size=size, resize_=resize), self:
-            yield
-
-    def saving(self) -> contextlib.AbstractContextManager[Any]:
-        """Note who saves what. The alias has no `grad_fn`, so it keeps no graph alive."""
-
-        def pack(tensor: Tensor) -> Saved:
-            node = torch._C._autograd._get_sequence_nr() - 1
+        def pack(tensor: Tensor) -> SavedTensor:
             by_checkpoint = sys._getframe(1).f_globals.get("__name__") == "torch.utils.checkpoint"
-            saved = Saved(tensor.detach(), self.module, node, by_checkpoint)
+            # A detached tensor has no grad_fn, so it cannot keep a graph alive that the forward has dropped.
+            saved = SavedTensor(tensor.detach(), self.module, _internals.next_node_number() - 1, by_checkpoint)
             self.saved.add(saved)
             return saved
 
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.tensor)
 
-    def follow(self, model: nn.Module) -> None:
-        """Learn which module is running. Not by hooks, because a fused module steps aside for those."""
+    def saved_allocations(self, node_names: dict[int, str]) -> dict[Allocation, CallSite]:
+        """The allocations that the given autograd nodes hold, each with the first operator that saved it."""
+        found: dict[Allocation, CallSite] = {}
+        for saved in sorted(self.saved, key=lambda saved: saved.node):
+            if saved.node in node_names:
+                operator = "checkpoint" if saved.by_checkpoint else node_names[saved.node]
+                found.setdefault(allocation_of(saved.tensor), CallSite(saved.module, operator))
+        return found
+
+    def track_modules(self, model: nn.Module) -> None:
+        """Keep `module` up to date. Forward hooks would not do: a fused module runs its stock code if it has any."""
         for name, module in model.named_modules():
-            module._compiled_call_impl = functools.partial(self._call_module, name, module._call_impl)
+            _internals.wrap_call(module, functools.partial(self._call_module, name))
 
     def _call_module(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._modules.append(name)
+        self._module_stack.append(name)
         self._mark_nodes()
         try:
             return call(*args, **kwargs)
@@ -116,203 +94,220 @@ class Tracer(TorchDispatchMode):
             self.failed_in = self.failed_in or name
             raise
         finally:
-            self._modules.pop()
+            self._module_stack.pop()
             self._mark_nodes()
 
     def _mark_nodes(self) -> None:
-        self._first_nodes.append(torch._C._autograd._get_sequence_nr())
-        self._node_modules.append(self._modules[-1] if self._modules else "")
+        """Record that the current module creates the autograd nodes from now on."""
+        self._first_nodes.append(_internals.next_node_number())
+        self._node_modules.append(self._module_stack[-1])
 
     @property
     def module(self) -> str:
-        """The module that is running, or whose backward is."""
-        node = torch._C._current_autograd_node()
+        """The name of the module whose forward or backward is running."""
+        node = _internals.running_node()
         if node is not None and not torch.is_grad_enabled():
-            return self._node_modules[bisect.bisect_right(self._first_nodes, node._sequence_nr()) - 1]
-        return self._modules[-1] if self._modules else ""
+            return self._node_modules[bisect.bisect_right(self._first_nodes, _internals.node_number(node)) - 1]
+        return self._module_stack[-1]
 
-    def new(self, layout: Layout, place: Place) -> Hollow:
-        tensor = hollow(layout)
-        storage = tensor.untyped_storage()
-        block = self.ledger.open(storage.nbytes(), layout.shape, layout.dtype, place)
-        storage.lease = Lease(self.ledger, block)  # type: ignore[attr-defined]
+    def allocate(self, meta: TensorMeta, site: CallSite) -> Tensor:
+        """Make a trace tensor with a new storage, and record the allocation."""
+        tensor = _internals.make_wrapper_subclass(TraceTensor, meta.shape, meta.strides, dtype=meta.dtype, device=_CPU)
+        storage: Any = tensor.untyped_storage()
+        handle = StorageHandle(self.memory, self.memory.allocate(storage.nbytes(), meta.shape, meta.dtype, site))
+        # FSDP frees and refills its gathered parameters by resizing their storages, which no dispatch mode sees.
+        storage.handle, storage.size, storage.resize_ = handle, handle.size, functools.partial(self._refill, handle)
         return tensor
 
-    def adopt(self, tensor: Tensor) -> Tensor:
-        """A hollow tensor in place of a plain one. Those that share a storage still do."""
-        if type(tensor) is Hollow:
+    def _refill(self, handle: StorageHandle, nbytes: int) -> None:
+        """Record `UntypedStorage.resize_` as a new allocation that replaces the old one."""
+        old = handle.allocation
+        handle.allocation = self.memory.allocate(nbytes, old.shape, old.dtype, old.made_by)
+        old.category = handle.allocation.category = Category.GATHERED
+        handle.memory.free(old)
+        handle.memory, handle.values = self.memory, None
+
+    def from_real(self, tensor: Tensor) -> Tensor:
+        """The trace tensor that stands for a plain one. Plain tensors that share a storage give views of one."""
+        if type(tensor) is TraceTensor:
             return tensor
         storage = tensor.untyped_storage()
-        with torch._C._DisableTorchDispatch():
-            if storage not in self._adopted:
-                flat = Layout((storage.nbytes() // tensor.itemsize,), (1,), tensor.dtype)
-                self._adopted[storage] = base = self.new(flat, Place(self.module, "tensor"))
-                block_of(base).shape, block_of(base).constant = tuple(tensor.shape), True
-                if storage.device.type == "cpu" and values.worth_knowing(flat):
-                    lease_of(base).values = storage.clone()
-            whole = self._adopted[storage]
-            result: Tensor = view(torch.as_strided, (whole, tensor.shape, tensor.stride(), tensor.storage_offset()), {})
-        return result
-
-    def forget_adopted(self) -> None:
-        """Let what has been adopted so far die with its last hollow tensor, though the plain one lives on."""
-        self._adopted.clear()
+        with _internals.no_dispatch():
+            if storage not in self.converted:
+                flat = TensorMeta((storage.nbytes() // tensor.itemsize,), (1,), tensor.dtype)
+                self.converted[storage] = base = self.allocate(flat, CallSite(self.module, "tensor"))
+                allocation_of(base).shape, allocation_of(base).constant = tuple(tensor.shape), True
+                if storage.device.type == "cpu" and values.is_small(flat):
+                    handle_of(base).values = storage.clone()
+            geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+            return run_view(torch.as_strided, (self.converted[storage], *geometry), {})  # type: ignore[no-any-return]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
-            return func(*args, **kwargs)  # DTensor, working out a result's global shape
+        if _internals.in_fake_mode():  # DTensor is working out a result's global shape, which allocates nothing.
+            return func(*args, **kwargs)
         for kind in types:
-            if kind is not Hollow:
-                return NotImplemented  # a wrapper, which comes back with its inner tensors
+            if kind is not TraceTensor:  # A wrapper such as DTensor calls the operator again on its inner tensors.
+                return NotImplemented
         handler = self._handlers.get(func)
         if handler is None:
             handler = self._handlers[func] = self._handler_for(func)
         return handler(func, args, kwargs)
 
     def _handler_for(self, func: Any) -> Callable[..., Any]:
-        kernel_ops = sys.modules.get("hp_ops._core.kernel_op")
-        if kernel_ops is not None and kernel_ops.find_kernel_op(func) is not None:
-            return functools.partial(self._expand, kernel_ops.find_kernel_op(func).run)
-        if is_collective(func):
-            return functools.partial(run_collective, self)
+        """Choose how to trace an operator. Each handler takes `(func, args, kwargs)`."""
+        if implementation := implementation_of(func):
+            return functools.partial(self._run_custom_op, implementation)
+        if func.name() == _internals.WAIT_TENSOR:
+            return lambda func, args, kwargs: args[0]
+        if func.name() == _internals.WRAP_TENSOR:
+            return lambda func, args, kwargs: run_view(aten.alias.default, args, {})
+        if func.namespace == "c10d":
+            return self._run_collective
         if func.namespace == "profiler":
             return lambda func, args, kwargs: func(*args, **kwargs)
-        has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
-        if has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(DispatchKey.CPU):
-            return functools.partial(self._decompose, DispatchKey.CompositeImplicitAutograd)
-        if func.name() == "fsdp::all_gather_copy_in":  # it returns views, which its schema does not say
-            return functools.partial(self._decompose, DispatchKey.CPU)
-        if func.is_view or func.overloadpacket in _VIEWS_BY_ANOTHER_NAME:
+        has_kernel = functools.partial(_internals.has_kernel, func.name())
+        if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
+            return functools.partial(self._decompose, "CompositeImplicitAutograd")
+        if func.name() == _internals.FSDP_COPY_IN:  # It returns views, so a shape rule would count them as new.
+            return functools.partial(self._decompose, "CPU")
+        if func.is_view or func.overloadpacket in _UNDECLARED_VIEWS:
             return self._view
-        if torch.Tag.inplace_view in func.tags:
-            return self._restride
-        return self._compute
+        return self._view_in_place if torch.Tag.inplace_view in func.tags else self._compute
 
-    def _expand(self, run: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
-        """Run the back end inside one of hp-ops' custom ops, to see its scratch buffers."""
-        outer, self._kernel = self._kernel, self._kernel or _operator_name(func)
+    def _run_custom_op(self, implementation: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
+        """Trace the back end behind one of hp-ops' operators, so that its scratch buffers are counted."""
+        outer, self._custom_op = self._custom_op, self._custom_op or _operator_name(func)
         try:
             with self:
-                return run(*args)
+                return implementation(*args)
         finally:
-            self._kernel = outer
+            self._custom_op = outer
 
-    def _decompose(self, key: DispatchKey, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run_collective(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Trace a collective that writes into its first argument. The fake process group sends nothing."""
+        for tensor in tensors_in(args[0]):
+            handle_of(self.from_real(tensor)).values = None
+        # On a CPU, Gloo works on a copy of the full-sized argument.
+        copied = {_internals.ALL_GATHER: 0, _internals.REDUCE_SCATTER: 1}.get(func.name())
+        if self.device_type == "cpu" and copied is not None:
+            self._add_scratch(allocation_of(args[copied]).nbytes, CallSite(self.module, "gloo"))
+        # The caller needs a Work object to wait on. The process group makes one, given real tensors.
+        result = func(*map_leaves(lambda tensor: torch.empty(0, dtype=tensor.dtype), args), **kwargs)
+        return (args[0], result[1]) if isinstance(result, tuple) else result
+
+    def _decompose(self, key: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """Trace the operators that this operator's kernel calls."""
         with self:
-            return func._op_dk(key, *args, **kwargs)
+            return _internals.run_kernel(func, key, args, kwargs)
 
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
-        source = self.adopt(args[0])
+        source = self.from_real(args[0])
         if self.on_read is not None:
-            self.on_read(lease_of(source))
-        return view(func, (source, *args[1:]), kwargs)
+            self.on_read(handle_of(source))
+        return run_view(func, (source, *args[1:]), kwargs)
 
-    def _restride(self, func: Any, args: Any, kwargs: Any) -> Any:
-        tensor = args[0]
-        if func.overloadpacket is aten.resize_ and type(tensor) is Hollow:
-            self._resize(tensor, self._shapes.infer(func, args, kwargs).layout, Place(self.module, "resize_"))
-            return tensor
-        with torch._C._DisableTorchDispatch():
+    def _view_in_place(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Trace an operator such as `squeeze_`, which changes a tensor's shape. Only `resize_` can allocate."""
+        if func.overloadpacket is aten.resize_ and type(args[0]) is TraceTensor:
+            self._resize(args[0], self._shapes.infer(func, args, kwargs).meta, CallSite(self.module, "resize_"))
+            return args[0]
+        with _internals.no_dispatch():
             return func(*args, **kwargs)
 
-    def _resize(self, tensor: Tensor, layout: Layout, place: Place) -> None:
-        fits = torch.Size(layout.shape).numel() <= tensor.numel()
-        source = tensor if fits else self.new(layout, place)
-        with torch._C._DisableTorchDispatch():
-            tensor.set_(source.untyped_storage(), source.storage_offset(), layout.shape, layout.strides)
+    def _resize(self, tensor: Tensor, meta: TensorMeta, site: CallSite) -> None:
+        source = tensor if torch.Size(meta.shape).numel() <= tensor.numel() else self.allocate(meta, site)
+        with _internals.no_dispatch():
+            tensor.set_(source.untyped_storage(), source.storage_offset(), meta.shape, meta.strides)
 
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
-        given = list(tensors_in((args, kwargs) if kwargs else args))
-        leases = [lease_of(self.adopt(tensor)) for tensor in given]
+        """Trace an ordinary operator: allocate its outputs, and compute their values if they are cheap and known."""
+        inputs = list(tensors_in((args, kwargs) if kwargs else args))
+        handles = [handle_of(self.from_real(tensor)) for tensor in inputs]
         if self.on_read is not None:
-            for lease in leases:
-                self.on_read(lease)
+            for handle in handles:
+                self.on_read(handle)
         traits = values.traits(func)
-        place = Place(self.module, self._kernel or _operator_name(func))
-        # A dry run launches no kernel, so inside one of ours a buffer's contents are never what they seem.
-        known = self._kernel is None and all(lease.values is not None for lease in leases)
-        constant = traits.reads_shapes_only or all(lease.block.constant for lease in leases)
+        site = CallSite(self.module, self._custom_op or _operator_name(func))
+        # hp-ops skips its kernel launches in a trace, so no buffer inside one of its operators has its true contents.
+        known = self._custom_op is None and all(handle.values is not None for handle in handles)
+        constant = traits.reads_shapes_only or all(handle.allocation.constant for handle in handles)
         for tensor in traits.written(args, kwargs):
-            lease = lease_of(self.adopt(tensor))
-            lease.block.constant = constant
+            handle = handle_of(self.from_real(tensor))
+            handle.allocation.constant = constant
             if not known or traits.random:
-                lease.values = None
+                handle.values = None
         if traits.in_place:
             if known and not traits.random:
                 self._evaluate(func, args, kwargs)
-            self._scratch(func, args, args[0], place)
-            return args[0] if func._schema.returns else None
-        if traits.for_each:
-            return [self.new(Layout.of(tensor), place) for tensor in args[0]]
+            self._add_cpu_scratch(func, args, args[0], site)
+            return args[0] if _internals.schema_of(func).returns else None
+        if func.overloadpacket is _internals.foreach_sqrt:  # Its shape rule is slow on a whole model's parameters.
+            return [self.allocate(TensorMeta.of(tensor), site) for tensor in args[0]]
         if known and traits.reads_values:
-            return map_leaves(functools.partial(self._keep, place), self._evaluate(func, args, kwargs))
+            return map_leaves(functools.partial(self._allocate_known, site), self._evaluate(func, args, kwargs))
         if func is aten.index.Tensor:
             args = (args[0], values.masks_as_indices(args[1]))
-        plan = self._shapes.infer(func, args, kwargs)
-        result = self._build(plan, given, place)
+        result = self._allocate_outputs(self._shapes.infer(func, args, kwargs), inputs, site)
         outputs = list(tensors_in(result))
         for tensor in outputs:
-            block_of(tensor).constant = constant
-        if self._kernel is None and (known or traits.reads_shapes_only):
+            allocation_of(tensor).constant = constant
+        if self._custom_op is None and (known or traits.reads_shapes_only):
             values.fill(func, outputs, functools.partial(self._evaluate, func, args, kwargs), args)
-        self._scratch(func, args, result, place)
-        if self._in_place_when_real(func, args):
-            self.ledger.backdate(leases[0].block, block_of(result).born)
+        self._add_cpu_scratch(func, args, result, site)
+        if self._is_in_place_in_a_real_run(func, args):
+            self.memory.backdate_free(handles[0].allocation, allocation_of(result).start)
         return result
 
-    def _build(self, plan: Any, given: list[Tensor], place: Place) -> Any:
-        if type(plan) is Layout:
-            return self.new(plan, place)
-        if type(plan) is Argument:
-            tensor = given[plan.position]
-            if tensor.shape != plan.layout.shape:
-                self._resize(tensor, plan.layout, place)
+    def _allocate_outputs(self, inferred: Any, inputs: list[Tensor], site: CallSite) -> Any:
+        """Turn what `ShapeCache.infer` returned into the operator's result."""
+        if type(inferred) is TensorMeta:
+            return self.allocate(inferred, site)
+        if type(inferred) is ReturnedInput:
+            tensor = inputs[inferred.position]
+            if tensor.shape != inferred.meta.shape:
+                self._resize(tensor, inferred.meta, site)
             return tensor
-        if isinstance(plan, list | tuple):
-            return type(plan)([self._build(part, given, place) for part in plan])
-        return plan
+        if isinstance(inferred, list | tuple):
+            return type(inferred)([self._allocate_outputs(part, inputs, site) for part in inferred])
+        return inferred
 
     def _evaluate(self, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = map_leaves(lambda tensor: real(self.adopt(tensor)), (args, kwargs))
+        """Really run an operator, on the known values of its inputs."""
+        args, kwargs = map_leaves(lambda tensor: to_real(self.from_real(tensor)), (args, kwargs))
         return func(*args, **kwargs)
 
-    def _keep(self, place: Place, result: Tensor) -> Tensor:
-        tensor = self.new(Layout.of(result), place)
-        lease_of(tensor).values = result.untyped_storage()
+    def _allocate_known(self, site: CallSite, real: Tensor) -> Tensor:
+        tensor = self.allocate(TensorMeta.of(real), site)
+        handle_of(tensor).values = real.untyped_storage()
         return tensor
 
-    def _scratch(self, func: Any, args: Any, result: Any, place: Place) -> None:
+    def _add_cpu_scratch(self, func: Any, args: Any, result: Any, site: CallSite) -> None:
         if self.device_type == "cpu":
-            self.borrow(scratch_bytes(func, args, result), place)
+            self._add_scratch(scratch_bytes(func, args, result), site)
 
-    def borrow(self, nbytes: int, place: Place) -> None:
-        """Book memory that a kernel takes and gives back."""
+    def _add_scratch(self, nbytes: int, site: CallSite) -> None:
+        """Record memory that a kernel allocates and frees within one call."""
         if nbytes:
-            self.ledger.close(self.ledger.open(nbytes, (nbytes,), torch.uint8, place))
+            self.memory.free(self.memory.allocate(nbytes, (nbytes,), torch.uint8, site))
 
-    def _in_place_when_real(self, func: Any, args: Any) -> bool:
-        """Autograd saves a buffer in a few places, but never under a dispatch mode."""
+    def _is_in_place_in_a_real_run(self, func: Any, args: Any) -> bool:
+        """Whether a real backward would write this result into the first argument.
+
+        Autograd does that when it sums two gradients and in a few backward formulas, but never under a dispatch mode.
+        """
         if func is not aten.add.Tensor and func.overloadpacket not in _IN_PLACE_IN_A_REAL_BACKWARD:
             return False
-        node = torch._C._current_autograd_node()
-        if node is None or torch.is_grad_enabled() or args[0]._is_view():
+        node = _internals.running_node()
+        if node is None or torch.is_grad_enabled() or _internals.is_view(args[0]):
             return False
         if func is aten.add.Tensor:
             dense = args[0].numel() * args[0].itemsize == args[0].untyped_storage().nbytes()
-            return bool(dense and self.accumulating_after == node._sequence_nr())
+            return bool(dense and self.accumulating_after == _internals.node_number(node))
         return not isinstance(node, torch.autograd.function.BackwardCFunction)
-
-    def holders(self, names: dict[int, str]) -> dict[Block, Place]:
-        """The blocks that live graphs have saved, each with the first node to save it. `names` are the nodes'."""
-        found: dict[Block, Place] = {}
-        for saved in sorted(self.saved, key=lambda saved: saved.node):
-            if saved.node in names:
-                operator = "checkpoint" if saved.by_checkpoint else names[saved.node]
-                found.setdefault(block_of(saved.tensor), Place(saved.module, operator))
-        return found
 
 
 @functools.cache
 def _operator_name(func: Any) -> str:
+    """The name that the report shows: `aten::add.Tensor` becomes `add`."""
     return re.sub(r"^(aten|hp_contract\w*)::|\..*", "", func.name())

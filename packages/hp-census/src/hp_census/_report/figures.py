@@ -1,0 +1,41 @@
+"""The figures of a report, apart from the ways of showing them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, repr=False)
+class Figures:
+    """The fields of `Report`. They are the keys of the JSON form, which docs/census-json.md describes."""
+
+    model: str
+    settings: dict[str, Any]
+    parameters: int
+    saved_bytes: int
+    peak_bytes: int
+    parameter_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    capacity_bytes: int | None
+    headroom_bytes: int | None
+    fits: bool | None
+    peak: dict[str, Any]
+    phase_peak_bytes: dict[str, int]
+    accumulating_peak_bytes: int
+    saved_by_kind: dict[str, int]
+    saved_by_module: dict[str, int]
+    largest_tensors: list[dict[str, Any]]
+    backends: dict[str, list[str]]
+    replaced: dict[str, int]
+    left_alone: dict[str, str]
+    not_counted: list[str]
+    notes: list[str]
+    timeline: dict[str, list[int]]
+    stock: Any = None  # Under --compare, the figures of the stock model.
+    fit: dict[str, Any] | None = None
+
+
+def module_pattern(name: str) -> str:
+    """A module's name with `*` for each index, as in `model.layers.*.mlp`."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
