@@ -1,6 +1,7 @@
 """The census of fused and adapted models against real runs on the CPU, and its choices on other devices."""
 
 import json
+import sys
 
 import peft
 import pytest
@@ -19,6 +20,7 @@ from census_support import (
 )
 
 import hp_modules
+import hp_ops.simulation
 from hp_census import CensusError, census
 from hp_census._cli import main
 from hp_census._inputs import job
@@ -135,6 +137,24 @@ def test_each_device_gets_its_own_back_ends(device, backend, expected):
 def test_a_back_end_that_refuses_the_job_is_an_error():
     with pytest.raises(CensusError, match="ascendc"):
         small_census("llama", seq_len=64, plan="fused", backend="ascendc")
+
+
+@pytest.mark.parametrize("hook", ["simulate", "find_custom_op"])
+def test_a_missing_hook_of_hp_ops_is_an_error_and_no_lower_figure(hook, monkeypatch):
+    monkeypatch.delattr(hp_ops.simulation, hook)
+    with pytest.raises(CensusError, match=hook):
+        small_census("llama", seq_len=8, plan="fused")
+
+
+def test_hp_ops_first_imported_in_a_forward_is_not_priced_as_on_a_cpu(monkeypatch):
+    class Late(torch.nn.Linear):
+        def forward(self, x):
+            sys.modules["hp_ops"] = hp_ops
+            return super().forward(x)
+
+    monkeypatch.delitem(sys.modules, "hp_ops")
+    with pytest.raises(CensusError, match="import hp_ops before"):
+        census(Late(4, 4), torch.ones(4))
 
 
 def test_the_census_knows_the_chips_and_back_ends_of_hp_ops():

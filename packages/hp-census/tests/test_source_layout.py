@@ -38,7 +38,7 @@ def own_imports(tree):
 
 def private_names(tree):
     """The private names that a module imports, uses as attributes, or spells in strings."""
-    yield from (name for name in imports(tree) if re.match(r"(torch|transformers)[\w.]*\._", name))
+    yield from (name for name in imports(tree) if re.match(r"(?!hp_census)[\w.]+\._", name))
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
             name = node.attr

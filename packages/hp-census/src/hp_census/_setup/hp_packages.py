@@ -3,12 +3,15 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from hp_census._errors import CensusError
 from hp_census._inputs.job import STOCK, Job, Plan
+
+if TYPE_CHECKING:
+    from hp_ops.simulation import CustomOp
 
 # Which factory replaced each module, why each other candidate was left alone, and the plan's notes.
 Outcome = tuple[Mapping[str, str], Mapping[str, str], list[str]]
@@ -51,23 +54,31 @@ def _explaining_errors(plan: Plan) -> Iterator[None]:
 @contextlib.contextmanager
 def operators_as_on(job: Job) -> Iterator[dict[str, set[str]]]:
     """Make hp-ops choose back ends and tiles as on the job's device. Yields each operator's back ends as they run."""
-    if sys.modules.get("hp_ops") is None:  # The model cannot be using hp-ops.
-        yield {}
-        return
-    from hp_ops._core.chips import CHIPS
-    from hp_ops._core.simulation import Simulation, simulate
+    if sys.modules.get("hp_ops"):
+        from hp_ops.simulation import simulate
 
-    with simulate(Simulation(CHIPS[job.device.name], dry_run=True, cann=job.cann)) as simulation:
-        yield simulation.choices
+        with simulate(job.device.name, dry_run=True, cann=job.cann) as record:
+            yield record.choices
+        return
+    yield {}
+    if sys.modules.get("hp_ops") and job.device.type != "cpu":  # Its operators have just been traced as on a CPU.
+        raise CensusError("the model imports hp_ops in its forward: import hp_ops before you take the census")
 
 
 def implementation_of(operator: Any) -> Callable[..., Any] | None:
-    if operator.namespace != "hp":
-        return None
-    from hp_ops._core.kernel_op import find_kernel_op
-
-    return find_kernel_op(operator).run  # type: ignore[union-attr]
+    """The function that runs the back end of one of hp-ops' operators. None for any other operator."""
+    return None if (custom_op := _find_custom_op(operator)) is None else custom_op.run
 
 
 def is_attention(operator: Any) -> bool:
-    return operator.namespace == "hp" and "attention" in operator.name() and "residuals" not in operator.name()
+    """Whether hp-ops declares this operator to be a fused attention."""
+    return (custom_op := _find_custom_op(operator)) is not None and custom_op.kind == "attention"
+
+
+def _find_custom_op(operator: Any) -> "CustomOp | None":
+    """If hp-ops is loaded but lacks this lookup, the ImportError ends the census. Scratch memory would go uncounted."""
+    if not sys.modules.get("hp_ops"):
+        return None
+    from hp_ops.simulation import find_custom_op
+
+    return find_custom_op(operator)
