@@ -25,9 +25,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm
 
 import hp_modules
-from hp_modules._factories import causal_lm_loss
-from hp_modules._factory import builtins
-from hp_modules._stock import qualified_name
+from hp_modules._core.factory import builtins
+from hp_modules._layers import causal_lm_loss
+from hp_modules._recognition.classes import qualified_name
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.simulation import Simulation, simulate
 
@@ -191,7 +191,7 @@ def test_every_factory_is_public():
 
 def test_the_manuals_table_is_what_fuse_does_in_each_family():
     page = (Path(__file__).parents[3] / "docs" / "fusing.md").read_text()
-    rows = [re.findall(r"`(\w+)`", line) for line in page.splitlines() if line.startswith("| `")]
+    rows = [re.findall(r"`(\w+)`", line) for line in page.splitlines() if re.match(r"\| `\w+`", line)]
     documented = {family: set(row) & set(builtins()) for row in rows for family in FAMILIES if family in row}
     reports = {family: hp_modules.fuse(tiny_model(family), quiet=True) for family in FAMILIES}
     assert documented == {family: set(report.replaced.values()) for family, report in reports.items()}

@@ -12,7 +12,7 @@ from modules_support import assert_same_training, batch, kernel_calls, kernels_b
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import hp_modules
-from hp_modules._factory import builtins
+from hp_modules._core.factory import builtins
 
 FORM_1 = """\
 training: {micro_batch_size: 2}

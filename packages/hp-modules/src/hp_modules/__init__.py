@@ -1,19 +1,20 @@
 """Structure-preserving replacement of a model's modules with fused ones."""
 
-from hp_modules._apply import apply_plan, fuse
-from hp_modules._factories.attention_residuals import AttentionResiduals
-from hp_modules._factories.causal_lm_loss import CausalLMLoss
-from hp_modules._factories.gated_delta_net import GatedDeltaNet
-from hp_modules._factories.gqa_attention import GQAAttention
-from hp_modules._factories.grouped_experts import GroupedExperts
-from hp_modules._factories.hyper_connections import HyperConnections
-from hp_modules._factories.rms_norm import RMSNorm
-from hp_modules._factories.sparse_attention import SparseAttention
-from hp_modules._factories.swiglu_mlp import SwiGLUMLP
-from hp_modules._factories.triton_gdn import TritonGDN
-from hp_modules._factory import module_replacement
-from hp_modules._plan import load_plan
-from hp_modules._targets import ImportNotAllowed
+from hp_modules import _legacy_pickles  # noqa: F401  It makes fused modules picklable, and old pickles loadable.
+from hp_modules._core.factory import module_replacement
+from hp_modules._fuse import apply_plan, fuse
+from hp_modules._layers.attention.factory import GQAAttention
+from hp_modules._layers.attention_residuals import AttentionResiduals
+from hp_modules._layers.causal_lm_loss import CausalLMLoss
+from hp_modules._layers.delta_net.gated_delta_net import GatedDeltaNet
+from hp_modules._layers.delta_net.triton_gdn import TritonGDN
+from hp_modules._layers.grouped_experts import GroupedExperts
+from hp_modules._layers.hyper_connections import HyperConnections
+from hp_modules._layers.rms_norm import RMSNorm
+from hp_modules._layers.sparse_attention.factory import SparseAttention
+from hp_modules._layers.swiglu_mlp import SwiGLUMLP
+from hp_modules._plans.load import load_plan
+from hp_modules._plans.targets import ImportNotAllowed
 
 __all__ = [
     "AttentionResiduals",

@@ -1,0 +1,120 @@
+"""What makes a function a factory, and the registry of our own."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from torch import nn
+
+import hp_ops
+from hp_modules._core.errors import LeftAlone, UnknownModule
+from hp_ops._core.backends import check_backend_name, load_plugin
+from hp_ops._core.operator import OPERATORS
+
+Context = Mapping[str, Any] | None
+Factory = Callable[..., nn.Module]
+_Factory = TypeVar("_Factory", bound=Callable[..., Any])
+
+_MARK = "_hp_module_replacement"
+PROTOCOL = ("module", "module_fqn", "context")
+
+
+def module_replacement(factory: _Factory) -> _Factory:
+    """Mark a function, or a class, as a factory that plans may name.
+
+    It takes `module`, `module_fqn` and `context` by keyword, and any options of its own, but no `**kwargs`. It
+    returns the module to use instead, which must hold the same Parameters under the same names.
+    """
+    if not callable(factory):
+        raise TypeError(f"@module_replacement goes on a function or a class, not {factory!r}")
+    parameters = signature_of(factory).parameters
+    name = getattr(factory, "__name__", repr(factory))
+    for required in PROTOCOL:
+        if required not in parameters or parameters[required].kind is inspect.Parameter.POSITIONAL_ONLY:
+            raise TypeError(f"{name} must take the keyword argument {required!r} to be a module replacement")
+    if any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters.values()):
+        raise TypeError(f"{name} must not take **kwargs, which would hide a misspelt option in a plan")
+    setattr(factory, _MARK, True)
+    return factory
+
+
+def is_factory(candidate: object) -> bool:
+    return getattr(candidate, "__dict__", {}).get(_MARK) is True
+
+
+def signature_of(factory: Callable[..., Any]) -> inspect.Signature:
+    # Some Python releases prefer an inherited `__init__`, such as nn.Module's, to the class's own `__new__`.
+    if isinstance(factory, type) and "__new__" in vars(factory):
+        return inspect.signature(functools.partial(factory.__new__, factory))
+    return inspect.signature(factory)
+
+
+@dataclass(frozen=True)
+class Builtin:
+    factory: Factory
+    classes: Collection[str]
+    targets: Sequence[str]
+
+
+_BUILTINS: dict[str, Builtin] = {}
+
+
+def builtin(
+    *, classes: Collection[str], operators: Sequence[str], targets: Sequence[str] = ()
+) -> Callable[[_Factory], _Factory]:
+    """Declare one of our own factories.
+
+    `fuse` gives it every module of `classes` (qualified names). `operators` are the hp_ops functions that it calls.
+    `targets` are the last components of HyperParallel's names for it, which plans may use. The decorated factory
+    gains a `backend` option, and finds each operator's back end in `context["backends"]`. When it declines a module,
+    the decorator adds the module's name to the error.
+    """
+
+    def declare(build: _Factory) -> _Factory:
+        name, signature = build.__name__, inspect.signature(build)
+
+        @functools.wraps(build)
+        def factory(
+            *,
+            module: nn.Module,
+            module_fqn: str = "",
+            context: Context = None,
+            backend: str | None = None,
+            **options: Any,
+        ) -> Any:
+            requested = (context or {}).get("backend", "auto") if backend is None else backend
+            backends = {operator: backend_for(operator, requested) for operator in operators}
+            context = {**(context or {}), "factory": name, "backend": requested, "backends": backends}
+            context["request"] = {"backend": requested, **options}
+            try:
+                if not isinstance(module, nn.Module):
+                    raise UnknownModule(f"module must be an nn.Module, not {type(module).__name__}")
+                return build(module=module, module_fqn=module_fqn, context=context, **options)
+            except (LeftAlone, UnknownModule) as refusal:
+                raise type(refusal)(f"{name} cannot replace {module_fqn or 'this module'}: {refusal}") from refusal
+
+        option = inspect.Parameter("backend", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=str | None)
+        vars(factory)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), option])
+        _BUILTINS[name] = Builtin(module_replacement(factory), classes, targets)
+        return cast(_Factory, factory)
+
+    return declare
+
+
+def backend_for(operator: str, requested: str) -> str:
+    """The `backend` to call an operator with: the requested one if the operator has it, and otherwise `auto`."""
+    check_backend_name(requested)
+    name = getattr(hp_ops, operator).__name__
+    offered = requested in OPERATORS[name].backends or (requested == "omni" and hasattr(load_plugin(requested), name))
+    return requested if offered else "auto"
+
+
+def builtins() -> Mapping[str, Builtin]:
+    """Our own factories, by name. Importing the package declares them all."""
+    return _BUILTINS
+
+
+def is_builtin(factory: Factory) -> bool:
+    return any(entry.factory is factory for entry in builtins().values())

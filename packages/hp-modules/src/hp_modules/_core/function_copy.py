@@ -1,0 +1,32 @@
+"""Running a class's own forward with some of its globals replaced, for one instance and with no patching."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
+from typing import Any
+
+from hp_modules._core.errors import LeftAlone
+
+
+def used_globals(function: Callable[..., Any]) -> dict[str, Any]:
+    """The globals that the function beneath the decorators refers to, by name."""
+    inner = inspect.unwrap(function)
+    return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
+
+
+def with_globals(function: Any, overrides: Mapping[str, object]) -> Callable[..., Any]:
+    """A private copy of `function`, decorators included, that sees `overrides` in place of those globals."""
+    inner, closure, scope = getattr(function, "__wrapped__", None), function.__closure__, function.__globals__
+    if inner is None:
+        # If the copy's globals had a `__name__`, torch.compile would read those of the real module of that name.
+        scope = {name: value for name, value in scope.items() if name != "__name__"} | dict(overrides)
+    elif any(cell.cell_contents is inner for cell in closure or ()):
+        # A decorator holds the function that it wraps in a closure cell, so the copy gets a cell of its own.
+        rebound = CellType(with_globals(inner, overrides))
+        closure = tuple(rebound if cell.cell_contents is inner else cell for cell in closure)
+    else:
+        raise LeftAlone(f"{function.__qualname__} has a decorator that cannot be copied")
+    # torch.compile tells functions apart by their code objects, so the copy gets its own.
+    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

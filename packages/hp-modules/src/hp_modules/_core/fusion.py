@@ -1,0 +1,217 @@
+"""Giving one module a fused forward, while its type, weights and hooks stay as they were.
+
+A factory calls `replacement`, which makes a shallow copy of the module and binds the fused forward to that copy as an
+instance attribute. `fuse` then calls `apply_in_place`, which makes the original module equal to the copy.
+"""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from hp_modules._core import hub_kernels
+from hp_modules._core.errors import LeftAlone, UnknownModule
+from hp_modules._core.forwards import forward_attribute, has_known_forward, runs_class_forward
+from hp_modules._core.function_copy import used_globals, with_globals
+
+Forward = Callable[..., Any]
+# Takes each operator's back end, and returns the globals to replace in the class's own forward.
+Overrides = Callable[[Mapping[str, str]], Mapping[str, object]]
+
+_BLANK = vars(nn.Module())
+HOOK_TABLES = tuple(name for name, value in _BLANK.items() if "hooks" in name and isinstance(value, dict))
+# The attributes of every module that are mutable containers: its parameters, buffers, children and hooks.
+TABLES = tuple(name for name, value in _BLANK.items() if isinstance(value, (dict, set)))
+
+
+@dataclass
+class Fusion:
+    """What a factory decided for one module. The module keeps it in the attribute `_hp_fusion`."""
+
+    factory: str
+    backends: dict[str, str]  # operator -> the `backend` to call it with
+    forward: Forward | None
+    overrides: tuple[Overrides, ...]
+    settings: dict[str, Any]  # whatever the fused forward needs to know
+    notes: tuple[str, ...] = field(compare=False)
+    request: dict[str, Any] = field(compare=False)  # the factory's `backend` and options, for fusing again
+    stock_attributes: dict[str, Any] = field(compare=False)  # the former values of attributes that the factory set
+
+    @property
+    def has_forward(self) -> bool:
+        return self.forward is not None or bool(self.overrides)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Fusion":
+        return replace(self, stock_attributes=copy.deepcopy(self.stock_attributes, memo))
+
+
+@dataclass
+class PickleHook:
+    """Sits among a fused module's attributes, where it gives `hp_modules._stored` a turn when they are pickled."""
+
+    module: nn.Module
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PickleHook":
+        return PickleHook(copy.deepcopy(self.module, memo))
+
+
+def fusion_of(module: nn.Module) -> Fusion:
+    return module._hp_fusion  # type: ignore[return-value]
+
+
+def find_fusion(module: nn.Module) -> Fusion | None:
+    """The module's own fusion, if any. A wrapper that forwards attribute lookups to a fused module has none."""
+    return module.__dict__.get("_hp_fusion")
+
+
+def replacement(
+    module: nn.Module,
+    context: Mapping[str, Any] | None,
+    forward: Forward | None = None,
+    *,
+    overrides: Overrides | tuple[Overrides, ...] = (),
+    attributes: Mapping[str, Any] | None = None,
+    notes: Sequence[str] = (),
+    **settings: Any,
+) -> nn.Module:
+    """A shallow copy of `module` that runs `forward(module, ...)`. `context` is the one that `@builtin` passed in.
+
+    With `overrides` and no `forward`, the copy runs its class's own forward with those globals replaced. With both,
+    `forward` gets that function as an extra first argument, or one such function for each entry of a tuple.
+    `attributes` are set on the copy. `notes` go to the report, and `settings` to `fusion_of(module).settings`.
+    """
+    assert context is not None
+    earlier = find_fusion(module)
+    stock = {name: vars(module)[name] for name in attributes or ()} | (earlier.stock_attributes if earlier else {})
+    variants = overrides if isinstance(overrides, tuple) else (overrides,)
+    factory, backends, request = context["factory"], context["backends"], context["request"]
+    fusion = Fusion(factory, backends, forward, variants, settings, tuple(notes), request, stock)
+    if fusion.has_forward and not has_known_forward(module):
+        raise LeftAlone("something else has replaced its forward")
+    fused = object.__new__(type(module))
+    # The handles of existing hooks point at the source's tables, so the two modules share those.
+    shared = HOOK_TABLES if any(vars(module).get(name) for name in HOOK_TABLES) else ()
+    for name, value in vars(module).items():
+        is_copied = name in TABLES and name not in shared
+        vars(fused)[name] = copy.copy(value) if is_copied else _rebound(value, module, fused)
+    vars(fused).update(attributes or {})
+    install(fused, fusion)
+    return fused
+
+
+def replace_children(fused: nn.Module, names: Sequence[str], factory: Forward, context: object) -> None:
+    """Fuse each named child that exists, is not fused yet, and suits `factory`. The others stay as they are."""
+    for name in names:
+        child = fused._modules.get(name)
+        if child is not None and find_fusion(child) is None:
+            with contextlib.suppress(LeftAlone, UnknownModule):
+                setattr(fused, name, factory(module=child, context=context))
+
+
+def is_replacement_of(candidate: nn.Module, source: nn.Module) -> bool:
+    """Whether `candidate` came from `replacement(source, ...)`."""
+    fusion = find_fusion(candidate)
+    return type(candidate) is type(source) and fusion is not None and fusion is not find_fusion(source)
+
+
+def apply_in_place(source: nn.Module, fused: nn.Module) -> None:
+    """Make `source` equal to its replacement, so that every wrapper or user that holds it holds a fused module."""
+    for name, child in fused._modules.items():
+        old = source._modules.get(name)
+        if child is not None and old is not None and is_replacement_of(child, old):
+            apply_in_place(old, child)
+            fused._modules[name] = old
+    for name, value in vars(fused).items():
+        if name in TABLES:
+            vars(source)[name].update(value)
+        else:
+            vars(source)[name] = _rebound(value, fused, source)
+    install(source, fusion_of(fused))
+
+
+def rebind(new: nn.Module, source: nn.Module) -> None:
+    """Bind to `new` the methods that it has from `source` by a shallow copy, so that they use its own weights."""
+    vars(new).update({name: _rebound(value, source, new) for name, value in vars(new).items()})
+
+
+def has_lost_forward(module: nn.Module) -> bool:
+    """Whether the module was given a fused forward, and now runs the stock one again."""
+    fusion = find_fusion(module)
+    return fusion is not None and fusion.has_forward and runs_class_forward(module)
+
+
+def _rebound(value: Any, old: nn.Module, new: nn.Module) -> Any:
+    """An attribute of `old`, for use by `new`: a method or partial that was bound to `old` is bound to `new`."""
+    if isinstance(value, MethodType) and value.__self__ is old:
+        return MethodType(value.__func__, new)
+    if isinstance(value, PickleHook) and value.module is old:
+        return PickleHook(new)
+    if isinstance(value, functools.partial) and value.args and value.args[0] is old:
+        rebound = functools.partial(value.func, new, *value.args[1:], **value.keywords)
+        vars(rebound).update({name: _rebound(item, old, new) for name, item in vars(value).items()})
+        return rebound
+    return value
+
+
+def install(module: nn.Module, fusion: Fusion) -> None:
+    """Record the fusion on the module, and bind its forward."""
+    state = vars(module)
+    state.update(_hp_fusion=fusion, _hp_restorer=PickleHook(module))
+    if not fusion.has_forward:
+        return
+    methods = {
+        forward_attribute(module): fused_function(module),
+        "_replicate_for_data_parallel": _replicate_for_data_parallel,
+    }
+    if hub_kernels.is_kernelizable(module):
+        methods["named_modules"] = hub_kernels.named_modules
+    for name, method in methods.items():
+        state.pop(name, None)  # A pickle must load the hook before these, so they move to the end.
+        state[name] = MethodType(method, module)
+
+
+def fused_function(module: nn.Module) -> Forward:
+    """The function to bind as the module's `forward`. All modules of one class and fusion share it."""
+    fusion, stock = fusion_of(module), type(module).forward
+    # A copy of `stock` that was made for an earlier model would miss a global that has been patched since.
+    global_ids = tuple(map(id, used_globals(stock).values())) if fusion.overrides else ()
+    return _build_function(stock, fusion.forward, fusion.overrides, tuple(fusion.backends.items()), global_ids)
+
+
+@functools.cache
+def _build_function(
+    stock: Forward,
+    fused: Forward | None,
+    variants: tuple[Overrides, ...],
+    backends: tuple[tuple[str, str], ...],
+    global_ids: tuple[int, ...],
+) -> Forward:
+    """The result shows the stock signature, which `Trainer` and `generate` read. `global_ids` only keys the cache."""
+    copies = [with_globals(stock, overrides(dict(backends))) for overrides in variants]
+    run = copies[0] if fused is None else functools.partial(fused, *copies) if copies else fused
+    signature = inspect.signature(stock)
+    first = [*signature.parameters, ""][1]
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not args and first in kwargs:  # Classes that share a fused forward give this argument different names.
+            args = (kwargs.pop(first),)
+        return run(self, *args, **kwargs)
+
+    # torch.compile keeps only a few graphs for each code object, which all kinds of module would otherwise share.
+    forward.__code__ = forward.__code__.replace()
+    forward.__doc__ = stock.__doc__
+    vars(forward).update(__signature__=signature, is_fused=True)
+    return forward
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    """DataParallel copies `__dict__`, which would leave each replica's forward bound to the original's weights."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    rebind(replica, module)
+    return replica

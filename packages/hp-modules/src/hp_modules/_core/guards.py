@@ -1,0 +1,101 @@
+"""What a fused forward asks at every call, because adapters, hooks and sharding may come after fusing."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.modules import module as every_module
+
+from hp_modules._core.forwards import has_accelerate_wrapper, has_known_forward, runs_fused_forward
+from hp_modules._recognition.classes import qualified_name
+from hp_ops._core.simulation import is_dry_run
+
+_PLAIN_TENSORS: tuple[type, ...] = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_DEVICE_HOOK = "accelerate.hooks.AlignDevicesHook"
+# The names under which torch.compile, FSDP and activation checkpointing hold the module that they wrap.
+WRAPPED_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def are_plain(*tensors: object) -> bool:
+    """Whether each is None or an ordinary tensor. A subclass such as DTensor gives torch's calls its own meaning."""
+    return all(tensor is None or type(tensor) in _PLAIN_TENSORS or _is_dry_run_tensor(tensor) for tensor in tensors)
+
+
+def _is_dry_run_tensor(tensor: object) -> bool:
+    """The census stands for ordinary tensors with a subclass. Unlike a DTensor, that one holds no inner tensors."""
+    return is_dry_run() and isinstance(tensor, Tensor) and not hasattr(tensor, "__tensor_flatten__")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module would run a hook, its own or a global one. FSDP, ZeRO and pruning use hooks."""
+    return any(_hook_tables(module))
+
+
+def _hook_tables(module: nn.Module) -> tuple[Mapping[int, object], ...]:
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        every_module._global_forward_hooks,
+        every_module._global_forward_pre_hooks,
+        every_module._global_backward_hooks,
+        every_module._global_backward_pre_hooks,
+    )
+
+
+def can_skip_call(module: nn.Module, kind: type | None) -> bool:
+    """Whether a parent may do this module's work itself, because a call would only run the forward of class `kind`."""
+    return (
+        type(module) is kind and has_known_forward(module) and not (has_accelerate_wrapper(module) or has_hooks(module))
+    )
+
+
+def is_linear_with_placement_hooks(module: nn.Module) -> bool:
+    """Whether this is a Linear whose call adds only FSDP's gathering and casting, or Accelerate's device moves."""
+    kind = type(module)
+    return (
+        (kind.__bases__[-1] if _belongs_to_fsdp(kind) else kind) is nn.Linear
+        and has_known_forward(module)
+        and all(_belongs_to_fsdp(hook) for table in _hook_tables(module) for hook in table.values())
+        and (not has_accelerate_wrapper(module) or qualified_name(type(module._hf_hook)) == _DEVICE_HOOK)
+    )
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of torch.compile, FSDP and activation checkpointing."""
+    for name in WRAPPED_CHILDREN:
+        inner = module._modules.get(name)
+        if inner is not None:
+            return unwrapped(inner)
+    return module
+
+
+def accepts_mask_description(block: nn.Module) -> bool:
+    """Whether only a fused attention layer will look at this decoder block's mask, which then need not be a tensor."""
+    if _hooks_see_keywords(block):
+        return False
+    for name in WRAPPED_CHILDREN:
+        inner = block._modules.get(name)
+        if inner is not None:
+            return accepts_mask_description(inner)
+    if not has_known_forward(block) or not type(block).forward.__module__.startswith("transformers.models."):
+        return False
+    layer = block._modules.get("self_attn")
+    if layer is None:
+        return "linear_attn" in block._modules
+    return runs_fused_forward(layer) and not _hooks_see_keywords(layer)
+
+
+def _hooks_see_keywords(module: nn.Module) -> bool:
+    """Whether a hook sees the module's keyword arguments. FSDP's hook does not count, as it only casts and moves."""
+    if module._forward_hooks_with_kwargs or every_module._global_forward_hooks_with_kwargs:
+        return True
+    return not all(
+        _belongs_to_fsdp(module._forward_pre_hooks[number]) for number in module._forward_pre_hooks_with_kwargs
+    )
+
+
+def _belongs_to_fsdp(hook_or_class: object) -> bool:
+    return getattr(hook_or_class, "__module__", "").startswith("torch.distributed.fsdp")

@@ -1,0 +1,1 @@
+"""The factories, and the fused forwards that they install."""

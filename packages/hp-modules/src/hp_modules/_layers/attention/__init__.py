@@ -1,0 +1,1 @@
+"""Dense attention. Only `factory` is imported with the package, because the other files import Transformers."""

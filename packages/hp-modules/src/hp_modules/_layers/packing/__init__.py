@@ -1,0 +1,1 @@
+"""Keeping packed samples apart."""

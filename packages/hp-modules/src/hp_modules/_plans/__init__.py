@@ -1,0 +1,1 @@
+"""Reading a plan, and finding the modules that it names."""

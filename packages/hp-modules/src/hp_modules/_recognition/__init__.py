@@ -1,0 +1,1 @@
+"""Deciding whether a module computes what a fused forward does."""

@@ -1,0 +1,153 @@
+"""How a module's attention residual maps onto the operator, and finding that out by running an unknown module."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+import hp_ops
+from hp_modules._core.errors import LeftAlone, UnknownModule
+from hp_modules._core.fusion import HOOK_TABLES
+
+_LAYOUTS: dict[str, Callable[[list[Tensor]], Any]] = {
+    "[..., N, H]": lambda blocks: torch.stack(blocks, -2),
+    "[N, ..., H]": torch.stack,
+    "list": list,
+}
+_RESULT_DTYPES: dict[str, Callable[[torch.dtype, torch.dtype], torch.dtype]] = {
+    "promoted": torch.promote_types,
+    "prefix": lambda prefix, history: prefix,
+    "float32": lambda prefix, history: torch.float32,
+}
+# A forward raises one of these when it is given arguments that it was not written for.
+_WRONG_ARGUMENT_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError)
+
+
+class Form(NamedTuple):
+    history_first: bool  # the order of the forward's two arguments
+    layout: str  # how the history is stacked
+    eps: float
+    normalize_values: bool
+    scaled: bool  # scores are divided by the root of H
+    result_dtype: str = "promoted"
+
+    def mix(self, arguments: Sequence[Any], queries: Sequence[Sequence[Tensor]], backend: str) -> list[Tensor]:
+        """One result for each query, which is one weight of H values or the product of two."""
+        prefix, history = arguments[::-1] if self.history_first else arguments
+        *leading, width = prefix.shape
+        if not isinstance(history, Tensor):
+            history = torch.stack(list(history), -2) if history else prefix.new_empty(*leading, 0, width)
+        elif self.layout != "[..., N, H]":
+            history = history.movedim(0, -2)
+        dtype = _RESULT_DTYPES[self.result_dtype](prefix.dtype, history.dtype)
+        rows = prefix.reshape(-1, width).to(torch.promote_types(prefix.dtype, dtype))
+        blocks = history.reshape(len(rows), *history.shape[-2:])
+        scale, results = width**-0.5 if self.scaled else 1.0, []
+        for projection, *others in queries:
+            if not others:
+                gain = rows.new_full((width,), scale, dtype=torch.float32)
+            else:
+                gain = others[0].flatten().float() * scale if self.scaled else others[0].flatten()
+            mixed = hp_ops.block_attention_residuals(
+                rows, blocks, projection.flatten(), gain,
+                norm_eps=self.eps, normalize_values=self.normalize_values, backend=backend,
+            )  # fmt: skip
+            results.append(mixed.view(prefix.shape).to(dtype))
+        return results
+
+
+def discover_form(module: nn.Module, norm_eps: float | None) -> Form:
+    """The form that agrees with the module's own forward on random host tensors. Its weights are not read."""
+    shapes = [parameter.shape for parameter in module.parameters()]
+    width = shapes[0].numel() if shapes else 0
+    if len(shapes) not in (1, 2) or any(shape.numel() != width or width not in shape for shape in shapes):
+        kind = UnknownModule if not shapes else LeftAlone
+        raise kind(f"it must hold a query of H values and at most a norm weight, not {[list(s) for s in shapes]}")
+    if next(module.buffers(), None) is not None:
+        raise LeftAlone("it holds buffers, which the operator would not read")
+    epsilons = [norm_eps] if norm_eps is not None else _epsilons(module)
+    if not epsilons:
+        raise LeftAlone("no attribute gives its norm's epsilon: pass the option norm_eps")
+    # The caller may be building a model on fake or meta tensors, and its random stream is not ours to advance.
+    with (
+        _disable_current_modes(),
+        torch.device("cpu"),
+        torch.random.fork_rng([]),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        torch.default_generator.manual_seed(0)
+        trial = _trial_copy(module, width)
+        for form in _agreeing_forms(trial, width, epsilons):
+            return form._replace(result_dtype=_result_dtype(trial, form, width))
+    raise LeftAlone("on trial inputs its forward(prefix, history) is not block_attention_residuals")
+
+
+def _epsilons(module: nn.Module) -> list[float]:
+    attributes = [item for part in module.modules() for item in vars(part).items()]
+    return sorted({value for name, value in attributes if "eps" in name and isinstance(value, float)})
+
+
+def _trial_copy(module: nn.Module, width: int) -> nn.Module:
+    """The module with random weights on the host, no hooks, and its classes' own forwards."""
+    trial = object.__new__(type(module))
+    vars(trial).update(vars(module), **{name: copy.copy(vars(nn.Module())[name]) for name in HOOK_TABLES})
+    for name in ("forward", "_compiled_call_impl"):
+        vars(trial).pop(name, None)
+    # Weights of this size give scores of about 1, at which a wrong formula changes the softmax most.
+    trial._parameters = {
+        name: None if old is None else nn.Parameter(torch.randn(old.shape, dtype=torch.float32) * width**-0.25)
+        for name, old in module._parameters.items()
+    }
+    trial._modules = {name: None if old is None else _trial_copy(old, width) for name, old in module._modules.items()}
+    return trial
+
+
+def _arguments(form: Form, prefix: Tensor, blocks: list[Tensor]) -> tuple[Any, Any]:
+    history = _LAYOUTS[form.layout](blocks)
+    return (history, prefix) if form.history_first else (prefix, history)
+
+
+def _stock_result(trial: nn.Module, arguments: tuple[Any, Any]) -> Tensor | None:
+    try:
+        result = trial(*arguments)
+    except _WRONG_ARGUMENT_ERRORS:
+        return None
+    return result if isinstance(result, Tensor) else None
+
+
+def _agreeing_forms(trial: nn.Module, width: int, epsilons: list[float]) -> Iterator[Form]:
+    """Every form that gives the module's results, on tokens shaped either `[T, H]` or `[B, S, H]`."""
+    for leading, *choices in product([(6,), (2, 3)], (False, True), _LAYOUTS, epsilons, (False, True), (False, True)):
+        form = Form(*choices)
+        if all(_agrees(trial.train(training), form, leading, width, 1 + 3 * training) for training in (False, True)):
+            yield form
+
+
+def _agrees(trial: nn.Module, form: Form, leading: Any, width: int, count: int) -> bool:
+    # Tokens range from so small that epsilon decides their norm to so large that a clamp would show.
+    sizes = torch.logspace(-5, 3, 6, dtype=torch.float32).view(*leading, 1)
+    prefix, *blocks = (torch.randn(*leading, width, dtype=torch.float32) * sizes for _ in range(count + 1))
+    arguments = _arguments(form, prefix, blocks)
+    theirs = _stock_result(trial, arguments)
+    if theirs is None or theirs.shape != prefix.shape:
+        return False
+    ours = form.mix(arguments, [list(trial.parameters())], "eager")[0]
+    return bool(((theirs - ours).norm(dim=-1) <= 1e-4 * ours.norm(dim=-1)).all())
+
+
+def _result_dtype(trial: nn.Module, form: Form, width: int) -> str:
+    """The first rule that gives the module's result dtype for each pair of input dtypes that it takes."""
+    rules = dict(_RESULT_DTYPES)
+    for dtypes, leading in product(product((torch.float32, torch.bfloat16), repeat=2), [(6,), (2, 3)]):
+        prefix, block = (torch.ones(*leading, width, dtype=dtype) for dtype in dtypes)
+        result = _stock_result(trial.to(torch.promote_types(*dtypes)), _arguments(form, prefix, [block]))
+        if result is not None:
+            rules = {name: rule for name, rule in rules.items() if rule(*dtypes) == result.dtype}
+    if not rules:
+        raise LeftAlone("its result is neither fp32, nor of the prefix's dtype, nor of its inputs' promoted dtype")
+    return next(iter(rules))

@@ -1,0 +1,71 @@
+"""Pickling fused modules. A pickle holds the stock module, plain data, and one name of ours: `restore`.
+
+Loading runs the factory again, so a stored model depends on no private function. Users' files name this module and
+`restore`, so neither may move, and `restore` may only gain arguments that have defaults.
+"""
+
+import contextlib
+import copyreg
+import functools
+import warnings
+from collections.abc import Mapping
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from hp_modules._core.errors import LeftAlone, UnknownModule
+from hp_modules._core.factory import builtins
+from hp_modules._core.forwards import call_stock, forward_attribute, is_fused_forward, runs_class_forward
+from hp_modules._core.fusion import Fusion, PickleHook, apply_in_place, find_fusion, fused_function, fusion_of
+
+
+def restore(module: nn.Module, factory: str, request: Mapping[str, Any], stock_attributes: Mapping[str, Any]) -> None:
+    """Have `factory(module=module, **request)` applied once pickle has given the module its attributes.
+
+    Pickle calls this while it loads those attributes, when `module` is still empty.
+    """
+    # Pickle looks both of these up on the instance. It stores a bound method as `getattr(module, "forward")`.
+    vars(module)["forward"] = MethodType(forward, module)
+    vars(module)["__setstate__"] = functools.partial(_set_state, module, factory, request, stock_attributes)
+
+
+def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What a loaded wrapper holds in place of the fused forward, which does not exist yet when the wrapper is built."""
+    fusion = find_fusion(module)
+    return (fused_function(module) if fusion and fusion.has_forward else call_stock)(module, *args, **kwargs)
+
+
+vars(forward)["is_fused"] = True
+
+
+def _set_state(
+    module: nn.Module, factory: str, request: Mapping[str, Any], stock_attributes: Mapping[str, Any], state: Any
+) -> None:
+    vars(module).clear()
+    module.__setstate__(state)
+    vars(module).update(stock_attributes)
+    for name in ("_hp_fusion", "_hp_restorer", "_replicate_for_data_parallel", "named_modules"):
+        vars(module).pop(name, None)
+    # A factory declines a module whose forward is wrapped, so the wrapper is set aside while it runs.
+    attribute = forward_attribute(module)
+    wrapper = None if runs_class_forward(module) else vars(module)[attribute]
+    vars(module).pop(attribute, None)
+    try:
+        with contextlib.suppress(UnknownModule):  # This child is fused by its parent's factory, which runs next.
+            apply_in_place(module, builtins()[factory].factory(module=module, **request))
+    except LeftAlone as refusal:
+        warnings.warn(f"a stored {type(module).__name__} is no longer fused: {refusal}", stacklevel=1)
+    if wrapper is not None and not is_fused_forward(wrapper):
+        vars(module)[attribute] = wrapper
+    elif attribute != "forward":
+        vars(module).setdefault(attribute, MethodType(type(module).forward, module))
+
+
+def _reduce_hook(hook: PickleHook) -> tuple[Any, ...]:
+    fusion = fusion_of(hook.module)
+    return restore, (hook.module, fusion.factory, fusion.request, fusion.stock_attributes)
+
+
+copyreg.pickle(PickleHook, _reduce_hook)
+copyreg.pickle(Fusion, lambda fusion: (tuple, ()))
