@@ -67,5 +67,10 @@ def _reduce_hook(hook: PickleHook) -> tuple[Any, ...]:
     return restore, (hook.module, fusion.factory, fusion.request, fusion.stock_attributes)
 
 
+def _reduce_fusion(fusion: Fusion) -> tuple[Any, ...]:
+    """A fusion holds private functions, so it is stored as an empty tuple, which `_set_state` discards."""
+    return tuple, ()
+
+
 copyreg.pickle(PickleHook, _reduce_hook)
-copyreg.pickle(Fusion, lambda fusion: (tuple, ()))
+copyreg.pickle(Fusion, _reduce_fusion)

@@ -165,7 +165,7 @@ def install(module: nn.Module, fusion: Fusion) -> None:
     state.update(_hp_fusion=fusion, _hp_restorer=PickleHook(module))
     if not fusion.has_forward:
         return
-    methods = {
+    methods: dict[str, Forward] = {
         forward_attribute(module): fused_function(module),
         "_replicate_for_data_parallel": _replicate_for_data_parallel,
     }

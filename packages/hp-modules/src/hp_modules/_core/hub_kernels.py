@@ -36,7 +36,7 @@ def named_modules(module: nn.Module, /, *args: Any, **kwargs: Any) -> Iterator[t
     `kernelize` writes to the instance's `__dict__` and has no way for one instance to opt out. It may also start
     from a parent that we never saw. Its walk over the modules is the one step that it takes through this instance.
     """
-    walk = type(module).named_modules(module, *args, **kwargs)
+    walk: Iterator[tuple[str, nn.Module]] = type(module).named_modules(module, *args, **kwargs)
     if torch.compiler.is_compiling() or not _is_kernelize(sys._getframe().f_back):
         return walk
     return _keeping_forward(module, walk)

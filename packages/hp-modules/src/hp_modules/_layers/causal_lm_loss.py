@@ -57,7 +57,7 @@ def _define_outputs_with_accuracy(forward: Callable[..., Any]) -> None:
 
     The classes are made while fusing, because torch.compile cannot trace the making of a class.
     """
-    from transformers.utils import ModelOutput
+    from transformers.utils.generic import ModelOutput
 
     for kind in used_globals(forward).values():
         if isinstance(kind, type) and issubclass(kind, ModelOutput) and kind not in _WITH_ACCURACY:
@@ -162,7 +162,7 @@ class _WithoutLogits:
         )
         loss: Tensor
         loss, self.accuracy = result if self._wants_accuracy else (result, None)
-        return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+        return loss if count is None else torch.div(loss, count.to(loss.device) if isinstance(count, Tensor) else count)
 
 
 class _LossForLinear(TorchFunctionMode):

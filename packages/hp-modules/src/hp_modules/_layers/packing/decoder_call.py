@@ -71,7 +71,8 @@ def run_decoder(
 def _samples_of(model: Any, call: dict[str, Any]) -> Samples | None:
     """The samples of a call, provided that this model can keep them apart."""
     tokens = call.get("input_ids") if call.get("inputs_embeds") is None else call["inputs_embeds"]
-    mask, positions = call.get("attention_mask"), call.get("position_ids")
+    mask = call.get("attention_mask")
+    positions: Any = call.get("position_ids")
     cache = call.get("past_key_values") if call.get("cache") is None else call["cache"]
     masked = model.config._attn_implementation in _MASKED
     if positions is not None and positions.dim() == 3:  # Multimodal positions may have those of the text in front.
