@@ -223,6 +223,13 @@ def bench(session: nox.Session) -> None:
     session.run("python", "-m", "tools.bench", *session.posargs)
 
 
+@nox.session(name="fusion-sweep", default=False)
+def fusion_sweep(session: nox.Session) -> None:
+    """Shrink every causal and vision-language type of Transformers, fuse it, and compare it with stock."""
+    _install(session, *_folders(*NEEDS["hp-modules"]), "transformers")
+    session.run("python", "-m", "tools.fusion_sweep", *session.posargs)
+
+
 @nox.session(default=False)
 def release(session: nox.Session) -> None:
     """`nox -s release -- 9.0.0` builds the wheels and that CANN's pins under dist/. `9.0.0-torch-2.9` works too."""

@@ -1,0 +1,1 @@
+"""Shrinks each model type of Transformers, fuses it, and compares it with stock."""
