@@ -26,7 +26,7 @@ from hp_census._cli import main
 from hp_census._inputs import job
 from hp_census._inputs.devices import DEVICES
 from hp_census._setup.training import enable_recompute
-from hp_ops._core.backends import BACKENDS
+from hp_ops._core.backends import names
 from hp_ops._core.chips import CHIPS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -159,7 +159,7 @@ def test_hp_ops_first_imported_in_a_forward_is_not_priced_as_on_a_cpu(monkeypatc
 
 def test_the_census_knows_the_chips_and_back_ends_of_hp_ops():
     assert {name: device.type for name, device in DEVICES.items()} == {n: c.device_type for n, c in CHIPS.items()}
-    assert ("auto", *BACKENDS) == job.BACKENDS
+    assert ("auto", *names()) == job.BACKENDS
 
 
 NORM = "hyper_parallel.components.modules.RMSNorm"

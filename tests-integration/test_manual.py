@@ -35,7 +35,7 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     if plan := re.search(r"^```yaml\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
         Path("train.yaml").write_text(plan[1])
     code = "\n".join(examples(page))
-    if "hp_omni_compat" in code or "register_contract" in code:  # these change the process for good
+    if "hp_omni_compat" in code or "register" in code:  # these change the process for good
         subprocess.run([sys.executable, "-c", code], check=True)
     else:
         exec(compile(code, str(page), "exec"), {"__name__": "__main__"})

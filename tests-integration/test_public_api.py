@@ -12,7 +12,11 @@ from unittest import mock
 import pytest
 
 PACKAGES = ("hp_eager", "hp_ops", "hp_modules", "hp_census", "hp_omni_compat")
-MODULES = (*PACKAGES, "hp_ops.simulation")
+MODULES = (
+    *PACKAGES,
+    *(f"hp_eager.{name}" for name in ("checks", "packing", "precision")),
+    *(f"hp_ops.{name}" for name in ("backends", "layers", "simulation")),
+)
 
 
 def signature(function):

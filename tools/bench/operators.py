@@ -11,7 +11,6 @@ import hp_ops
 from hp_ops._conformance.cases import Draw, all_suites
 from hp_ops._conformance.compare import Results, evaluate, is_floating
 from hp_ops._conformance.layer import Layer
-from hp_ops._core.backends import BACKENDS
 from hp_ops._core.operator import OPERATORS
 from tools.bench.peers import PEERS, Peer
 from tools.bench.workload import Job, Unavailable, Workload, copies
@@ -25,7 +24,7 @@ def takes_part(operator: str, contender: str) -> bool:
     if contender in PEERS:
         return operator in PEERS[contender]
     backend = _BACKEND_OF.get(contender, contender)
-    return backend in BACKENDS and OPERATORS[operator].has_backend(backend)
+    return OPERATORS[operator].has_backend(backend)
 
 
 def _arguments(job: Job) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from vendor_cases import MHC, VENDOR_SUITES, WITH_SINKS
 
 from hp_ops._conformance.cases import Draw
 from hp_ops._conformance.compare import evaluate
+from hp_ops._core.backends import REGISTRY, Kernel
 from hp_ops._core.cann import RELEASES
 from hp_ops._core.chips import CHIPS
-from hp_ops._core.operator import OPERATORS
 from hp_ops._core.simulation import Simulation, simulate
 from tools.torch_npu_wheels import wheel_for
 
@@ -99,12 +99,14 @@ def test_the_stand_in_has_the_real_parameters_and_defaults(cann):
     ],
 )
 def test_a_planted_fault_fails_the_check(cann, operator, right, wrong, complaint):
-    source = inspect.getsource(OPERATORS[operator]._modules["ascendc"])
+    kernels = REGISTRY["ascendc"].kernels
+    kernel = kernels[operator]
+    source = inspect.getsource(inspect.getmodule(kernel.run))
     assert source.count(right) == 1
     planted = ModuleType("planted")
     exec(source.replace(right, wrong), vars(planted))
     with (
-        mock.patch.dict(OPERATORS[operator]._modules, ascendc=planted),
+        mock.patch.dict(kernels, {operator: Kernel(getattr(planted, operator), kernel.refuse, kernel.avoid)}),
         release_in_force(cann),
         pytest.raises(TypeError, match=f"(?s)rejects this call.*{complaint}"),
     ):

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +11,9 @@ from torch._subclasses import FakeTensorMode
 import hp_eager
 import hp_ops
 from hp_omni_compat import npu_sparse_attention_with_scalar_sink
-from hp_ops._core.chips import CHIPS, ascend_chip
-from hp_ops._core.simulation import Simulation, simulate
+from hp_omni_compat._backend import BACKEND
+from hp_ops.backends import Chip
+from hp_ops.simulation import simulate
 
 pytestmark = pytest.mark.usefixtures("omni")
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -146,7 +146,7 @@ def test_fake_tensors_save_what_real_ones_do(name, installed, monkeypatch):
     expected = sizes(saved_by(on_omni(name), arguments))
     if not installed:
         monkeypatch.setitem(sys.modules, "omni_training_custom_ops", None)
-    with simulate(Simulation(CHIPS["910b3"], dry_run=not installed)), FakeTensorMode() as mode:
+    with simulate("910b3", dry_run=not installed), FakeTensorMode() as mode:
         fakes = {key: mode.from_tensor(value) if torch.is_tensor(value) else value for key, value in arguments.items()}
         assert sizes(saved_by(on_omni(name), fakes)) == expected
         leaves = leaves_of(fakes)
@@ -189,17 +189,17 @@ def test_it_refuses_two_half_dtypes():
 
 
 @every_operator
-@pytest.mark.parametrize("device_name", ["Ascend950PR_9599", "Ascend310P3"])
-def test_it_refuses_the_950_and_unknown_chips(name, device_name):
-    chip = ascend_chip(SimpleNamespace(name=device_name))
-    with simulate(Simulation(chip)), pytest.raises(ValueError, match="A2 and A3"):
+def test_it_refuses_the_950_and_unknown_chips(name):
+    with simulate("950"), pytest.raises(ValueError, match="A2 and A3"):
         on_omni(name)(**MAKERS[name]())
+    unknown = Chip("310p3", "npu", "unknown", 8, 8, 192 * 1024)
+    assert "A2 and A3" in BACKEND.kernels[name].refuse(unknown, **MAKERS[name]())
 
 
 @every_operator
 def test_auto_takes_omni_and_never_the_shim(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
-    with simulate(Simulation(CHIPS["910b3"])):
+    with simulate("910b3"):
         choice = hp_ops.explain_backend(getattr(hp_ops, name), **MAKERS[name]())
     if "hp_omni_compat" in sys.modules["omni_training_custom_ops"].__file__:
         assert "shim" in choice.passed_over["omni"]

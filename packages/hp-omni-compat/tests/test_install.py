@@ -10,8 +10,7 @@ from omni_support import run_python
 import hp_omni_compat
 import hp_ops
 from hp_omni_compat._shim.define import define
-from hp_ops._core.chips import CHIPS
-from hp_ops._core.simulation import Simulation, simulate
+from hp_ops.simulation import simulate
 
 pytestmark = pytest.mark.usefixtures("no_omni")
 HERE = Path(__file__).parent
@@ -147,7 +146,7 @@ def test_without_omni_the_error_says_what_to_install():
 
 
 def test_a_dry_run_takes_an_absent_omni_only_when_it_is_named():
-    with simulate(Simulation(CHIPS["910b3"], dry_run=True)):
+    with simulate("910b3", dry_run=True):
         assert "could not be imported" in hp_ops.explain_backend(hp_ops.sinkhorn, LOGITS).passed_over["omni"]
         assert hp_ops.explain_backend(hp_ops.sinkhorn, LOGITS, backend="omni").backend == "omni"
 

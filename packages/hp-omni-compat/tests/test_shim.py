@@ -9,8 +9,7 @@ from omni_support import as_tuple, assert_near, assert_tensors_are_checked, diff
 from torch.autograd import forward_ad
 
 import hp_eager
-from hp_ops._core.chips import CHIPS
-from hp_ops._core.simulation import Simulation, simulate
+from hp_ops.simulation import simulate
 
 pytestmark = pytest.mark.usefixtures("omni")
 OPS, BF16 = torch.ops.custom, torch.bfloat16
@@ -68,7 +67,7 @@ def test_on_an_npu_it_never_asks_for_the_omni_back_end(name):
     strict, args, kwargs = calls()[name]
     with (
         mock.patch("hp_omni_compat._backend.stand_in", lambda: None),  # even if `auto` took the shim for Omni
-        simulate(Simulation(CHIPS["910b3"])) as simulation,
+        simulate("910b3") as simulation,
     ):
         assert_near(getattr(OPS, name)(*args, **kwargs), strict(*args, **kwargs), 1e-2)
     assert set().union(*simulation.choices.values()) <= {"triton", "torch"}
@@ -158,3 +157,10 @@ def test_a_wrong_shape_is_named(name, position, argument):
     args[position] = args[position][..., :1]
     with pytest.raises(ValueError, match=f"{argument} must have shape"):
         getattr(OPS, name)(*args, **kwargs)
+
+
+@pytest.mark.parametrize("name", ["npu_aggregate_hidden_grad", f"{POST}_grad"])
+def test_a_backward_that_uses_autograd_runs_in_inference_mode(name):
+    strict, args, kwargs = calls()[name]
+    with torch.inference_mode():
+        assert_near(getattr(OPS, name)(*map(torch.clone, args), **kwargs), strict(*args, **kwargs), 1e-2)

@@ -19,7 +19,7 @@ QUERY_ENDS, KEY_ENDS = torch.tensor([[4, 4, 9, 10], [8, 9, 12, 12]], dtype=torch
 
 @pytest.fixture(autouse=True)
 def _several_tiles():
-    with mock.patch("hp_ops._core.tiling._HOST_TILE", 100):
+    with mock.patch("hp_omni_compat._tiles._HOST_TILE", 100):
         yield
 
 

@@ -18,7 +18,6 @@ from hp_ops._core.chips import CHIPS
 from hp_ops._core.operator import OPERATORS
 from hp_ops._core.simulation import Simulation, simulate
 from hp_ops._ops.attention import ascendc_masks
-from hp_ops._ops.grouped_matmul.experts.layer import EXPERT_OPERATORS, swiglu_experts
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the stand-in computes on the host")
 BF16 = torch.bfloat16
@@ -320,8 +319,8 @@ def test_a_layer_of_experts_runs_on_the_vendors_kernels_alone(calls):
     draw, indices, results = Draw(torch.float32), torch.tensor([[0, 2], [3, 4], [2, 0], [4, 3], [0, 3]]), []
     tensors = [draw(*shape).requires_grad_() for shape in ((5, 8), (5, 2), (4, 12, 8), (4, 8, 6))]
     for backend in ("ascendc", "eager"):
-        backends = dict.fromkeys(EXPERT_OPERATORS, backend)
-        out = swiglu_experts(tensors[0], indices, *tensors[1:], limit=None, backends=backends)
+        out = hp_ops.moe_experts(tensors[0], indices, *tensors[1:], backend=backend)
         results.append([out, *torch.autograd.grad(out, tensors, incoming_gradient(out))])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert {name for name, _, _ in calls} == {f"npu_{operator}" for operator in EXPERT_OPERATORS}
+    steps = ("moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute")
+    assert {name for name, _, _ in calls} == {f"npu_{step}" for step in steps}

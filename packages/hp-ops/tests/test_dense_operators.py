@@ -23,7 +23,7 @@ from hp_ops._conformance.compare import evaluate
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.kernel_op import ExpandKernelOps
 from hp_ops._core.simulation import Simulation, simulate
-from hp_ops._ops.swiglu.projected import silu_mul_linear
+from hp_ops._ops.swiglu.projected import glu_linear
 from tools.traffic import count_traffic
 
 OWN = ["torch", "triton"]
@@ -137,7 +137,7 @@ def test_the_projected_product_is_recomputed_and_not_saved(backend, frozen, auto
         "weight": draw(8, 40),
         "bias": draw(8),
     }
-    fused = functools.partial(silu_mul_linear, limit=1.5, backend=backend)
+    fused = functools.partial(glu_linear, limit=1.5, backend=backend)
     assert_close(
         run(fused), {name: value.double().cpu() for name, value in run(plain).items()}, 1e-2 if autocast else 1e-5
     )

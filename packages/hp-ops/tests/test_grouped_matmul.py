@@ -2,11 +2,11 @@ import functools
 
 import pytest
 import torch
-from ops_support import assert_close, draw_for, saved_beyond_inputs
+from ops_support import SUITES, assert_close, assert_matches_reference, draw_for, saved_beyond_inputs
 
 import hp_ops
 from hp_ops._conformance.compare import evaluate, incoming_gradient, is_floating
-from hp_ops._ops.grouped_matmul.experts.layer import EXPERT_OPERATORS, swiglu_experts
+from hp_ops.simulation import simulate
 
 on_each_backend = pytest.mark.parametrize("backend", ["eager", "torch"])
 
@@ -74,9 +74,29 @@ def test_a_loss_scale_keeps_the_experts_fp16_gradients_in_range(size, prob, loss
     }
 
     def run(arguments, backend):
-        experts = functools.partial(swiglu_experts, limit=None, backends=dict.fromkeys(EXPERT_OPERATORS, backend))
+        experts = functools.partial(hp_ops.moe_experts, backend=backend)
         results = evaluate(experts, arguments, gradient=lambda out: torch.full_like(out, loss_scale))
         return {"d down_weight": results["d down_weight"].cpu()}
 
     exact = {name: value.float() if is_floating(value) else value for name, value in arguments.items()}
     assert_close(run(arguments, "torch"), run(exact, "eager"), 1e-2)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8])
+def test_experts_that_span_several_tiles_and_a_token_routed_twice_to_one(rows, monkeypatch):
+    monkeypatch.setattr("hp_ops._ops.experts.torch_backend._MIN_TILE_ROWS", rows)
+    monkeypatch.setattr("hp_ops._core.tiling._HOST_TILE", 1)
+    suite, draw = SUITES["moe_experts"], draw_for()
+    arguments = suite.cases["other ranks, limit"](draw) | {"indices": draw.exactly([[0, 3]] * 6 + [[2, 2]] * 3)}
+    assert_matches_reference(suite, "torch", arguments, torch.float32)
+
+
+def test_the_experts_ask_a_named_back_end_of_the_steps_that_have_it():
+    suite = SUITES["moe_experts"]
+    arguments = suite.cases["typical"](draw_for())
+    assert_matches_reference(suite, "triton", arguments, torch.float32)
+    with simulate("cpu") as record:
+        hp_ops.moe_experts(**arguments, backend="triton")
+    assert (record.choices["swiglu"], record.choices["grouped_matmul"]) == ({"triton"}, {"torch"})
+    with pytest.raises(ValueError, match="none of its steps"):
+        hp_ops.moe_experts(**arguments, backend="ascendc_bundled")

@@ -3,6 +3,7 @@
 from hp_eager._attention import attention
 from hp_eager._attention_residuals import block_attention_residuals
 from hp_eager._causal_filter import aggregate_hidden, causal_conv1d
+from hp_eager._experts import moe_experts
 from hp_eager._gated_delta_rule import chunk_gated_delta_rule
 from hp_eager._grouped_matmul import grouped_matmul
 from hp_eager._indexer_kl_loss import indexer_kl_loss
@@ -38,6 +39,7 @@ __all__ = [
     "linear_cross_entropy",
     "mhc_post",
     "mhc_pre",
+    "moe_experts",
     "moe_token_permute",
     "moe_token_unpermute",
     "rms_norm",

@@ -13,8 +13,8 @@ from hp_eager._checks import (
     check_shape,
 )
 from hp_eager._packing import check_cu_seqlens, sequence_numbers
-from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
 from hp_eager._values import check_boundaries_if_readable
+from hp_eager.precision import autocast_operand, compute_dtype, without_autocast
 
 
 def attention(
@@ -52,22 +52,15 @@ def attention(
         sequence = sequence_numbers(cu_seqlens, key.shape[2])
         visible = visible & (sequence[:, None] == sequence)
 
+    scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
     with without_autocast(query):
-        scores = query.to(dtype) @ key.to(dtype).repeat_interleave(group, 1).mT * attention_scale(query, scale)
+        scores = query.to(dtype) @ key.to(dtype).repeat_interleave(group, 1).mT * scale
         sink = scores.new_full((), -math.inf) if sinks is None else sinks.to(dtype)[:, None, None]
         # A query that sees no key gives all its weight to the sink.
         sink = torch.where(visible.any(-1, keepdim=True), sink, 0.0).expand(*scores.shape[:3], 1)
         weights = torch.cat([scores.masked_fill(~visible, -math.inf), sink], -1).softmax(-1)[..., :-1]
         out = weights @ value.to(dtype).repeat_interleave(group, 1)
-    return out.to(attention_dtype(query, key, value))
-
-
-def attention_scale(query: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(query.shape[3]) if scale is None else scale
-
-
-def attention_dtype(query: Tensor, key: Tensor, value: Tensor) -> torch.dtype:
-    return torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
+    return out.to(torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype))
 
 
 def check_attention(

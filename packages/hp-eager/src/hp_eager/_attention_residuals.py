@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from hp_eager._checks import check_flag, check_floating, check_number, check_same_device, check_shape
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 
 
 def block_attention_residuals(

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from hp_eager._checks import check_choice, check_dtype, check_floating, check_same_device, check_shape
 from hp_eager._packing import check_cu_seqlens, sequence_numbers
-from hp_eager._precision import compute_dtype
 from hp_eager._values import check_boundaries_if_readable
+from hp_eager.precision import compute_dtype
 
 
 def causal_conv1d(

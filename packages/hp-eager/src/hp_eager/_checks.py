@@ -1,4 +1,4 @@
-"""Argument checks, shared by the references and by hp-ops. Every error names its argument."""
+"""Checks of one argument, from which each operator builds its own. Every error names its argument."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def check_dtype(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    """The argument `name` must be a tensor with one of these dtypes."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
@@ -19,12 +20,13 @@ def check_dtype(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> Non
 
 
 def check_floating(**tensors: Tensor) -> None:
+    """Each argument must be a float16, bfloat16, float32 or float64 tensor."""
     for name, tensor in tensors.items():
         check_dtype(name, tensor, FLOAT_DTYPES)
 
 
 def check_same_device(**tensors: Tensor | None) -> None:
-    """Every tensor given is on the device of the first."""
+    """Each argument that is not None must be on the device of the first."""
     present = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
     first_name, first = present[0]
     for name, tensor in present[1:]:
@@ -47,7 +49,7 @@ def check_has_features(name: str, tensor: Tensor) -> None:
 
 
 def check_has_heads(name: str, tensor: Tensor) -> None:
-    """Of a tensor `[..., heads, features]`."""
+    """A tensor `[..., heads, features]` must have at least one of each."""
     if tensor.shape[-2] == 0 or tensor.shape[-1] == 0:
         raise ValueError(f"{name} must have at least one head and one feature, not shape {list(tensor.shape)}")
 
@@ -63,12 +65,13 @@ def check_flag(name: str, value: bool) -> None:
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    """The argument `name` must equal one of the choices."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def check_number(name: str, value: float, *, at_least: float = -math.inf, above: float = -math.inf) -> None:
-    """A finite Python number within the bounds."""
+    """The argument `name` must be a finite Python number within the bounds."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
     if not -math.inf < value < math.inf:
@@ -80,6 +83,7 @@ def check_number(name: str, value: float, *, at_least: float = -math.inf, above:
 
 
 def check_integer(name: str, value: int, *, at_least: int | None = None) -> None:
+    """The argument `name` must be a Python integer, and no less than `at_least`."""
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be a Python integer, not {type(value).__name__}")
     if at_least is not None and value < at_least:

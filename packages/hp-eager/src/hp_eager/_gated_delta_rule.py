@@ -5,8 +5,8 @@ from torch import Tensor
 
 from hp_eager._checks import check_flag, check_floating, check_has_heads, check_number, check_same_device, check_shape
 from hp_eager._packing import check_cu_seqlens
-from hp_eager._precision import compute_dtype, without_autocast
 from hp_eager._values import check_boundaries
+from hp_eager.precision import compute_dtype, without_autocast
 
 L2_EPS = 1e-6
 

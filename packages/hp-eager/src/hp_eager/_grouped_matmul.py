@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from hp_eager._checks import INDEX_DTYPES, check_dtype, check_floating, check_same_device, check_shape
-from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
 from hp_eager._values import check_group_sizes, is_readable
+from hp_eager.precision import autocast_operand, compute_dtype, without_autocast
 
 
 def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:

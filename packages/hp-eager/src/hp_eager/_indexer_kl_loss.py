@@ -13,9 +13,9 @@ from hp_eager._checks import (
     check_shape,
 )
 from hp_eager._lightning_indexer import check_projections
-from hp_eager._precision import compute_dtype, without_autocast
 from hp_eager._sparse_attention import listed_rows, weights_beside_sink
-from hp_eager._values import check_indices_if_readable
+from hp_eager._values import check_indices
+from hp_eager.precision import compute_dtype, without_autocast
 
 
 class TensorParallelContext(Protocol):
@@ -48,7 +48,7 @@ def indexer_kl_loss(
         index_query, index_key, merge_weight, attention_query, compressed_key, topk_indices, sinks,
         attention_scale, loss_coeff, query_chunk_size, tp_context,
     )  # fmt: skip
-    check_indices_if_readable("topk_indices", topk_indices, index_key.shape[1])
+    check_indices("topk_indices", topk_indices, index_key.shape[1])
     dtype = compute_dtype(index_query, index_key, merge_weight, attention_query, compressed_key, sinks)
     index_query, index_key, merge_weight = (tensor.to(dtype) for tensor in (index_query, index_key, merge_weight))
     query, key, sinks = (tensor.detach().to(dtype) for tensor in (attention_query, compressed_key, sinks))
@@ -63,16 +63,11 @@ def indexer_kl_loss(
         if tp_context is not None:
             mass = tp_context.reduce_sum(mass)
             scores = tp_context.reduce_sum(scores.detach().clone()) + (scores - scores.detach())
-        total = total + divergence(mass, scores, indices < 0)[0]
+        row_mass = mass.sum(-1, keepdim=True)
+        teacher = mass / row_mass.masked_fill(row_mass == 0, 1)  # A row without mass adds nothing.
+        log_student = scores.masked_fill(indices < 0, -1e9).log_softmax(-1)
+        total = total + (torch.xlogy(teacher, teacher) - teacher * log_student).sum()
     return total * (loss_coeff / max(batch * sequence, 1))
-
-
-def divergence(mass: Tensor, scores: Tensor, padding: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The KL divergence summed over rows, the teacher, and the student's logarithm. A row without mass adds nothing."""
-    total = mass.sum(-1, keepdim=True)
-    teacher = mass / total.masked_fill(total == 0, 1)
-    log_student = scores.masked_fill(padding, -1e9).log_softmax(-1)
-    return (torch.xlogy(teacher, teacher) - teacher * log_student).sum(), teacher, log_student
 
 
 def check_indexer_kl_loss(

@@ -1,7 +1,7 @@
 """The Lightning Indexer's choice of compressed keys."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,40 +16,9 @@ from hp_eager._checks import (
     check_same_device,
     check_shape,
 )
-from hp_eager._precision import compute_dtype, without_autocast
+from hp_eager.precision import compute_dtype, without_autocast
 
 ReduceSum = Callable[[Tensor], Tensor]
-
-
-class Scoring(NamedTuple):
-    """The arguments that all four selections share."""
-
-    query: Tensor
-    key: Tensor
-    merge_weight: Tensor
-    compress_ratio: int
-    query_offset: int
-    query_chunk_size: int
-    reduce_sum: ReduceSum | None
-    minimum_key_indices: Tensor | None
-    visible_key_counts: Tensor | None
-
-    def visible(self, queries: slice) -> Tensor:
-        """`[B,T,1]`: where the keys that these queries see end."""
-        tokens = torch.arange(queries.start, queries.stop, device=self.query.device) + self.query_offset
-        ends = ((tokens + 1) // self.compress_ratio).clamp_max(self.key.shape[1]).expand(self.query.shape[0], -1)
-        if self.visible_key_counts is not None:
-            ends = torch.minimum(ends, self.visible_key_counts[:, queries])
-        return ends[..., None]
-
-    def finish(self, scores: Tensor, queries: slice, positions: Tensor) -> Tensor:
-        """Sum the scores of the keys at `positions` over the ranks, and give -inf to those that cannot be chosen."""
-        if self.reduce_sum is not None:
-            scores = self.reduce_sum(scores)
-        valid = scores.isfinite() & (positions < self.visible(queries))
-        if self.minimum_key_indices is not None:
-            valid &= positions >= self.minimum_key_indices[:, queries, None]
-        return scores.masked_fill(~valid, -torch.inf)
 
 
 def compressed_causal_topk(
@@ -73,12 +42,12 @@ def compressed_causal_topk(
     `minimum_key_indices <= j < visible_key_counts`. Of equal scores the earlier key wins, and a score that is not
     finite never does. Scores are held for `query_chunk_size` queries at a time.
     """
-    scoring = Scoring(
+    scoring = (
         query, key, merge_weight, compress_ratio, query_offset, query_chunk_size, reduce_sum, minimum_key_indices,
         visible_key_counts,
     )  # fmt: skip
-    check_selection(**scoring._asdict(), sparse_count=sparse_count)
-    return torch.cat([_best(scores, sparse_count) for _, scores in _scores(scoring)], 1)
+    check_selection(*scoring, sparse_count=sparse_count)
+    return torch.cat([_best(scores, sparse_count) for _, scores, _ in _scores(*scoring)], 1)
 
 
 def compressed_causal_candidates(
@@ -100,14 +69,12 @@ def compressed_causal_candidates(
     A block scores as its best visible key does, and that of the last visible key always takes one of the places.
     The other arguments are those of `compressed_causal_topk`.
     """
-    scoring = Scoring(
+    scoring = (
         query, key, merge_weight, compress_ratio, query_offset, query_chunk_size, reduce_sum, minimum_key_indices,
         visible_key_counts,
     )  # fmt: skip
-    check_selection(**scoring._asdict(), topk_blocks=topk_blocks, block_size=block_size)
-    blocks = []
-    for queries, scores in _scores(scoring):
-        blocks.append(_best(block_scores(scores, scoring.visible(queries), block_size), topk_blocks))
+    check_selection(*scoring, topk_blocks=topk_blocks, block_size=block_size)
+    blocks = [_best(_block_scores(scores, ends, block_size), topk_blocks) for _, scores, ends in _scores(*scoring)]
     return torch.cat(blocks, 1)
 
 
@@ -127,15 +94,15 @@ def compressed_causal_topk_and_candidates(
     visible_key_counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The results of `compressed_causal_topk` and `compressed_causal_candidates`, from one scoring pass."""
-    scoring = Scoring(
+    scoring = (
         query, key, merge_weight, compress_ratio, query_offset, query_chunk_size, reduce_sum, minimum_key_indices,
         visible_key_counts,
     )  # fmt: skip
-    check_selection(**scoring._asdict(), sparse_count=sparse_count, topk_blocks=topk_blocks, block_size=block_size)
+    check_selection(*scoring, sparse_count=sparse_count, topk_blocks=topk_blocks, block_size=block_size)
     indices, blocks = [], []
-    for queries, scores in _scores(scoring):
+    for _, scores, ends in _scores(*scoring):
         indices.append(_best(scores, sparse_count))
-        blocks.append(_best(block_scores(scores, scoring.visible(queries), block_size), topk_blocks))
+        blocks.append(_best(_block_scores(scores, ends, block_size), topk_blocks))
     return torch.cat(indices, 1), torch.cat(blocks, 1)
 
 
@@ -158,30 +125,43 @@ def compressed_candidate_topk(
 
     Returns positions among all keys: int32 `[B,S,min(sparse_count, M * block_size)]`, ascending, then -1.
     """
-    scoring = Scoring(
+    scoring = (
         query, key, merge_weight, compress_ratio, query_offset, query_chunk_size, reduce_sum, minimum_key_indices,
         visible_key_counts,
     )  # fmt: skip
-    check_candidate_topk(candidate_blocks, **scoring._asdict(), sparse_count=sparse_count, block_size=block_size)
+    check_selection(*scoring, sparse_count=sparse_count, block_size=block_size)
+    _check_candidate_blocks(query, candidate_blocks)
     width, indices = min(sparse_count, candidate_blocks.shape[2] * block_size), []
     block_of_key = torch.arange(key.shape[1], device=key.device) // block_size
-    for queries, scores in _scores(scoring):
+    for queries, scores, _ in _scores(*scoring):
         listed = (candidate_blocks[:, queries, :, None] == block_of_key).any(2)
         best = _best(scores.masked_fill(~listed, -torch.inf), width)
         indices.append(pad(best, (0, width - best.shape[2]), value=-1))
     return torch.cat(indices, 1)
 
 
-def _scores(scoring: Scoring) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk of queries, and its `[B,T,C]` scores. No queries make one empty chunk."""
-    dtype = compute_dtype(*scoring[:3])
-    query, key, merge_weight = (tensor.detach().to(dtype) for tensor in scoring[:3])
-    for start in range(0, max(query.shape[1], 1), scoring.query_chunk_size):
-        queries = slice(start, min(start + scoring.query_chunk_size, query.shape[1]))
+def _scores(
+    query: Tensor, key: Tensor, merge_weight: Tensor, compress_ratio: int, query_offset: int, query_chunk_size: int,
+    reduce_sum: ReduceSum | None, minimum_key_indices: Tensor | None, visible_key_counts: Tensor | None,
+) -> Iterator[tuple[slice, Tensor, Tensor]]:  # fmt: skip
+    """Each chunk of queries, its `[B,T,C]` scores, and `[B,T,1]` ends of its visible keys.
+
+    A key that cannot be chosen scores -inf. No queries make one empty chunk.
+    """
+    dtype, (batch, length), keys = compute_dtype(query, key, merge_weight), query.shape[:2], key.shape[1]
+    query, key, merge_weight = (tensor.detach().to(dtype) for tensor in (query, key, merge_weight))
+    positions, tokens = (torch.arange(count, device=key.device) for count in (keys, length))
+    ends = ((query_offset + tokens + 1) // compress_ratio).clamp_max(keys).expand(batch, -1)
+    ends = ends if visible_key_counts is None else torch.minimum(ends, visible_key_counts)
+    starts = torch.zeros_like(ends) if minimum_key_indices is None else minimum_key_indices
+    for first in range(0, max(length, 1), query_chunk_size):
+        queries = slice(first, first + query_chunk_size)
         with without_autocast(query):
             dots = torch.einsum("bthd,bcd->bthc", query[:, queries], key)
         scores = (merge_weight[:, queries, :, None] * dots.relu()).sum(2)
-        yield queries, scoring.finish(scores, queries, torch.arange(key.shape[1], device=key.device))
+        scores = scores if reduce_sum is None else reduce_sum(scores)
+        valid = scores.isfinite() & (starts[:, queries, None] <= positions) & (positions < ends[:, queries, None])
+        yield queries, scores.masked_fill(~valid, -torch.inf), ends[:, queries, None]
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -192,7 +172,7 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return positions.masked_fill(positions == beyond, -1).int()
 
 
-def block_scores(scores: Tensor, visible: Tensor, block_size: int) -> Tensor:
+def _block_scores(scores: Tensor, visible: Tensor, block_size: int) -> Tensor:
     """The best score in each block, and +inf for the block of the last visible key."""
     whole_blocks = pad(scores, (0, -scores.shape[-1] % block_size), value=-torch.inf)
     best: Tensor = whole_blocks.unflatten(-1, (whole_blocks.shape[-1] // block_size, block_size)).amax(-1)
@@ -213,7 +193,9 @@ def check_selection(
     query: Tensor,
     key: Tensor,
     merge_weight: Tensor,
+    compress_ratio: int,
     query_offset: int,
+    query_chunk_size: int,
     reduce_sum: ReduceSum | None,
     minimum_key_indices: Tensor | None,
     visible_key_counts: Tensor | None,
@@ -226,14 +208,22 @@ def check_selection(
             check_shape(name, bound, query.shape[:2])
             check_same_device(query=query, **{name: bound})
     check_integer("query_offset", query_offset, at_least=0)
-    for name, count in counts.items():
+    for name, count in {"compress_ratio": compress_ratio, "query_chunk_size": query_chunk_size, **counts}.items():
         check_integer(name, count, at_least=1)
     if reduce_sum is not None and not callable(reduce_sum):
         raise TypeError(f"reduce_sum must be a function or None, not {type(reduce_sum).__name__}")
 
 
-def check_candidate_topk(candidate_blocks: Tensor, query: Tensor, **others: Any) -> None:
+check_compressed_causal_topk = check_compressed_causal_candidates = check_selection
+check_compressed_causal_topk_and_candidates = check_selection
+
+
+def check_compressed_candidate_topk(query: Tensor, candidate_blocks: Tensor, **others: Any) -> None:
     check_selection(query, **others)
+    _check_candidate_blocks(query, candidate_blocks)
+
+
+def _check_candidate_blocks(query: Tensor, candidate_blocks: Tensor) -> None:
     check_dtype("candidate_blocks", candidate_blocks, INDEX_DTYPES)
     check_shape("candidate_blocks", candidate_blocks, [*query.shape[:2], "M"])
     check_same_device(query=query, candidate_blocks=candidate_blocks)

@@ -14,7 +14,7 @@ from hp_eager._checks import (
     check_same_device,
     check_shape,
 )
-from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
+from hp_eager.precision import autocast_operand, compute_dtype, without_autocast
 
 
 @overload

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from hp_eager._checks import check_floating, check_has_features, check_integer, check_same_device, check_shape
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 
 
 def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:

@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from hp_eager._checks import INDEX_DTYPES, check_dtype, check_floating, check_same_device, check_shape
-from hp_eager._precision import compute_dtype
 from hp_eager._values import check_permutation, is_readable
+from hp_eager.precision import compute_dtype
 
 
 def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:

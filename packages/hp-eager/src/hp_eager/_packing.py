@@ -1,8 +1,4 @@
-"""Sequences packed end to end in a batch of one.
-
-`cu_seqlens` is `[n + 1]`: 0, then the end of each sequence, so that the last entry is the token count. A sequence
-may be empty.
-"""
+"""Functions of `cu_seqlens`, whose layout `hp_eager.packing` describes."""
 
 import torch
 from torch import Tensor

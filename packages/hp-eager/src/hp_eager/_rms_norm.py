@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from hp_eager._checks import check_floating, check_has_features, check_number, check_same_device, check_shape
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, offset: float = 0.0) -> Tensor:

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from hp_eager._checks import check_choice, check_floating, check_has_features, check_same_device, check_shape
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:

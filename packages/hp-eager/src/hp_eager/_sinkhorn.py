@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from hp_eager._checks import check_floating, check_integer, check_number, check_square
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 
 
 def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:

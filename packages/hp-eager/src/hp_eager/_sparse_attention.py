@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from hp_eager._checks import INDEX_DTYPES, check_dtype, check_floating, check_number, check_same_device, check_shape
-from hp_eager._precision import compute_dtype, without_autocast
-from hp_eager._values import check_indices_if_readable
+from hp_eager._values import check_indices
+from hp_eager.precision import compute_dtype, without_autocast
 
 
 def sparse_attention_with_sink(
@@ -16,7 +16,7 @@ def sparse_attention_with_sink(
     Returns `[B,S,N,D]` in query's dtype, with zeros for a query that lists nothing.
     """
     check_sparse_attention_with_sink(query, key_value, sparse_indices, sinks, scale)
-    check_indices_if_readable("sparse_indices", sparse_indices, key_value.shape[2])
+    check_indices("sparse_indices", sparse_indices, key_value.shape[2])
     dtype = compute_dtype(query, key_value, sinks)
     with without_autocast(query):
         keys = listed_rows(key_value[:, 0].to(dtype), sparse_indices)

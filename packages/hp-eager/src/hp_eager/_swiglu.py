@@ -9,7 +9,7 @@ from hp_eager._checks import (
     check_same_device,
     check_shape,
 )
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 
 
 def silu_mul(gate: Tensor, up: Tensor, *, limit: float | None = None) -> Tensor:

@@ -18,7 +18,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def check_boundaries(boundaries: list[int], length: int) -> None:
-    """The values of `cu_seqlens`, for `length` tokens."""
+    """The values of `cu_seqlens` must start at 0, never decrease, and end at the token count, `length`."""
     if boundaries[0] != 0:
         raise ValueError(f"cu_seqlens must start with 0, not {boundaries[0]}")
     for start, end in pairwise(boundaries):
@@ -29,6 +29,7 @@ def check_boundaries(boundaries: list[int], length: int) -> None:
 
 
 def check_group_sizes(sizes: list[int], rows: int) -> None:
+    """The values of `grouped_matmul`'s group_sizes must be counts that add up to at most `rows`."""
     if min(sizes, default=0) < 0:
         raise ValueError(f"group_sizes must not be negative, but one is {min(sizes)}")
     if sum(sizes) > rows:
@@ -36,6 +37,7 @@ def check_group_sizes(sizes: list[int], rows: int) -> None:
 
 
 def check_permutation(sorted_indices: Tensor) -> None:
+    """`moe_token_unpermute`'s sorted_indices must hold each row number once. This waits for the device."""
     count = sorted_indices.numel()
     if (sorted_indices.flatten().sort().values != torch.arange(count, device=sorted_indices.device)).any():
         raise ValueError(f"sorted_indices must hold each of 0 to {count - 1} once, as moe_token_permute returns it")
@@ -46,6 +48,7 @@ def check_boundaries_if_readable(cu_seqlens: Tensor | None, length: int) -> None
         check_boundaries(cu_seqlens.tolist(), length)
 
 
-def check_indices_if_readable(name: str, indices: Tensor, keys: int) -> None:
+def check_indices(name: str, indices: Tensor, keys: int) -> None:
+    """Indices must be below `keys`. Only plain CPU tensors are checked, so that no device or trace is held up."""
     if is_readable(indices) and indices.numel() > 0 and (largest := int(indices.max())) >= keys:
         raise ValueError(f"{name} holds {largest}, but there are only {keys} keys")

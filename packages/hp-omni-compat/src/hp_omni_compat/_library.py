@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from hp_ops._core.libraries import require
-
 _MODULE = "omni_training_custom_ops"
 _SHIM_FOLDER = Path(__file__).parent / "_shim" / "importable"
 _ADVICE = (
@@ -50,7 +48,10 @@ def is_shim(module: ModuleType | None) -> bool:
 
 
 def import_omni() -> ModuleType:
-    return require(_MODULE, _ADVICE)
+    try:
+        return importlib.import_module(_MODULE)
+    except (ImportError, OSError, RuntimeError) as error:  # A half-installed Omni raises any of these.
+        raise ImportError(f"{_MODULE} could not be imported ({error}). {_ADVICE}") from error
 
 
 def custom_ops() -> Any:

@@ -4,6 +4,7 @@ from hp_ops._core.operator import BackendChoice, explain_backend
 from hp_ops._ops.attention.op import attention
 from hp_ops._ops.attention_residuals.op import block_attention_residuals
 from hp_ops._ops.causal_filter.op import aggregate_hidden, causal_conv1d
+from hp_ops._ops.experts.op import moe_experts
 from hp_ops._ops.gated_delta_rule.op import chunk_gated_delta_rule
 from hp_ops._ops.grouped_matmul.op import grouped_matmul
 from hp_ops._ops.indexer_kl_loss.op import indexer_kl_loss
@@ -41,6 +42,7 @@ __all__ = [
     "linear_cross_entropy",
     "mhc_post",
     "mhc_pre",
+    "moe_experts",
     "moe_token_permute",
     "moe_token_unpermute",
     "rms_norm",

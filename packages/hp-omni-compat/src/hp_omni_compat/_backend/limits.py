@@ -8,9 +8,8 @@ from torch import Tensor
 
 from hp_omni_compat._backend.scalar_sink import scale_refusal
 from hp_omni_compat._library import custom_ops
-from hp_ops._core.chips import Chip
-from hp_ops._core.operator import constant_when_compiled
-from hp_ops._core.simulation import is_dry_run
+from hp_ops.backends import Chip, constant_when_compiled
+from hp_ops.simulation import is_dry_run
 
 _STREAMS = (4, 6, 8)
 _HEADS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)

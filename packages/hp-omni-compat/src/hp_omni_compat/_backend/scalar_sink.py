@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+import hp_eager
 import hp_ops
-from hp_eager._checks import check_integer
-from hp_eager._precision import compute_dtype
-from hp_eager._sparse_attention import check_sparse_attention_with_sink
-from hp_eager._values import check_indices_if_readable
+from hp_eager.checks import argument_check, check_indices, check_integer
+from hp_eager.precision import compute_dtype
 from hp_omni_compat import _outputs
 from hp_omni_compat._library import custom_ops
 from hp_omni_compat._outputs import Tensors3, Tensors6, like
-from hp_ops._core.tiling import row_spans
+from hp_omni_compat._tiles import row_spans
 
+_check_arguments = argument_check(hp_eager.sparse_attention_with_sink)
 _KERNEL_ROPE_WIDTH = 64
 # Three half-precision terms hold all 24 bits of an fp32 logit.
 _TERMS = 3
@@ -39,7 +39,7 @@ def npu_sparse_attention_with_scalar_sink(
     query's dtype. RoPE must already be applied: rope_head_dim, at least 3, only sets the width of the kernel's rope
     inputs, which carry the sink. Omni itself takes half precision, a D of 512 and a rope_head_dim of 64.
     """
-    check_sparse_attention_with_sink(query, key_value, sparse_indices, sinks, scale)
+    _check_arguments(query=query, key_value=key_value, sparse_indices=sparse_indices, sinks=sinks, scale=scale)
     check_integer("rope_head_dim", rope_head_dim, at_least=_TERMS)
     dtype = torch.promote_types(query.dtype, key_value.dtype)
     reason = scale_refusal(scale, dtype)
@@ -47,7 +47,7 @@ def npu_sparse_attention_with_scalar_sink(
         raise ValueError(reason)
     if query.numel() == 0:
         return hp_ops.sparse_attention_with_sink(query, key_value, sparse_indices, sinks, scale, backend="torch")
-    check_indices_if_readable("sparse_indices", sparse_indices, key_value.shape[2])
+    check_indices("sparse_indices", sparse_indices, key_value.shape[2])
     arguments = (query.to(dtype), key_value.to(dtype), sparse_indices, sinks, rope_head_dim, scale)
     out: Tensor = _Attention.apply(*arguments)  # type: ignore[no-untyped-call]
     return out.to(query.dtype)

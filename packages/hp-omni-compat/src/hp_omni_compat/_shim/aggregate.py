@@ -1,21 +1,21 @@
 from torch import Tensor
 
 import hp_ops
-from hp_eager._checks import check_shape
-from hp_omni_compat import _backend
+from hp_eager.checks import check_shape
+from hp_omni_compat._backend.aggregate import aggregate_hidden
 from hp_omni_compat._outputs import like
-from hp_omni_compat._shim.define import define, own_backend
-from hp_ops._ops.causal_filter.op import causal_filter_backward
+from hp_omni_compat._shim.define import define
+from hp_omni_compat._shim.own_kernels import call, gradients
 
 
 @define(
     "npu_aggregate_hidden(Tensor input, Tensor weight, *, Tensor? mask=None) -> Tensor",
     fake=lambda input, **_: like(input)[0],
-    differentiable=lambda input, weight, mask: _backend.aggregate_hidden(input, weight, mask),
+    differentiable=lambda input, weight, mask: aggregate_hidden(input, weight, mask),
 )
 def _forward(input: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
-    backend = own_backend("aggregate_hidden", input_tensor=input, weight=weight, mask=mask)
-    return hp_ops.aggregate_hidden(input, weight, mask, backend=backend)
+    out: Tensor = call(hp_ops.aggregate_hidden, input, weight, mask)
+    return out
 
 
 @define(
@@ -23,11 +23,6 @@ def _forward(input: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
     " -> (Tensor, Tensor)",
     fake=lambda input, weight, **_: like(input, weight),
 )
-def _backward(grad_output: Tensor, input: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    backend = own_backend("aggregate_hidden", input_tensor=input, weight=weight, mask=mask)
+def _backward(grad_output: Tensor, input: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
     check_shape("grad_output", grad_output, input.shape)
-    d_input, d_weight, _ = causal_filter_backward(
-        grad_output.transpose(0, 1), input.transpose(0, 1), weight, bias=None, mask=mask, cu_seqlens=None, silu=False,
-        sequence_first=True, filter_trains=True, backend=backend,
-    )  # fmt: skip
-    return d_input.transpose(0, 1), d_weight
+    return gradients(lambda input, weight: _forward(input, weight, mask), grad_output, input, weight)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from hp_eager._checks import check_floating, check_same_device
-from hp_ops._core.backends import forward_mode_refusal
+from hp_eager.checks import check_floating, check_same_device
 
 _NOT_FLOATING = ("mask", "sparse_indices")
 
@@ -29,5 +29,5 @@ def check_tensors(arguments: dict[str, Any]) -> None:
 
 
 def check_no_tangents(op: object, arguments: dict[str, Any]) -> None:
-    if forward_mode_refusal(arguments.values()) is not None:
+    if any(isinstance(value, Tensor) and unpack_dual(value).tangent is not None for value in arguments.values()):
         raise RuntimeError(f"{op} has no forward-mode derivative")

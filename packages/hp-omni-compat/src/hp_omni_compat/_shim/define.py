@@ -6,12 +6,9 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from hp_eager._precision import without_autocast
+from hp_eager.precision import without_autocast
 from hp_omni_compat._backend.mhc import needs_gradient
 from hp_omni_compat._shim.arguments import check_no_tangents, check_tensors
-from hp_ops._core.backends import OWN_BACKENDS, auto_order
-from hp_ops._core.operator import OPERATORS
-from hp_ops._core.simulation import chip_of
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
@@ -85,16 +82,3 @@ class _NoDerivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
         raise RuntimeError(f"{ctx.op} has no derivative: call it inside a torch.autograd.Function, or under no_grad")
-
-
-def own_backend(name: str, **arguments: Any) -> str:
-    """Check the arguments of an operator of hp-ops, and pick the best of hp-ops' own back ends: never `omni`."""
-    operator, main = OPERATORS[name], next(iter(arguments.values()))
-    operator.check(**arguments)
-    for backend in auto_order(chip_of(main).device_type):
-        if backend in OWN_BACKENDS and operator.missing(backend, main.device, True) is None:
-            try:
-                return operator.choose(backend, arguments).backend
-            except ValueError:
-                continue
-    return "torch"

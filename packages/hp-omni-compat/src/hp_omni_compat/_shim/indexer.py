@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 import hp_ops
-from hp_eager._checks import check_choice, check_integer, check_shape
+from hp_eager.checks import check_choice, check_integer, check_shape
 from hp_omni_compat import _outputs
 from hp_omni_compat._outputs import Tensors2, Tensors4, like
 from hp_omni_compat._shim.define import define
 from hp_omni_compat._shim.selection import Lengths, from_table, samples, table_of, tiles, tokens
 from hp_omni_compat._shim.softmax import Logits, Statistics, both_ropes
-from hp_ops._core.key_table import add_to_rows
-from hp_ops._core.tiling import ceil_div
 
 _SMALLEST_PROBABILITY = 1e-8
 
@@ -25,7 +23,7 @@ _SMALLEST_PROBABILITY = 1e-8
     f" int next_tokens={2**63 - 1}, bool return_value=False, int sparse_block_size=1, int sparse_block_mode=0)"
     " -> (Tensor, Tensor)",
     fake=lambda query, sparse_count, sparse_block_size, return_value, **_: _outputs.indexer(
-        query, ceil_div(sparse_count, sparse_block_size), return_value
+        query, -(-sparse_count // sparse_block_size), return_value
     ),
     differentiable=lambda query, key, weights, **options: torch.ops.custom.npu_lightning_indexer_enhance(
         query.detach(), key.detach(), weights.detach(), **options
@@ -125,7 +123,7 @@ def _loss(
         d_weights.flatten(0, -2)[tile.queries] = (activations * d_scores).sum(-1)
         d_dots = activations.sign_() * d_scores * head_weights[tile.queries]
         tokens(d_query)[tile.queries] = d_dots @ keys
-        add_to_rows(d_table, tile.rows, d_dots.mT @ queries)
+        tile.add_to(d_table, d_dots.mT @ queries)
     return d_query, from_table(d_table, key_index), d_weights, loss
 
 

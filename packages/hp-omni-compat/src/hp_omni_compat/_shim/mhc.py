@@ -4,24 +4,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import hp_eager
 import hp_ops
-from hp_eager._checks import check_integer, check_shape, check_square
-from hp_eager._mhc_pre import check_mhc_pre
-from hp_eager._precision import compute_dtype
+from hp_eager.checks import argument_check, check_integer, check_number, check_shape
+from hp_eager.precision import compute_dtype
 from hp_omni_compat import _outputs
 from hp_omni_compat._backend.mhc import post_op, pre_op, sinkhorn_op
-from hp_omni_compat._outputs import Tensors4, like, omitted
-from hp_omni_compat._shim.define import define, own_backend
-from hp_ops._core.tiling import row_spans
-from hp_ops._ops.mhc_post.op import mhc_post_backward
-from hp_ops._ops.mhc_pre.op import mhc_pre_forward
-from hp_ops._ops.mhc_pre.parameters import fill_logit_gradients, folded_weight, unfold_gradient
+from hp_omni_compat._outputs import like, omitted
+from hp_omni_compat._shim.define import define
+from hp_omni_compat._shim.own_kernels import call, gradients
+from hp_omni_compat._tiles import row_spans
+
+_check_pre = argument_check(hp_eager.mhc_pre)
 
 
 def _check_shapes(**tensors: tuple[Tensor | None, Sequence[int | str]]) -> None:
     for name, (tensor, shape) in tensors.items():
         if tensor is not None:
             check_shape(name, tensor, shape)
+
+
+def _check_square(name: str, tensor: Tensor) -> None:
+    if tensor.dim() < 2 or tensor.shape[-1] != tensor.shape[-2]:
+        raise ValueError(f"{name} must have shape [..., n, n], not {list(tensor.shape)}")
+
+
+def _projection(phi: Tensor, gamma: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`[m, n * D]`: phi with gamma folded in."""
+    return phi.to(dtype) if gamma is None else phi.to(dtype) * gamma.flatten()
 
 
 def _check_kept(name: str, kept: Tensor, gradient: Tensor) -> None:
@@ -36,14 +46,19 @@ def _check_kept(name: str, kept: Tensor, gradient: Tensor) -> None:
     fake=lambda x, out_flag, **_: _outputs.pre(x, bool(out_flag)),
     differentiable=lambda out_flag, **arguments: pre_op(**arguments, keep=True),
 )
-def _pre(out_flag: int, **arguments: Any) -> tuple[Tensor, ...]:
-    backend = own_backend("mhc_pre", **arguments)
-    h_in, h_post, h_res, inv_rms, h_mix = mhc_pre_forward(**arguments, backend=backend)
+def _pre(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, out_flag: int, **options: Any) -> tuple[Tensor, ...]:
+    results = call(hp_ops.mhc_pre, x, phi, alpha, bias, **options)
     if not out_flag:
-        return h_in, h_post, h_res, *omitted(h_in, 3)
-    n = h_post.shape[-1]
-    logits = h_mix[..., :n] * inv_rms[..., None] * arguments["alpha"][0] + arguments["bias"][:n]
-    return h_in, h_post, h_res, inv_rms, h_mix, logits.sigmoid() + arguments["hc_eps"]
+        return *results, *omitted(x, 3)
+    # hp-ops does not return what Omni's backward reads, so it is computed here.
+    (n, width), (inv_rms, h_mix, h_pre) = x.shape[-2:], _outputs.pre(x, keep=True)[3:]
+    rows, weight = x.reshape(-1, n * width), _projection(phi, options["gamma"], h_mix.dtype)
+    for span in row_spans(rows):
+        tile = rows[span].to(weight.dtype)
+        inv_rms.view(-1)[span] = (tile.square().mean(-1) + options["norm_eps"]).rsqrt()
+        h_mix.view(-1, len(phi))[span] = tile @ weight.T
+    logits = h_mix[..., :n] * inv_rms[..., None] * alpha[0] + bias[:n]
+    return *results, inv_rms, h_mix, h_pre.copy_(logits.sigmoid() + options["hc_eps"])
 
 
 @define(
@@ -68,7 +83,7 @@ def _pre_backward(
     grad_x_post: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """hp-ops' backward recomputes the gates from the bias. Omni's is given the gates and no bias, so this is apart."""
-    check_mhc_pre(x, phi, alpha, phi.new_empty(phi.shape[:1]), gamma, 0.0, hc_eps)
+    _check_pre(x=x, phi=phi, alpha=alpha, bias=phi.new_empty(phi.shape[:1]), gamma=gamma, norm_eps=0.0, hc_eps=hc_eps)
     (*tokens, n, width), m, dtype = x.shape, len(phi), compute_dtype(x)
     _check_kept("inv_rms", inv_rms, x)
     _check_shapes(
@@ -77,7 +92,7 @@ def _pre_backward(
         mm_res=(mm_res, [*tokens, m]), h_pre=(h_pre, [*tokens, n]), h_post=(h_post, [*tokens, n]),
         grad_x_post=(grad_x_post, x.shape),
     )  # fmt: skip
-    d_x, d_phi, d_alpha, d_bias, d_gamma = gradients = _outputs.pre_gradients(x, phi, alpha)
+    d_x, d_phi, d_alpha, d_bias, d_gamma = outputs = _outputs.pre_gradients(x, phi, alpha)
     x, d_x, d_in = x.reshape(-1, n, width), d_x.view(-1, n, width), h_in_grad.reshape(-1, 1, width)
     d_residual = None if grad_x_post is None else grad_x_post.reshape(x.shape)
     inv_rms, h_pre, h_post = inv_rms.reshape(-1, 1), h_pre.reshape(-1, n), h_post.reshape(-1, n)
@@ -85,7 +100,7 @@ def _pre_backward(
     d_post = h_post * (1 - h_post / 2) * h_post_grad.reshape(-1, n)
     d_logits = torch.cat([gate * (1 - gate), d_post, h_comb_before_grad.reshape(-1, n * n)], 1).to(dtype)
     scales = torch.cat([scale.expand(count) for scale, count in zip(alpha, (n, n, n * n), strict=True)])
-    weight = folded_weight(phi, gamma, dtype)
+    weight = _projection(phi, gamma, dtype)
     d_weight = torch.zeros_like(weight)
     for span in row_spans(x):
         streams, d_tile = x[span].to(dtype), d_in[span].to(dtype)
@@ -96,9 +111,11 @@ def _pre_backward(
         d_streams = (d_mix @ weight).view(-1, n, width) - through_norm[..., None] * streams
         d_streams += h_pre[span, :, None] * d_tile
         d_x[span] = d_streams if d_residual is None else d_streams + d_residual[span]
-    fill_logit_gradients(d_logits, normed, n, d_alpha, d_bias)
-    unfold_gradient(d_weight, phi, gamma, d_phi, d_gamma)
-    return gradients
+    d_bias.copy_(d_logits.sum(0))
+    d_alpha.copy_(torch.stack([part.sum() for part in (d_logits * normed).split([n, n, n * n], 1)]))
+    d_phi.copy_(_projection(d_weight, gamma, dtype))
+    d_gamma.view(-1).copy_((d_weight * phi).sum(0))
+    return outputs
 
 
 def _summed_axis(step: int) -> int:
@@ -112,11 +129,11 @@ def _summed_axis(step: int) -> int:
     differentiable=lambda x, out_flag, eps, num_iters: sinkhorn_op(x, num_iters, eps, True),
 )
 def _sinkhorn(x: Tensor, out_flag: int, eps: float, num_iters: int) -> tuple[Tensor, ...]:
-    check_square("x", x)
+    _check_square("x", x)
     check_integer("num_iters", num_iters, at_least=1)
-    backend = own_backend("sinkhorn", logits=x, iters=num_iters, eps=eps)
+    check_number("eps", eps, at_least=0)
     if not out_flag:
-        return hp_ops.sinkhorn(x, iters=num_iters, eps=eps, backend=backend), *omitted(x, 2)
+        return call(hp_ops.sinkhorn, x, iters=num_iters, eps=eps), *omitted(x, 2)
     # Omni's backward reads every step, and hp-ops keeps none. The first is the softmax before eps, with no divisor.
     y, norm_out, sum_out = _outputs.sinkhorn(x, num_iters, keep=True)
     norm_out[0], sum_out[0] = x.softmax(-1, dtype=norm_out.dtype).movedim((-2, -1), (0, 1)), 0
@@ -133,7 +150,7 @@ def _sinkhorn(x: Tensor, out_flag: int, eps: float, num_iters: int) -> tuple[Ten
     fake=lambda grad_output, **_: like(grad_output)[0],
 )
 def _sinkhorn_backward(grad_output: Tensor, norm_out: Tensor, sum_out: Tensor) -> Tensor:
-    check_square("grad_output", grad_output)
+    _check_square("grad_output", grad_output)
     gradient = grad_output.movedim((-2, -1), (0, 1))
     _check_kept("norm_out", norm_out, gradient)
     check_shape("norm_out", norm_out, ["2 * num_iters", *gradient.shape])
@@ -145,15 +162,6 @@ def _sinkhorn_backward(grad_output: Tensor, norm_out: Tensor, sum_out: Tensor) -
     return like(grad_output)[0].copy_(gradient.movedim((0, 1), (-2, -1)))
 
 
-def _post_backend(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> str:
-    """Omni's x is hp-ops' residual, and its h_out is hp-ops' x."""
-    if x.dim() < 2:
-        raise ValueError(f"x must have shape [..., n, D], not {list(x.shape)}")
-    *tokens, n, width = x.shape
-    check_shape("h_out", h_out, [*tokens, width])
-    return own_backend("mhc_post", x=h_out, residual=x.flatten(-2), h_post=h_post, h_res=h_res, num_stream=n)
-
-
 @define(
     "npu_ai_infra_manifold_constrained_hyper_connection_post(Tensor x, Tensor h_res, Tensor h_out, Tensor h_post)"
     " -> Tensor",
@@ -161,15 +169,17 @@ def _post_backend(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> st
     differentiable=lambda x, h_res, h_out, h_post: post_op(x, h_res, h_out, h_post),
 )
 def _post(x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensor:
-    backend = _post_backend(x, h_res, h_out, h_post)
-    return hp_ops.mhc_post(h_out, x.flatten(-2), h_post, h_res, x.shape[-2], backend=backend).view(x.shape).to(x.dtype)
+    """Omni's x is hp-ops' residual, and its h_out is hp-ops' x."""
+    if x.dim() < 2:
+        raise ValueError(f"x must have shape [..., n, D], not {list(x.shape)}")
+    check_shape("h_out", h_out, [*x.shape[:-2], x.shape[-1]])
+    out: Tensor = call(hp_ops.mhc_post, h_out, x.flatten(-2), h_post, h_res, x.shape[-2])
+    return out.view(x.shape).to(x.dtype)
 
 
-def _post_backward(grad_output: Tensor, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> Tensors4:
-    backend = _post_backend(x, h_res, h_out, h_post)
+def _post_backward(grad_output: Tensor, x: Tensor, h_res: Tensor, h_out: Tensor, h_post: Tensor) -> tuple[Tensor, ...]:
     check_shape("grad_output", grad_output, x.shape)
-    d_out, d_x, d_post, d_res = mhc_post_backward(grad_output.flatten(-2), h_out, x.flatten(-2), h_post, h_res, backend)
-    return d_x.view(x.shape), d_res, d_out, d_post
+    return gradients(_post, grad_output, x, h_res, h_out, h_post)
 
 
 # Omni has two kernels for this gradient.

@@ -1,5 +1,6 @@
 """Which keys a query reads in Omni's sparse operators. Both layouts become rows of tokens and a list of sequences."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -7,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_eager._checks import INDEX_DTYPES, check_choice, check_dtype, check_integer, check_shape
-from hp_eager._precision import compute_dtype
-from hp_ops._core.key_table import check_in_range, gather_rows, key_table
-from hp_ops._core.tiling import ceil_div, rows_per_span, spans
+from hp_eager.checks import check_choice, check_dtype, check_indices, check_integer, check_shape
+from hp_eager.precision import compute_dtype
+from hp_omni_compat._tiles import row_spans
 
 Lengths = Tensor | Sequence[int] | None
 
 _RANKS = {"TND": 3, "BSND": 4}
 _CAUSAL = 3
+_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 class Sample(NamedTuple):
@@ -51,7 +52,7 @@ def samples(query: Tensor, key: Tensor, sparse_mode: int, layouts: dict[str, str
 
 def _rows(tensor: Tensor, name: str, lengths: Lengths) -> list[slice]:
     if isinstance(lengths, Tensor):
-        check_dtype(name, lengths, INDEX_DTYPES)
+        check_dtype(name, lengths, _INDEX_DTYPES)
         check_shape(name, lengths, ["B"])
         lengths = lengths.tolist()
     size = tensor.shape[-3]
@@ -74,7 +75,7 @@ def tokens(tensor: Tensor) -> Tensor:
 
 def table_of(key: Tensor, query: Tensor) -> Tensor:
     """The rows of one KV head at the query's working precision, then a row of zeros for unread entries."""
-    return key_table(tokens(key).transpose(0, 1), compute_dtype(query))
+    return torch.nn.functional.pad(tokens(key)[:, 0].to(compute_dtype(query)), (0, 0, 0, 1))
 
 
 def from_table(table: Tensor, key: Tensor) -> Tensor:
@@ -87,27 +88,31 @@ class Tile(NamedTuple):
     unread: Tensor  # [t,1,K]
 
     def gather(self, table: Tensor) -> Tensor:
-        return gather_rows(table, self.rows)
+        return table[self.rows]
+
+    def add_to(self, table: Tensor, values: Tensor) -> None:
+        """Add the `[t,K,D]` values to the rows that `gather` reads."""
+        table.index_add_(0, self.rows.flatten(), values.flatten(0, 1))
 
 
 def tiles(sequences: list[Sample], query: Tensor, key: Tensor, indices: Tensor, block_size: int) -> Iterator[Tile]:
     """A few queries at a time, with the keys that the kernel would read for them."""
-    check_dtype("sparse_indices", indices, INDEX_DTYPES)
+    check_dtype("sparse_indices", indices, _INDEX_DTYPES)
     check_shape("sparse_indices", indices, [*query.shape[:-2], 1, "K"])
     check_integer("sparse_block_size", block_size, at_least=1)
     (heads, width), zero_row, device = query.shape[-2:], key.shape[:-2].numel(), query.device
     for sample in sequences:
-        blocks = ceil_div(sample.keys.stop - sample.keys.start, block_size)
+        blocks = math.ceil((sample.keys.stop - sample.keys.start) / block_size)
         listed, visible = tokens(indices)[sample.queries, 0, :blocks], sample.visible(device)[:, None]
         if listed.numel() == 0:
             continue
         entries = listed.shape[1] * block_size
-        for span in spans(len(listed), rows_per_span(query, max(entries * width, entries * heads, heads * width))):
+        for span in row_spans(listed, max(entries * width, entries * heads, heads * width)):
             # The scan ends at the first -1, or after as many entries as the query has visible keys.
             skipped = (listed[span] < 0).cumsum(1) > 0
             skipped |= torch.arange(listed.shape[1], device=device) * block_size >= visible[span]
             starts = listed[span].long().masked_fill(skipped, -1)
-            check_in_range("sparse_indices", starts, blocks)
+            check_indices("sparse_indices", starts, blocks)
             positions = (starts[..., None] * block_size + torch.arange(block_size, device=device)).flatten(1)
             unread = (positions < 0) | (positions >= visible[span])
             queries = slice(sample.queries.start + span.start, sample.queries.start + span.stop)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hp_eager._checks import check_number, check_shape
+from hp_eager.checks import check_number, check_shape
 from hp_omni_compat._shim.selection import Tile, table_of, tokens
 
 

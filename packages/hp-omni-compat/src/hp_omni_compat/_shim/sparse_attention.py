@@ -1,17 +1,16 @@
-"""Omni's sparse attention. hp-ops' own has no separate values, rope inputs or statistics, so only its tiling serves."""
+"""Omni's sparse attention. hp-ops' own has no separate values, rope inputs or statistics, so it cannot serve."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hp_eager._checks import check_shape
+from hp_eager.checks import check_shape
 from hp_omni_compat import _outputs
 from hp_omni_compat._outputs import Tensors5, like, omitted
 from hp_omni_compat._shim.define import define
 from hp_omni_compat._shim.selection import from_table, samples, table_of, tiles, tokens
 from hp_omni_compat._shim.softmax import Logits, Statistics, both_ropes
-from hp_ops._core.key_table import add_to_rows
 
 _WINDOW = f"int pre_tokens={2**63 - 1}, int next_tokens={2**63 - 1}"
 
@@ -109,7 +108,7 @@ def _backward(
         along_row = (d_rows * out[tile.queries]).sum(-1, keepdim=True)
         d_logits = (d_rows @ tile.gather(values).mT).sub_(along_row).mul_(weights).mul_(scale_value)
         tokens(d_query)[tile.queries], tokens(d_query_rope)[tile.queries] = (d_logits @ keys).tensor_split([width], -1)
-        add_to_rows(d_keys, tile.rows, d_logits.mT @ queries)
-        add_to_rows(d_values, tile.rows, weights.mT @ d_rows)
+        tile.add_to(d_keys, d_logits.mT @ queries)
+        tile.add_to(d_values, weights.mT @ d_rows)
     d_key, d_key_rope = from_table(d_keys[:, :width], key), from_table(d_keys[:, width:], key_rope)
     return d_query, d_key, from_table(d_values, value), d_query_rope, d_key_rope

@@ -14,7 +14,7 @@ from hp_ops._cli.environment import Environment, find_problems
 from hp_ops._cli.isolation import Crash, Worker
 from hp_ops._cli.text import one_line
 from hp_ops._cli.trial import Trial, run_trial
-from hp_ops._core.backends import BACKENDS
+from hp_ops._core.backends import names
 from hp_ops._core.operator import OPERATORS
 
 # The first launch of each kernel compiles it, which on Ascend takes many seconds.
@@ -23,7 +23,7 @@ _WIDTH = max(map(len, OPERATORS)) + 2
 
 
 def _planned(device_type: str, operators: Sequence[str], backends: Sequence[str], dtypes: Sequence[str]) -> list[Trial]:
-    candidates = backends or (BACKENDS if device_type == "npu" else ("eager", "torch", "triton"))
+    candidates = backends or (names() if device_type == "npu" else ("eager", "torch", "triton"))
     return [
         Trial(name, backend, dtype)
         for name in operators or sorted(OPERATORS)

@@ -6,7 +6,7 @@ from hp_ops._cli.check import check
 from hp_ops._cli.doctor import doctor
 from hp_ops._cli.environment import inspect_environment
 from hp_ops._cli.text import one_line
-from hp_ops._core.backends import BACKENDS
+from hp_ops._core.backends import names
 from hp_ops._core.operator import OPERATORS
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         help="only this one; may be repeated",
     )
     checks.add_argument(
-        "--backend", action="append", default=[], choices=BACKENDS, help="only this one; may be repeated"
+        "--backend", action="append", default=[], choices=names(), help="only this one; may be repeated"
     )
     checks.add_argument(
         "--dtype", action="append", type=_dtype, choices=list(_DTYPES), help="default: bfloat16; may be repeated"

@@ -1,43 +1,109 @@
-"""The back ends: their order, what each needs installed, and what each refuses whatever the operator."""
+"""The registry of back ends, `auto`'s order among them, and the refusals that apply to every operator."""
 
 import functools
 import importlib.metadata
-from collections.abc import Iterable
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from hp_ops._core.libraries import require_triton, triton_is_interpreting
+import hp_eager
+from hp_ops._core.libraries import triton_is_interpreting
 from hp_ops._core.simulation import is_dry_run
 
-BACKENDS = ("eager", "torch", "triton", "ascendc", "ascendc_bundled", "omni")
-# These fill the outputs of our custom ops. The others bring their own autograd.
+
+@dataclass(frozen=True)
+class Kernel:
+    """One operator on one back end. Each function gets the operator's checked arguments, all by keyword.
+
+    `run(**arguments)` returns the operator's result and brings its own autograd. It never gets an empty main tensor
+    or a float64 one. `refuse(chip, **arguments)` returns why it cannot run a call, or None. `avoid(**arguments)`
+    returns why `auto` should pass over a call that would work if the back end were named, or None.
+    """
+
+    run: Callable[..., Any]
+    refuse: Callable[..., str | None] | None = None
+    avoid: Callable[..., str | None] | None = None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A back end: the name that `backend=` takes, and its kernels by the operator's name.
+
+    `priority` gives its place in `auto`'s order by device type, highest first: `ascendc` has 30 on "npu", `triton` 10
+    on "npu" and "cuda", and `torch` comes last everywhere. On any other device type it runs only when it is named.
+    `load()` is called before its kernels are used, and raises an ImportError that says what to install.
+    """
+
+    name: str
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+    priority: dict[str, int] = field(default_factory=dict)
+    load: Callable[[], object] | None = None
+
+
+# Each operator adds its own kernels to these records when it is defined.
+BUILT_IN = (
+    Backend("eager"),
+    Backend("torch"),
+    Backend("triton", priority={"npu": 10, "cuda": 10}),
+    Backend("ascendc", priority={"npu": 30}),
+    Backend("ascendc_bundled"),
+)
+# These back ends fill the outputs of our custom ops. The others bring their own autograd.
 OWN_BACKENDS = ("torch", "triton", "ascendc_bundled")
-_AUTO_ORDER = {"npu": ("ascendc", "omni", "triton", "torch"), "cuda": ("triton", "torch")}
-_PLUGIN_GROUP = "hp_ops.backends"
+REGISTRY = {backend.name: backend for backend in BUILT_IN}
 
 
-def check_backend_name(backend: str) -> None:
-    if backend != "auto" and backend not in BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}: expected auto, {', '.join(BACKENDS)}")
-
-
-def auto_order(device_type: str) -> tuple[str, ...]:
-    return _AUTO_ORDER.get(device_type, ("torch",))
+def register(backend: Backend) -> None:
+    """Add a back end to this process. A name that is taken, or a kernel for an unknown operator, is a ValueError."""
+    if backend.name == "auto" or backend.name in REGISTRY:
+        raise ValueError(f"the backend name {backend.name!r} is taken")
+    if unknown := sorted(set(backend.kernels) - set(hp_eager.__all__)):
+        raise ValueError(f"backend {backend.name!r} has kernels for unknown operators: {', '.join(unknown)}")
+    REGISTRY[backend.name] = backend
 
 
 @functools.cache
-def load_plugin(backend: str) -> Any:
-    """The module that another package offers as a back end."""
-    for entry_point in importlib.metadata.entry_points(group=_PLUGIN_GROUP, name=backend):
-        return entry_point.load()
-    raise ImportError(f"backend {backend!r} comes with hp-omni-compat: install that package")
+def _load_plugins() -> dict[str, tuple[str, Exception | None]]:
+    """Import the installed plug-ins. Returns the message and the cause to report for a name that none registered."""
+    # Published plug-ins are listed, so that a plan which names one still loads where it is not installed.
+    packages = json.loads(Path(__file__).with_name("plugin_packages.json").read_text())
+    failures: dict[str, tuple[str, Exception | None]] = {}
+    for name, package in packages.items():
+        failures[name] = f"backend {name!r} comes with {package}: install that package", None
+    for entry in importlib.metadata.entry_points(group="hp_ops.backends"):
+        try:
+            entry.load()
+            if entry.name not in REGISTRY:
+                raise ImportError("it did not call hp_ops.backends.register")
+        except Exception as error:  # A broken plug-in must not stop the other back ends.
+            failures[entry.name] = f"backend {entry.name!r} could not be loaded from {entry.value}: {error}", error
+    return failures
 
 
-def load_triton(device_type: str) -> None:
-    if not is_dry_run():
-        require_triton(device_type)
+def names() -> tuple[str, ...]:
+    """The name of every back end, including plug-ins that are absent or broken."""
+    failures = _load_plugins()
+    return tuple({**REGISTRY, **failures})
+
+
+def find(name: str) -> Backend:
+    """The record for one of `names()`. Raises ImportError for a plug-in that is absent or broken."""
+    failures = _load_plugins()
+    if name not in REGISTRY:
+        raise ImportError(failures[name][0]) from failures[name][1]
+    return REGISTRY[name]
+
+
+def auto_order(device_type: str) -> tuple[str, ...]:
+    """The back ends that `auto` tries on this kind of device, best first."""
+    _load_plugins()
+    ranked = {name: each.priority[device_type] for name, each in REGISTRY.items() if device_type in each.priority}
+    return (*sorted(ranked, key=lambda name: -ranked[name]), "torch")
 
 
 def triton_device_refusal(device_type: str) -> str | None:
@@ -54,10 +120,10 @@ def triton_device_refusal(device_type: str) -> str | None:
 
 
 def forward_mode_refusal(arguments: Iterable[object]) -> str | None:
-    """A custom op would drop the tangent without a word."""
+    """Refuse forward-mode differentiation, because a custom op would silently drop the tangent."""
     if forward_ad._current_level >= 0:
         for argument in arguments:
-            # Under torch.vmap the tangent belongs to the whole batch, and a sample cannot be asked for it.
+            # Under torch.vmap only the tensor that holds the whole batch has the tangent.
             while isinstance(argument, torch.Tensor) and torch._C._functorch.is_batchedtensor(argument):
                 argument = torch._C._functorch.get_unwrapped(argument)
             if isinstance(argument, torch.Tensor) and forward_ad.unpack_dual(argument).tangent is not None:

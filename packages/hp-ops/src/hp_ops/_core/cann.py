@@ -12,10 +12,10 @@ from hp_ops._core.simulation import current_simulation
 @dataclass(frozen=True)
 class Release:
     cann: str
-    torch_npu: str  # the one that is pinned
-    triton_ascend: str | None  # None where Huawei has published no pairing
+    torch_npu: str  # The version that the pin files name.
+    triton_ascend: str | None  # None if Huawei pairs no triton-ascend with this CANN.
     numpy: str
-    other_torch_npu: tuple[str, ...]  # also published for this CANN
+    other_torch_npu: tuple[str, ...]  # Other torch_npu versions that were published for this CANN.
 
     @property
     def torch(self) -> str:
@@ -32,8 +32,8 @@ class Release:
         return {name: version for name, version in pins.items() if version is not None}
 
 
-# From the compatibility tables of torch_npu and Triton-Ascend. Where Triton-Ascend is paired, it is with torch 2.7.1,
-# and its interpreter needs numpy 1.
+# These come from the compatibility tables of torch_npu and Triton-Ascend. The tables pair Triton-Ascend with
+# torch 2.7.1, and its interpreter needs numpy 1.
 RELEASES = {
     release.cann: release
     for release in (
@@ -58,7 +58,10 @@ def torch_for(torch_npu: str) -> str:
 
 
 def version_key(version: str) -> tuple[int, ...]:
-    """Major and minor, which is what vendor limits go by: "9.1.0-beta.3" and "9.1.1" are both (9, 1)."""
+    """The major and minor numbers, on which the limits of vendor kernels depend.
+
+    "9.1.0-beta.3" and "9.1.1" both give (9, 1).
+    """
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
@@ -67,7 +70,7 @@ def release_of(cann: str) -> Release | None:
 
 
 def cann_home() -> Path | None:
-    """Where CANN's `set_env.sh` said that it is."""
+    """CANN's folder, from the environment variables that its `set_env.sh` sets, or None."""
     home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
     return Path(home) if home and Path(home).is_dir() else None
 
@@ -88,6 +91,6 @@ def _read_version(home: Path) -> str | None:
 
 
 def cann_in_force() -> str:
-    """The release that vendor limits go by: a simulation's, else the installed one, else the default."""
+    """The CANN release whose limits apply: the simulated one, or else the installed one, or else the default."""
     simulation = current_simulation()
     return (simulation.cann if simulation is not None else None) or installed_cann() or DEFAULT_RELEASE

@@ -10,15 +10,17 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class Chip:
+    """A device, as far as the choice of a kernel and of its tiles depends on it."""
+
     name: str
     device_type: str
-    generation: str  # on Ascend "A2", "A3" or "950", as Huawei's operator pages name them, or else "unknown"
-    vector_cores: int  # programs that run at once, for a kernel without `tl.dot`
-    cube_cores: int  # and for one with it
-    buffer_bytes: int  # what one program may keep on chip: Ascend's unified buffer, a GPU's registers
+    generation: str  # "A2", "A3", "950" or "unknown" on Ascend, as Huawei's pages say; otherwise "gpu" or "host".
+    vector_cores: int  # How many programs of a kernel without `tl.dot` run at once.
+    cube_cores: int  # How many programs of a kernel with `tl.dot` run at once.
+    buffer_bytes: int  # The on-chip memory of one program: Ascend's unified buffer, or a GPU's registers.
 
     def is_ascend_other_than(self, *generations: str) -> bool:
-        """Whether this is an NPU outside these generations, as an unknown one always is."""
+        """Whether this is an NPU that belongs to none of these generations. An unknown NPU belongs to none."""
         return self.device_type == "npu" and self.generation not in generations
 
 
@@ -32,7 +34,7 @@ CHIPS = {
         Chip("910c", "npu", "A3", 48, 24, 192 * KIB),
         Chip("950", "npu", "950", 72, 36, 248 * KIB),
         Chip("cuda", "cuda", "gpu", 132 * 8, 132, 256 * KIB),
-        # The interpreter runs Ascend's tiles, on so few programs that small inputs exercise the task loops.
+        # Triton's interpreter gets Ascend's tiles, but few cores, so that programs loop even on small test inputs.
         Chip("cpu", "cpu", "host", 4, 2, 192 * KIB),
     )
 }
@@ -52,7 +54,7 @@ def ascend_chip(properties: object) -> Chip:
     """The chip that torch_npu's device properties describe. An unknown one gets the smallest tiles and grid."""
     name = str(getattr(properties, "name", "")).lower().removeprefix("ascend")
     family = "910c" if name.startswith("910_93") else "950" if name.startswith(("950", "910_95")) else name[:5]
-    generation = "A2" if family == "910b1" else "unknown"  # the 910B1 is an A2 with no entry of its own
+    generation = "A2" if family == "910b1" else "unknown"  # The 910B1 is an A2, but is not in CHIPS.
     chip = CHIPS.get(family, replace(CHIPS["910b4"], name=name, generation=generation))
     # Older torch_npu releases do not report core counts.
     return replace(

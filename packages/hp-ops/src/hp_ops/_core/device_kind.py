@@ -1,4 +1,4 @@
-"""The kind of device, for code outside the custom ops, which torch.compile traces."""
+"""The device type under a simulation, in a form that torch.compile can trace. Use it outside the custom ops."""
 
 import torch
 
@@ -8,6 +8,6 @@ from hp_ops._core.simulation import current_simulation
 
 @constant_when_compiled
 def device_kind(device: torch.device) -> str:
-    """`device.type`, or that of the chip being simulated."""
+    """The device type of the chip that is being simulated, or else `device.type`."""
     simulation = current_simulation()
     return device.type if simulation is None else simulation.chip.device_type

@@ -1,4 +1,4 @@
-"""Which dtypes this CPU multiplies matrices in. Without the instructions, torch takes up to 100 times fp32's time."""
+"""Detects a CPU without half-precision instructions, where a matrix product is up to 100 times slower than in fp32."""
 
 import torch
 

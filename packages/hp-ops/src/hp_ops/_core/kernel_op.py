@@ -12,7 +12,7 @@ from torch._C._functorch import is_gradtrackingtensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from hp_eager._precision import without_autocast
+from hp_eager.precision import without_autocast
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -21,12 +21,15 @@ _KERNEL_OPS: dict[object, "KernelOp[..., Any]"] = {}
 
 
 class KernelOp(Generic[_Parameters, _Result]):
-    """Turns a function that allocates an op's outputs into the op `torch.ops.hp.<its name>`.
+    """A decorator that defines the custom op `torch.ops.hp.<name>` from a function that allocates its outputs.
 
-    That function is the fake rule, and it allocates for real runs too, so the two cannot disagree. It returns a
-    tensor or a tuple, with None for an output that is not wanted; its last parameter is `backend: str`. The function
-    of the same name in the folder's `<backend>_backend.py` takes the other arguments, then the outputs, and fills
-    them. When the first argument is empty nothing runs, and the outputs are zeros.
+    The decorated function returns an empty tensor or a tuple of them, with None for an output that is not wanted. Its
+    last parameter is `backend: str`. It serves both as the op's rule for fake tensors and as the allocator for real
+    runs, so the two cannot disagree.
+
+    The work is done by the function of the same name in the folder's `<backend>_backend.py`. That function gets the
+    other arguments and then the outputs, and fills the outputs. If the first argument is empty it is not called, and
+    the outputs are zeros.
     """
 
     def __init__(self, allocate: Callable[_Parameters, _Result], kind: str | None = None) -> None:
@@ -58,7 +61,7 @@ class KernelOp(Generic[_Parameters, _Result]):
                 )
 
     def _map_over_batch(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
-        """The rule for `torch.vmap`: one call a sample. torch's own fallback takes no optional outputs."""
+        """Serve `torch.vmap` with one call for each sample. torch's own fallback cannot handle optional outputs."""
         call: Callable[..., Any] = self
         pairs = list(zip(arguments, in_dims, strict=True))
         results = [
@@ -69,7 +72,7 @@ class KernelOp(Generic[_Parameters, _Result]):
         return stacked, tree_map(lambda output: None if output is None else 0, stacked)
 
     def run(self, *arguments: Any) -> _Result:
-        """What the dispatcher runs below autograd."""
+        """Allocate the outputs and have the back end fill them. This is the op's implementation, without autograd."""
         result = self._allocate(*arguments)
         outputs: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
         *inputs, backend = arguments
@@ -115,7 +118,7 @@ def is_under_func_transform() -> bool:
 
 
 def _schema(allocate: Callable[..., Any]) -> str:
-    """torch infers the parameters; it has no spelling for the optional outputs."""
+    """The op's schema. torch infers the parameters, but cannot infer optional outputs, so those are written here."""
     signature = inspect.signature(allocate)
 
     def prototype() -> None: ...
@@ -129,14 +132,14 @@ def _schema(allocate: Callable[..., Any]) -> str:
 
 
 def find_kernel_op(overload: object) -> KernelOp[..., Any] | None:
-    """The op behind what a dispatch mode was handed, if it is ours. Its `run` shows the mode the scratch buffers."""
+    """The `KernelOp` that defined this overload in `torch.ops.hp`, or None for any other overload."""
     return _KERNEL_OPS.get(overload)
 
 
 class ExpandKernelOps(TorchDispatchMode):
-    """Runs our ops' back ends even on fake tensors, where the fake rule would answer. For dry runs."""
+    """A dispatch mode for dry runs: it runs our ops' back ends on fake tensors, instead of only their fake rules."""
 
-    def __init__(self) -> None:  # torch's own has no types
+    def __init__(self) -> None:  # torch's __init__ has no annotations, which mypy would report in each caller.
         super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -148,5 +151,5 @@ class ExpandKernelOps(TorchDispatchMode):
 
 
 def gradient_like(tensor: Tensor | None, wanted: bool = True) -> Tensor | None:
-    """A contiguous buffer for the gradient of `tensor`, if it has one and that is wanted."""
+    """An empty contiguous gradient for `tensor`, or None if `tensor` is None or its gradient is not wanted."""
     return tensor.new_empty(tensor.shape) if tensor is not None and wanted else None

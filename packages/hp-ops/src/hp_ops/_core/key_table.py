@@ -7,7 +7,7 @@ from hp_ops._core.simulation import host_integers
 
 
 def key_table(keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """`[B,L,D]` as `[B*L + 1, D]`. Padding reads the last row, which is zero, so that no real key leaks through it."""
+    """Copy `[B,L,D]` keys to a `[B*L + 1, D]` table. Padding indices read its last row, which is all zeros."""
     table = keys.new_zeros(keys.shape[0] * keys.shape[1] + 1, keys.shape[2], dtype=dtype)
     without_padding_row(table, keys).copy_(keys)
     return table
@@ -18,7 +18,7 @@ def without_padding_row(table: Tensor, keys: Tensor) -> Tensor:
 
 
 def check_in_range(name: str, indices: Tensor, length: int) -> None:
-    """Only on the host: an accelerator would stall for the answer, so there such an index counts as padding."""
+    """Refuse an index of `length` or more, on a CPU only. An accelerator would stall, so it takes one for padding."""
     if indices.device.type == "cpu" and indices.numel():
         (largest,) = host_integers(indices.max().view(1), assumed=[-1])
         if largest >= length:
@@ -26,7 +26,7 @@ def check_in_range(name: str, indices: Tensor, length: int) -> None:
 
 
 def table_rows(indices: Tensor, tokens: slice, keys: Tensor, sequence: int) -> tuple[Tensor, Tensor]:
-    """Where a span of the `[B*S, K]` indices points in the table of `keys`, and which of them are padding."""
+    """For a span of the `[B*S, K]` indices, return their rows in `key_table(keys)` and a mask of the padding."""
     batch, length = keys.shape[:2]
     listed = indices[tokens]
     padding = (listed < 0) | (listed >= length)
@@ -43,7 +43,7 @@ def add_to_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
 
 
 def softmax_beside_sink(logits: Tensor, padding: Tensor, sinks: Tensor) -> Tensor:
-    """`[T,N,K]` logits, which are overwritten, give `[T,N,K+1]` weights; the sink's comes last."""
+    """The softmax over `[T,N,K]` logits and each head's sink: `[T,N,K+1]`, the sink last. It overwrites the logits."""
     # Adding a bias that the heads share is several times faster than filling through a mask.
     logits += logits.new_zeros(padding.shape).masked_fill_(padding, -torch.inf)[:, None]
     sink = sinks.to(logits.dtype).clamp_min(torch.finfo(logits.dtype).min)

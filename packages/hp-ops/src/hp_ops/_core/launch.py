@@ -1,4 +1,4 @@
-"""The one way in which a Triton kernel is started."""
+"""Starts Triton kernels. Every launch goes through here, so that a simulation can record or skip it."""
 
 import importlib
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from hp_ops._core.simulation import current_simulation
 
 @dataclass(frozen=True)
 class Launch:
+    """One launch of the kernel `name` in `module`, on a one-dimensional grid of `programs`."""
+
     module: str
     name: str
     programs: int

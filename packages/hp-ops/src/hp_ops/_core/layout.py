@@ -7,11 +7,11 @@ MAX_ROW_STRIDE = (1 << 24) - 1
 
 
 def unit_stride(tensor: Tensor) -> Tensor:
-    """The tensor with adjacent elements along its last axis."""
+    """Return the tensor with a stride of 1 along its last axis, copying it if need be."""
     return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """`[..., W]` as `[rows, W]`, with adjacent columns and any row stride."""
+    """Reshape `[..., W]` to `[rows, W]`, with a column stride of 1 and a row stride of at most `MAX_ROW_STRIDE`."""
     rows = unit_stride(tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1))
     return rows if rows.stride(0) <= MAX_ROW_STRIDE else rows.contiguous()

@@ -15,7 +15,7 @@ def require(module: str, advice: str) -> ModuleType:
     """Import a library, or raise an ImportError that gives `advice` and chains the cause."""
     try:
         return importlib.import_module(module)
-    except (ImportError, OSError, RuntimeError) as error:  # vendor packages raise all three when half installed
+    except (ImportError, OSError, RuntimeError) as error:  # A half-installed package raises any of these.
         raise ImportError(f"{module} could not be imported ({error}). {advice}") from error
 
 
@@ -30,7 +30,7 @@ def require_triton(device_type: str) -> None:
 
 
 def triton_ascend_compiler_problem() -> str | None:
-    """Names the compilers that triton-ascend runs at a kernel's first launch and would not find. Imports no Triton."""
+    """A message that names the compilers which triton-ascend needs and would not find, or None. Imports no Triton."""
     root = Path(os.environ.get("TRITON_NPU_COMPILER_PATH", ""))
     triton = importlib.util.find_spec("triton")
     bundled = Path(triton.origin).parent.glob(_BUNDLED_COMPILER) if triton and triton.origin else ()
@@ -49,5 +49,5 @@ def triton_ascend_compiler_problem() -> str | None:
 
 
 def triton_is_interpreting() -> bool:
-    """Triton reads TRITON_INTERPRET while it is imported, so its own functions tell, and the variable does not."""
+    """Whether Triton runs its interpreter. TRITON_INTERPRET cannot tell, because Triton reads it only on import."""
     return type(importlib.import_module("triton.language").zeros).__name__ == "InterpretedFunction"

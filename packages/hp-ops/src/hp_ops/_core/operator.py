@@ -1,6 +1,6 @@
 """An operator: its checks, its back ends, and the choice among them."""
 
-import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -10,9 +10,12 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from hp_eager.checks import argument_check
 from hp_ops._core import backends
+from hp_ops._core.backends import OWN_BACKENDS, Kernel
 from hp_ops._core.chips import Chip, detect_chip
-from hp_ops._core.simulation import current_simulation
+from hp_ops._core.libraries import require_triton
+from hp_ops._core.simulation import current_simulation, is_dry_run
 
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -29,47 +32,45 @@ class BackendChoice:
 
 
 class Operator(Generic[_Result]):
-    """Joins a reference, its argument check and the back ends in the folder that defines `fused`.
+    """One operator: it checks a call's arguments, chooses a back end and runs it.
 
-    All of them take the operator's arguments by keyword, the main tensor first. `fused(backend, ...)` serves our own
-    back ends. Each back end is a file `<backend>_backend.py` that imports no optional library at its top, and may
-    define `load()`, which raises ImportError, and `refuse_<operator>(chip, ...)`, which returns a reason or None.
-    `avoid_<operator>(...)` does the same for `auto` alone, where a call would work but another back end is cheaper.
-    A vendor's back end also defines `<operator>(...)`, which it differentiates itself.
+    `reference` is the operator in hp_eager. `fused(backend, **arguments)` runs our own back ends through the
+    operator's custom ops. Arguments always go by keyword, and the first is called the main tensor.
+
+    The built-in back ends are the files `<backend>_backend.py` in the folder that defines `fused`. Such a file imports
+    no optional library at its top. It may define `load()`, `refuse_<operator>` and `avoid_<operator>`, and a vendor's
+    file defines `<operator>` itself. `Kernel` and `Backend` describe these functions.
     """
 
-    def __init__(
-        self, reference: Callable[..., _Result], check: Callable[..., None], fused: Callable[..., _Result]
-    ) -> None:
-        self.name = reference.__name__
-        self.reference, self.check, self._fused = reference, check, fused
-        self._modules: dict[str, Any] = {}
-        for backend in backends.BACKENDS:
-            path = f"{fused.__module__.rpartition('.')[0]}.{backend}_backend"
-            if importlib.util.find_spec(path) is not None:
-                module = importlib.import_module(path)
-                if backend in backends.OWN_BACKENDS or hasattr(module, self.name):
-                    self._modules[backend] = module
-        self._known_missing: dict[tuple[str, str], str] = {}
-        OPERATORS[self.name] = self
+    steps: tuple[str, ...] = ()  # The operators that a `CompositeOperator` calls.
 
-    @property
-    def backends(self) -> tuple[str, ...]:
-        """Those that hp-ops itself has for this operator, installed or not."""
-        return ("eager", *self._modules)
+    def __init__(self, reference: Callable[..., _Result], fused: Callable[..., _Result]) -> None:
+        self.name = name = reference.__name__
+        self.reference, self.check, self._fused = reference, argument_check(reference), fused
+        self._loaders: dict[str, Callable[[], object] | None] = {}
+        self._known_missing: dict[tuple[str, str], str] = {}
+        backends.REGISTRY["eager"].kernels[name] = Kernel(reference)
+        for backend in backends.BUILT_IN:
+            path = f"{fused.__module__.rpartition('.')[0]}.{backend.name}_backend"
+            if importlib.util.find_spec(path) is not None:
+                defined = vars(importlib.import_module(path))
+                run = functools.partial(fused, backend.name) if backend.name in OWN_BACKENDS else defined.get(name)
+                if run is not None:
+                    backend.kernels[name] = Kernel(run, defined.get(f"refuse_{name}"), defined.get(f"avoid_{name}"))
+                    self._loaders[backend.name] = defined.get("load")
+        self.backends = ("eager", *self._loaders)  # Those that hp-ops itself has, whether or not they can run here.
+        OPERATORS[name] = self
 
     def has_backend(self, backend: str) -> bool:
-        """Counting one that another installed package adds."""
-        if backend == "omni":
-            with contextlib.suppress(ImportError):
-                return hasattr(backends.load_plugin(backend), self.name)
-        return backend in self.backends
+        """Whether hp-ops or an installed plug-in has a kernel for this operator."""
+        return backend in _names() and backend in backends.REGISTRY and self.name in backends.REGISTRY[backend].kernels
 
     def __call__(self, backend: str, **arguments: Any) -> _Result:
         self.check(**arguments)
         return self.run(self.choose(backend, arguments).backend, arguments)
 
     def record(self, backend: str) -> None:
+        """Tell the current simulation, if there is one, that this back end ran."""
         simulation = current_simulation()
         if simulation is not None:
             simulation.choices.setdefault(self.name, set()).add(backend)
@@ -77,48 +78,44 @@ class Operator(Generic[_Result]):
     def run(self, backend: str, arguments: dict[str, Any]) -> _Result:
         """Run a back end that `choose` gave for these checked arguments."""
         self.record(backend)
-        if backend == "eager":
-            return self.reference(**arguments)
-        if backend in backends.OWN_BACKENDS:
+        if backend in OWN_BACKENDS:
             return self._fused(backend, **arguments)
-        if _main_tensor(arguments).numel() == 0:  # vendor kernels reject empty inputs; ours launch nothing
+        if backend != "eager" and _main_tensor(arguments).numel() == 0:  # Vendors' kernels reject empty inputs.
             return self._fused("torch", **arguments)
-        result: _Result = getattr(self._modules.get(backend) or _plugins[backend], self.name)(**arguments)
+        result: _Result = backends.REGISTRY[backend].kernels[self.name].run(**arguments)
         return result
 
     def choose(self, backend: str, arguments: dict[str, Any]) -> BackendChoice:
-        backends.check_backend_name(backend)
+        """Resolve "auto" for these checked arguments, or raise if a named back end cannot take them."""
+        check_backend_name(backend)
         device = _main_tensor(arguments).device
         if backend != "auto":
             if _missing(self.name, backend, device, False) is not None:
-                self.load(backend, device)  # raises, with the cause chained
-            reason = self._refusal(backend, arguments)
+                self.load(backend, device)  # This raises the ImportError again, with its cause.
+            reason = self._objection(backend, arguments, False)
             if reason is not None:
                 raise ValueError(f"backend {backend!r} cannot run {self.name} here: {reason}")
             return BackendChoice(backend, {})
         passed_over: dict[str, str] = {}
-        for candidate in backends.auto_order(_chip_facts(device)[1]):
-            reason = (
-                _missing(self.name, candidate, device, True)
-                or self._refusal(candidate, arguments)
-                or self._drawback(candidate, arguments)
-            )
+        for candidate in _auto_order(device):
+            reason = _missing(self.name, candidate, device, True) or self._objection(candidate, arguments, True)
             if reason is None:
                 return BackendChoice(candidate, passed_over)
             passed_over[candidate] = reason
         raise ValueError(f"no backend can run {self.name} here: {passed_over}")
 
     def load(self, backend: str, device: torch.device) -> None:
-        if backend == "omni":
-            _plugins[backend] = backends.load_plugin(backend)
-        module = self._module(backend)
-        if module is not None and backend == "triton":
-            backends.load_triton(device.type)
-        if hasattr(module, "load"):
-            module.load()
+        """Import the libraries that this operator needs on a back end, or raise ImportError."""
+        record = backends.find(backend)
+        if self.name in record.kernels:
+            if backend == "triton" and not is_dry_run():
+                require_triton(device.type)
+            load = self._loaders.get(backend) or record.load
+            if load is not None:
+                load()
 
     def missing(self, backend: str, device: torch.device, automatic: bool) -> str | None:
-        """Why a back end's library is of no use. `auto` remembers, because a failing import is slow."""
+        """Why `load` fails, or None. `auto` remembers a failure, because a failing import is slow."""
         remember = automatic and current_simulation() is None
         if remember and (backend, device.type) in self._known_missing:
             return self._known_missing[backend, device.type]
@@ -128,36 +125,78 @@ class Operator(Generic[_Result]):
             if remember:
                 self._known_missing[backend, device.type] = str(error)
             return str(error)
-        # A stand-in for a vendor's library serves when it is named, and is never a reason to prefer the back end.
-        stand_in = getattr(self._module(backend), "stand_in", None) if automatic else None
-        return stand_in() if stand_in is not None else None
+        return None
 
-    def _module(self, backend: str) -> Any:
-        plugin = _plugins.get(backend)
-        return plugin if hasattr(plugin, self.name) else self._modules.get(backend)
-
-    def _drawback(self, backend: str, arguments: dict[str, Any]) -> str | None:
-        avoid = getattr(self._module(backend), f"avoid_{self.name}", None)
-        return None if avoid is None else avoid(**arguments)
-
-    def _refusal(self, backend: str, arguments: dict[str, Any]) -> str | None:
+    def _objection(self, backend: str, arguments: dict[str, Any], automatic: bool) -> str | None:
+        """Why a loaded back end should not take this call, or None."""
         if backend == "eager":
             return None
-        module, main = self._module(backend), _main_tensor(arguments)
-        if module is None:
+        kernel, main = backends.REGISTRY[backend].kernels.get(self.name), _main_tensor(arguments)
+        if kernel is None:
             return f"{self.name} has no {backend} kernel"
         reason = backends.forward_mode_refusal(arguments.values())
         if reason is None and backend == "triton":
             reason = _triton_device_refusal(main.device.type)
         if reason is None and backend != "torch":
             reason = backends.float64_refusal(arguments.values())
-        refuse = getattr(module, f"refuse_{self.name}", None)
-        if reason is None and refuse is not None and main.numel() > 0:
-            reason = refuse(Chip(*_chip_facts(main.device)), **arguments)
+        if reason is None and kernel.refuse is not None and main.numel() > 0:
+            reason = kernel.refuse(Chip(*_chip_facts(main.device)), **arguments)
+        if reason is None and kernel.avoid is not None and automatic:
+            reason = kernel.avoid(**arguments)
         return reason
 
 
-_plugins: dict[str, Any] = {}
+class CompositeOperator(Operator[_Result]):
+    """An operator made of others, its `steps`, each of which chooses its own back end.
+
+    `fused(backends, **arguments)` gets the back end to ask of each step. The operator's own choice is that of its
+    first step, whose arguments `first_step(**arguments)` imitates.
+    """
+
+    def __init__(
+        self, reference: Callable[..., _Result], fused: Callable[..., _Result], steps: tuple[str, ...],
+        first_step: Callable[..., dict[str, Any]],
+    ) -> None:  # fmt: skip
+        super().__init__(reference, fused)
+        self.steps, self._first_step = steps, first_step
+
+    def __call__(self, backend: str, **arguments: Any) -> _Result:
+        self.check(**arguments)
+        asked = self._ask_of_steps(backend)
+        if backend != "eager":
+            return self._fused(asked, **arguments)
+        for step in self.steps:
+            OPERATORS[step].record(backend)
+        return self.reference(**arguments)
+
+    def choose(self, backend: str, arguments: dict[str, Any]) -> BackendChoice:
+        first = self.steps[0]
+        return OPERATORS[first].choose(self._ask_of_steps(backend)[first], self._first_step(**arguments))
+
+    def _ask_of_steps(self, backend: str) -> dict[str, str]:
+        if not has_backend(self.name, backend):
+            raise ValueError(f"backend {backend!r} cannot run {self.name} here: none of its steps has a kernel")
+        return {step: backend if has_backend(step, backend) else "auto" for step in self.steps}
+
+
+def check_backend_name(backend: str) -> None:
+    """Raise ValueError unless this is "auto" or a back end's name. The back end need not be installed."""
+    if backend != "auto" and backend not in _names():
+        raise ValueError(f"unknown backend {backend!r}: expected auto, {', '.join(_names())}")
+
+
+def has_backend(operator: str, backend: str) -> bool:
+    """Whether the operator of this name has kernels on `backend`, whatever the device. Every operator has "auto".
+
+    An unknown name is a ValueError, and a plug-in that is absent or broken is an ImportError.
+    """
+    check_backend_name(backend)
+    if operator not in OPERATORS:
+        raise ValueError(f"unknown operator {operator!r}")
+    if backend == "auto":
+        return True
+    record = backends.REGISTRY.get(backend) or backends.find(backend)
+    return any(name in record.kernels for name in (operator, *OPERATORS[operator].steps))
 
 
 def _main_tensor(arguments: dict[str, Any]) -> torch.Tensor:
@@ -166,9 +205,22 @@ def _main_tensor(arguments: dict[str, Any]) -> torch.Tensor:
 
 
 def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which itself would import Dynamo, and with it Triton."""
+    """Make `torch.compile` call this function once, while it traces, and treat the result as a constant.
+
+    `torch.compiler.assume_constant_result` does the same, but it imports Dynamo, which imports Triton.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+# torch.compile cannot trace imports or device queries, so the choice of a back end reaches them through these.
+_names = constant_when_compiled(backends.names)
+_triton_device_refusal = constant_when_compiled(backends.triton_device_refusal)
+
+
+@constant_when_compiled
+def _auto_order(device: torch.device) -> tuple[str, ...]:
+    return backends.auto_order(_chip_facts(device)[1])
 
 
 @constant_when_compiled
@@ -177,12 +229,8 @@ def _missing(operator: str, backend: str, device: torch.device, automatic: bool)
 
 
 @constant_when_compiled
-def _triton_device_refusal(device_type: str) -> str | None:
-    return backends.triton_device_refusal(device_type)
-
-
-@constant_when_compiled
 def _chip_facts(device: torch.device) -> tuple[str, str, str, int, int, int]:
+    """The fields of the device's `Chip`, as a tuple, which torch.compile can hold as a constant."""
     simulation = current_simulation()
     chip = detect_chip(device) if simulation is None else simulation.chip
     return chip.name, chip.device_type, chip.generation, chip.vector_cores, chip.cube_cores, chip.buffer_bytes
@@ -203,11 +251,13 @@ def explain_backend(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     choice = operator.choose(requested, call.arguments)
     device_type = _chip_facts(_main_tensor(call.arguments).device)[1]
     reasons = dict(choice.passed_over)
-    for backend in backends.BACKENDS:
+    for backend in backends.names():
         if backend == choice.backend or backend in reasons:
             continue
         if requested != "auto":
             reasons[backend] = f"{requested} was named"
+        elif backend not in backends.REGISTRY:
+            reasons[backend] = str(operator.missing(backend, torch.device("cpu"), False))
         elif backend in backends.auto_order(device_type):
             reasons[backend] = f"auto prefers {choice.backend} on {device_type}"
         else:

@@ -1,15 +1,14 @@
-"""What back ends need from `cu_seqlens`. For use inside a custom op, where tensors have values."""
+"""Sequence boundaries and token positions from `cu_seqlens`. These read values, so call them inside a custom op."""
 
 import torch
 from torch import Tensor
 
-from hp_eager._packing import sequence_numbers
-from hp_eager._values import check_boundaries
+from hp_eager.packing import check_boundaries, sequence_numbers
 from hp_ops._core.simulation import host_integers
 
 
 def host_boundaries(cu_seqlens: Tensor, length: int) -> list[int]:
-    """Read and validate the boundaries of `length` tokens. A dry run takes sequences of equal length."""
+    """Read and validate the boundaries of `length` tokens. A dry run assumes sequences of equal length."""
     count = max(cu_seqlens.shape[0] - 1, 1)
     boundaries = host_integers(cu_seqlens, assumed=[length * index // count for index in range(count + 1)])
     check_boundaries(boundaries, length)
@@ -19,7 +18,8 @@ def host_boundaries(cu_seqlens: Tensor, length: int) -> list[int]:
 def token_positions(cu_seqlens: Tensor, length: int) -> Tensor:
     """`[length]`, int32: each token's distance from the start of its sequence, without waiting for a device.
 
-    So the boundaries are validated only if they are on the host. Whatever they hold, token t gets at most t.
+    The boundaries are validated only on a CPU. Even if they are wrong, token t's position is at most t, so a kernel
+    that steps back by it stays inside the tensor.
     """
     if cu_seqlens.device.type == "cpu":
         host_boundaries(cu_seqlens, length)

@@ -1,34 +1,27 @@
-"""Running the operators' own code as if on another chip, for the census, the compile check and the tests."""
+"""The state behind `hp_ops.simulation`, and the functions through which operators ask about it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
 from hp_ops._core.chips import Chip, detect_chip
 
-if TYPE_CHECKING:
-    from hp_ops._core.launch import Launch
-
 
 @dataclass
 class Simulation:
-    """Back-end choice and tiling see `chip`, wherever the tensors are.
-
-    A dry run is for fake tensors. It launches no kernel, reads no value, needs no Triton, and cuts each tile loop
-    to the few trips that decide its memory peak.
-    """
+    """The settings and results of one simulation. `hp_ops.simulation.simulate` explains the first three fields."""
 
     chip: Chip
     dry_run: bool = False
-    cann: str | None = None  # the CANN release that vendor limits go by; None is the installed one
-    on_launch: "Callable[[Launch], None] | None" = None  # takes the place of every Triton launch
-    choices: dict[str, set[str]] = field(default_factory=dict)  # filled in: operator -> back ends that ran
+    cann: str | None = None
+    on_launch: Callable[[Any], None] | None = None  # If set, it gets each Triton `Launch`, which then does not run.
+    choices: dict[str, set[str]] = field(default_factory=dict)  # The back ends that ran, by operator.
 
 
-# Not a context variable: autograd's device threads and torch.compile must see it too.
+# This is not a context variable, because autograd's device threads and torch.compile must see it too.
 _stack: list[Simulation] = []
 
 
@@ -51,9 +44,10 @@ def is_dry_run() -> bool:
 
 
 def chip_of(tensor: Tensor) -> Chip:
+    """The chip that is being simulated, or else the one that holds this tensor."""
     return _stack[-1].chip if _stack else detect_chip(tensor.device)
 
 
 def host_integers(tensor: Tensor, *, assumed: Sequence[int]) -> list[int]:
-    """Read a 1-D tensor on the host; in a dry run, where it has no values, take `assumed`."""
+    """Read a 1-D tensor on the host. A dry run has no values to read, and gets `assumed` instead."""
     return list(assumed) if is_dry_run() else tensor.tolist()

@@ -11,8 +11,8 @@ from hp_ops._core.simulation import chip_of, is_dry_run
 MIN_BLOCK = 16
 # A GPU hides latency with many small programs, where Ascend wants few large tiles.
 _GPU_TILE = 2048
-# Elements in a tile of the torch back end: a CPU's cache holds a few of them; an accelerator needs enough work
-# in each call to hide the cost of launching it.
+# These are the elements in one tile of the torch back end. A few tiles should fit a CPU's cache, while an accelerator
+# needs enough work in each call to hide the cost of launching it.
 _HOST_TILE = 1 << 18
 _ACCELERATOR_TILE = 1 << 24
 
@@ -30,7 +30,7 @@ def previous_power_of_2(count: int) -> int:
 
 
 def block_size(size: int, largest: int) -> int:
-    """The side of a Triton tile that covers `size`, or as much of it as the power of two `largest` does."""
+    """The side of a Triton tile: the power of two that covers `size`, kept between `MIN_BLOCK` and `largest`."""
     return max(min(next_power_of_2(size), largest), MIN_BLOCK)
 
 
@@ -40,10 +40,10 @@ class Tile(NamedTuple):
 
 
 def tile_capacity(chip: Chip, bytes_per_element: int) -> int:
-    """The largest power of two of elements that fits on chip.
+    """How many elements a tile can hold on chip, rounded down to a power of two.
 
-    `bytes_per_element` counts all that a kernel keeps alive for one element, second buffers included. The Ascend
-    compile check prints what each kernel really takes.
+    `bytes_per_element` counts everything that a kernel keeps alive for one element, including the second copy that
+    double buffering needs. The Ascend compile check prints what each kernel really takes.
     """
     return previous_power_of_2(chip.buffer_bytes // bytes_per_element)
 
@@ -51,7 +51,8 @@ def tile_capacity(chip: Chip, bytes_per_element: int) -> int:
 def row_tile(chip: Chip, width: int, bytes_per_element: int, *, whole_rows: bool = True, max_rows: int = 64) -> Tile:
     """A Triton tile over rows of `width`. It never depends on the row count, so new lengths compile nothing.
 
-    With `whole_rows` a row is split only if it cannot fit. Without, columns are chosen to waste few lanes.
+    With `whole_rows`, a row is split over several tiles only if it cannot fit in one. Otherwise the tile is narrowed
+    until little of a row's last tile is padding.
     """
     capacity = tile_capacity(chip, bytes_per_element)
     target = min(capacity, _GPU_TILE) if chip.generation == "gpu" else capacity
@@ -62,17 +63,23 @@ def row_tile(chip: Chip, width: int, bytes_per_element: int, *, whole_rows: bool
 
 
 def grid(chip: Chip, tasks: int, *, uses_dot: bool = False) -> int:
-    """Programs for a kernel that strides over its tasks: at most one a core, so never near Ascend's 65,535."""
+    """How many programs to launch for a kernel that loops over its tasks: at most one for each core.
+
+    That keeps every grid far below Ascend's limit of 65,535.
+    """
     return min(tasks, chip.cube_cores if uses_dot else chip.vector_cores)
 
 
 def warps(elements: int) -> int:
-    """GPU warps for a tile of so many elements."""
+    """How many warps a GPU gives to a tile of this many elements."""
     return min(max(elements // 512, 4), 16)
 
 
 def spans(count: int, size: int) -> list[slice]:
-    """Cut `range(count)` into slices of `size`. A dry run keeps the first two and the last two."""
+    """Cut `range(count)` into slices of `size`.
+
+    A dry run keeps only the first two slices and the last two, which is enough to reach the peak memory of the loop.
+    """
     starts = range(0, count, size)
     kept = [*starts[:2], *starts[-2:]] if is_dry_run() and len(starts) > 4 else starts
     return [slice(start, min(start + size, count)) for start in kept]
@@ -85,5 +92,5 @@ def rows_per_span(like: Tensor, row_elements: int) -> int:
 
 
 def row_spans(rows: Tensor) -> list[slice]:
-    """The torch back end's tiles over the first axis of `rows`."""
+    """Slices of the first axis of `rows`, each as large as the torch back end takes at once."""
     return spans(rows.shape[0], rows_per_span(rows, rows.shape[1:].numel()))

@@ -16,13 +16,14 @@ from hp_ops._core.libraries import triton_is_interpreting
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _INTERPRETED = tl.constexpr(triton_is_interpreting())
-# Arguments of these names follow the batch. Triton would compile anew whenever one became 1 or a multiple of 16.
+# Kernel arguments with these names change from batch to batch. Triton must not specialise on them, or it would
+# compile again whenever one became 1 or a multiple of 16.
 _COUNTS = ("rows", "tokens", "chunks", "groups", "count", "run", "tasks", "first", "length", "sequence", "sequences")
 
 
 def kernel(function: _Function) -> _Function:
-    """An entry point that a `Launcher` starts. The compile check finds these, and demands a launch of each."""
-    name = f"hp_{function.__module__.split('.')[-2]}_{function.__name__}"  # as a profiler shows it
+    """Mark a kernel that a `Launcher` starts. The compile check fails if none of its cases launches one of these."""
+    name = f"hp_{function.__module__.split('.')[-2]}_{function.__name__}"  # Profilers show this name.
     counts = [parameter for parameter in inspect.signature(function).parameters if parameter in _COUNTS]
     jitted = triton.jit(function, repr=lambda _: name, do_not_specialize=counts)
     jitted.is_entry_point = True
@@ -30,12 +31,13 @@ def kernel(function: _Function) -> _Function:
 
 
 def device_function(function: _Function) -> _Function:
-    """A function that kernels call. The interpreter calls it as plain Python, which is many times faster."""
+    """Mark a helper that kernels call. The interpreter calls it as plain Python, which is many times faster."""
     return function if _INTERPRETED.value else cast(_Function, triton.jit(function))
 
 
 @device_function
 def widen(values: tl.tensor) -> tl.tensor:
+    """Convert to fp32."""
     if _INTERPRETED and values.dtype == tl.bfloat16:
         wide = (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -88,7 +90,7 @@ def sigmoid(values: tl.tensor) -> tl.tensor:
 
 @device_function
 def offset_of(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """A scalar offset in 64 bits. Lane offsets stay 32-bit, because Ascend adds 64-bit vectors lane by lane."""
+    """`index * stride` as a 64-bit scalar. Offsets within a tile stay 32-bit: Ascend adds 64-bit vectors slowly."""
     return tl.cast(index, tl.int64) * stride
 
 

@@ -1,4 +1,4 @@
-"""Tiles of tokens that each have n residual streams. Only kernel modules import it.
+"""Addressing for the hyper-connection kernels, whose tokens each have n residual streams. It imports Triton.
 
 `LANES` is n rounded up to a power of two.
 """

@@ -1,6 +1,6 @@
 """What the back ends that call torch_npu have in common.
 
-No reference to the library outlives a call, because the census and the tests put a stand-in in its place.
+Always reach the library through `npu()` and never keep it in a global: the census and the tests swap in a stand-in.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ def load_torch_npu() -> None:
 
 
 def npu() -> Any:
-    """torch_npu, by an import statement, which torch.compile can follow."""
+    """Return torch_npu. This uses an import statement because torch.compile can trace one."""
     import torch_npu
 
     return torch_npu
@@ -39,7 +39,10 @@ def is_heads_view(tensor: Tensor) -> bool:
 
 
 def needed_copy(**operands: Tensor) -> str | None:
-    """The kernels take contiguous operands, and a copy of one moves as much as a one-pass kernel does."""
+    """A reason for `auto` to avoid a vendor's kernel if an operand is not contiguous, or None.
+
+    Those kernels take only contiguous operands, and copying one moves as many bytes as the operator itself does.
+    """
     for name, tensor in operands.items():
         if not tensor.is_contiguous():
             return f"its kernel would copy {name}, which is not contiguous; the other back ends read it in place"

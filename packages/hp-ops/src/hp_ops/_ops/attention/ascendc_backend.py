@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._attention import attention_dtype, attention_scale
-from hp_eager._precision import autocast_operand
+from hp_eager.precision import autocast_operand
 from hp_ops._core.chips import Chip
 from hp_ops._core.packing import host_boundaries
 from hp_ops._core.vendor import absence, load_torch_npu, needs_gradient, npu
 from hp_ops._ops.attention.ascendc_masks import Band, compressed_mask, full_mask, full_shape
+from hp_ops._ops.attention.operands import attention_dtype, attention_scale
 
 load = load_torch_npu
 

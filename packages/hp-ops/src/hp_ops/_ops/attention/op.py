@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._attention import attention_dtype, attention_scale, check_attention
-from hp_eager._precision import autocast_operand
+from hp_eager.precision import autocast_operand
 from hp_ops._core.kernel_op import attention_op, gradient_like
 from hp_ops._core.operator import Operator
+from hp_ops._ops.attention.operands import attention_dtype, attention_scale
 from hp_ops._ops.attention.sdpa import fused_sdpa
 
 
@@ -96,4 +96,4 @@ def _fused(
 
 
 attention_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.attention, check_attention, _fused)
+_OPERATOR = Operator(hp_eager.attention, _fused)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hp_eager._packing import sequence_numbers
+from hp_eager.packing import sequence_numbers
 from hp_ops._core.packing import host_boundaries
 from hp_ops._core.simulation import host_integers
 from hp_ops._core.tiling import ceil_div, rows_per_span, spans

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._ops.attention.tiles import Tile, tiles
 
 

@@ -3,8 +3,7 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager._attention_residuals import check_block_attention_residuals
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 from hp_ops._ops.attention_residuals.common import only_block, result_dtype
@@ -113,4 +112,4 @@ def _fused(
 
 
 attention_residuals_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.block_attention_residuals, check_block_attention_residuals, _fused)
+_OPERATOR = Operator(hp_eager.block_attention_residuals, _fused)

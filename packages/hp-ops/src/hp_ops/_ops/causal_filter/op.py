@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager._causal_filter import check_aggregate_hidden, check_causal_conv1d
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 
@@ -99,5 +98,5 @@ def _fused_aggregate(backend: str, input_tensor: Tensor, weight: Tensor, mask: T
 
 
 causal_filter_forward.differentiate(_save, _backward)
-_CAUSAL_CONV1D = Operator(hp_eager.causal_conv1d, check_causal_conv1d, _fused_conv1d)
-_AGGREGATE_HIDDEN = Operator(hp_eager.aggregate_hidden, check_aggregate_hidden, _fused_aggregate)
+_CAUSAL_CONV1D = Operator(hp_eager.causal_conv1d, _fused_conv1d)
+_AGGREGATE_HIDDEN = Operator(hp_eager.aggregate_hidden, _fused_aggregate)

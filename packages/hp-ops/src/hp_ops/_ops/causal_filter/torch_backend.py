@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.packing import host_boundaries, token_positions
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import rows_per_span, spans

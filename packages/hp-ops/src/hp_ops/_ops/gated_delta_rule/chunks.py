@@ -31,6 +31,7 @@ import torch
 from torch import Tensor
 
 CHUNK = 64
+L2_EPS = 1e-6  # The reference adds this under the root when it normalises q and k.
 # exp(-40) is 4e-18, below even float64's resolution. Raising g to this keeps a chunk's sums finite and precise.
 MIN_LOG_DECAY = -40.0
 

@@ -3,8 +3,7 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager._gated_delta_rule import check_chunk_gated_delta_rule, state_shape
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 from hp_ops._ops.gated_delta_rule.chunks import CHUNK, matrix_dtype
@@ -46,9 +45,10 @@ def gated_delta_rule_forward(
     """The output, the final state, then the gates and the rows of the inverse: head first, so a chunk is contiguous."""
     dtype = compute_dtype(q, k, v, g, beta, initial_state)
     batch, length, heads = g.shape
+    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     return (
         q.new_empty(v.shape),
-        q.new_empty(state_shape(q, v, cu_seqlens), dtype=dtype) if output_final_state else None,
+        q.new_empty(sequences, v.shape[2], q.shape[3], v.shape[3], dtype=dtype) if output_final_state else None,
         q.new_empty(heads, batch, length, dtype=dtype),
         q.new_empty(heads, batch, length, CHUNK, dtype=matrix_dtype(q, k, v, dtype)),
     )
@@ -92,4 +92,4 @@ def _fused(
 
 
 gated_delta_rule_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.chunk_gated_delta_rule, check_chunk_gated_delta_rule, _fused)
+_OPERATOR = Operator(hp_eager.chunk_gated_delta_rule, _fused)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hp_eager._gated_delta_rule import L2_EPS
 from hp_ops._core.packing import host_boundaries
 from hp_ops._core.tiling import ceil_div, rows_per_span, spans
-from hp_ops._ops.gated_delta_rule.chunks import CHUNK, MIN_LOG_DECAY
+from hp_ops._ops.gated_delta_rule.chunks import CHUNK, L2_EPS, MIN_LOG_DECAY
 from hp_ops._ops.gated_delta_rule.torch_chunks import Chunks, row_dots
 
 

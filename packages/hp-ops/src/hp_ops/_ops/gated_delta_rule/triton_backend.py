@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_eager._gated_delta_rule import L2_EPS
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import as_rows
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import block_size, ceil_div, grid, row_tile
 from hp_ops._ops.gated_delta_rule.chunk_table import chunk_table
-from hp_ops._ops.gated_delta_rule.chunks import CHUNK, MIN_LOG_DECAY
+from hp_ops._ops.gated_delta_rule.chunks import CHUNK, L2_EPS, MIN_LOG_DECAY
 
 _norms, _matrices, _scans, _pairs, _inputs = (
     Launcher(f"{__package__}.triton_kernels_{stage}") for stage in ("norms", "matrices", "scans", "pairs", "inputs")

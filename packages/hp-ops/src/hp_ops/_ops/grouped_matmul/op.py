@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._grouped_matmul import check_grouped_matmul
-from hp_eager._precision import autocast_operand
+from hp_eager.precision import autocast_operand
 from hp_ops._core.kernel_op import KernelOp
 from hp_ops._core.operator import Operator
 
@@ -54,4 +53,4 @@ def _fused(backend: str, x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tens
 
 
 grouped_matmul_forward.differentiate(_save, _backward)
-GROUPED_MATMUL = Operator(hp_eager.grouped_matmul, check_grouped_matmul, _fused)
+GROUPED_MATMUL = Operator(hp_eager.grouped_matmul, _fused)

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from hp_eager._values import check_group_sizes
+from hp_eager.checks import check_group_sizes
 from hp_ops._core.host_matmul import multiplies_slowly
 from hp_ops._core.simulation import host_integers
 from hp_ops._core.tiling import spans

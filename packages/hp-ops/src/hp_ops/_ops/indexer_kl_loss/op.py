@@ -1,16 +1,19 @@
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._indexer_kl_loss import TensorParallelContext, check_indexer_kl_loss
-from hp_eager._precision import compute_dtype, without_autocast
+from hp_eager.precision import compute_dtype, without_autocast
 from hp_ops._core.kernel_op import KernelOp, is_under_func_transform
 from hp_ops._core.operator import Operator
 from hp_ops._ops.indexer_kl_loss import torch_backend
 
 _Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
+class TensorParallelContext(Protocol):
+    def reduce_sum(self, tensor: Tensor, /) -> Tensor: ...
 
 
 def indexer_kl_loss(
@@ -129,4 +132,4 @@ def _fused(
 
 
 indexer_kl_loss_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.indexer_kl_loss, check_indexer_kl_loss, _fused)
+_OPERATOR = Operator(hp_eager.indexer_kl_loss, _fused)

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from hp_eager._indexer_kl_loss import divergence
-from hp_eager._lightning_indexer import ReduceSum
 from hp_ops._core.key_table import (
     add_to_rows,
     check_in_range,
@@ -17,6 +15,7 @@ from hp_ops._core.key_table import (
     without_padding_row,
 )
 from hp_ops._core.tiling import rows_per_span, spans
+from hp_ops._ops.lightning_indexer.scoring import ReduceSum
 
 
 def _tiles(queries: Tensor, table: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -65,8 +64,10 @@ def indexer_kl_loss_forward(
         for span, queries, keys in _tiles(index_query[chunk], index_table, rows):
             sums[1, span] = (weights[span, None] @ (queries @ keys.mT).relu_())[:, 0]
         mass, scores = sums if reduce_sum is None else reduce_sum(sums)
-        total, teacher, log_student = divergence(mass, scores, padding)
-        loss += total * factor
+        total = mass.sum(-1, keepdim=True)
+        teacher = mass / total.masked_fill_(total == 0, 1)
+        log_student = scores.masked_fill(padding, -1e9).log_softmax(-1)
+        loss += (torch.xlogy(teacher, teacher) - teacher * log_student).sum() * factor
         if not any(trains):
             continue
         # The teacher sums to 1, or to 0 in a row that adds nothing.

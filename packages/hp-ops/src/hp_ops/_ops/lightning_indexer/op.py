@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._lightning_indexer import ReduceSum, Scoring, check_candidate_topk, check_selection
-from hp_eager._precision import without_autocast
+from hp_eager.precision import without_autocast
 from hp_ops._core.kernel_op import KernelOp
 from hp_ops._core.operator import Operator
 from hp_ops._ops.lightning_indexer import torch_backend
+from hp_ops._ops.lightning_indexer.scoring import ReduceSum, Scoring
 
 
 def compressed_causal_topk(
@@ -177,9 +177,7 @@ def _fused(
     return indices if sparse_count else blocks
 
 
-_TOPK: Operator[Tensor] = Operator(hp_eager.compressed_causal_topk, check_selection, _fused)
-_CANDIDATES: Operator[Tensor] = Operator(hp_eager.compressed_causal_candidates, check_selection, _fused)
-_TOPK_AND_CANDIDATES: Operator[tuple[Tensor, Tensor]] = Operator(
-    hp_eager.compressed_causal_topk_and_candidates, check_selection, _fused
-)
-_CANDIDATE_TOPK: Operator[Tensor] = Operator(hp_eager.compressed_candidate_topk, check_candidate_topk, _fused)
+_TOPK: Operator[Tensor] = Operator(hp_eager.compressed_causal_topk, _fused)
+_CANDIDATES: Operator[Tensor] = Operator(hp_eager.compressed_causal_candidates, _fused)
+_TOPK_AND_CANDIDATES: Operator[tuple[Tensor, Tensor]] = Operator(hp_eager.compressed_causal_topk_and_candidates, _fused)
+_CANDIDATE_TOPK: Operator[Tensor] = Operator(hp_eager.compressed_candidate_topk, _fused)

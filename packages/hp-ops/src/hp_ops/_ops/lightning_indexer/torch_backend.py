@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from hp_eager._lightning_indexer import Scoring, block_scores
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.tiling import rows_per_span, spans
+from hp_ops._ops.lightning_indexer.scoring import Scoring, block_scores
 
 
 def lightning_indexer(

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._linear_cross_entropy import check_linear_cross_entropy, token_accuracy
-from hp_eager._precision import autocast_operand, compute_dtype
+from hp_eager.precision import autocast_operand, compute_dtype
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 
@@ -106,8 +105,11 @@ def _fused(
     loss = losses if reduction == "none" else losses.sum()
     if reduction == "mean":
         loss = loss / (labels != ignore_index).sum()
-    return loss if predictions is None else (loss, token_accuracy(predictions, labels, ignore_index))
+    if predictions is None:
+        return loss
+    counted = labels != ignore_index
+    return loss, ((predictions == labels) & counted).sum().float() / counted.sum().clamp_min(1)
 
 
 linear_cross_entropy_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.linear_cross_entropy, check_linear_cross_entropy, _fused)
+_OPERATOR = Operator(hp_eager.linear_cross_entropy, _fused)

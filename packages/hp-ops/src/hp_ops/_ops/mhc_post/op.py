@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._mhc_post import check_mhc_post
 from hp_ops._core.kernel_op import KernelOp
 from hp_ops._core.operator import Operator
 
@@ -47,4 +46,4 @@ def _fused(backend: str, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Ten
 
 
 mhc_post_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.mhc_post, check_mhc_post, _fused)
+_OPERATOR = Operator(hp_eager.mhc_post, _fused)

@@ -3,8 +3,7 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager._mhc_pre import check_mhc_pre
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 
@@ -99,4 +98,4 @@ def _fused(
 
 
 mhc_pre_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.mhc_pre, check_mhc_pre, _fused)
+_OPERATOR = Operator(hp_eager.mhc_pre, _fused)

@@ -3,7 +3,6 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager._moe_routing import check_moe_token_permute, check_moe_token_unpermute
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 from hp_ops._ops.moe_routing.slots import slots_of
@@ -83,5 +82,5 @@ def _fused_unpermute(backend: str, permuted_tokens: Tensor, sorted_indices: Tens
 
 moe_token_permute_forward.differentiate(_save_permute, _backward_permute)
 moe_token_unpermute_forward.differentiate(_save_unpermute, _backward_unpermute)
-_PERMUTE = Operator(hp_eager.moe_token_permute, check_moe_token_permute, _fused_permute)
-_UNPERMUTE = Operator(hp_eager.moe_token_unpermute, check_moe_token_unpermute, _fused_unpermute)
+_PERMUTE = Operator(hp_eager.moe_token_permute, _fused_permute)
+_UNPERMUTE = Operator(hp_eager.moe_token_unpermute, _fused_unpermute)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hp_eager._precision import compute_dtype
-from hp_eager._values import check_permutation
+from hp_eager.checks import check_permutation
+from hp_eager.precision import compute_dtype
 from hp_ops._core.simulation import is_dry_run
 from hp_ops._core.tiling import row_spans, rows_per_span, spans
 from hp_ops._ops.moe_routing.slots import inverted

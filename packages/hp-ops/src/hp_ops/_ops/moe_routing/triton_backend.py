@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import unit_stride
 from hp_ops._core.simulation import chip_of

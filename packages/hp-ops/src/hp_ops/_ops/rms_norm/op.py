@@ -3,8 +3,7 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager._precision import compute_dtype
-from hp_eager._rms_norm import check_gated_rms_norm, check_rms_norm
+from hp_eager.precision import compute_dtype
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.operator import Operator
 
@@ -69,5 +68,5 @@ def _fused(
 
 
 rms_norm_forward.differentiate(_save, _backward)
-_RMS_NORM = Operator(hp_eager.rms_norm, check_rms_norm, _fused)
-_GATED_RMS_NORM = Operator(hp_eager.gated_rms_norm, check_gated_rms_norm, _fused)
+_RMS_NORM = Operator(hp_eager.rms_norm, _fused)
+_GATED_RMS_NORM = Operator(hp_eager.gated_rms_norm, _fused)

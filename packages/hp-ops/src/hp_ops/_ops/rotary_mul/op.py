@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._rotary_mul import check_rotary_mul
 from hp_ops._core.kernel_op import KernelOp
 from hp_ops._core.operator import Operator
 
@@ -62,4 +61,4 @@ def _fused(backend: str, x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) 
 
 
 rotary_mul_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.rotary_mul, check_rotary_mul, _fused)
+_OPERATOR = Operator(hp_eager.rotary_mul, _fused)

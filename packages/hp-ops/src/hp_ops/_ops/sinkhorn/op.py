@@ -3,7 +3,6 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager._sinkhorn import check_sinkhorn
 from hp_ops._core.kernel_op import KernelOp
 from hp_ops._core.operator import Operator
 
@@ -42,4 +41,4 @@ def _fused(backend: str, logits: Tensor, iters: int, eps: float) -> Tensor:
 
 
 sinkhorn_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.sinkhorn, check_sinkhorn, _fused)
+_OPERATOR = Operator(hp_eager.sinkhorn, _fused)

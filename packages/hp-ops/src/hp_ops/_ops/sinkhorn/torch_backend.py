@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.tiling import row_spans
 
 

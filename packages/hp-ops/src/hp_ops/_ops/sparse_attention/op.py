@@ -3,7 +3,6 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager._sparse_attention import check_sparse_attention_with_sink
 from hp_ops._core.kernel_op import attention_op, gradient_like
 from hp_ops._core.operator import Operator
 
@@ -70,4 +69,4 @@ def _fused(
 
 
 sparse_attention_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.sparse_attention_with_sink, check_sparse_attention_with_sink, _fused)
+_OPERATOR = Operator(hp_eager.sparse_attention_with_sink, _fused)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.key_table import (
     add_to_rows,
     check_in_range,

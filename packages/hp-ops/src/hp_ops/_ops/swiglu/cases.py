@@ -2,7 +2,7 @@ from typing import Any
 
 from hp_ops._conformance.cases import Case, Suite
 from hp_ops._conformance.layer import Layer
-from hp_ops._ops.swiglu.projected import silu_mul_linear
+from hp_ops._ops.swiglu.projected import glu_linear
 
 
 def _separate(*shape: int, scale: float = 1.0, **options: Any) -> Case:
@@ -36,8 +36,8 @@ SUITES = [
         realistic=Layer(lambda tokens: _separate(1, tokens, 6144)),
         model_sizes={"I 12288": _separate(8192, 12288), "limit": _separate(8192, 2048, limit=10.0)},
         private_sizes={
-            "projected": (silu_mul_linear, _projected(None)),
-            "limit, projected": (silu_mul_linear, _projected(10.0)),
+            "projected": (glu_linear, _projected(None)),
+            "limit, projected": (glu_linear, _projected(10.0)),
         },
         huge={"80K tokens": _separate(80_000, 36_864)},
     ),

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_eager._swiglu import check_silu_mul, check_swiglu
 from hp_ops._core.kernel_op import KernelOp
 from hp_ops._core.operator import Operator
 
@@ -78,5 +77,5 @@ def _fused_packed(backend: str, x: Tensor, dim: int, limit: float | None) -> Ten
 
 silu_mul_forward.differentiate(_save_separate, _backward_separate)
 swiglu_forward.differentiate(_save_packed, _backward_packed)
-SILU_MUL = Operator(hp_eager.silu_mul, check_silu_mul, _fused_separate)
-_SWIGLU = Operator(hp_eager.swiglu, check_swiglu, _fused_packed)
+SILU_MUL = Operator(hp_eager.silu_mul, _fused_separate)
+_SWIGLU = Operator(hp_eager.swiglu, _fused_packed)

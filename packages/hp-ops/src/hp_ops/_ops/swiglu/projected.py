@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from hp_eager._precision import autocast_operand, without_autocast
+from hp_eager.precision import autocast_operand, without_autocast
 from hp_ops._core.backends import OWN_BACKENDS
 from hp_ops._ops.swiglu.op import SILU_MUL, silu_mul_backward, silu_mul_forward
 
 
-def silu_mul_linear(
+def glu_linear(
     gate: Tensor,
     up: Tensor,
     weight: Tensor,
@@ -21,7 +21,10 @@ def silu_mul_linear(
     limit: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """gate and up are `[..., I]`, weight `[H, I]`, bias `[H]`. Returns `[..., H]`."""
+    """`linear(silu_mul(gate, up, limit=limit), weight, bias)`, which saves gate and up but not their product.
+
+    gate and up are `[..., I]`, weight `[H, I]` and bias `[H]`. Returns `[..., H]`. `backend` is that of `silu_mul`.
+    """
     SILU_MUL.check(gate, up, limit)
     chosen = SILU_MUL.choose(backend, {"gate": gate, "up": up, "limit": limit}).backend
     if chosen in OWN_BACKENDS:

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_ops._core.layout import as_rows
 from hp_ops._core.silu import silu_and_slope
 from hp_ops._core.tiling import row_spans

@@ -10,65 +10,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_eager._checks import check_same_device, check_shape
-from hp_eager._moe_routing import check_moe_token_permute
-from hp_eager._precision import autocast_operand, compute_dtype, without_autocast
+import hp_eager
+from hp_eager.precision import autocast_operand, compute_dtype, without_autocast
 from hp_ops._core.device_kind import device_kind
-from hp_ops._core.operator import OPERATORS
-from hp_ops._ops.grouped_matmul.experts.host import experts_forward
+from hp_ops._core.operator import OPERATORS, CompositeOperator
+from hp_ops._ops.experts.host import experts_forward
 from hp_ops._ops.grouped_matmul.op import GROUPED_MATMUL, grouped_matmul, grouped_matmul_weight_backward
 from hp_ops._ops.moe_routing.op import moe_token_permute, moe_token_unpermute
 from hp_ops._ops.moe_routing.slots import inverted
 from hp_ops._ops.swiglu.op import swiglu
 
-EXPERT_OPERATORS = ("moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute")
+_STEPS = ("grouped_matmul", "moe_token_permute", "swiglu", "moe_token_unpermute")
 
 
-def swiglu_experts(
-    tokens: Tensor,
-    indices: Tensor,
-    probs: Tensor,
-    gate_up_weight: Tensor,
-    down_weight: Tensor,
-    *,
-    limit: float | None,
-    backends: Mapping[str, str],
-) -> Tensor:
-    """tokens is `[T, H]`, indices and probs `[T, K]`, the weights `[E, 2I, H]` and `[E, H, I]`. Returns `[T, H]`.
+def moe_experts(
+    tokens: Tensor, indices: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, *,
+    limit: float | None = None, backend: str = "auto",
+) -> Tensor:  # fmt: skip
+    """Send each token through its K experts, which are SwiGLU MLPs, and add up their results weighted by probs.
 
-    An index of E or more is a route to another rank's expert, and adds nothing. `backends` has one for each of
-    `EXPERT_OPERATORS`.
+    tokens is `[T, H]`, indices and probs `[T, K]`, gate_up_weight `[E, 2I, H]` and down_weight `[E, H, I]`. An index
+    of E or more is a route to another rank's expert, and adds nothing. Returns `[T, H]` in the dtype of tokens.
+    A named back end runs each step that has it, and the other steps choose as `auto` does.
     """
-    _check(tokens, indices, probs, gate_up_weight, down_weight)
+    return _OPERATOR(
+        backend, tokens=tokens, indices=indices, probs=probs, gate_up_weight=gate_up_weight, down_weight=down_weight,
+        limit=limit,
+    )  # fmt: skip
+
+
+def _fused(
+    backends: Mapping[str, str], tokens: Tensor, indices: Tensor, probs: Tensor, gate_up_weight: Tensor,
+    down_weight: Tensor, limit: float | None,
+) -> Tensor:  # fmt: skip
     sizes, matmul = _group_sizes(indices, gate_up_weight.shape[0]), backends["grouped_matmul"]
     operand = autocast_operand(tokens)
     if _is_for_the_host(backends, operand, probs, gate_up_weight, down_weight):
-        for name in EXPERT_OPERATORS:
+        for name in _STEPS:
             OPERATORS[name].record("torch")
         routes = indices.flatten().argsort(stable=True).int()
         return experts_forward(tokens, probs, gate_up_weight, down_weight, routes, sizes, limit, "torch")[0]
     rows, sorted_indices = moe_token_permute(operand, indices, backend=backends["moe_token_permute"])
     del operand
-    if matmul == "eager":
-        gate_up = grouped_matmul(rows, gate_up_weight.mT, sizes, backend=matmul)
-        product = swiglu(gate_up, limit=limit, backend=backends["swiglu"])
-        rows = grouped_matmul(product, down_weight.mT, sizes, backend=matmul)
-        out = moe_token_unpermute(rows, sorted_indices, probs, backend=backends["moe_token_unpermute"])
-    else:
-        gate_up = _GateUp.apply(rows, gate_up_weight, tokens, sorted_indices, sizes, matmul)  # type: ignore[no-untyped-call]
-        del rows
-        product = swiglu(gate_up, limit=limit, backend=backends["swiglu"])
-        out = _Down.apply(product, down_weight, probs, gate_up, sorted_indices, sizes, limit, backends)  # type: ignore[no-untyped-call]
+    gate_up = _GateUp.apply(rows, gate_up_weight, tokens, sorted_indices, sizes, matmul)  # type: ignore[no-untyped-call]
+    del rows
+    product = swiglu(gate_up, limit=limit, backend=backends["swiglu"])
+    out: Tensor = _Down.apply(product, down_weight, probs, gate_up, sorted_indices, sizes, limit, backends)  # type: ignore[no-untyped-call]
     return out.to(tokens.dtype)
-
-
-def _check(tokens: Tensor, indices: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> None:
-    check_moe_token_permute(tokens, indices)
-    check_shape("indices", indices, ["T", "K"])
-    check_shape("probs", probs, indices.shape)
-    check_shape("down_weight", down_weight, ["E", tokens.shape[1], "I"])
-    check_shape("gate_up_weight", gate_up_weight, [down_weight.shape[0], 2 * down_weight.shape[2], tokens.shape[1]])
-    check_same_device(tokens=tokens, probs=probs, gate_up_weight=gate_up_weight, down_weight=down_weight)
 
 
 def _is_for_the_host(backends: Mapping[str, str], tokens: Tensor, *others: Tensor) -> bool:
@@ -154,3 +142,12 @@ class _Down(torch.autograd.Function):
                 (d_rows if d_rows.dtype == torch.float16 else product).mul_(row_probs)
                 d_weight = _weight_gradient(d_rows, product, weight, sizes, ctx.matmul)
         return d_product.mul_(row_probs), d_weight, d_probs, None, None, None, None, None
+
+
+def _first_product(tokens: Tensor, indices: Tensor, gate_up_weight: Tensor, **_: Any) -> dict[str, Any]:
+    """Arguments like those of the layer's first `grouped_matmul`, whose back end `explain_backend` reports."""
+    rows = tokens.new_empty(indices.numel(), tokens.shape[1])
+    return {"x": rows, "weight": gate_up_weight.mT, "group_sizes": _group_sizes(indices, len(gate_up_weight))}
+
+
+_OPERATOR = CompositeOperator(hp_eager.moe_experts, _fused, _STEPS, _first_product)

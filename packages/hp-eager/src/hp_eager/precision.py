@@ -1,12 +1,15 @@
-"""The precision rule: compute in fp32 (float64 stays float64), and round once."""
+"""The precision rule that references and kernels share: compute in fp32, keep float64, and round once."""
 
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
+__all__ = ["autocast_operand", "compute_dtype", "without_autocast"]
+
 
 def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """The dtype to compute in: float64 if any of the tensors is, and float32 otherwise."""
     for tensor in tensors:
         if tensor is not None and tensor.dtype == torch.float64:
             return torch.float64

@@ -1,0 +1,27 @@
+from hp_ops._conformance.cases import Case, Suite
+from hp_ops._conformance.layer import Layer
+
+
+def _case(tokens: int, width: int = 24, inner: int = 16, highest: int = 4, limit: float | None = None) -> Case:
+    """Two routes a token, and four experts. Indices from 4 up to `highest` belong to other ranks."""
+    return lambda draw: {
+        "tokens": draw(tokens, width),
+        "indices": draw.integers(0, highest, tokens, 2),
+        "probs": draw(tokens, 2, scale=0.1, shift=0.5),
+        "gate_up_weight": draw(4, 2 * inner, width, scale=width**-0.5),
+        "down_weight": draw(4, width, inner, scale=inner**-0.5),
+        "limit": limit,
+    }
+
+
+SUITES = [
+    Suite(
+        "moe_experts",
+        cases={"typical": _case(9), "one token": _case(1), "other ranks, limit": _case(9, highest=6, limit=1.5)},
+        empty={"no tokens": _case(0)},
+        invalid={"probs": lambda draw: {"probs": draw(9, 3)}, "down_weight": lambda draw: {"down_weight": draw(4, 16)}},
+        realistic=Layer(lambda tokens: _case(tokens, 2048, 768)),
+        accumulates=True,
+        autocasts=True,
+    )
+]

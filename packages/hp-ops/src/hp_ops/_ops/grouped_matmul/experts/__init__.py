@@ -1,1 +1,0 @@
-"""A whole layer of SwiGLU experts, for the GroupedExperts factory."""

@@ -1,0 +1,5 @@
+"""An operator joined to the matrix product beside it, so that the tensor between them need not be saved."""
+
+from hp_ops._ops.swiglu.projected import glu_linear
+
+__all__ = ["glu_linear"]

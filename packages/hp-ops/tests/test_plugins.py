@@ -1,0 +1,94 @@
+"""Back ends that are added from outside, with public names only. A subprocess keeps them out of other tests."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hp_ops.backends import Backend, Kernel, check_backend_name, has_backend, register
+
+TOY = """
+import torch
+from hp_ops.backends import Backend, Kernel, register
+
+def silu_mul(gate, up, limit):
+    return torch.nn.functional.silu(gate) * up
+
+def refuse(chip, limit, **others):
+    return None if limit is None else f"no clamp on the {chip.name}"
+
+def avoid(gate, **others):
+    return "too small to pay" if gate.numel() < 4 else None
+
+register(Backend("toy", {"silu_mul": Kernel(silu_mul, refuse, avoid)}, priority={"cpu": 1, "cuda": 5}))
+"""
+
+PROGRAM = """
+import sys, pytest, torch, hp_eager, hp_ops
+from hp_ops.backends import Backend, Kernel, has_backend, register
+from hp_ops.simulation import simulate
+
+assert "toy" not in sys.modules
+x = torch.randn(8, requires_grad=True)
+compiled = torch.compile(lambda x: hp_ops.silu_mul(x, x, backend="toy"), fullgraph=True, backend="eager")
+torch.testing.assert_close(compiled(x), hp_eager.silu_mul(x, x))
+with simulate("cpu") as record:
+    hp_ops.silu_mul(x, x).sum().backward()
+    hp_ops.rms_norm(x, None)
+assert record.choices == {"silu_mul": {"toy"}, "rms_norm": {"torch"}}
+assert has_backend("silu_mul", "toy") and not has_backend("rms_norm", "toy")
+assert hp_ops.explain_backend(hp_ops.silu_mul, x, x, limit=1.0).passed_over["toy"] == "no clamp on the cpu"
+assert hp_ops.explain_backend(hp_ops.silu_mul, x[:2], x[:2]).passed_over["toy"] == "too small to pay"
+assert hp_ops.explain_backend(hp_ops.silu_mul, x[:2], x[:2], backend="toy").backend == "toy"
+with simulate("cuda", dry_run=True):
+    assert hp_ops.explain_backend(hp_ops.silu_mul, x, x).backend == "triton"
+with pytest.raises(ImportError, match="'broken' could not be loaded from broken: no driver"):
+    hp_ops.silu_mul(x, x, backend="broken")
+with pytest.raises(ImportError, match="did not call hp_ops.backends.register"):
+    has_backend("silu_mul", "idle")
+
+hp_ops.silu_mul(x, x)
+register(Backend("late", {"silu_mul": Kernel(lambda **arguments: "late")}, priority={"cpu": 2}))
+assert hp_ops.silu_mul(x, x) == "late"
+"""
+
+
+def test_a_package_adds_a_back_end(tmp_path):
+    (tmp_path / "toy.py").write_text(TOY)
+    (tmp_path / "broken.py").write_text("raise OSError('no driver')")
+    (record := tmp_path / "toy-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
+    (record / "entry_points.txt").write_text("[hp_ops.backends]\ntoy = toy\nbroken = broken\nidle = json\n")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    subprocess.run([sys.executable, "-c", PROGRAM], env=environment, check=True)
+
+
+def test_a_published_plug_in_that_is_absent_keeps_its_name_and_says_what_to_install():
+    program = """
+import importlib.metadata, pytest, torch, hp_ops.backends
+importlib.metadata.entry_points = lambda **selection: []
+hp_ops.backends.check_backend_name("omni")
+with pytest.raises(ImportError, match="'omni' comes with hp-omni-compat"):
+    hp_ops.sinkhorn(torch.ones(4, 4), backend="omni")
+assert "hp-omni-compat" in hp_ops.explain_backend(hp_ops.sinkhorn, torch.ones(4, 4)).passed_over["omni"]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [(Backend("torch"), "taken"), (Backend("auto"), "taken"), (Backend("new", {"rms": Kernel(print)}), "unknown.*rms")],
+)
+def test_a_bad_record_is_refused(backend, message):
+    with pytest.raises(ValueError, match=message):
+        register(backend)
+    with pytest.raises(ValueError, match="unknown backend"):
+        check_backend_name("new")
+
+
+def test_which_operators_have_a_back_end():
+    assert [has_backend(name, "ascendc") for name in ("rms_norm", "silu_mul", "moe_experts")] == [True, False, True]
+    assert has_backend("silu_mul", "auto")
+    with pytest.raises(ValueError, match="unknown operator"):
+        has_backend("silu", "torch")
