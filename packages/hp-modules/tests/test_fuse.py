@@ -28,8 +28,7 @@ import hp_modules
 from hp_modules._core.factory import builtins
 from hp_modules._layers import causal_lm_loss
 from hp_modules._recognition.classes import qualified_name
-from hp_ops._core.chips import CHIPS
-from hp_ops._core.simulation import Simulation, simulate
+from hp_ops.simulation import simulate
 
 
 def test_prints_what_was_replaced_what_was_not_and_why(capsys):
@@ -174,7 +173,7 @@ def test_a_dry_runs_own_tensors_take_the_fused_path():
 
     norm, x = hp_modules.RMSNorm(module=LlamaRMSNorm(8)), torch.ones(2, 8).as_subclass(StandIn)
     assert not kernel_calls(norm, x)
-    with simulate(Simulation(CHIPS["cpu"], dry_run=True)):
+    with simulate("cpu", dry_run=True):
         assert kernel_calls(norm, x)
 
 

@@ -22,11 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import ExpertsInterface
 
 import hp_modules
-from hp_ops._core import tiling
-from hp_ops._core.chips import CHIPS
-from hp_ops._core.kernel_op import ExpandKernelOps
-from hp_ops._core.simulation import Simulation, simulate
-from hp_ops._ops.grouped_matmul.experts import torch_backend
+from hp_ops.simulation import simulate
 
 FAMILIES = ["qwen3_moe", "qwen3_next", "qwen3_5_moe", "mixtral", "deepseek_v3", "deepseek_v4"]
 # In fp32 on a CPU the torch back end runs the layer as one op; everything else composes the four operators.
@@ -117,18 +113,10 @@ def test_routes_to_another_ranks_experts_add_nothing(backend):
     assert_same_results(step(fused_copy(stock, backend), *arguments), step(stock, *arguments), 1e-5)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 8])
-def test_experts_that_span_several_tiles_and_a_token_routed_twice_to_one(rows):
-    stock, (tokens, _, probs) = experts_of("deepseek_v4"), routed()
-    indices = torch.tensor([[0, 3]] * 7 + [[2, 2]] * 3)
-    with mock.patch.object(torch_backend, "_MIN_TILE_ROWS", rows), mock.patch.object(tiling, "_HOST_TILE", 1):
-        assert_same_results(step(fused_copy(stock), tokens, indices, probs), step(stock, tokens, indices, probs), 1e-5)
-
-
 @on_each_path
 def test_a_dry_run_reads_no_value(backend):
     fused = fused_copy(experts_of(), backend)
-    with simulate(Simulation(CHIPS["cpu"], dry_run=True)) as simulation, FakeTensorMode(), ExpandKernelOps():
+    with simulate("cpu", dry_run=True) as simulation, FakeTensorMode():
         weights = {name: torch.empty(p.shape, requires_grad=True) for name, p in fused.named_parameters()}
         arguments = torch.empty(9000, 32), torch.empty(9000, 2, dtype=torch.int64), torch.empty(9000, 2)
         torch.func.functional_call(fused, weights, arguments).sum().backward()

@@ -15,7 +15,7 @@ from hp_modules._plans.load import Plan
 from hp_modules._plans.matching import match_rules
 from hp_modules._recognition.classes import known_base, qualified_name
 from hp_modules._report import Report
-from hp_ops._core.backends import check_backend_name
+from hp_ops.backends import check_backend_name
 
 # A user would expect classes with such names to be fused, so the report says when they were not.
 _LOOKS_FUSABLE = re.compile(

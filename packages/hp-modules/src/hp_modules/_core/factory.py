@@ -8,10 +8,8 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-import hp_ops
 from hp_modules._core.errors import LeftAlone, UnknownModule
-from hp_ops._core.backends import check_backend_name, load_plugin
-from hp_ops._core.operator import OPERATORS
+from hp_ops.backends import has_backend
 
 Context = Mapping[str, Any] | None
 Factory = Callable[..., nn.Module]
@@ -105,10 +103,7 @@ def builtin(
 
 def backend_for(operator: str, requested: str) -> str:
     """The `backend` to call an operator with: the requested one if the operator has it, and otherwise `auto`."""
-    check_backend_name(requested)
-    name = getattr(hp_ops, operator).__name__
-    offered = requested in OPERATORS[name].backends or (requested == "omni" and hasattr(load_plugin(requested), name))
-    return requested if offered else "auto"
+    return requested if has_backend(operator, requested) else "auto"
 
 
 def builtins() -> Mapping[str, Builtin]:

@@ -9,7 +9,7 @@ from torch.nn.modules import module as every_module
 
 from hp_modules._core.forwards import has_accelerate_wrapper, has_known_forward, runs_fused_forward
 from hp_modules._recognition.classes import qualified_name
-from hp_ops._core.simulation import is_dry_run
+from hp_ops.simulation import is_dry_run
 
 _PLAIN_TENSORS: tuple[type, ...] = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 _DEVICE_HOOK = "accelerate.hooks.AlignDevicesHook"

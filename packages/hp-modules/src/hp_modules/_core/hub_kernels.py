@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hp_ops._core.operator import constant_when_compiled
+from hp_ops.backends import constant_when_compiled
 
 
 def is_kernelizable(module: nn.Module) -> bool:

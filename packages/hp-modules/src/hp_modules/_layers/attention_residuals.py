@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hp_eager._checks import check_number
+from hp_eager.checks import check_number
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock

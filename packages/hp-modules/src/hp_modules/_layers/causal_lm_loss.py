@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import hp_ops
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock

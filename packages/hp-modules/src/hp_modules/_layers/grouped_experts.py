@@ -18,7 +18,7 @@ from hp_modules._core.fusion import fusion_of, replacement
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._recognition.activation import require_silu
 from hp_modules._recognition.classes import require_known, transformers_classes
-from hp_ops._ops.grouped_matmul.experts.layer import EXPERT_OPERATORS, swiglu_experts
+from hp_ops import moe_experts
 
 _IMPLEMENTATION = "_hp_fused"
 _CLAMPED = transformers_classes("Experts", "deepseek_v4")
@@ -31,7 +31,7 @@ _LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False}
 
 @builtin(
     classes=_CLASSES,
-    operators=EXPERT_OPERATORS,
+    operators=["moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute"],
     targets=["GroupedExperts", "replace_qwen3_moe_grouped_experts", "replace_deepseek_v32_grouped_experts"],
 )
 def GroupedExperts(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
@@ -61,7 +61,8 @@ def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     if not are_plain(*tensors) or not can_skip_call(module.act_fn, fusion.settings["activation"]):
         return _stock_experts(module, hidden_states, top_k_index, top_k_weights)
     limit = module.limit if fusion.settings["clamped"] else None
-    return swiglu_experts(*tensors, limit=limit, backends=fusion.backends)
+    named = [backend for backend in fusion.backends.values() if backend != "auto"]
+    return moe_experts(*tensors, limit=limit, backend=named[0] if named else "auto")
 
 
 def _stock_experts(module: nn.Module, *arguments: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from hp_modules._core.fusion import fusion_of, replacement
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._recognition.activation import require_silu
 from hp_modules._recognition.classes import require_known, transformers_classes
-from hp_ops._ops.swiglu.projected import silu_mul_linear
+from hp_ops.layers import glu_linear
 
 _CLAMPED = transformers_classes("MLP", "deepseek_v4")
 _CLASSES = [
@@ -39,5 +39,5 @@ def _forward(module: Any, x: Tensor) -> Any:
         return down(hp_ops.silu_mul(gate, up, limit=limit, backend="eager"))
     backend = fusion.backends["silu_mul"]
     if can_skip_call(down, nn.Linear) and are_plain(down.weight, down.bias):
-        return silu_mul_linear(gate, up, down.weight, down.bias, limit=limit, backend=backend)
+        return glu_linear(gate, up, down.weight, down.bias, limit=limit, backend=backend)
     return down(hp_ops.silu_mul(gate, up, limit=limit, backend=backend))

@@ -3,7 +3,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_eager._packing import sequence_numbers
+from hp_eager.packing import sequence_numbers
 
 
 class MaskDescription(NamedTuple):

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hp_eager._packing import sequence_numbers
-from hp_eager._values import check_boundaries
+from hp_eager.packing import check_boundaries, sequence_numbers
 
 # The keyword that carries `Samples`, or None for an unpacked batch, from a fused decoder to its layers.
 SAMPLES = "hp_samples"

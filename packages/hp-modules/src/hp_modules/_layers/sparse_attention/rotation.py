@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import hp_ops
-from hp_eager._precision import compute_dtype
+from hp_eager.precision import compute_dtype
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, backends: Mapping[str, str]) -> Tensor:
