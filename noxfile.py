@@ -82,7 +82,11 @@ def _pytest(session: nox.Session, *arguments: str, interpret: bool = True) -> No
 
 
 def _test_package(session: nox.Session, *optional: str) -> None:
-    _install(session, *_folders(*NEEDS[session.name]), *optional)
+    """Test the package's wheel beside the lowest versions of our other packages that it allows."""
+    _link_shared_tools(session)
+    with tempfile.TemporaryDirectory() as folder:
+        session.run_install("python", "-m", "tools.lowest_versions", session.name, folder)
+        _install(session, *map(str, Path(folder).glob("*.whl")), *optional)
     _pytest(session, f"packages/{session.name}")
 
 
@@ -208,10 +212,11 @@ def eager(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code."""
+    """ruff on all code, and no private name of one package in another."""
     session.install(*PIP_INSTALL, "-c", str(CONSTRAINTS), "ruff")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("python", "-m", "tools.private_names")
 
 
 @nox.session(default=False)
