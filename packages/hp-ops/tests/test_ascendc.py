@@ -63,7 +63,7 @@ class TestAscendC(Conformance):
         half, full = typical(suite, BF16), typical(suite)
         first = floating_names(half)[0]
         narrow_first, wide_first = {**full, first: half[first]}, {**half, first: full[first]}
-        if suite.operator in ("rotary_mul", "moe_token_unpermute"):
+        if suite.operator in ("rotary_mul", "rotary_mul_qk", "moe_token_unpermute"):
             assert_refused(suite.operator, narrow_first, "torch.bfloat16")
         else:
             self.check_dtypes(suite, narrow_first, self.check(suite, narrow_first, BF16))
@@ -97,7 +97,11 @@ class TestAscendC(Conformance):
 
 @pytest.mark.parametrize(
     ("operator", "case"),
-    [*((name, "typical") for name in VENDOR_SUITES), ("rotary_mul", "heads view"), ("attention", "causal window")],
+    [
+        *((name, "typical") for name in VENDOR_SUITES),
+        *((name, "heads view") for name in ("rotary_mul", "rotary_mul_qk")),
+        ("attention", "causal window"),
+    ],
 )
 def test_compiles_to_one_graph_at_symbolic_sizes(operator, case):
     torch._dynamo.reset()
@@ -207,16 +211,30 @@ def test_an_offset_does_not_round_a_small_weight_away():
     assert (results[0] != results[1]).float().mean() < 0.01
 
 
-@pytest.mark.parametrize("case", VENDOR_SUITES["rotary_mul"].cases)
-def test_fixed_rotary_tables_save_nothing_more(case):
-    suite = VENDOR_SUITES["rotary_mul"]
+@pytest.mark.parametrize(
+    ("operator", "case"),
+    [(name, case) for name in ("rotary_mul", "rotary_mul_qk") for case in VENDOR_SUITES[name].cases],
+)
+def test_fixed_rotary_tables_save_nothing_more(operator, case):
+    suite = VENDOR_SUITES[operator]
     arguments = suite.cases[case](Draw(torch.float32))
-    check("rotary_mul", arguments, frozen=["cos", "sin"])
+    check(operator, arguments, frozen=["cos", "sin"])
 
-    def rotate_a_temporary(x, **others):
-        return on_backend(suite, "ascendc")(x + 1, **others)
+    def rotate_temporaries(cos, sin, rotary_mode, **rotated):
+        return on_backend(suite, "ascendc")(*(x + 1 for x in rotated.values()), cos, sin, rotary_mode)
 
-    assert saved_beyond_inputs(rotate_a_temporary, arguments, frozen=["cos", "sin"]) == 0
+    assert saved_beyond_inputs(rotate_temporaries, arguments, frozen=["cos", "sin"]) == 0
+
+
+@pytest.mark.parametrize("backend", ["ascendc", "torch"])
+@pytest.mark.parametrize("tables_train", [False, True])
+@pytest.mark.parametrize("used", [0, 1])
+def test_one_of_query_and_key_may_go_unused(backend, tables_train, used):
+    suite = VENDOR_SUITES["rotary_mul_qk"]
+    leaves = with_leaves(typical(suite), () if tables_train else ("cos", "sin"))
+    trained = [leaf for leaf in tensors_in(leaves).values() if leaf.requires_grad]
+    outs = [suite.function(**leaves, backend=each)[used] for each in (backend, "eager")]
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), trained, allow_unused=True) for out in outs))
 
 
 @pytest.mark.parametrize("ends", [None, [2, 7]])

@@ -17,7 +17,6 @@ import hp_ops
 from hp_ops._cli.trial import Trial, run_trial
 from hp_ops._conformance.cases import Draw
 from hp_ops._conformance.compare import evaluate, expected_results, with_leaves
-from hp_ops._core import backends
 from hp_ops._core.chips import CHIPS, ascend_chip
 from hp_ops._core.simulation import Simulation, simulate
 from hp_ops._ops.attention import sdpa
@@ -54,7 +53,7 @@ def every_case(suites):
 @every_case(SUITES)
 def test_auto_passes_every_conformance_case_on_every_chip(suite, case, dtype, monkeypatch):
     if suite.operator not in WITH_TRITON:
-        monkeypatch.setattr(backends, "require_triton", mock.Mock(side_effect=ImportError("no triton-ascend")))
+        monkeypatch.setattr("hp_ops._core.operator.require_triton", mock.Mock(side_effect=ImportError("not here")))
     arguments = suite.cases[case](Draw(dtype))
     expected = expected_results(suite, arguments)
     for chip in KNOWN:

@@ -21,6 +21,7 @@ REFUSED = {
         "wider than the buffer": "at most 894",
         "wider, interleave": "at most 894",
     },
+    "rotary_mul_qk": {"more keys, partial interleave": "all 32 features"},
     "attention": {"negative scale": "above 0"},
     "moe_token_permute": {},
     "moe_token_unpermute": {"fp32 probs": "needs probs in"},
@@ -63,6 +64,7 @@ _ADDED = {
         "many rows, few positions": rotary_mul((5, 4, 2, 32), (2, 32)),
         "a thousand positions": changed(rotary_mul((1, 2, 1000, 2), (1000, 2)), as_heads_view, "x"),
     },
+    "rotary_mul_qk": {"heads view": changed(OWN_SUITES["rotary_mul_qk"].cases["typical"], as_heads_view, "query")},
     "attention": {
         "causal window": attention(9, 11, causal=True, window=3),
         "window of one": attention(5, 5, causal=True, window=1),

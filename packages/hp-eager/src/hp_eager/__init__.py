@@ -18,7 +18,7 @@ from hp_eager._mhc_post import mhc_post
 from hp_eager._mhc_pre import mhc_pre
 from hp_eager._moe_routing import moe_token_permute, moe_token_unpermute
 from hp_eager._rms_norm import gated_rms_norm, rms_norm
-from hp_eager._rotary_mul import rotary_mul
+from hp_eager._rotary_mul import rotary_mul, rotary_mul_qk
 from hp_eager._sinkhorn import sinkhorn
 from hp_eager._sparse_attention import sparse_attention_with_sink
 from hp_eager._swiglu import silu_mul, swiglu
@@ -44,6 +44,7 @@ __all__ = [
     "moe_token_unpermute",
     "rms_norm",
     "rotary_mul",
+    "rotary_mul_qk",
     "silu_mul",
     "sinkhorn",
     "sparse_attention_with_sink",

@@ -24,17 +24,30 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -
     return rotated.to(x.dtype)
 
 
-def check_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> None:
-    check_floating(x=x, cos=cos, sin=sin)
-    check_has_features("x", x)
+def rotary_mul_qk(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half"
+) -> tuple[Tensor, Tensor]:
+    """`rotary_mul` of query and of key, with the same tables. The two may differ in shape, as in their head counts."""
+    check_rotary_mul_qk(query, key, cos, sin, rotary_mode)
+    return rotary_mul(query, cos, sin, rotary_mode), rotary_mul(key, cos, sin, rotary_mode)
+
+
+def check_rotary_mul_qk(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> None:
+    check_rotary_mul(query, cos, sin, rotary_mode, "query")
+    check_rotary_mul(key, cos, sin, rotary_mode, "key")
+
+
+def check_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str, name: str = "x") -> None:
+    check_floating(**{name: x}, cos=cos, sin=sin)
+    check_has_features(name, x)
     check_has_features("cos", cos)
     check_shape("sin", sin, cos.shape)
-    check_same_device(x=x, cos=cos, sin=sin)
+    check_same_device(**{name: x}, cos=cos, sin=sin)
     check_choice("rotary_mode", rotary_mode, ("half", "interleave"))
     if cos.shape[-1] % 2 or cos.shape[-1] > x.shape[-1]:
-        raise ValueError(f"cos must have an even width of at most x's {x.shape[-1]}, not {cos.shape[-1]}")
+        raise ValueError(f"cos must have an even width of at most {name}'s {x.shape[-1]}, not {cos.shape[-1]}")
     broadcasts = cos.dim() <= x.dim()
     for axis in range(2, min(cos.dim(), x.dim()) + 1):
         broadcasts = broadcasts and (cos.shape[-axis] == 1 or cos.shape[-axis] == x.shape[-axis])
     if not broadcasts:
-        raise ValueError(f"cos of shape {list(cos.shape)} does not broadcast over x of shape {list(x.shape)}")
+        raise ValueError(f"cos of shape {list(cos.shape)} does not broadcast over {name} of shape {list(x.shape)}")

@@ -19,7 +19,7 @@ from hp_ops._ops.mhc_post.op import mhc_post
 from hp_ops._ops.mhc_pre.op import mhc_pre
 from hp_ops._ops.moe_routing.op import moe_token_permute, moe_token_unpermute
 from hp_ops._ops.rms_norm.op import gated_rms_norm, rms_norm
-from hp_ops._ops.rotary_mul.op import rotary_mul
+from hp_ops._ops.rotary_mul.op import rotary_mul, rotary_mul_qk
 from hp_ops._ops.sinkhorn.op import sinkhorn
 from hp_ops._ops.sparse_attention.op import sparse_attention_with_sink
 from hp_ops._ops.swiglu.op import silu_mul, swiglu
@@ -47,6 +47,7 @@ __all__ = [
     "moe_token_unpermute",
     "rms_norm",
     "rotary_mul",
+    "rotary_mul_qk",
     "silu_mul",
     "sinkhorn",
     "sparse_attention_with_sink",

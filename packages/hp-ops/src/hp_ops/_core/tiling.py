@@ -15,6 +15,8 @@ _GPU_TILE = 2048
 # needs enough work in each call to hide the cost of launching it.
 _HOST_TILE = 1 << 18
 _ACCELERATOR_TILE = 1 << 24
+# How many launch plans a back end keeps. A step needs one for each distinct shape, and lengths may change every step.
+PLANS = 256
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -17,14 +17,16 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _INTERPRETED = tl.constexpr(triton_is_interpreting())
 # Kernel arguments with these names change from batch to batch. Triton must not specialise on them, or it would
-# compile again whenever one became 1 or a multiple of 16.
+# compile again whenever one became 1 or a multiple of 16. A kernel for query and key prefixes the key's "k_".
 _COUNTS = ("rows", "tokens", "chunks", "groups", "count", "run", "tasks", "first", "length", "sequence", "sequences")
 
 
 def kernel(function: _Function) -> _Function:
     """Mark a kernel that a `Launcher` starts. The compile check fails if none of its cases launches one of these."""
     name = f"hp_{function.__module__.split('.')[-2]}_{function.__name__}"  # Profilers show this name.
-    counts = [parameter for parameter in inspect.signature(function).parameters if parameter in _COUNTS]
+    counts = [
+        parameter for parameter in inspect.signature(function).parameters if parameter.removeprefix("k_") in _COUNTS
+    ]
     jitted = triton.jit(function, repr=lambda _: name, do_not_specialize=counts)
     jitted.is_entry_point = True
     return cast(_Function, jitted)

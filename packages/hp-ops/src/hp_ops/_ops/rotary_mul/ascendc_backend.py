@@ -4,12 +4,15 @@ torch_npu's autograd always saves x, which only trained tables need. With fixed 
 kernel again, turning the other way.
 """
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
+from hp_ops._core.tiling import PLANS
 from hp_ops._core.vendor import absence, is_heads_view, load_torch_npu, needed_copy, needs_gradient, npu
 
 load = load_torch_npu
@@ -21,6 +24,7 @@ _MAX_ROWS_TRAINED = 1024  # of both together
 _LAYOUTS = ((0, 1, 2), (0, 2, 1), (1, 2, 0))
 
 _Sizes = list[int]
+_Shape = tuple[int, ...]
 
 
 def refuse_rotary_mul(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> str | None:
@@ -30,10 +34,10 @@ def refuse_rotary_mul(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, rotary_mo
         return f"its kernel takes at most {_MAX_WIDTH} features, not {x.shape[-1]}"
     if x.dtype != torch.float32 and not x.dtype == cos.dtype == sin.dtype:
         return f"it would round the tables to x's {x.dtype}"
-    x, cos, sin = _in_memory_order(x, cos, sin)
-    if _kernel_sizes(x, cos, rotary_mode, needs_gradient(cos, sin)) is None:
+    sizes, table = _in_memory_order(x.shape, cos.shape, is_heads_view(x))
+    if _kernel_sizes(sizes, table, x.element_size(), rotary_mode, needs_gradient(cos, sin)) is None:
         return (
-            f"its kernel cannot broadcast tables {list(cos.shape)} over {list(x.shape)} in mode {rotary_mode!r}: it "
+            f"its kernel cannot broadcast tables {table} over {sizes} in mode {rotary_mode!r}: it "
             f"takes one table a position, at most {_MAX_ROWS} batch rows and heads, and fewer on short sequences"
         )
     return absence("npu_rotary_mul")
@@ -43,12 +47,23 @@ def avoid_rotary_mul(x: Tensor, **_: Any) -> str | None:
     return None if is_heads_view(x) else needed_copy(x=x)
 
 
-def _in_memory_order(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The tables get x's rank."""
-    missing = (None,) * (x.dim() - cos.dim())
-    if is_heads_view(x):
-        return x.transpose(-3, -2), cos[missing].transpose(-3, -2), sin[missing].transpose(-3, -2)
-    return x, cos[missing], sin[missing]
+def refuse_rotary_mul_qk(chip: Chip, query: Tensor, key: Tensor, **tables: Any) -> str | None:
+    if key.numel() == 0:
+        return "its kernel takes no empty key"
+    return refuse_rotary_mul(chip, query, **tables) or refuse_rotary_mul(chip, key, **tables)
+
+
+def avoid_rotary_mul_qk(query: Tensor, key: Tensor, **_: Any) -> str | None:
+    return needed_copy(**{name: x for name, x in (("query", query), ("key", key)) if not is_heads_view(x)})
+
+
+def _in_memory_order(shape: _Shape, table: _Shape, swapped: bool) -> tuple[_Sizes, _Sizes]:
+    """The sizes of x and of the tables, both at x's rank, with heads and positions swapped if x is a view of that."""
+    both = list(shape), [1] * (len(shape) - len(table)) + list(table)
+    if swapped:
+        for sizes in both:
+            sizes[-3], sizes[-2] = sizes[-2], sizes[-3]
+    return both
 
 
 def _merged(sizes: _Sizes, table: _Sizes) -> tuple[_Sizes, _Sizes]:
@@ -77,59 +92,118 @@ def _fits(sizes: _Sizes, table: _Sizes, mode: str, trained: bool) -> bool:
     return False
 
 
-def _can_tile(sizes: _Sizes, table: _Sizes, x: Tensor, trained: bool) -> bool:
+def _can_tile(sizes: _Sizes, table: _Sizes, width: int, element_size: int, trained: bool) -> bool:
     """Mode "half" has more limits where `[B, N, S]` shares its tables among the heads. Only CANN's source has them."""
     batch, heads, positions = sizes
     if batch == 1 or heads == 1 or positions == 1 or table[1] != 1 or table[2] != positions:
         return True
     if table[0] == batch:
         return not trained or batch < positions
-    if x.shape[-1] // 2 * x.element_size() % 32 == 0:
+    if width // 2 * element_size % 32 == 0:
         return batch * heads <= 8 * positions
     # Narrower rows pass only if the sequence is long for the chip's core count, so we never send them this way.
-    return x.shape[-1] >= 80
+    return width >= 80
 
 
-def _kernel_sizes(x: Tensor, table: Tensor, mode: str, trained: bool) -> tuple[_Sizes, _Sizes] | None:
+def _kernel_sizes(
+    shape: _Sizes, table: _Sizes, element_size: int, mode: str, trained: bool
+) -> tuple[_Sizes, _Sizes] | None:
     """Three leading axes for x and for the tables that the kernel takes, if there are any."""
-    given = list(x.shape[:-1]), list(table.shape[:-1])
+    given = shape[:-1], table[:-1]
     for sizes, table_sizes in (given, _merged(*given)):
         padding = [1] * (3 - len(sizes))
         found = padding + sizes, padding + table_sizes
-        if len(sizes) <= 3 and _fits(*found, mode, trained) and (mode != "half" or _can_tile(*found, x, trained)):
+        fits = len(sizes) <= 3 and _fits(*found, mode, trained)
+        if fits and (mode != "half" or _can_tile(*found, shape[-1], element_size, trained)):
             return found
     return None
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str, trained: bool) -> Tensor:
-    found = _kernel_sizes(x, cos, mode, trained)
+class _Plan(NamedTuple):
+    """How one tensor and the tables are shown to the kernel."""
+
+    swapped: bool  # Whether heads and positions change places, which puts x in its memory order.
+    sizes: tuple[int, ...] | None  # The kernel's four axes, or None if x has those already.
+    table_sizes: tuple[int, ...]
+    swaps_tables: bool  # Whether the tables vary along both swapped axes, so that no view reorders them.
+
+
+def _plan(x: Tensor, table: Tensor, mode: str, trained: bool) -> _Plan:
+    return (_make_plan if torch.compiler.is_compiling() or type(x) is not Tensor else _remembered_plan)(
+        x.shape, table.shape, is_heads_view(x), x.element_size(), mode, trained
+    )
+
+
+def _make_plan(shape: _Shape, table: _Shape, swapped: bool, element_size: int, mode: str, trained: bool) -> _Plan:
+    given, given_table = _in_memory_order(shape, table, swapped)
+    found = _kernel_sizes(given, given_table, element_size, mode, trained)
     assert found is not None, "refuse_rotary_mul lets no other call through"
-    sizes, table_sizes = found
-    cos, sin = (table.to(x.dtype).contiguous().view(*table_sizes, -1) for table in (cos, sin))
-    out: Tensor = npu().npu_rotary_mul(x.contiguous().view(*sizes, -1), cos, sin, rotary_mode=mode)
-    return out.view(x.shape)
+    sizes, table_sizes = ((*each, shape[-1]) for each in found)
+    swaps_tables = swapped and given_table[-3] != 1 and given_table[-2] != 1
+    return _Plan(swapped, None if list(sizes) == given else sizes, table_sizes, swaps_tables)
+
+
+_remembered_plan = functools.lru_cache(PLANS)(_make_plan)
+
+
+def _kernel_tables(plan: _Plan, dtype: torch.dtype, *tables: Tensor) -> list[Tensor]:
+    ordered = [table.transpose(-3, -2) for table in tables] if plan.swaps_tables else tables
+    return [
+        (table if table.dtype == dtype else table.to(dtype)).contiguous().view(plan.table_sizes) for table in ordered
+    ]
+
+
+def _rotate(plan: _Plan, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    """x is in the caller's order, and the tables come from `_kernel_tables`."""
+    x = (x.transpose(-3, -2) if plan.swapped else x).contiguous()
+    out: Tensor = npu().npu_rotary_mul(x if plan.sizes is None else x.view(plan.sizes), cos, sin, rotary_mode=mode)
+    out = out if plan.sizes is None else out.view(x.shape)
+    return out.transpose(-3, -2) if plan.swapped else out
+
+
+def _rotate_each(plans: list[_Plan], tensors: Sequence[Any], cos: Tensor, sin: Tensor, mode: str) -> tuple[Any, ...]:
+    """Rotate each tensor that is not None. Query and key usually share one view of the tables."""
+    results, shared, tables = [], None, [cos, sin]
+    for plan, x in zip(plans, tensors, strict=True):
+        if x is not None and shared != (layout := (plan.table_sizes, plan.swaps_tables, x.dtype)):
+            shared, tables = layout, _kernel_tables(plan, x.dtype, cos, sin)
+        results.append(None if x is None else _rotate(plan, x, tables[0], tables[1], mode))
+    return tuple(results)
 
 
 class _RotateByFixedTables(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        ctx.mode = mode
-        return _rotate(x, cos, sin, mode, trained=False).detach()  # no view, so the caller may write to it
+    """Rotates x, and `other` too if it is not None."""
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, cos: Tensor, sin: Tensor, mode: str, x: Tensor, other: Tensor | None) -> tuple[Tensor, ...]:
+        tensors = (x,) if other is None else (x, other)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(cos, sin)
+        ctx.mode, ctx.plans = mode, [_plan(tensor, cos, mode, False) for tensor in tensors]
+        # Autograd forbids writing to a view that a Function returns, and a detached tensor is none.
+        return tuple([out.detach() for out in _rotate_each(ctx.plans, tensors, cos, sin, mode)])
+
+    @staticmethod
+    def backward(ctx: Any, *d_outs: Tensor | None) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         # A feature's gradient comes through its partner's sine.
         pairs, axis = ((2, -1), -2) if ctx.mode == "half" else ((-1, 2), -1)
-        back = sin.unflatten(-1, pairs).flip(axis).neg_().flatten(-2)
-        return _rotate(d_out, cos, back, ctx.mode, trained=False), None, None, None
+        back = torch.unflatten(sin, -1, pairs).flip(axis).neg_().flatten(-2)
+        return (None, None, None, *_rotate_each(ctx.plans, d_outs, cos, back, ctx.mode), None)[:5]
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> Tensor:
-    ordered = _in_memory_order(x, cos, sin)
+    out: Tensor
     if needs_gradient(cos, sin):
-        out = _rotate(*ordered, rotary_mode, trained=True)
+        (out,) = _rotate_each([_plan(x, cos, rotary_mode, True)], [x], cos, sin, rotary_mode)
     else:
-        out = _RotateByFixedTables.apply(*ordered, rotary_mode)  # type: ignore[no-untyped-call]
-    return out.transpose(-3, -2) if is_heads_view(x) else out
+        (out,) = _RotateByFixedTables.apply(cos, sin, rotary_mode, x, None)  # type: ignore[no-untyped-call]
+    return out
+
+
+def rotary_mul_qk(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> tuple[Tensor, Tensor]:
+    # One Function would make a frozen tensor's result require a gradient. torch.compile takes no tensor twice in one.
+    if needs_gradient(cos, sin) or query.requires_grad != key.requires_grad or query is key:
+        return rotary_mul(query, cos, sin, rotary_mode), rotary_mul(key, cos, sin, rotary_mode)
+    both: tuple[Tensor, Tensor] = _RotateByFixedTables.apply(cos, sin, rotary_mode, query, key)  # type: ignore[no-untyped-call]
+    return both

@@ -1,4 +1,6 @@
-from hp_ops._conformance.cases import Case, Suite
+from typing import Any
+
+from hp_ops._conformance.cases import Case, Draw, Suite
 from hp_ops._conformance.layer import Layer
 
 
@@ -13,6 +15,16 @@ def _layer(tokens: int) -> Case:
         "cos": draw(1, 1, tokens, 64).repeat(1, 1, 1, 2),
         "sin": draw(1, 1, tokens, 64).repeat(1, 1, 1, 2),
     }
+
+
+def _pair(case: Case, key: tuple[int, ...]) -> Case:
+    """The case's x as the query, and a key with its heads after its positions in memory, as models have it."""
+
+    def build(draw: Draw) -> dict[str, Any]:
+        arguments = case(draw)
+        return {"query": arguments.pop("x"), "key": draw(key[0], key[2], key[1], key[3]).transpose(1, 2), **arguments}
+
+    return build
 
 
 SUITES = [
@@ -51,5 +63,24 @@ SUITES = [
         },
         huge={"a million positions": _case((1, 17, 2**20, 128), (2**20, 128))},
         frozen_when_huge=("cos", "sin"),
-    )
+    ),
+    Suite(
+        "rotary_mul_qk",
+        cases={
+            "typical": _pair(_case((2, 4, 7, 24), (1, 1, 7, 24)), (2, 2, 7, 24)),
+            "more keys, partial interleave": _pair(_case((2, 1, 5, 32), (2, 1, 5, 20), "interleave"), (2, 35, 5, 21)),
+            "other ranks": _pair(_case((2, 1, 2, 3, 8), (3, 8)), (1, 1, 3, 8)),
+        },
+        empty={"no positions": _pair(_case((2, 3, 0, 8), (0, 8)), (2, 1, 0, 8))},
+        invalid={
+            "key: other length": lambda draw: {"key": draw(2, 2, 8, 24)},
+            "query: too narrow": lambda draw: {"query": draw(2, 4, 7, 22)},
+        },
+        realistic=Layer(lambda tokens: _pair(_layer(tokens), (1, 8, tokens, 128))),
+        model_sizes={
+            "D 128": _pair(_case((2, 32, 4096, 128), (2, 1, 4096, 128)), (2, 8, 4096, 128)),
+            "interleave, one key head": _pair(_case((2, 128, 4096, 64), (4096, 64), "interleave"), (2, 1, 4096, 64)),
+        },
+        frozen_when_huge=("cos", "sin"),
+    ),
 ]

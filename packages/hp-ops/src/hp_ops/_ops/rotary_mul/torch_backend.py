@@ -54,6 +54,20 @@ def rotary_mul_backward(d_out: Tensor, cos: Tensor, sin: Tensor, interleave: boo
     _rotate(d_out, cos, sin, interleave, True, d_x)
 
 
+def rotary_mul_qk_forward(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, interleave: bool, query_out: Tensor, key_out: Tensor
+) -> None:
+    _rotate(query, cos, sin, interleave, False, query_out)
+    _rotate(key, cos, sin, interleave, False, key_out)
+
+
+def rotary_mul_qk_backward(
+    d_query_out: Tensor, d_key_out: Tensor, cos: Tensor, sin: Tensor, interleave: bool, d_query: Tensor, d_key: Tensor
+) -> None:
+    _rotate(d_query_out, cos, sin, interleave, True, d_query)
+    _rotate(d_key_out, cos, sin, interleave, True, d_key)
+
+
 def rotary_tables_backward(
     d_out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleave: bool, d_cos: Tensor, d_sin: Tensor
 ) -> None:

@@ -23,8 +23,8 @@ def _load_pairs(
     return a, b
 
 
-@kernel
-def rotate(
+@device_function
+def _rotate(
     x: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor,
     x_outer: tl.tensor, x_inner: tl.tensor, x_row: tl.tensor,
     cos_outer: tl.tensor, cos_inner: tl.tensor, cos_row: tl.tensor,
@@ -67,3 +67,49 @@ def rotate(
             else:
                 store(tile_pointers(target, row, out_row, columns, ROWS), rotated_a, live)
                 store(tile_pointers(target + pairs, row, out_row, columns, ROWS), rotated_b, live)
+
+
+@kernel
+def rotate(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor,
+    x_outer: tl.tensor, x_inner: tl.tensor, x_row: tl.tensor,
+    cos_outer: tl.tensor, cos_inner: tl.tensor, cos_row: tl.tensor,
+    sin_outer: tl.tensor, sin_inner: tl.tensor, sin_row: tl.tensor,
+    out_outer: tl.tensor, out_inner: tl.tensor, out_row: tl.tensor,
+    tasks: tl.tensor, inner: tl.tensor, rows: tl.tensor, pairs: tl.tensor, sharing: tl.tensor, share: tl.tensor,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVE: tl.constexpr, TRANSPOSED: tl.constexpr,
+) -> None:  # fmt: skip
+    _rotate(
+        x, cos, sin, out, x_outer, x_inner, x_row, cos_outer, cos_inner, cos_row, sin_outer, sin_inner, sin_row,
+        out_outer, out_inner, out_row, tasks, inner, rows, pairs, sharing, share, ROWS, PAIRS, INTERLEAVE, TRANSPOSED,
+    )  # fmt: skip
+
+
+@kernel
+def rotate_both(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor,
+    x_outer: tl.tensor, x_inner: tl.tensor, x_row: tl.tensor,
+    cos_outer: tl.tensor, cos_inner: tl.tensor, cos_row: tl.tensor,
+    sin_outer: tl.tensor, sin_inner: tl.tensor, sin_row: tl.tensor,
+    out_outer: tl.tensor, out_inner: tl.tensor, out_row: tl.tensor,
+    tasks: tl.tensor, inner: tl.tensor, rows: tl.tensor, pairs: tl.tensor, sharing: tl.tensor, share: tl.tensor,
+    k_x: tl.tensor, k_cos: tl.tensor, k_sin: tl.tensor, k_out: tl.tensor,
+    k_x_outer: tl.tensor, k_x_inner: tl.tensor, k_x_row: tl.tensor,
+    k_cos_outer: tl.tensor, k_cos_inner: tl.tensor, k_cos_row: tl.tensor,
+    k_sin_outer: tl.tensor, k_sin_inner: tl.tensor, k_sin_row: tl.tensor,
+    k_out_outer: tl.tensor, k_out_inner: tl.tensor, k_out_row: tl.tensor,
+    k_tasks: tl.tensor, k_inner: tl.tensor, k_rows: tl.tensor,
+    k_pairs: tl.tensor, k_sharing: tl.tensor, k_share: tl.tensor,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr, K_ROWS: tl.constexpr, K_PAIRS: tl.constexpr,
+    INTERLEAVE: tl.constexpr, TRANSPOSED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program takes its share of the query's tasks, and then of the key's."""
+    _rotate(
+        x, cos, sin, out, x_outer, x_inner, x_row, cos_outer, cos_inner, cos_row, sin_outer, sin_inner, sin_row,
+        out_outer, out_inner, out_row, tasks, inner, rows, pairs, sharing, share, ROWS, PAIRS, INTERLEAVE, TRANSPOSED,
+    )  # fmt: skip
+    _rotate(
+        k_x, k_cos, k_sin, k_out, k_x_outer, k_x_inner, k_x_row, k_cos_outer, k_cos_inner, k_cos_row, k_sin_outer,
+        k_sin_inner, k_sin_row, k_out_outer, k_out_inner, k_out_row, k_tasks, k_inner, k_rows, k_pairs, k_sharing,
+        k_share, K_ROWS, K_PAIRS, INTERLEAVE, TRANSPOSED,
+    )  # fmt: skip
