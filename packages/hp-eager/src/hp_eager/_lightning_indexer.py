@@ -132,7 +132,7 @@ def compressed_candidate_topk(
     check_selection(*scoring, sparse_count=sparse_count, block_size=block_size)
     _check_candidate_blocks(query, candidate_blocks)
     width, indices = min(sparse_count, candidate_blocks.shape[2] * block_size), []
-    block_of_key = torch.arange(key.shape[1], device=key.device) // block_size
+    block_of_key = torch.arange(key.shape[1], dtype=torch.int32, device=key.device) // block_size
     for queries, scores, _ in _scores(*scoring):
         listed = (candidate_blocks[:, queries, :, None] == block_of_key).any(2)
         best = _best(scores.masked_fill(~listed, -torch.inf), width)
@@ -150,8 +150,9 @@ def _scores(
     """
     dtype, (batch, length), keys = compute_dtype(query, key, merge_weight), query.shape[:2], key.shape[1]
     query, key, merge_weight = (tensor.detach().to(dtype) for tensor in (query, key, merge_weight))
-    positions, tokens = (torch.arange(count, device=key.device) for count in (keys, length))
-    ends = ((query_offset + tokens + 1) // compress_ratio).clamp_max(keys).expand(batch, -1)
+    # Ascend divides int64 on its slow AI CPU. An offset past the last key changes nothing, so it is cut to fit int32.
+    positions, tokens = (torch.arange(count, dtype=torch.int32, device=key.device) for count in (keys, length))
+    ends = ((min(query_offset, keys * compress_ratio) + tokens + 1) // compress_ratio).clamp_max(keys).expand(batch, -1)
     ends = ends if visible_key_counts is None else torch.minimum(ends, visible_key_counts)
     starts = torch.zeros_like(ends) if minimum_key_indices is None else minimum_key_indices
     for first in range(0, max(length, 1), query_chunk_size):
@@ -168,7 +169,9 @@ def _best(scores: Tensor, count: int) -> Tensor:
     """The positions of the `count` highest scores above -inf, ascending, then -1."""
     values, positions = scores.sort(dim=-1, descending=True, stable=True)
     beyond = scores.shape[-1]
-    positions = positions.masked_fill(values == -torch.inf, beyond)[..., :count].sort(-1).values
+    positions = positions.masked_fill(values == -torch.inf, beyond)[..., :count]
+    # Ascend sorts integers on its slow AI CPU, and fp32 holds them exactly up to 2^24.
+    positions = (positions.float() if beyond <= 2**24 else positions).sort(-1).values
     return positions.masked_fill(positions == beyond, -1).int()
 
 
@@ -176,7 +179,8 @@ def _block_scores(scores: Tensor, visible: Tensor, block_size: int) -> Tensor:
     """The best score in each block, and +inf for the block of the last visible key."""
     whole_blocks = pad(scores, (0, -scores.shape[-1] % block_size), value=-torch.inf)
     best: Tensor = whole_blocks.unflatten(-1, (whole_blocks.shape[-1] // block_size, block_size)).amax(-1)
-    return best.masked_fill(torch.arange(best.shape[-1], device=best.device) == (visible - 1) // block_size, torch.inf)
+    last = (visible.clamp_min(0).int() - 1) // block_size
+    return best.masked_fill(torch.arange(best.shape[-1], device=best.device) == last, torch.inf)
 
 
 def check_projections(query_name: str, query: Tensor, key_name: str, key: Tensor, merge_weight: Tensor) -> None:
