@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hp_ops._core.simulation import host_integers
+from hp_ops._core.simulation import chip_of, host_integers
 
 
 def key_table(keys: Tensor, dtype: torch.dtype) -> Tensor:
@@ -19,7 +19,7 @@ def without_padding_row(table: Tensor, keys: Tensor) -> Tensor:
 
 def check_in_range(name: str, indices: Tensor, length: int) -> None:
     """Refuse an index of `length` or more, on a CPU only. An accelerator would stall, so it takes one for padding."""
-    if indices.device.type == "cpu" and indices.numel():
+    if chip_of(indices).device_type == "cpu" and indices.numel():
         (largest,) = host_integers(indices.max().view(1), assumed=[-1])
         if largest >= length:
             raise ValueError(f"{name} holds {largest}, but there are only {length} keys")
@@ -30,7 +30,9 @@ def table_rows(indices: Tensor, tokens: slice, keys: Tensor, sequence: int) -> t
     batch, length = keys.shape[:2]
     listed = indices[tokens]
     padding = (listed < 0) | (listed >= length)
-    first_rows = torch.arange(tokens.start, tokens.stop, device=indices.device) // sequence * length
+    # Ascend divides int64 on its slow AI CPU.
+    samples = torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=indices.device) // sequence
+    first_rows = samples.long() * length
     return (listed + first_rows[:, None]).masked_fill_(padding, batch * length), padding
 
 
