@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
+from hp_ops._core.determinism import must_repeat_exactly
 from hp_ops._core.key_table import check_in_range
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE
-from hp_ops._core.operator import constant_when_compiled
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, spans
 
@@ -26,15 +26,10 @@ _SCRATCH = 1 << 22
 _KEYS = 64
 
 
-@constant_when_compiled
-def _must_repeat_exactly() -> bool:
-    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
-
-
 def refuse_sparse_attention_with_sink(chip: Chip, key_value: Tensor, sparse_indices: Tensor, **_: Any) -> str | None:
     if max(key_value.shape[3], sparse_indices.shape[2]) > MAX_ROW_STRIDE:
         return f"the head size and the number of listed keys must be at most {MAX_ROW_STRIDE}"
-    if key_value.requires_grad and torch.is_grad_enabled() and _must_repeat_exactly():
+    if key_value.requires_grad and torch.is_grad_enabled() and must_repeat_exactly():
         return "it sums key_value's gradient with atomics, and torch.use_deterministic_algorithms is on"
     return None
 
