@@ -1,10 +1,20 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from ops_support import SUITES, assert_close, assert_matches_reference, draw_for, on_backend, saved_beyond_inputs
+from ops_support import (
+    SUITES,
+    assert_close,
+    assert_matches_reference,
+    draw_for,
+    guarded_memory,
+    on_backend,
+    saved_beyond_inputs,
+)
 
-from hp_ops._conformance.compare import evaluate
+from hp_ops._conformance.compare import evaluate, expected_results
+from hp_ops._ops.indexer_kl_loss import triton_backend
 
 SUITE = SUITES["indexer_kl_loss"]
 STUDENT = ("index_query", "index_key", "merge_weight")
@@ -21,14 +31,53 @@ def test_it_saves_the_wanted_gradients_in_fp32_and_nothing_else(frozen):
     assert saved_beyond_inputs(on_backend(SUITE, "torch"), arguments, frozen) == expected
 
 
-def test_a_loss_scale_is_applied_before_fp16_rounds_the_gradients():
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_loss_scale_is_applied_before_fp16_rounds_the_gradients(backend):
     arguments = {**typical(torch.float16), "loss_coeff": 1e-7}
     assert_matches_reference(
-        SUITE, "torch", arguments, torch.float16, gradient=lambda loss: torch.full_like(loss, 2**20)
+        SUITE, backend, arguments, torch.float16, gradient=lambda loss: torch.full_like(loss, 2**20)
     )
 
 
-@pytest.mark.parametrize("backend", ["eager", "torch"])
+def test_triton_keeps_weights_that_fp16_cannot_hold():
+    arguments = {**typical(torch.float16), "loss_coeff": 1e4}
+    arguments["merge_weight"] = arguments["merge_weight"].float() * 1e-7
+    assert_matches_reference(
+        SUITE, "triton", arguments, torch.float16, gradient=lambda loss: torch.full_like(loss, 2**10)
+    )
+
+
+def test_triton_spans_may_cross_samples():
+    """Spans of eight queries, and of three within those for the teacher."""
+    with guarded_memory(), mock.patch.multiple(triton_backend, _SLOTS=1, _TERMS=3 * 128 * 16):
+        assert_matches_reference(SUITE, "triton", typical())
+
+
+@pytest.mark.parametrize("listed", [[-1] * 129 + [3, 5], [3, 5] + [-1] * 129], ids=["padding first", "padding last"])
+@pytest.mark.parametrize("sink", [0.0, -torch.inf])
+def test_triton_takes_whole_tiles_of_padding_and_reads_no_other_key(listed, sink):
+    arguments = SUITE.cases["one query"](draw_for())
+    arguments["topk_indices"] = draw_for().exactly([[listed]])
+    arguments["sinks"].fill_(sink)
+    expected = expected_results(SUITE, arguments)
+    arguments["index_key"][:, :3] = arguments["compressed_key"][:, :3] = torch.nan
+    assert_close(evaluate(on_backend(SUITE, "triton"), arguments), expected, 1e-5)
+
+
+def test_deterministic_mode_refuses_only_the_gradient_that_needs_atomics():
+    torch.use_deterministic_algorithms(True)
+    with pytest.raises(ValueError, match="atomics"):
+        evaluate(on_backend(SUITE, "triton"), typical())
+    assert_matches_reference(SUITE, "triton", typical(), frozen=["index_key"])
+
+
+def test_triton_refuses_attention_heads_beyond_its_tiles():
+    wide = {"attention_query": draw_for()(2, 4, 7, 513), "compressed_key": draw_for()(2, 9, 513)}
+    with pytest.raises(ValueError, match="at most 512 values"):
+        SUITE.function(**{**typical(), **wide}, backend="triton")
+
+
+@pytest.mark.parametrize("backend", ["eager", "torch", "triton"])
 def test_ranks_that_share_the_heads_give_the_loss_and_gradients_of_one(backend):
     arguments, function = typical(), on_backend(SUITE, backend)
 
@@ -55,7 +104,9 @@ def test_an_index_past_the_keys_is_named_on_the_host():
         SUITE.function(**arguments)
 
 
-def test_a_nan_attention_query_that_lists_nothing_adds_nothing():
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's arithmetic on NaN
+def test_a_nan_attention_query_that_lists_nothing_adds_nothing(backend):
     arguments = typical()
     arguments["topk_indices"][:, 0], arguments["attention_query"][:, :, 0] = -1, torch.nan
-    assert all(result.isfinite().all() for result in assert_matches_reference(SUITE, "torch", arguments).values())
+    assert all(result.isfinite().all() for result in assert_matches_reference(SUITE, backend, arguments).values())

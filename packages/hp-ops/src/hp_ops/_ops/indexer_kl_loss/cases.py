@@ -42,6 +42,22 @@ def _layer(tokens: int) -> Case:
     }
 
 
+def _model(
+    tokens: int, keys: int, listed: int, index_heads: int, heads: int, width: int, key_dtype: torch.dtype | None = None
+) -> Case:
+    return lambda draw: {
+        "index_query": draw(1, tokens, index_heads, 128),
+        "index_key": draw(1, keys, 128, dtype=key_dtype),
+        "merge_weight": draw(1, tokens, index_heads, scale=0.02),
+        "attention_query": draw(1, heads, tokens, width),
+        "compressed_key": draw(1, keys, width, dtype=key_dtype),
+        "topk_indices": draw.integers(0, keys, 1, tokens, listed, dtype=torch.int32),
+        "sinks": draw(heads),
+        "attention_scale": width**-0.5,
+        "loss_coeff": 1.0,
+    }
+
+
 SUITES = [
     Suite(
         "indexer_kl_loss",
@@ -50,6 +66,7 @@ SUITES = [
             "empty rows": _case(2, 20, 3, 2),
             "one query": _case(1, 1, 9, 6),
             "sinks take nearly all": _case(2, 7, 9, 5, sink=40.0),
+            "several tiles each way": _model(1, 150, 130, 65, 65, 70),
             "no weight": _case(2, 7, 9, 5, loss_coeff=0.0),
             "two equal ranks": _case(2, 7, 9, 5, tp_context=SimpleNamespace(reduce_sum=lambda part: part.mul_(2))),
         },
@@ -67,6 +84,13 @@ SUITES = [
             "tp_context: no reduce_sum": lambda draw: {"tp_context": 2},
         },
         realistic=Layer(_layer),
+        model_sizes={
+            "DeepSeek-V4": _model(4096, 1024, 512, 64, 64, 512),
+            # Triton compiles a size of 1 as a constant.
+            "sizes of 1, fp32 keys": _model(2048, 512, 1, 1, 1, 512, torch.float32),
+        },
+        # With 16 heads all kernels take the same spans, so each one's last task reads only what a last task wrote.
+        huge={"heads far apart": _model(2**17 + 2**14, 4, 1, 1, 16, 1024)},
         constants=("attention_query", "compressed_key", "sinks"),
     )
 ]

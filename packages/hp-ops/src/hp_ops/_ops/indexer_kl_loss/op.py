@@ -7,7 +7,7 @@ import hp_eager
 from hp_eager.precision import compute_dtype, without_autocast
 from hp_ops._core.kernel_op import KernelOp, is_under_func_transform
 from hp_ops._core.operator import Operator
-from hp_ops._ops.indexer_kl_loss import torch_backend
+from hp_ops._ops.indexer_kl_loss import torch_backend, triton_backend
 
 _Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
@@ -91,11 +91,11 @@ class _AcrossRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> _Outputs:
-        *inputs, tp_context = arguments
+        *inputs, backend, tp_context = arguments
         outputs = _allocate(arguments[:7], trains=inputs[-1])
         inputs += [*outputs, tp_context.reduce_sum]
         with without_autocast(inputs[0]):
-            torch_backend.indexer_kl_loss_forward(*inputs)
+            (triton_backend if backend == "triton" else torch_backend).indexer_kl_loss_forward(*inputs)
         ctx.set_materialize_grads(False)
         _save(ctx, arguments, outputs)
         return outputs
@@ -127,7 +127,7 @@ def _fused(
     arguments = (*student, *teacher, attention_scale, loss_coeff, query_chunk_size, trains)
     if tp_context is None:
         return indexer_kl_loss_forward(*arguments, backend)[0]
-    loss: Tensor = _AcrossRanks.apply(*arguments, tp_context)[0]  # type: ignore[no-untyped-call]
+    loss: Tensor = _AcrossRanks.apply(*arguments, backend, tp_context)[0]  # type: ignore[no-untyped-call]
     return loss
 
 

@@ -56,14 +56,14 @@ def indexer_kl_loss_forward(
     attention_query, factor = attention_query.transpose(1, 2).flatten(0, 1), loss_coeff / len(indices)
     for chunk in spans(len(indices), query_chunk_size):
         rows, padding = table_rows(indices, chunk, index_key, sequence)
-        weights, sums = merge_weight[chunk].to(loss.dtype), loss.new_empty(2, *rows.shape)
+        weights, sums = merge_weight[chunk].to(loss.dtype), loss.new_empty(len(rows), 2, rows.shape[1])
         for span, queries, keys in _tiles(attention_query[chunk], attention_table, rows):
             logits = (queries @ keys.mT).mul_(attention_scale)
-            sums[0, span] = softmax_beside_sink(logits, padding[span], sinks)[..., :-1].sum(1)
-        sums[0].masked_fill_(padding, 0)  # a NaN query that lists nothing must add nothing
+            sums[span, 0] = softmax_beside_sink(logits, padding[span], sinks)[..., :-1].sum(1)
+        sums[:, 0].masked_fill_(padding, 0)  # a NaN query that lists nothing must add nothing
         for span, queries, keys in _tiles(index_query[chunk], index_table, rows):
-            sums[1, span] = (weights[span, None] @ (queries @ keys.mT).relu_())[:, 0]
-        mass, scores = sums if reduce_sum is None else reduce_sum(sums)
+            sums[span, 1] = (weights[span, None] @ (queries @ keys.mT).relu_())[:, 0]
+        mass, scores = (sums if reduce_sum is None else reduce_sum(sums)).unbind(1)
         total = mass.sum(-1, keepdim=True)
         teacher = mass / total.masked_fill_(total == 0, 1)
         log_student = scores.masked_fill(padding, -1e9).log_softmax(-1)

@@ -31,12 +31,18 @@ def _suite(operator: str, **counts: int) -> Suite:
     unbounded: dict[str, Any] = {"minimum_key_indices": None, "visible_key_counts": None}
     sizes = {name: _LAYER_COUNTS[name] for name in counts}
 
-    def layer(tokens: int) -> Case:
-        whole = case(1, tokens, tokens // 4, 32, 128, compress_ratio=4, query_chunk_size=256, **sizes, **unbounded)
+    def layer(tokens: int, heads: int = 32, bounded: bool = False, **options: Any) -> Case:
+        settings = {"compress_ratio": 4, "query_chunk_size": 256, **sizes, **({} if bounded else unbounded), **options}
+        whole = case(1, tokens, tokens // 4, heads, 128, **settings)
         if operator != "compressed_candidate_topk":
             return whole
         return lambda draw: {**whole(draw), "candidate_blocks": draw.integers(0, max(tokens // 64, 1), 1, tokens, 8)}
 
+    def huge(draw: Draw) -> dict[str, Any]:
+        tensors = {"query": draw(1025, 64, 128, 256), "key": draw(1025, 2, 256), "merge_weight": draw(1025, 64, 128)}
+        return {**tensors, "compress_ratio": 2, **counts}
+
+    deepseek: dict[str, Any] = {"sparse_count": 512} if "sparse_count" in counts else {}
     invalid: dict[str, Case] = {
         "query: rank": lambda draw: {"query": draw(2, 27, 8)},
         "key: width": lambda draw: {"key": draw(2, 13, 7)},
@@ -63,6 +69,11 @@ def _suite(operator: str, **counts: int) -> Suite:
         empty={"no queries": case(2, 0, 4), "no batch": case(0, 5, 4), "no keys": case(2, 5, 0)},
         invalid=invalid,
         realistic=Layer(layer),
+        model_sizes={
+            "DeepSeek-V4": layer(4096, 64, **deepseek),
+            "short and packed": layer(1024, 64, bounded=True),
+        },
+        huge={"queries": huge} if operator == "compressed_causal_topk" else {},
         constants=("query", "key", "merge_weight"),
     )
 

@@ -7,7 +7,7 @@ import hp_eager
 from hp_eager.precision import without_autocast
 from hp_ops._core.kernel_op import KernelOp
 from hp_ops._core.operator import Operator
-from hp_ops._ops.lightning_indexer import torch_backend
+from hp_ops._ops.lightning_indexer import torch_backend, triton_backend
 from hp_ops._ops.lightning_indexer.scoring import ReduceSum, Scoring
 
 
@@ -31,7 +31,8 @@ def compressed_causal_topk(
     `merge_weight * relu(query . key[j])`, which `reduce_sum` may add up over tensor-parallel ranks. Query t sees the
     first `(query_offset + t + 1) // compress_ratio` keys; the `[B,S]` tensors narrow that to
     `minimum_key_indices <= j < visible_key_counts`. Of equal scores the earlier key wins, and a score that is not
-    finite never does. Scores are held for `query_chunk_size` queries at a time.
+    finite never does. Scores are held for `query_chunk_size` queries at a time; `triton` takes as many such chunks
+    together as fit 64 MiB.
     """
     return _TOPK(
         backend, query=query, key=key, merge_weight=merge_weight, compress_ratio=compress_ratio,
@@ -171,7 +172,7 @@ def _fused(
     else:  # a custom op cannot take a Python function
         indices, blocks = _allocate(query, key, *wanted)
         with without_autocast(query):
-            torch_backend.select(scoring, *wanted, indices, blocks)
+            (triton_backend if backend == "triton" else torch_backend).select(scoring, *wanted, indices, blocks)
     if sparse_count and topk_blocks:
         return indices, blocks
     return indices if sparse_count else blocks

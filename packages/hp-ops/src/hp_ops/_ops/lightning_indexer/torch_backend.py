@@ -5,30 +5,7 @@ from torch import Tensor
 
 from hp_eager.precision import compute_dtype
 from hp_ops._core.tiling import rows_per_span, spans
-from hp_ops._ops.lightning_indexer.scoring import Scoring, block_scores
-
-
-def lightning_indexer(
-    query: Tensor,
-    key: Tensor,
-    merge_weight: Tensor,
-    compress_ratio: int,
-    query_offset: int,
-    query_chunk_size: int,
-    minimum_key_indices: Tensor | None,
-    visible_key_counts: Tensor | None,
-    candidate_blocks: Tensor | None,
-    sparse_count: int,
-    topk_blocks: int,
-    block_size: int,
-    indices: Tensor | None,
-    blocks: Tensor | None,
-) -> None:
-    scoring = Scoring(
-        query, key, merge_weight, compress_ratio, query_offset, query_chunk_size, None, minimum_key_indices,
-        visible_key_counts,
-    )  # fmt: skip
-    select(scoring, candidate_blocks, sparse_count, topk_blocks, block_size, indices, blocks)
+from hp_ops._ops.lightning_indexer.scoring import Scoring, block_scores, candidate_positions, taking_op_arguments
 
 
 def select(
@@ -52,7 +29,7 @@ def select(
         if candidate_blocks is None:
             positions = torch.arange(seen.shape[1], device=key.device)
         else:
-            positions = _candidate_positions(candidate_blocks[:, queries], block_size, key.shape[1])
+            positions = candidate_positions(candidate_blocks[:, queries], block_size, key.shape[1])
         scores = _scores(scoring.query[:, queries], seen, scoring.merge_weight[:, queries], positions)
         scores = scoring.finish(scores, queries, positions)
         if indices is not None:
@@ -60,15 +37,6 @@ def select(
         if blocks is not None:
             best = block_scores(scores, scoring.visible(queries), block_size)
             _write_best(blocks[:, queries], best, positions[: best.shape[-1]], topk_blocks)
-
-
-def _candidate_positions(blocks: Tensor, block_size: int, keys: int) -> Tensor:
-    """`[B,T,M*block_size]`: the keys of the listed blocks, ascending. Skipped and repeated blocks point past `keys`."""
-    blocks = blocks.long().clamp_max(keys).sort(-1).values
-    # After the sort a negative block is no greater than -1 or than its neighbour, and neither is a repeated one.
-    before = torch.nn.functional.pad(blocks[..., :-1], (1, 0), value=-1).clamp_min(-1)
-    starts = (blocks * block_size).masked_fill_(blocks <= before, keys)
-    return (starts[..., None] + torch.arange(block_size, device=blocks.device)).flatten(2)
 
 
 def _scores(query: Tensor, key: Tensor, merge_weight: Tensor, positions: Tensor) -> Tensor:
@@ -99,4 +67,8 @@ def _write_best(out: Tensor, scores: Tensor, positions: Tensor, count: int) -> N
         chosen &= above | (tied & (tied.cumsum(-1, dtype=torch.int32) <= room))
     # Slot 0 takes all that were not chosen, and is dropped.
     packed = out.new_full((*out.shape[:2], out.shape[2] + 1), -1)
-    out.copy_(packed.scatter_(-1, chosen.cumsum(-1) * chosen, positions.int().expand(scores.shape))[..., 1:])
+    slots = chosen.cumsum(-1, dtype=torch.int32).mul_(chosen).long()  # Ascend sums int64 on its slow AI CPU
+    out.copy_(packed.scatter_(-1, slots, positions.int().expand(scores.shape))[..., 1:])
+
+
+lightning_indexer = taking_op_arguments(select)
