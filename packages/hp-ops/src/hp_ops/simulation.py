@@ -11,9 +11,9 @@ from typing import Any
 from hp_ops._core import simulation
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.kernel_op import find_kernel_op
-from hp_ops._core.simulation import is_dry_run
+from hp_ops._core.simulation import Observer, is_dry_run
 
-__all__ = ["CustomOp", "Record", "find_custom_op", "is_dry_run", "simulate"]
+__all__ = ["CustomOp", "Observer", "Record", "find_custom_op", "is_dry_run", "simulate"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class CustomOp:
 
 
 @contextmanager
-def simulate(chip: str, *, dry_run: bool = False, cann: str | None = None) -> Iterator[Record]:
+def simulate(
+    chip: str, *, dry_run: bool = False, cann: str | None = None, observer: Observer | None = None
+) -> Iterator[Record]:
     """Choose back ends and tile sizes as on `chip`, wherever the tensors are. This applies to every thread.
 
     `chip` is "910b2", "910b3", "910b4", "910c", "950", "cuda" or "cpu". `cann` is the CANN release whose limits
@@ -45,10 +47,15 @@ def simulate(chip: str, *, dry_run: bool = False, cann: str | None = None) -> It
 
     A dry run is for fake tensors: it launches no kernel, reads no tensor's values and needs no Triton. It also
     shortens each loop over tiles to the few iterations that decide the loop's peak memory.
+
+    With an `observer`, a dry run keeps its loops at full length and reports what each kernel would cost. That needs
+    numpy. A kernel whose cost cannot be worked out raises NotImplementedError.
     """
     if chip not in CHIPS:
         raise ValueError(f"unknown chip {chip!r}: expected {', '.join(CHIPS)}")
-    with simulation.simulate(simulation.Simulation(CHIPS[chip], dry_run, cann)) as state:
+    if observer is not None and not dry_run:
+        raise ValueError("an observer goes with dry_run=True")
+    with simulation.simulate(simulation.Simulation(CHIPS[chip], dry_run, cann, observer=observer)) as state:
         yield Record(state.choices)
 
 

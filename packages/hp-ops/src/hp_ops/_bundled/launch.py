@@ -11,8 +11,9 @@ from torch import Tensor
 
 from hp_ops._bundled.build import library_of
 from hp_ops._core.chips import KIB, Chip, ascend_chip
+from hp_ops._core.layout import distinct_elements
 from hp_ops._core.libraries import require
-from hp_ops._core.simulation import is_dry_run
+from hp_ops._core.simulation import current_observer, is_dry_run
 from hp_ops._core.tiling import ceil_div
 
 Argument = Tensor | int | float | None
@@ -90,6 +91,11 @@ class Launcher:
 
     def __call__(self, name: str, cores: int, *arguments: Argument) -> None:
         """Queue a kernel. `arguments` are the fields of its struct; a tensor's last axis must be contiguous."""
+        if (observer := current_observer()) is not None:
+            # These kernels use only the vector unit, and go through each operand once.
+            tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+            moved = sum(distinct_elements(tensor) * tensor.itemsize for tensor in tensors)
+            observer.launch(f"{self.folder.rpartition('.')[2]}.{name}", {}, moved, tensors)
         if is_dry_run():
             return
         start, npu = _library(self.folder)[f"launch_{name}"], _npu()

@@ -50,5 +50,9 @@ class Launcher:
         simulation = current_simulation()
         if simulation is not None and simulation.on_launch is not None:
             simulation.on_launch(launch)
+        elif simulation is not None and simulation.observer is not None:
+            from hp_ops._costs.source import kernel_cost  # It needs numpy.
+
+            simulation.observer.launch(f"{self.module.split('.')[-2]}.{name}", *kernel_cost(launch))
         elif simulation is None or not simulation.dry_run:
             launch.run()

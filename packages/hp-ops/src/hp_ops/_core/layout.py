@@ -1,5 +1,7 @@
 """Views that bring a tensor of any strides to the form that kernels take, copying only when no view exists."""
 
+import math
+
 from torch import Tensor
 
 # Kernels keep offsets within a tile in 32 bits, and a tile has at most 128 rows.
@@ -15,3 +17,8 @@ def as_rows(tensor: Tensor) -> Tensor:
     """Reshape `[..., W]` to `[rows, W]`, with a column stride of 1 and a row stride of at most `MAX_ROW_STRIDE`."""
     rows = unit_stride(tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1))
     return rows if rows.stride(0) <= MAX_ROW_STRIDE else rows.contiguous()
+
+
+def distinct_elements(tensor: Tensor) -> int:
+    """The number of elements, with a broadcast axis counted once."""
+    return math.prod(size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -1,13 +1,27 @@
 """The state behind `hp_ops.simulation`, and the functions through which operators ask about it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from hp_ops._core.chips import Chip, detect_chip
+
+
+class Observer(Protocol):
+    """Is told what a dry run leaves out that no dispatch mode can see: hp-ops' own kernels, and its reads of values."""
+
+    def launch(self, name: str, matmul_flops: Mapping[str, int], bytes_moved: int, written: Sequence[Tensor]) -> None:
+        """One Triton or bundled Ascend C kernel would have run, and may have changed the tensors `written`.
+
+        `matmul_flops` is by the operands' precision: a dtype's name such as "bfloat16", or "tf32" or "tf32x3".
+        `bytes_moved` counts a tensor's bytes at most once as read and once as written.
+        """
+
+    def read(self, tensor: Tensor) -> list[int] | None:
+        """The host would have waited for this 1-D tensor. Return its values, or None to let hp-ops assume some."""
 
 
 @dataclass
@@ -19,6 +33,7 @@ class Simulation:
     cann: str | None = None
     on_launch: Callable[[Any], None] | None = None  # If set, it gets each Triton `Launch`, which then does not run.
     choices: dict[str, set[str]] = field(default_factory=dict)  # The back ends that ran, by operator.
+    observer: Observer | None = None
 
 
 # This is not a context variable, because autograd's device threads and torch.compile must see it too.
@@ -43,11 +58,18 @@ def is_dry_run() -> bool:
     return bool(_stack) and _stack[-1].dry_run
 
 
+def current_observer() -> Observer | None:
+    return _stack[-1].observer if _stack else None
+
+
 def chip_of(tensor: Tensor) -> Chip:
     """The chip that is being simulated, or else the one that holds this tensor."""
     return _stack[-1].chip if _stack else detect_chip(tensor.device)
 
 
 def host_integers(tensor: Tensor, *, assumed: Sequence[int]) -> list[int]:
-    """Read a 1-D tensor on the host. A dry run has no values to read, and gets `assumed` instead."""
-    return list(assumed) if is_dry_run() else tensor.tolist()
+    """Read a 1-D tensor on the host. A dry run gets `assumed` instead, unless its observer knows the values."""
+    if not is_dry_run():
+        return tensor.tolist()
+    known = None if (observer := current_observer()) is None else observer.read(tensor)
+    return list(assumed) if known is None else known

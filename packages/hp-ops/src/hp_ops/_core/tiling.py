@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.simulation import chip_of, is_dry_run
+from hp_ops._core.simulation import chip_of, current_observer, is_dry_run
 
 # Ascend moves and computes in blocks of 32 bytes: 16 half-precision values.
 MIN_BLOCK = 16
@@ -81,9 +81,10 @@ def spans(count: int, size: int) -> list[slice]:
     """Cut `range(count)` into slices of `size`.
 
     A dry run keeps only the first two slices and the last two, which is enough to reach the peak memory of the loop.
+    One that has an observer keeps them all, so that every launch is counted.
     """
     starts = range(0, count, size)
-    kept = [*starts[:2], *starts[-2:]] if is_dry_run() and len(starts) > 4 else starts
+    kept = [*starts[:2], *starts[-2:]] if len(starts) > 4 and is_dry_run() and current_observer() is None else starts
     return [slice(start, min(start + size, count)) for start in kept]
 
 

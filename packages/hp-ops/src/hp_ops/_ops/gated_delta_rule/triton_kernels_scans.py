@@ -1,8 +1,12 @@
 """The walks along a sequence. A state's columns are independent, so a task keeps a block of them on chip, in fp32."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import triton.language as tl
 
 from hp_ops._core.triton_language import device_function, dot, kernel, narrow, widen
+from hp_ops._ops.gated_delta_rule.chunks import CHUNK
 from hp_ops._ops.gated_delta_rule.triton_tiles import (
     locate,
     place,
@@ -14,6 +18,13 @@ from hp_ops._ops.gated_delta_rule.triton_tiles import (
     write_state,
     write_tokens,
 )
+
+
+def assumed_contents(arguments: Mapping[str, Any]) -> dict[str, list[int]]:
+    """A dry run works out these kernels' cost for sequences of equal length."""
+    sequences = arguments["sequences"]
+    chunks = -(-arguments["tokens"] // (sequences * CHUNK))
+    return {"firsts": [chunks * sequence for sequence in range(sequences + 1)]}
 
 
 @device_function
