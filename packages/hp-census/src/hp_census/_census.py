@@ -63,13 +63,13 @@ def census(
     if isinstance(model, str | os.PathLike):
         if inputs is not None or loss is not None:
             raise CensusError("inputs and loss go with a module, not with a model's name")
-        source, job = _from_config(os.fspath(model), flags, set or {}, trust_remote_code, progress)
+        source, job = from_config(os.fspath(model), flags, set or {}, trust_remote_code, progress)
     else:
         if set:
             raise CensusError("set changes a config before the model is built, so it cannot go with a module")
         if inputs is not None and (seq_len or batch_size or fit in ("seq-len", "batch-size")):
             raise CensusError("the example inputs fix the sequence length and the batch size")
-        source, job = _from_module(model, inputs, loss, flags)
+        source, job = from_module(model, inputs, loss, flags)
 
     from hp_census._run import Runner
 
@@ -94,7 +94,7 @@ def census(
     return dataclasses.replace(report, stock=dataclasses.replace(beside, fit=answer(stock).fit))
 
 
-def _from_config(
+def from_config(
     model: str, flags: Mapping[str, object], set: Mapping[str, object], trusted: bool, progress: Callable[[str], None]
 ) -> "tuple[ModelSource, Job]":
     """Read the files first, so that a mistake in one is reported before the slow imports."""
@@ -110,7 +110,7 @@ def _from_config(
         raise CensusError(f"{model} is nested too deeply") from None
 
 
-def _from_module(module: object, inputs: Any, loss: Any, flags: Mapping[str, object]) -> "tuple[ModelSource, Job]":
+def from_module(module: object, inputs: Any, loss: Any, flags: Mapping[str, object]) -> "tuple[ModelSource, Job]":
     from torch import nn
 
     from hp_census._setup.models import FromModule

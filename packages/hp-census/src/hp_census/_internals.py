@@ -49,6 +49,7 @@ forward_hook_tables = operator.attrgetter("_forward_hooks", "_forward_pre_hooks"
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "_is_hf_initialized"}
 
 # Operators.
+item = aten._local_scalar_dense.default
 unsafe_view, safe_softmax, foreach_sqrt = aten._unsafe_view, aten._safe_softmax, aten._foreach_sqrt
 SOFTMAXES = (aten._softmax, aten._log_softmax, aten._softmax_backward_data, aten._log_softmax_backward_data)
 math_attention = aten._scaled_dot_product_attention_math

@@ -22,6 +22,7 @@ from hp_census._setup.device_kernels import kernels_of
 from hp_census._setup.lora import add_adapters
 from hp_census._setup.models import ModelSource, example_inputs, loss_of
 from hp_census._setup.structure import count_experts
+from hp_census._trace.costs import Cost
 from hp_census._trace.layer_recorder import SharedStateError
 from hp_census._trace.shapes import ShapeCache
 from hp_census._trace.step import convert_model, trace_step
@@ -37,18 +38,25 @@ class Runner:
 
     def price(self, job: Job, label: str) -> Report:
         """`label` names the job in progress messages."""
+        return self._run(job, label, counts_costs=False)[0]
+
+    def count(self, job: Job) -> list[Cost]:
+        """The step's launches and waits. This is slower than `price`, as hp-ops then runs its loops in full."""
+        return self._run(job, "counting", counts_costs=True)[1]
+
+    def _run(self, job: Job, label: str, *, counts_costs: bool) -> tuple[Report, list[Cost]]:
         with _isolated(), _libraries_quiet():
             try:
-                return self._trace(job, label)
+                return self._trace(job, label, counts_costs)
             except SharedStateError:
                 self._replay_layers = False
-            return self._trace(job, f"{label}, every layer")
+            return self._trace(job, f"{label}, every layer", counts_costs)
 
     def count_experts(self, job: Job) -> int | None:
         with _isolated(), _libraries_quiet():
             return count_experts(self._source.build(job))
 
-    def _trace(self, job: Job, label: str) -> Report:
+    def _trace(self, job: Job, label: str, counts_costs: bool) -> tuple[Report, list[Cost]]:
         source, details, apply_plan = self._source, RunDetails(), self._load_plan(job.plan, job.backend)
         self._progress(f"{label}: building the model")
         model = source.build(job)
@@ -59,7 +67,7 @@ class Runner:
             training.enable_recompute(model, job.recompute)
         details.parameters = sum(parameter.numel() for parameter in model.parameters())
         examples = example_inputs(source, model, job)
-        tracer = Tracer(job.device.type, self._shapes)
+        tracer = Tracer(job.device.type, self._shapes, counts_costs=counts_costs)
 
         def compute_loss(inputs: Any) -> Tensor:
             return loss_of(source, model(*inputs[0], **inputs[1]))
@@ -74,14 +82,16 @@ class Runner:
                 meshes = stack.enter_context(parallel.fake_ranks(job))
             stack.enter_context(self._explaining_errors(tracer))
             details.kernels = stack.enter_context(kernels_of(job))
-            details.backends = stack.enter_context(hp_packages.operators_as_on(job))
+            details.backends = stack.enter_context(hp_packages.operators_as_on(job, tracer.counter))
+            if tracer.counter is not None:
+                stack.enter_context(tracer.counter.watching())
             stack.enter_context(tracer)
             convert_model(tracer, model)
             if job.fsdp * job.tp > 1:
                 parallel.distribute(model, job, meshes, details.notes)
             optimizers = training.make_optimizers(model, job, details.notes)
             step = trace_step(tracer, model, examples, compute_loss, optimizers, self._replay_layers, on_phase)
-        return summarize(source, job, model, step, details)
+        return summarize(source, job, model, step, details), [] if tracer.counter is None else tracer.counter.costs
 
     @contextlib.contextmanager
     def _explaining_errors(self, tracer: Tracer) -> Iterator[None]:

@@ -11,6 +11,8 @@ from hp_census._contracts.releases import Release
 _KERNEL = "npu_fusion_attention"
 _LAYOUTS = ("BNSD", "BSND", "BSH", "SBH", "TND")
 _LANES = 8  # The kernel repeats each fp32 softmax statistic to fill 32 bytes.
+# These say which pairs of a query and a key the kernel visits.
+_VISITED = ("pre_tockens", "next_tockens", "actual_seq_qlen", "actual_seq_kvlen", "sparse_mode")
 
 _MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
 _BAND = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
@@ -29,7 +31,7 @@ def add_attention(npu: Catalog, release: Release) -> None:
         return npu.npu_fusion_attention_grad(
             call.query, call.key, call.value, call.grad0, call.head_num, call.input_layout, softmax_max=call.result1,
             softmax_sum=call.result2, softmax_in=call.result3, attention_in=call.result0,
-            **{name: getattr(call, name) for name in optional},
+            **{name: getattr(call, name) for name in (*optional, *_VISITED)},
         )  # fmt: skip
 
     # The mask is saved without a copy, so a mask that all layers share counts once.

@@ -16,10 +16,15 @@ import torch
 
 from hp_census._contracts.registry import NAMESPACES, TORCH_NPU, find_contract
 from hp_census._contracts.releases import TORCH_NPU_VERSIONS, Release
+from hp_census._internals import OpOverloadPacket
 
 # These are globals and not context variables, because autograd may recompute a checkpoint on another thread.
 releases: list[Release] = []  # The CANN release of each open block, the innermost last.
 originals: dict[str, Any] = {}  # The real module behind each installed stand-in, or None if there is none.
+
+
+def on_plain_contract(kernel: str) -> None:
+    """Is called before a contract that is a plain function. Counting replaces this, as it cannot see such a kernel."""
 
 
 def _vendor_attribute(namespace: str, name: str) -> Any:
@@ -45,9 +50,11 @@ class KernelStandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._target()
+        name = f"{self._namespace}.{self.__name__}"
         if target is None:
-            name = f"{self._namespace}.{self.__name__}"
             raise NotImplementedError(f'{name} has no contract; give it one with hp_census.register_contract("{name}")')
+        if not isinstance(target, OpOverloadPacket):
+            on_plain_contract(name)
         return target(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

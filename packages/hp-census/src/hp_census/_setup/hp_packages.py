@@ -11,7 +11,7 @@ from hp_census._errors import CensusError
 from hp_census._inputs.job import STOCK, Job, Plan
 
 if TYPE_CHECKING:
-    from hp_ops.simulation import CustomOp
+    from hp_ops.simulation import CustomOp, Observer
 
 # Which factory replaced each module, why each other candidate was left alone, and the plan's notes.
 Outcome = tuple[Mapping[str, str], Mapping[str, str], list[str]]
@@ -52,12 +52,12 @@ def _explaining_errors(plan: Plan) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def operators_as_on(job: Job) -> Iterator[dict[str, set[str]]]:
+def operators_as_on(job: Job, observer: "Observer | None" = None) -> Iterator[dict[str, set[str]]]:
     """Make hp-ops choose back ends and tiles as on the job's device. Yields each operator's back ends as they run."""
     if sys.modules.get("hp_ops"):
         from hp_ops.simulation import simulate
 
-        with simulate(job.device.name, dry_run=True, cann=job.cann) as record:
+        with simulate(job.device.name, dry_run=True, cann=job.cann, observer=observer) as record:
             yield record.choices
         return
     yield {}

@@ -51,6 +51,7 @@ class FromConfig:
 
     name: str
     spec: "ModelSpec"
+    inputs: Mapping[str, Any] | None = None  # The keyword arguments of the call, in place of a made-up batch.
 
     def build(self, job: Job) -> nn.Module:
         from transformers.initialization import no_init_weights
@@ -111,9 +112,9 @@ def takes_tokens(source: ModelSource) -> bool:
 
 def example_inputs(source: ModelSource, model: nn.Module, job: Job) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The positional and keyword arguments with which the model is called, as plain tensors."""
-    if isinstance(source, FromModule) and source.inputs is not None:
-        inputs = dict(source.inputs) if isinstance(source.inputs, Mapping) else source.inputs
-        if source.cast:
+    if source.inputs is not None:
+        inputs: Any = dict(source.inputs) if isinstance(source.inputs, Mapping) else source.inputs
+        if isinstance(source, FromModule) and source.cast:
             dtype = getattr(torch, job.dtype)
             inputs = map_leaves(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs)
         if isinstance(inputs, dict):

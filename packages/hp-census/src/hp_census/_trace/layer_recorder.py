@@ -7,7 +7,7 @@ traced is left as it was.
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from hp_census import _internals
 from hp_census._setup.structure import Layer
 from hp_census._tensors import TensorMeta, local_part, map_leaves, tensors_in
 from hp_census._trace.autograd_graph import index_autograd_graph
+from hp_census._trace.costs import Cost
 from hp_census._trace.layer_kinds import LayerIndexGuard, call_signature, recording_index_guards
 from hp_census._trace.memory import NEVER, Allocation, CallSite, Category, LayerMemory, MemoryTrace
 from hp_census._trace.tensor import StorageHandle, TraceTensor, allocation_of, handle_of, run_view
@@ -62,6 +63,7 @@ class LayerTrace:
     gradients: list[BoundaryTensor | None]  # The inputs' gradients, followed by the trained parameters'.
     saved_constants: dict[Allocation, CallSite]  # Tensors that outlive the step and that the layer saves, as a mask.
     guards: list[LayerIndexGuard]  # The recording is valid for the layers that pass all of these.
+    costs: list[Cost] = field(default_factory=list)  # Of both passes, if the tracer counts them.
 
 
 class _PreviousLayer(torch.autograd.Function):
@@ -114,6 +116,8 @@ class LayerRecorder:
         scalar = tracer.allocate(TensorMeta((), (), torch.float32), CallSite("", ""))
         self._own.add(step.allocations.pop())
         tracer.memory, tracer.on_read = self._memory, self._check_read
+        costs = [] if tracer.counter is None else tracer.counter.costs
+        first_cost = len(costs)
         try:
             trace = self._run(args, kwargs, scalar)
         finally:
@@ -121,6 +125,9 @@ class LayerRecorder:
             self._input_gradients.clear()
             for parameter in self._parameters:
                 parameter.grad = None
+        if trace is not None:
+            trace.costs = costs[first_cost:]
+        del costs[first_cost:]
         survivors = [each for each in self._memory.allocations if each.end == NEVER]
         if self._shares_state or not all(each.constant and may_fill_caches for each in survivors):
             raise SharedStateError

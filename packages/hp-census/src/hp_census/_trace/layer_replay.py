@@ -112,6 +112,8 @@ class _Replay(torch.autograd.Function):
         memory = replay.tracer.memory
         layer = ReplayedLayer(trace.memory, name, memory.advance(trace.memory.backward_start))
         memory.replayed.append(layer)
+        if (counter := replay.tracer.counter) is not None:
+            counter.costs += [cost._replace(site=layer.rename(cost.site)) for cost in trace.costs]
         output = replay.allocate(trace.output, layer, layer.forward)
         boundary = [*zip(trace.inputs, tensors, strict=False), (trace.output, output)]
         kept = [(each.allocation, tensor) for each, tensor in boundary if each.allocation.category is Category.SAVED]

@@ -17,6 +17,7 @@ from hp_census import _internals
 from hp_census._setup.hp_packages import implementation_of
 from hp_census._tensors import TensorMeta, map_leaves, tensors_in
 from hp_census._trace import values
+from hp_census._trace.costs import CostCounter
 from hp_census._trace.cpu_scratch import scratch_bytes
 from hp_census._trace.memory import Allocation, CallSite, Category, MemoryTrace
 from hp_census._trace.shapes import ReturnedInput, ShapeCache
@@ -43,10 +44,11 @@ class SavedTensor:
 class Tracer(_internals.DispatchMode):
     """While this mode is active, operators compute nothing. They return trace tensors, which `memory` records."""
 
-    def __init__(self, device_type: str, shapes: ShapeCache) -> None:
+    def __init__(self, device_type: str, shapes: ShapeCache, *, counts_costs: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device_type, self._shapes = device_type, shapes
         self.memory = MemoryTrace()
+        self.counter = CostCounter(self._site) if counts_costs else None
         self.saved: weakref.WeakSet[SavedTensor] = weakref.WeakSet()  # What live autograd graphs hold.
         self.on_read: Callable[[StorageHandle], None] | None = None  # Is called for each input of each operator.
         self.accumulating_after: int | None = None  # The node whose gradients autograd is now adding to others.
@@ -109,6 +111,9 @@ class Tracer(_internals.DispatchMode):
         if node is not None and not torch.is_grad_enabled():
             return self._node_modules[bisect.bisect_right(self._first_nodes, _internals.node_number(node)) - 1]
         return self._module_stack[-1]
+
+    def _site(self, operator: str) -> CallSite:
+        return CallSite(self.module, self._custom_op or operator)
 
     def allocate(self, meta: TensorMeta, site: CallSite) -> Tensor:
         """Make a trace tensor with a new storage, and record the allocation."""
@@ -173,7 +178,9 @@ class Tracer(_internals.DispatchMode):
             return functools.partial(self._decompose, "CPU")
         if func.is_view or func.overloadpacket in _UNDECLARED_VIEWS:
             return self._view
-        return self._view_in_place if torch.Tag.inplace_view in func.tags else self._compute
+        if torch.Tag.inplace_view in func.tags:
+            return self._view_in_place
+        return self._compute if self.counter is None else functools.partial(self._compute_and_count, self.counter)
 
     def _run_custom_op(self, implementation: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
         """Trace the back end behind one of hp-ops' operators, so that its scratch buffers are counted."""
@@ -205,7 +212,10 @@ class Tracer(_internals.DispatchMode):
         source = self.from_real(args[0])
         if self.on_read is not None:
             self.on_read(handle_of(source))
-        return run_view(func, (source, *args[1:]), kwargs)
+        result = run_view(func, (source, *args[1:]), kwargs)
+        if self.counter is not None:
+            self.counter.follow_host(source, result)
+        return result
 
     def _view_in_place(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Trace an operator such as `squeeze_`, which changes a tensor's shape. Only `resize_` can allocate."""
@@ -220,6 +230,11 @@ class Tracer(_internals.DispatchMode):
         with _internals.no_dispatch():
             tensor.set_(source.untyped_storage(), source.storage_offset(), meta.shape, meta.strides)
 
+    def _compute_and_count(self, counter: CostCounter, func: Any, args: Any, kwargs: Any) -> Any:
+        result = self._compute(func, args, kwargs)
+        counter.count(func, args, kwargs, result)
+        return result
+
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Trace an ordinary operator: allocate its outputs, and compute their values if they are cheap and known."""
         inputs = list(tensors_in((args, kwargs) if kwargs else args))
@@ -228,9 +243,10 @@ class Tracer(_internals.DispatchMode):
             for handle in handles:
                 self.on_read(handle)
         traits = values.traits(func)
-        site = CallSite(self.module, self._custom_op or _operator_name(func))
-        # hp-ops skips its kernel launches in a trace, so no buffer inside one of its operators has its true contents.
-        known = self._custom_op is None and all(handle.values is not None for handle in handles)
+        site = self._site(_operator_name(func))
+        # hp-ops skips its kernel launches in a trace, and tells only a counter which buffers they would have written.
+        follows_values = self._custom_op is None or self.counter is not None
+        known = follows_values and all(handle.values is not None for handle in handles)
         constant = traits.reads_shapes_only or all(handle.allocation.constant for handle in handles)
         for tensor in traits.written(args, kwargs):
             handle = handle_of(self.from_real(tensor))
@@ -252,7 +268,7 @@ class Tracer(_internals.DispatchMode):
         outputs = list(tensors_in(result))
         for tensor in outputs:
             allocation_of(tensor).constant = constant
-        if self._custom_op is None and (known or traits.reads_shapes_only):
+        if follows_values and (known or traits.reads_shapes_only):
             values.fill(func, outputs, functools.partial(self._evaluate, func, args, kwargs), args)
         self._add_cpu_scratch(func, args, result, site)
         if self._is_in_place_in_a_real_run(func, args):

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 _MOST_INTEGERS = 1 << 22
 _MOST_FLOATS = 1 << 16
 _DATA_DEPENDENT = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-_UNFILLED = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided)
+UNFILLED = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided)
 _FILLED_WITH = {aten.zeros_like: 0, aten.new_zeros: 0, aten.ones_like: 1, aten.new_ones: 1}
 _FILLED_WITH_LAST_ARGUMENT = (aten.full_like, aten.new_full)
 
@@ -54,7 +54,7 @@ def traits(func: Any) -> Traits:
         in_place=func.namespace == "aten" and schema.name.endswith("_") and bool(writes) and len(schema.returns) <= 1,
         random=torch.Tag.nondeterministic_seeded in func.tags,
         reads_values=packet is not aten.index and any(tag in func.tags for tag in _DATA_DEPENDENT),
-        reads_shapes_only=packet in _UNFILLED or packet in _FILLED_WITH or packet in _FILLED_WITH_LAST_ARGUMENT,
+        reads_shapes_only=packet in UNFILLED or packet in _FILLED_WITH or packet in _FILLED_WITH_LAST_ARGUMENT,
     )
 
 
@@ -69,7 +69,7 @@ def fill(func: Any, outputs: list[Tensor], evaluate: Callable[[], Any], args: An
     if packet is aten.rand and outputs[0].numel() == 1:
         results: Any = [1.0]  # LayerDrop draws one number for each layer. With 1.0 it drops none.
     elif (
-        packet in _UNFILLED
+        packet in UNFILLED
         or facts.random
         or func.namespace != "aten"
         or not all(is_small(TensorMeta.of(output)) for output in outputs)
