@@ -10,19 +10,19 @@ from tools.bench.runner import Row
 _MIB = 2**20
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _time(figures: Figures) -> str:
-    text = _number(figures["milliseconds"])
+    text = number(figures["milliseconds"])
     if "bytes_per_second" not in figures:
         return text
     return f"{text} ({1000 * figures['floor_bytes'] / figures['milliseconds'] / figures['bytes_per_second']:.0%})"
 
 
 def _memory(figures: Figures) -> str:
-    return f"{_number(figures['saved_bytes'] / _MIB)} / {_number(figures['peak_bytes'] / _MIB)}"
+    return f"{number(figures['saved_bytes'] / _MIB)} / {number(figures['peak_bytes'] / _MIB)}"
 
 
 def _over_floor(figures: Figures) -> float:
