@@ -92,8 +92,7 @@ class LayerReplay:
 
     def saved_allocations(self, node_names: dict[int, str]) -> dict[Allocation, CallSite]:
         """Like `Tracer.saved_allocations`, but names the operators inside a replayed layer, not the replaying node."""
-        traced = {number: name for number, name in node_names.items() if number not in self._replay_nodes}
-        return {**self.tracer.saved_allocations(traced), **self.saved}
+        return {**self.tracer.saved_allocations(node_names, self._replay_nodes), **self.saved}
 
     def allocate(self, described: BoundaryTensor, layer: ReplayedLayer, offset: int) -> Tensor:
         """Make an output or a gradient of a replayed layer. `offset` converts the recording's ticks to the step's."""

@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,12 +73,15 @@ class Tracer(_internals.DispatchMode):
 
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.tensor)
 
-    def saved_allocations(self, node_names: dict[int, str]) -> dict[Allocation, CallSite]:
-        """The allocations that the given autograd nodes hold, each with the first operator that saved it."""
+    def saved_allocations(self, node_names: dict[int, str], skip: Container[int] = ()) -> dict[Allocation, CallSite]:
+        """The allocations that the nodes hold, less those in `skip`, each with the first operator that saved it."""
         found: dict[Allocation, CallSite] = {}
+        numbers = sorted(node_names)
         for saved in sorted(self.saved, key=lambda saved: saved.node):
-            if saved.node in node_names:
-                operator = "checkpoint" if saved.by_checkpoint else node_names[saved.node]
+            # On torch 2.7 a fused layer's hook saves through a node outside the graph, just after the node it serves.
+            position = bisect.bisect_right(numbers, saved.node)
+            if position and numbers[position - 1] not in skip:
+                operator = "checkpoint" if saved.by_checkpoint else node_names[numbers[position - 1]]
                 found.setdefault(allocation_of(saved.tensor), CallSite(saved.module, operator))
         return found
 
