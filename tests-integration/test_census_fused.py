@@ -81,6 +81,20 @@ def test_lora_against_peft(model_type, plan, dtype, recompute):
     assert_as_real(report, model)
 
 
+@pytest.mark.parametrize("model_type", SMALL_MODELS)
+def test_with_norms_computed_again_in_backward(model_type, monkeypatch):
+    monkeypatch.setattr("hp_modules._core.recompute.MIN_BYTES", 1)
+    report = small_census(model_type, seq_len=SEQ_LEN, batch_size=2, dtype=torch.float32, plan="fused")
+    assert_as_real(report, fused_model(model_type))
+
+
+def test_qwen3_8b_saves_at_most_two_fifths():
+    sizes = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    report = census("qwen3", set=sizes, seq_len=8192, device="910b3", compare=True)
+    assert round(report.parameters / 1e9, 1) == 8.2
+    assert report.saved_bytes <= 0.40 * report.stock.saved_bytes
+
+
 def test_an_operators_scratch_sets_the_peak_over_many_tiles():
     changes = {"vocab_size": 32768, "num_hidden_layers": 1}
     report = small_census("llama", changes, seq_len=1024, plan="fused", optimizer="adamw")
@@ -98,10 +112,10 @@ def test_smollm2_stock_and_fused(capsys):
     assert fused["peak_bytes"] == pytest.approx(real_peak_bytes(model, loss, inputs), rel=0.02)
 
 
-def test_smollm2_at_1024_tokens_holds_little_more_than_half():
+def test_smollm2_at_1024_tokens_holds_under_two_fifths():
     report = census(SMOLLM2, seq_len=1024, device="cpu", compare=True)
     assert report.stock.saved_bytes >> 20 == 918
-    assert report.saved_bytes <= 0.52 * report.stock.saved_bytes
+    assert report.saved_bytes <= 0.40 * report.stock.saved_bytes
     assert max(map(len, str(report).splitlines())) <= 80
     assert report.to_html().count("<polyline") == 2
 

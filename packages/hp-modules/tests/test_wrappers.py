@@ -293,6 +293,21 @@ def test_fully_sharded(mesh, shard_linears, fuse_first):
     assert "linear_cross_entropy" in operators_run(fused)
 
 
+@pytest.mark.parametrize("units", ["layers", "sublayers", "norms"])
+def test_fully_sharded_with_norms_computed_again_in_backward(mesh, units, monkeypatch):
+    monkeypatch.setattr("hp_modules._core.recompute.MIN_BYTES", 1)
+    stock = tiny_model("qwen3")
+    fused = fused_copy(stock)
+    inner = {"layers": (), "sublayers": ("self_attn", "mlp"), "norms": ("input_layernorm", "self_attn.q_norm")}[units]
+    for layer in fused.model.layers:
+        for module in (*map(layer.get_submodule, inner), layer):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    fully_shard(fused, mesh=mesh)
+    assert_same_results(_whole(training_step(fused)), training_step(stock))
+    norms = [name for name, _ in kernel_calls(training_step, fused)].count("rms_norm_forward")
+    assert norms == 9 + (4 if units == "norms" else 8)  # FSDP's hooks keep a norm's output saved.
+
+
 def test_a_sharded_head_that_casts_its_output_gives_an_fp32_loss(mesh):
     stock = tiny_model()
     fused, policy = fused_copy(stock), MixedPrecisionPolicy(output_dtype=torch.bfloat16)

@@ -32,6 +32,12 @@ def has_hooks(module: nn.Module) -> bool:
     return any(_hook_tables(module))
 
 
+def hooks_see_inputs(module: nn.Module) -> bool:
+    """Whether this module or one inside it has a forward pre-hook other than FSDP's."""
+    tables = (every_module._global_forward_pre_hooks, *(each._forward_pre_hooks for each in module.modules()))
+    return not all(_belongs_to_fsdp(hook) for table in tables for hook in table.values())
+
+
 def _hook_tables(module: nn.Module) -> tuple[Mapping[int, object], ...]:
     return (
         module._forward_hooks,

@@ -1,3 +1,4 @@
+import functools
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import fusion_of, replacement
 from hp_modules._core.guards import are_plain
+from hp_modules._core.recompute import note_norm
 from hp_modules._recognition.classes import require_known, transformers_classes
 
 
@@ -47,8 +49,15 @@ def _forward(module: nn.Module, x: Tensor) -> Tensor:
     weight: Tensor | None = module.weight if form.weighted else None  # type: ignore[assignment]
     if not are_plain(x, weight):
         return call_stock(module, x)  # type: ignore[no-any-return]
-    eps = getattr(module, form.eps_attribute)
-    out = hp_ops.rms_norm(x, weight, eps, offset=1.0 if form.zero_centred else 0.0, backend=fusion.backends["rms_norm"])
-    if form.promotes and weight is not None and weight.dtype != x.dtype:
+    eps, offset = getattr(module, form.eps_attribute), 1.0 if form.zero_centred else 0.0
+    normalise = functools.partial(_normalise, eps, offset, form.promotes, fusion.backends["rms_norm"])
+    out = normalise(x, weight)
+    note_norm(module, out, normalise, x, weight)
+    return out
+
+
+def _normalise(eps: float, offset: float, promotes: bool, backend: str, x: Tensor, weight: Tensor | None) -> Tensor:
+    out = hp_ops.rms_norm(x, weight, eps, offset=offset, backend=backend)
+    if promotes and weight is not None and weight.dtype != x.dtype:
         return out.to(torch.promote_types(x.dtype, weight.dtype))
     return out

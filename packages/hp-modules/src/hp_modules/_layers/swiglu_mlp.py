@@ -7,6 +7,7 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import fusion_of, replacement
 from hp_modules._core.guards import are_plain, can_skip_call
+from hp_modules._core.recompute import recomputing
 from hp_modules._recognition.activation import require_silu
 from hp_modules._recognition.classes import require_known, transformers_classes
 from hp_ops.layers import glu_linear
@@ -33,7 +34,9 @@ def _forward(module: Any, x: Tensor) -> Any:
     fusion = fusion_of(module)
     if not can_skip_call(module.act_fn, fusion.settings["activation"]):
         return call_stock(module, x)
-    gate, up, down = module.gate_proj(x), module.up_proj(x), module.down_proj
+    with recomputing(module, x):
+        gate, up = module.gate_proj(x), module.up_proj(x)
+    down = module.down_proj
     limit = module.limit if fusion.settings["clamped"] else None
     if not are_plain(gate, up):
         return down(hp_ops.silu_mul(gate, up, limit=limit, backend="eager"))

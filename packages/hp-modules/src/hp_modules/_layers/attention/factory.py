@@ -49,7 +49,7 @@ def GQAAttention(
     notes = []
     if not layer.is_stock_sdpa(config._attn_implementation):
         notes.append(f"attention keeps the {config._attn_implementation} implementation; only its RoPE is fused")
-    fused = replacement(module, context, overrides=layer.overrides, notes=notes)
+    fused = replacement(module, context, layer.forward, overrides=layer.overrides, notes=notes)
     replace_children(fused, ("q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"), RMSNorm, context)
     return fused
 

@@ -11,7 +11,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hp_ops
 from hp_modules._core.guards import are_plain
+from hp_modules._core.recompute import note_rotation, recomputing
 from hp_modules._layers.attention.mask_description import MaskDescription
+
+
+def forward(stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """`stock` is the class's own forward, with our globals."""
+    with recomputing(module, args[0] if args else None):
+        return stock(module, *args, **kwargs)
 
 
 def overrides(backends: Mapping[str, str]) -> dict[str, object]:
@@ -26,7 +33,11 @@ def _rotate(backend: str, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) 
     """query and key are `[B, N, S, D]`; the tables `[B, S, R]`."""
     backend = backend if are_plain(query, key, cos, sin) else "eager"
     cos, sin = cos[:, None], sin[:, None]
-    return hp_ops.rotary_mul(query, cos, sin, backend=backend), hp_ops.rotary_mul(key, cos, sin, backend=backend)
+    rotate = functools.partial(hp_ops.rotary_mul, backend=backend)
+    rotated = rotate(query, cos, sin), rotate(key, cos, sin)
+    for out, heads in zip(rotated, (query, key), strict=True):
+        note_rotation(out, rotate, heads, cos, sin)
+    return rotated
 
 
 def _rotate_neighbours(backend: str, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
