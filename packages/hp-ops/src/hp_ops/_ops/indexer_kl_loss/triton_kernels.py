@@ -4,7 +4,12 @@ import triton.language as tl
 
 from hp_ops._core.triton_language import device_function, dot, kernel, load, narrow, offset_of, tile_pointers
 from hp_ops._ops.lightning_indexer.triton_kernels import relu
-from hp_ops._ops.lightning_indexer.triton_kernels_listed import key_pointers, load_heads, query_start
+from hp_ops._ops.lightning_indexer.triton_kernels_listed import (
+    assumed_contents,  # noqa: F401  # A dry run looks for it in each module of kernels.
+    key_pointers,
+    load_heads,
+    query_start,
+)
 
 # The scores' gradients lie within [-1, 1], and are mostly tiny. Times this they use fp16's whole range.
 _HALF_SCALE = tl.constexpr(2.0**14)

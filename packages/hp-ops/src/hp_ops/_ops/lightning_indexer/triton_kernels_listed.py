@@ -1,9 +1,17 @@
 """Kernels over the keys that each query lists. `listed_keys.py` describes the table and the listing that they take."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import triton.language as tl
 
 from hp_ops._core.triton_language import device_function, dot, kernel, load, offset_of, widen
 from hp_ops._ops.lightning_indexer.triton_kernels import relu
+
+
+def assumed_contents(arguments: Mapping[str, Any]) -> dict[str, list[int]]:
+    """A dry run works out these kernels' cost for queries that all fill their lists."""
+    return {"extents": [arguments["slots"]]}
 
 
 @device_function
