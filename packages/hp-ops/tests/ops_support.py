@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hp_ops._conformance.cases import Draw, all_suites
 from hp_ops._conformance.compare import errors, evaluate, expected_results, with_leaves
 from hp_ops._core.chips import CHIPS
-from hp_ops._core.kernel_op import find_kernel_op
+from hp_ops._core.kernel_op import ExpandKernelOps, find_kernel_op
 from hp_ops._core.launch import Launch
 from hp_ops._core.simulation import Simulation, chip_of, simulate
 from tools.traffic import watch_accesses
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETING else torch.accelerator.current_accelerator().type
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 SUITES = {suite.operator: suite for suite in all_suites()}
 
 
@@ -70,6 +71,30 @@ class RecordKernelOps(TorchDispatchMode):
         if find_kernel_op(func) is not None:
             self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
+
+
+def record_calls(run):
+    """The operators that `run()` computes with, those inside our custom ops too, each with its arguments."""
+    calls = []
+
+    class Record(ExpandKernelOps):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "aten" and func.has_kernel_for_dispatch_key(COMPOSITE):
+                with self:
+                    return func._op_dk(COMPOSITE, *args, **(kwargs or {}))
+            computes = not func.is_view and "empty" not in func.name() and func.name() != "aten::set_"
+            if func.namespace == "aten" and computes:
+                calls.append((func.overloadpacket.__name__, args))
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    with Record():
+        run()
+    return calls
+
+
+def matmul_flops(calls, dtype=None):
+    operands = [args[:2] if "add" not in name else args[1:3] for name, args in calls if name.rstrip("_").endswith("mm")]
+    return sum(2 * left.numel() * right.shape[-1] for left, right in operands if dtype in (None, left.dtype))
 
 
 @contextmanager

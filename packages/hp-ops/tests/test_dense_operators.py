@@ -1,4 +1,4 @@
-"""What the norm, SwiGLU, RoPE and the loss promise beyond the conformance suite."""
+"""What the norm, SwiGLU and RoPE promise beyond the conformance suite."""
 
 import functools
 
@@ -9,19 +9,15 @@ from ops_support import (
     INTERPRETING,
     SUITES,
     assert_close,
-    assert_matches_reference,
     draw_for,
     on_backend,
     saved_beyond_inputs,
 )
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves
 
 import hp_eager
 import hp_ops
 from hp_ops._conformance.compare import evaluate
 from hp_ops._core.chips import CHIPS
-from hp_ops._core.kernel_op import ExpandKernelOps
 from hp_ops._core.simulation import Simulation, simulate
 from hp_ops._ops.swiglu.projected import glu_linear
 from tools.traffic import count_traffic
@@ -64,8 +60,6 @@ def test_what_is_saved_beyond_the_inputs(backend):
         saved("rms_norm", x=x, weight=weight) == saved("gated_rms_norm", x=x, gate=draw(6, 32), weight=weight) == 6 * 4
     )
     assert saved("swiglu", x=x) == saved("silu_mul", gate=x, up=draw(6, 32)) == 0
-    loss = {"hidden": x, "weight": draw(50, 32), "labels": draw.integers(0, 50, 6), "reduction": "sum"}
-    assert saved("linear_cross_entropy", **loss) == saved("linear_cross_entropy", **loss, return_accuracy=True) == 6 * 4
 
 
 @pytest.mark.parametrize("backend", OWN)
@@ -144,124 +138,10 @@ def test_the_projected_product_is_recomputed_and_not_saved(backend, frozen, auto
     assert saved_beyond_inputs(torch.autocast(DEVICE, torch.bfloat16, enabled=autocast)(fused), arguments, frozen) == 0
 
 
-class LargestTensor(ExpandKernelOps):
-    elements = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        self.elements = max(
-            [self.elements, *(leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))]
-        )
-        return result
-
-
-@pytest.mark.parametrize("return_accuracy", [False, True])
-def test_the_loss_never_holds_the_whole_logits(return_accuracy):
-    tokens, classes, draw = 2048, 8192, draw_for()
-    arguments = {"hidden": draw(tokens, 4), "weight": draw(classes, 4), "labels": draw.integers(0, classes, tokens)}
-    with simulate(Simulation(CHIPS["cpu"])), LargestTensor() as largest:
-        evaluate(hp_ops.linear_cross_entropy, {**arguments, "return_accuracy": return_accuracy})
-    assert largest.elements == tokens * classes // 16
-
-
-@pytest.mark.parametrize("backend", OWN)
-@pytest.mark.parametrize("nan_classes", [[], [1500, 2070]])
-def test_accuracy_follows_argmax_across_tiles(backend, nan_classes):
-    """Small integers give exact logits with many ties, within a tile and between tiles."""
-    draw = draw_for()
-    hidden, weight = draw.integers(-2, 3, 24, 6).float().requires_grad_(), draw.integers(-2, 3, 2100, 6).float()
-    weight[nan_classes] = torch.nan
-    labels = (hidden @ weight.T).argmax(-1)
-    assert labels.max() >= 1024
-    labels[:4], labels[4:9] = -100, (labels[4:9] + 1) % 2100
-    loss, accuracy = hp_ops.linear_cross_entropy(hidden, weight, labels, return_accuracy=True, backend=backend)
-    assert (accuracy.item(), accuracy.dtype, accuracy.requires_grad) == (15 / 20, torch.float32, False)
-    plain = hp_ops.linear_cross_entropy(hidden, weight, labels, backend=backend)
-    torch.testing.assert_close(loss, plain, rtol=0, atol=0, equal_nan=True)
-
-
-def test_accuracy_without_gradients_compiled_and_on_fake_tensors():
-    arguments = SUITES["linear_cross_entropy"].cases["with accuracy"](draw_for())
-    expected = hp_eager.linear_cross_entropy(**arguments)
-    with torch.no_grad():
-        torch.testing.assert_close(hp_ops.linear_cross_entropy(**arguments), expected)
-    compiled = torch.compile(hp_ops.linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_close(evaluate(compiled, arguments), evaluate(hp_eager.linear_cross_entropy, arguments), 1e-5)
-    # Fake tensors have no values, so any wait for the device would raise.
-    with FakeTensorMode(), simulate(Simulation(CHIPS["910b3"], dry_run=True)), ExpandKernelOps():
-        hidden, weight, labels = torch.empty(5, 8), torch.empty(9, 8), torch.empty(5, dtype=torch.int32)
-        _, accuracy = hp_ops.linear_cross_entropy(hidden, weight, labels, return_accuracy=True, backend="torch")
-    assert (accuracy.shape, accuracy.dtype) == ((), torch.float32)
-
-
-@pytest.mark.parametrize("backend", OWN)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("case", ["typical", "many classes", "confident", "all ignored"])
-def test_the_loss_with_an_accelerators_half_precision_products(backend, dtype, case):
-    suite = SUITES["linear_cross_entropy"]
-    with simulate(Simulation(CHIPS["910b3"])):
-        assert_matches_reference(suite, backend, suite.cases[case](draw_for(dtype)), dtype)
-
-
-def test_the_loss_does_not_underflow_fp16_products():
-    draw = draw_for(torch.float16)
-    arguments = {"hidden": draw(256, 8), "weight": draw(49152, 8, shift=1.0), "labels": draw.integers(0, 49152, 256)}
-    with simulate(Simulation(CHIPS["910b3"])):
-        assert_matches_reference(SUITES["linear_cross_entropy"], "torch", arguments, torch.float16)
-
-
-def outlier_batch(dtype, tokens=512):
-    """One huge feature, and one label on most tokens, as unmasked padding gives: the weight's gradient adds up."""
-    draw = draw_for(dtype)
-    hidden, weight, labels = draw(tokens, 16), draw(32, 16, scale=0.02), draw.integers(0, 32, tokens)
-    hidden[:, 0], weight[:, 0], labels[tokens // 4 :] = -4000, 0, 0
-    return {"hidden": hidden, "weight": weight, "labels": labels}
-
-
-@pytest.mark.parametrize("backend", OWN)
-@pytest.mark.parametrize("scale", [8, 2**-4])
-def test_the_loss_overflows_fp16_only_where_its_gradient_does(backend, scale):
-    suite, arguments = SUITES["linear_cross_entropy"], outlier_batch(torch.float16)
-    with simulate(Simulation(CHIPS["910b3"])):
-        assert_matches_reference(
-            suite, backend, arguments, torch.float16, gradient=lambda loss: torch.full_like(loss, scale)
-        )
-
-
-def test_a_grad_scaler_settles_where_it_does_for_a_linear_layer():
-    def plain(hidden, weight, labels):
-        return torch.nn.functional.cross_entropy((hidden @ weight.T).float(), labels)
-
-    def train(loss_of):
-        arguments = outlier_batch(torch.float32)
-        weight = arguments["weight"].requires_grad_()
-        optimizer, scaler = torch.optim.SGD([weight], lr=1e-9), torch.amp.GradScaler(DEVICE, init_scale=2.0**8)
-        for _ in range(6):
-            optimizer.zero_grad()
-            with simulate(Simulation(CHIPS["910b3"])):
-                with torch.autocast(DEVICE, torch.float16):
-                    loss = loss_of(**arguments)
-                scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-        return scaler.get_scale(), {"d weight": weight.grad.cpu()}
-
-    (scale, gradient), (plain_scale, plain_gradient) = train(hp_ops.linear_cross_entropy), train(plain)
-    assert scale == plain_scale == 16
-    assert_close(gradient, plain_gradient, 1e-2)
-
-
 @pytest.mark.parametrize("backend", OWN)
 def test_silu_of_the_lowest_number_is_zero(backend):
     gate = torch.full((1,), torch.finfo(torch.float32).min, device=DEVICE)
     assert hp_ops.silu_mul(gate, torch.ones_like(gate), backend=backend) == 0
-
-
-@pytest.mark.parametrize("backend", OWN if INTERPRETING else ["torch"])
-@pytest.mark.parametrize("label", [30, -1])
-def test_a_label_that_is_no_class_is_refused(backend, label):
-    with pytest.raises(IndexError, match=f"labels holds {label}"):
-        hp_ops.linear_cross_entropy(torch.ones(2, 4), torch.ones(30, 4), torch.tensor([3, label]), backend=backend)
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

@@ -1,30 +1,37 @@
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import ceil_div, grid, row_tile
-from hp_ops._ops.linear_cross_entropy import logit_tiles
+from hp_ops._ops.linear_cross_entropy import chunks
 
 _launch = Launcher(f"{__package__}.triton_kernels")
+# Ascend compares integer vectors lane by lane, so the kernel compares class numbers in fp32, which holds this many.
+_MAX_CLASSES = 1 << 24
 
 
-def _over_rows(name: str, logits: Tensor, targets: Tensor, *vectors: Tensor) -> None:
+def refuse_linear_cross_entropy(chip: Chip, weight: Tensor, **_: Any) -> str | None:
+    if weight.shape[0] > _MAX_CLASSES:
+        return f"its kernel takes at most {_MAX_CLASSES} classes, not {weight.shape[0]}"
+    return None
+
+
+def _softmax(
+    logits: Tensor, targets: Tensor, losses: Tensor, gain: Tensor | None, logit_scale: float, softcap: float | None,
+    differentiate: bool,
+) -> None:  # fmt: skip
     (rows, width), chip = logits.shape, chip_of(logits)
-    tile = row_tile(chip, min(width, 1024), 24 + 4 * logits.element_size())
-    # Ascend compares integer vectors lane by lane; fp32 holds a tile's class numbers exactly.
+    tile = row_tile(chip, min(width, 2048), (24 if softcap is None else 48) + 4 * logits.element_size())
     _launch(
-        name, grid(chip, ceil_div(rows, tile.rows)), logits, targets.float(), *vectors, rows, width,
-        ROWS=tile.rows, COLUMNS=tile.columns,
+        "softmax", grid(chip, ceil_div(rows, tile.rows)),
+        logits, targets.float(), losses, gain, rows, width, logit_scale, softcap,
+        ROWS=tile.rows, COLUMNS=tile.columns, DIFFERENTIATE=differentiate,
     )  # fmt: skip
 
 
-def _reduce(logits: Tensor, targets: Tensor, picked: Tensor) -> Tensor:
-    log_sums = picked.new_empty(picked.shape)
-    _over_rows("reduce", logits, targets, picked, log_sums)
-    return log_sums
-
-
-linear_cross_entropy_forward = partial(logit_tiles.forward, _reduce)
-linear_cross_entropy_backward = partial(logit_tiles.backward, partial(_over_rows, "differentiate"))
+linear_cross_entropy_forward = partial(chunks.forward, _softmax)
+linear_cross_entropy_backward = partial(chunks.backward, _softmax)

@@ -1,0 +1,122 @@
+"""The loss's custom ops and their autograd formula, which makes no product that a Linear and a softmax would not.
+
+The forward multiplies out the gradients for an incoming gradient of 1, and the backward scales them.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from hp_eager.precision import compute_dtype
+from hp_ops._core.kernel_op import KernelOp, gradient_like
+from hp_ops._core.tiling import rows_per_span, spans
+from hp_ops._ops.linear_cross_entropy import fp16
+from hp_ops._ops.linear_cross_entropy.chunks import logits_dtype
+from hp_ops._ops.moe_routing.slots import inverted
+
+
+@KernelOp
+def linear_cross_entropy_forward(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
+    gain: Tensor | None, feature_gains: Tensor | None, ignore_index: int, logit_scale: float, softcap: float | None,
+    reduce: bool, predict: bool, wanted: list[bool], backend: str,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """hidden is `[T, H]`, and `order` lists the tokens with the ignored ones last. The gains are those of `fp16`.
+
+    Returns the losses, or with `reduce` their sum; how many tokens count, on the host; and with `predict` how many of
+    those are predicted. Then come the unscaled gradients that `wanted` asks for: of hidden, weight, bias and the
+    logits. The first and the last have their rows in `order`.
+    """
+    dtype, tokens = compute_dtype(hidden, weight, bias), hidden.shape[0]
+    return (
+        hidden.new_empty(() if reduce else (tokens,), dtype=dtype),
+        torch.empty((), dtype=torch.int64, device="cpu"),
+        hidden.new_empty((), dtype=torch.float32) if predict else None,
+        gradient_like(hidden, wanted[0]),
+        gradient_like(weight, wanted[1]),
+        weight.new_empty(weight.shape[0], dtype=dtype) if wanted[2] else None,
+        hidden.new_empty((tokens, weight.shape[0]), dtype=logits_dtype(hidden, weight)) if wanted[3] else None,
+    )
+
+
+@KernelOp
+def linear_cross_entropy_backward(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
+    gain: Tensor | None, feature_gains: Tensor | None, d_losses: Tensor, count: Tensor, d_logits: Tensor | None,
+    logit_scale: float, softcap: float | None, wanted: list[bool], backend: str,
+) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
+    """The gradients of weight and bias that the forward left, times the gains. It recomputes a missing `d_logits`."""
+    return gradient_like(weight, wanted[0]), d_losses.new_empty(weight.shape[0]) if wanted[1] else None
+
+
+def wanted_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None, reduce: bool) -> list[bool]:
+    """Which of the gradients of hidden, weight, bias and the logits the forward should return."""
+    hidden_trains, weight_trains, bias_trains = (
+        torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)
+    )
+    # Below this length the weight's gradient is larger than the fp32 logits that an unfused loss holds until backward.
+    if 2 * hidden.shape[0] <= hidden.shape[1]:
+        return [hidden_trains, False, bias_trains and reduce, weight_trains or (bias_trains and not reduce)]
+    return [hidden_trains, weight_trains and reduce, bias_trains and reduce, False]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    ctx.mark_non_differentiable(*(tensor for tensor in output[1:] if tensor is not None))
+    ctx.save_for_backward(*inputs[:7], output[1], *output[3:])
+    ctx.options, ctx.retained = inputs[7:11], False
+
+
+def _scale_weight_gradient(d_weight: Tensor, factors: Tensor, *, in_place: bool) -> Tensor:
+    """`factors` is `[H]` even if they are all equal, because torch would round a scalar to half precision."""
+    if torch.compiler.is_compiling() or isinstance(d_weight, FunctionalTensor):  # the compiler plans its own buffers
+        return (d_weight * factors).to(d_weight.dtype)
+    scaled = d_weight if in_place else d_weight.clone()
+    for classes in spans(scaled.shape[0], 2 * rows_per_span(scaled, scaled.shape[1])):
+        scaled[classes].mul_(factors)
+    return scaled
+
+
+def _backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    hidden, weight, bias, labels, order, gain, feature_gains, count, *gradients = ctx.saved_tensors
+    operands, (d_hidden, d_weight, d_bias, d_logits) = (hidden, weight, bias, labels, order, gain), gradients
+    ignore_index, logit_scale, softcap, reduce = ctx.options
+    hidden_trains, weight_trains, bias_trains = ctx.needs_input_grad[:3]
+
+    counted = labels != ignore_index
+    d_losses = torch.where(counted, d_loss * logit_scale, 0)
+    unit = d_losses.new_ones(()) if gain is None else 1 / gain
+    # With every label ignored, a mean's incoming gradient is infinite, and the result must still be zero.
+    factor = torch.where(counted.any(), d_loss * logit_scale * unit, 0) if reduce else unit
+    if d_weight is not None:
+        # A graph that is used once donates this buffer, as torch.compile's do, so the gradient never exists twice.
+        ctx.retained = ctx.retained or torch._C._autograd._get_current_graph_task_keep_graph()
+        factors = factor.expand(weight.shape[1]) if feature_gains is None else factor / feature_gains
+        d_weight = _scale_weight_gradient(d_weight, factors, in_place=not ctx.retained)
+    if d_bias is not None:
+        d_bias = d_bias * factor
+
+    unfinished = [weight_trains and d_weight is None, bias_trains and d_bias is None]
+    if any(unfinished):
+        gains = fp16.feature_gains(hidden, d_losses) if gain is not None and unfinished[0] else None
+        late_weight, late_bias = linear_cross_entropy_backward(
+            *operands, gains, d_losses, count, d_logits, logit_scale, softcap, unfinished, ctx.backend
+        )
+        if late_weight is not None:
+            d_weight = late_weight
+            if gains is not None:
+                d_weight = _scale_weight_gradient(d_weight, unit / gains, in_place=True)
+        if late_bias is not None:
+            d_bias = late_bias * unit
+
+    if hidden_trains:
+        if d_hidden is None:  # under vmap the forward cannot tell what is trained
+            with torch.no_grad():
+                wanted = [True, False, False, False]
+                d_hidden = linear_cross_entropy_forward(*operands, None, *ctx.options, False, wanted, ctx.backend)[3]
+        d_hidden = d_hidden.index_select(0, inverted(order, torch.int32)).mul_((d_losses * unit)[:, None])
+    return d_hidden, d_weight, None if d_bias is None else d_bias.to(bias.dtype)
+
+
+linear_cross_entropy_forward.differentiate(_save, _backward)
