@@ -82,7 +82,7 @@ def record_calls(run):
             if func.namespace == "aten" and func.has_kernel_for_dispatch_key(COMPOSITE):
                 with self:
                     return func._op_dk(COMPOSITE, *args, **(kwargs or {}))
-            computes = not func.is_view and "empty" not in func.name() and func.name() != "aten::set_"
+            computes = not func.is_view and not any(word in func.name() for word in ("empty", "set_", "_unsafe_view"))
             if func.namespace == "aten" and computes:
                 calls.append((func.overloadpacket.__name__, args))
             return super().__torch_dispatch__(func, types, args, kwargs)

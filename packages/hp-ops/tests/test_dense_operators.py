@@ -10,9 +10,12 @@ from ops_support import (
     SUITES,
     assert_close,
     draw_for,
+    matmul_flops,
     on_backend,
+    record_calls,
     saved_beyond_inputs,
 )
+from torch.utils.checkpoint import checkpoint
 
 import hp_eager
 import hp_ops
@@ -149,3 +152,32 @@ def test_the_slope_is_one_however_large_the_gate(backend):
     gate = draw_for().exactly([30, 10**4, 10**9]).float().requires_grad_()
     hp_ops.silu_mul(gate, torch.ones_like(gate), backend=backend).sum().backward()
     assert gate.grad.tolist() == pytest.approx([1, 1, 1])
+
+
+@pytest.mark.parametrize("backend", ["eager", *OWN])
+@pytest.mark.parametrize("frozen", [(), ("weight",), ("gate",)])
+@pytest.mark.parametrize(("activation", "approximate"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_a_packed_gelu_mlp_is_projected_with_no_copy(backend, frozen, activation, approximate):
+    def plain(gate, weight):
+        gate, up = gate.chunk(2, -1)
+        return (torch.nn.functional.gelu(gate, approximate=approximate) * up) @ weight.T
+
+    arguments = {"gate": draw_for()(2, 3, 80), "weight": draw_for()(8, 40)}
+    fused = functools.partial(glu_linear, up=None, activation=activation, backend=backend)
+    torch.testing.assert_close(*(evaluate(function, arguments, frozen=frozen) for function in (fused, plain)))
+    assert saved_beyond_inputs(fused, arguments, frozen) == 0
+    if backend == "triton":
+        with simulate(Simulation(CHIPS["910b3"], on_launch=lambda launch: None)):
+            calls = record_calls(lambda: evaluate(fused, arguments))
+        assert not {"cat", "clone", "copy_"} & {name for name, _ in calls}
+
+
+@pytest.mark.parametrize("backend", ["eager", "torch"])
+@pytest.mark.parametrize(("frozen", "products"), [((), 3), (("weight",), 2), (("gate", "up"), 2)])
+def test_a_checkpoint_stops_before_the_projection(backend, frozen, products):
+    def layer(gate, up, weight):
+        return checkpoint(lambda: glu_linear(gate.exp(), up, weight, backend=backend), use_reentrant=False)
+
+    draw = draw_for()
+    arguments = {"gate": draw(6, 40), "up": draw(6, 40), "weight": draw(8, 40)}
+    assert matmul_flops(record_calls(lambda: evaluate(layer, arguments, frozen=frozen))) == products * 2 * 6 * 40 * 8

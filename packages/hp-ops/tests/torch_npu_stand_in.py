@@ -244,7 +244,8 @@ def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=N
     limit(max(left.shape[0 if group_type else 1], *right.shape[1:]) < 65536, "the innermost axis must be < 65536")
     limit((left.T if group_type else left).is_contiguous(), "x is transposed for group_type 2, and only then")
     limit(right.is_contiguous() or (group_type == 0 and right.mT.is_contiguous()), "weight has unsupported strides")
-    ends = {0: group_list, 1: group_list.cumsum(0)}[group_list_type].tolist()
+    limit(group_list_type in (0, 1), "group_list holds running totals or counts")
+    ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
     limit([0, *ends] == sorted([0, *ends]), "group_list must not decrease")
     limit(ends[-1] <= left.shape[1 if group_type else 0], "group_list goes past the end of x")
     leading = (len(ends), len(left)) if group_type else (len(left),)
@@ -253,7 +254,7 @@ def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=N
         for group, (start, end) in enumerate(pairwise([0, *ends])):
             if group_type == 0:
                 out[start:end] = left[start:end] @ right[group]
-            elif start < end:
+            elif start < end or on_chip("A2", "A3", "950"):  # whose kernels zero an empty group's result
                 out[group] = left[:, start:end] @ right[start:end]
     return [out]
 

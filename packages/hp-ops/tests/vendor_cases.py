@@ -13,7 +13,10 @@ from hp_ops._ops.rotary_mul.cases import _case as rotary_mul
 # By operator: its own cases that are beyond the vendor's limits, and a part of each one's reason.
 REFUSED = {
     "rms_norm": {},
-    "swiglu": {"limit": "no limit"},
+    "swiglu": {
+        **dict.fromkeys(["limit", "gpt-oss"], "no limit"),
+        **dict.fromkeys(["gelu", "interleaved, long rows", "interleaved, padded rows"], "only silu"),
+    },
     "rotary_mul": {
         "partial": "all 80 features",
         "partial interleave": "all 81 features",

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hp_ops._core.tiling import rows_per_span, spans
 from hp_ops._ops.grouped_matmul.torch_backend import group_boundaries
-from hp_ops._ops.swiglu.torch_backend import silu_mul_backward, silu_mul_forward
+from hp_ops._ops.swiglu.gating import Gating
+from hp_ops._ops.swiglu.torch_backend import gate_rows, gate_rows_backward
 
 # An expert whose rows lie in two tiles has its weights read twice, so tiles are not made too short.
 _MIN_TILE_ROWS = 1024
@@ -47,27 +48,27 @@ def _owners_and_probs(routes: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def experts_forward(
-    tokens: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, routes: Tensor, sizes: Tensor,
-    limit: float | None, out: Tensor, gate_up: Tensor,
+    tokens: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, routes: Tensor, ends: Tensor,
+    limit: float | None, activation: str, out: Tensor, gate_up: Tensor,
 ) -> None:  # fmt: skip
-    boundaries, (owners, row_probs) = group_boundaries(sizes, len(routes)), _owners_and_probs(routes, probs)
+    boundaries, (owners, row_probs) = group_boundaries(ends, len(routes)), _owners_and_probs(routes, probs)
     out.zero_()
     gate_up[boundaries[-1] :].zero_()
     for tile in _tiles(boundaries, tokens, gate_up):
         rows = tokens.index_select(0, owners[tile.rows])
         gate, up = tile.multiply(rows, gate_up_weight.mT, gate_up[tile.rows]).chunk(2, 1)
         product = gate.new_empty(gate.shape)
-        silu_mul_forward(gate, up, limit, product)
+        gate_rows(gate, up, Gating(limit, activation), product)
         out.index_add_(0, owners[tile.rows], tile.multiply(product.mul_(row_probs[tile.rows]), down_weight.mT, rows))
 
 
 def experts_backward(
     d_out: Tensor, tokens: Tensor | None, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, routes: Tensor,
-    sizes: Tensor, gate_up: Tensor, limit: float | None, trains: list[bool],
+    ends: Tensor, gate_up: Tensor, limit: float | None, activation: str, trains: list[bool],
     d_tokens: Tensor | None, d_probs: Tensor | None, d_gate_up_weight: Tensor | None, d_down_weight: Tensor | None,
 ) -> None:  # fmt: skip
-    boundaries, (owners, row_probs) = group_boundaries(sizes, len(routes)), _owners_and_probs(routes, probs)
-    unused = [expert for expert in range(len(sizes)) if boundaries[expert] == boundaries[expert + 1]]
+    boundaries, (owners, row_probs) = group_boundaries(ends, len(routes)), _owners_and_probs(routes, probs)
+    unused = [expert for expert in range(len(ends)) if boundaries[expert] == boundaries[expert + 1]]
     for d_weight in (d_gate_up_weight, d_down_weight):
         if d_weight is not None and unused:
             d_weight[unused] = 0
@@ -79,7 +80,7 @@ def experts_backward(
         d_product = tile.multiply(d_rows, down_weight, gate.new_empty(gate.shape))
         d_gate_up, product = torch.empty_like(gate_up[tile.rows]), torch.empty_like(d_product)
         d_gate, d_up = d_gate_up.chunk(2, 1)
-        silu_mul_backward(d_product, gate, up, limit, True, d_gate, d_up, product)
+        gate_rows_backward(d_product, gate, up, Gating(limit, activation), d_gate, d_up, product)
         torch.sum(d_product.mul_(product), 1, out=dots[tile.rows])
         d_gate_up.mul_(row_probs[tile.rows])
         if d_down_weight is not None:

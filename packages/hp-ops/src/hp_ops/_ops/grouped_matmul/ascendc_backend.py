@@ -2,12 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
+from hp_ops._core.simulation import chip_of
 from hp_ops._core.vendor import absence, load_torch_npu, npu
 from hp_ops._ops.grouped_matmul import op
+from hp_ops._ops.grouped_matmul.platform import (
+    adopt,
+    dense_weight,
+    ends_of,
+    sum_by_product,
+    zero_empty_groups,
+    zero_tail_rows,
+)
 
 load = load_torch_npu
 
@@ -30,29 +38,28 @@ def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
     return op._fused("ascendc" if weight.numel() else "torch", x, weight, group_sizes)
 
 
-def _ends(group_sizes: Tensor, rows: int) -> Tensor:
-    """Whatever the sizes hold, the kernel stays within the rows."""
-    return group_sizes.clamp(min=0).cumsum(0, dtype=torch.int64).clamp_(max=rows)
+def _multiply(left: Tensor, right: Tensor, ends: Tensor, group_type: int) -> Tensor:
+    product: Tensor = npu().npu_grouped_matmul(
+        [left], [right], group_list=ends.long(), split_item=_ONE_RESULT, group_type=group_type,
+        group_list_type=_RUNNING_TOTALS,
+    )[0]  # fmt: skip
+    return product
 
 
-def _multiply(left: Tensor, right: Tensor, ends: Tensor, group_type: int, out: Tensor) -> None:
-    """The kernel allocates its result, so `out` gives up its own storage first and takes that one."""
-    out.set_()  # type: ignore[call-overload]
-    (product,) = npu().npu_grouped_matmul(
-        [left], [right], group_list=ends, split_item=_ONE_RESULT, group_type=group_type, group_list_type=_RUNNING_TOTALS
-    )
-    out.set_(product)
+def grouped_matmul_forward(x: Tensor, weight: Tensor, groups: Tensor, by_ends: bool, out: Tensor) -> None:
+    ends = groups if by_ends else ends_of(groups, x.shape[0])
+    adopt(out, lambda: _multiply(x.contiguous(), dense_weight(weight), ends, _SPLIT_ROWS))
+    if not by_ends:
+        zero_tail_rows(out, ends)
 
 
-def grouped_matmul_forward(x: Tensor, weight: Tensor, group_sizes: Tensor, out: Tensor) -> None:
-    ends = _ends(group_sizes, x.shape[0])
-    _multiply(x.contiguous(), weight if weight.mT.is_contiguous() else weight.contiguous(), ends, _SPLIT_ROWS, out)
-    # The kernel does not write rows past the last group.
-    out.masked_fill_((torch.arange(x.shape[0], device=x.device) >= ends[-1])[:, None], 0)
-
-
-def grouped_matmul_weight_backward(x: Tensor, d_out: Tensor, group_sizes: Tensor, d_weight: Tensor) -> None:
+def grouped_matmul_weight_backward(x: Tensor, d_out: Tensor, ends: Tensor, d_weight: Tensor) -> None:
     # With this group type the left operand must be a transposed view.
-    _multiply(x.contiguous().T, d_out.contiguous(), _ends(group_sizes, x.shape[0]), _SPLIT_REDUCED_AXIS, d_weight)
-    # Nothing is documented of what an empty group gets.
-    d_weight.masked_fill_((group_sizes <= 0)[:, None, None], 0)
+    adopt(d_weight, lambda: _multiply(x.contiguous().T, d_out.contiguous(), ends, _SPLIT_REDUCED_AXIS))
+    # In CANN's source, the kernels for these chips zero an empty group's result themselves.
+    if chip_of(x).is_ascend_other_than("A2", "A3", "950"):
+        zero_empty_groups(d_weight, ends)
+
+
+def grouped_matmul_bias_backward(d_out: Tensor, ends: Tensor, d_bias: Tensor) -> None:
+    sum_by_product(grouped_matmul_weight_backward, d_out, ends, d_bias)

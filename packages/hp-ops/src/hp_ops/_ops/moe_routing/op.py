@@ -25,7 +25,7 @@ def moe_token_unpermute(
     sorted_indices is what `moe_token_permute` returned. The result has the dtype of the rows, which are saved only
     if probs needs a gradient.
     """
-    return _UNPERMUTE(backend, permuted_tokens=permuted_tokens, sorted_indices=sorted_indices, probs=probs)
+    return UNPERMUTE(backend, permuted_tokens=permuted_tokens, sorted_indices=sorted_indices, probs=probs)
 
 
 @KernelOp
@@ -39,7 +39,8 @@ def moe_token_permute_backward(d_rows: Tensor, slots: Tensor, backend: str) -> T
 
 
 @KernelOp
-def moe_token_unpermute_forward(rows: Tensor, slots: Tensor, probs: Tensor | None, backend: str) -> Tensor:
+def moe_token_unpermute_forward(rows: Tensor, slots: Tensor, probs: Tensor | None, check: bool, backend: str) -> Tensor:
+    """With `check`, a back end that can do so freely refuses slots that are no permutation."""
     return rows.new_empty(slots.shape[0], rows.shape[1])
 
 
@@ -60,7 +61,7 @@ def _backward_permute(ctx: Any, d_rows: Tensor) -> tuple[Tensor]:
 
 
 def _save_unpermute(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, slots, probs, _ = inputs
+    rows, slots, probs, _, _ = inputs
     ctx.save_for_backward(slots, probs, rows if probs is not None and probs.requires_grad else None)
 
 
@@ -77,10 +78,10 @@ def _fused_permute(backend: str, tokens: Tensor, indices: Tensor) -> tuple[Tenso
 
 def _fused_unpermute(backend: str, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:
     slots = sorted_indices[:, None] if probs is None else sorted_indices.reshape(probs.shape)
-    return moe_token_unpermute_forward(permuted_tokens, slots, probs, backend)
+    return moe_token_unpermute_forward(permuted_tokens, slots, probs, True, backend)
 
 
 moe_token_permute_forward.differentiate(_save_permute, _backward_permute)
 moe_token_unpermute_forward.differentiate(_save_unpermute, _backward_unpermute)
 _PERMUTE = Operator(hp_eager.moe_token_permute, _fused_permute)
-_UNPERMUTE = Operator(hp_eager.moe_token_unpermute, _fused_unpermute)
+UNPERMUTE = Operator(hp_eager.moe_token_unpermute, _fused_unpermute)

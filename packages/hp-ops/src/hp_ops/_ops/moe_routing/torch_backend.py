@@ -25,8 +25,8 @@ def moe_token_permute_backward(d_rows: Tensor, slots: Tensor, d_tokens: Tensor) 
     _collect(d_rows, slots, None, d_tokens)
 
 
-def moe_token_unpermute_forward(rows: Tensor, slots: Tensor, probs: Tensor | None, out: Tensor) -> None:
-    if slots.device.type == "cpu" and not is_dry_run():  # reading a device's values would stall it
+def moe_token_unpermute_forward(rows: Tensor, slots: Tensor, probs: Tensor | None, check: bool, out: Tensor) -> None:
+    if check and slots.device.type == "cpu" and not is_dry_run():  # reading a device's values would stall it
         check_permutation(slots)
     if probs is None:
         torch.index_select(rows, 0, slots.flatten(), out=out)

@@ -46,7 +46,7 @@ def moe_token_permute_backward(d_rows: Tensor, slots: Tensor, d_tokens: Tensor) 
     _collect(d_rows, slots, None, d_tokens)
 
 
-def moe_token_unpermute_forward(rows: Tensor, slots: Tensor, probs: Tensor | None, out: Tensor) -> None:
+def moe_token_unpermute_forward(rows: Tensor, slots: Tensor, probs: Tensor | None, check: bool, out: Tensor) -> None:
     _collect(rows, slots, probs, out)
 
 

@@ -13,8 +13,16 @@ def _packed(*shape: int, **options: Any) -> Case:
     return lambda draw: {"x": draw(*shape), **options}
 
 
-def _projected(limit: float | None) -> Case:
-    return lambda draw: {**_separate(8192, 12288, limit=limit)(draw), "weight": draw(4096, 12288)}
+def _projected(**options: Any) -> Case:
+    return lambda draw: {**_separate(8192, 12288, **options)(draw), "weight": draw(4096, 12288)}
+
+
+def _packed_projected(**options: Any) -> Case:
+    return lambda draw: {"gate": draw(8192, 16384), "up": None, "weight": draw(3072, 8192), **options}
+
+
+_GPT_OSS = {"alpha": 1.702, "up_offset": 1.0, "interleaved": True}
+_GELUS = ("gelu", "gelu_tanh")
 
 
 SUITES = [
@@ -23,6 +31,8 @@ SUITES = [
         cases={
             "typical": _separate(2, 5, 72),
             "limit": _separate(7, 33, limit=0.75),
+            **{name: _separate(7, 33, scale=2, activation=name) for name in _GELUS},
+            **{f"{name}, saturated": _separate(4, 50, scale=60, limit=90, activation=name) for name in _GELUS},
             "scalar": _separate(),
             "saturated": _separate(4, 50, scale=60),
             "many tiles": _separate(13, 3001),
@@ -31,13 +41,15 @@ SUITES = [
         invalid={
             "gate: integers": lambda draw: {"gate": draw.integers(0, 9, 2, 5, 72)},
             "up: would broadcast": lambda draw: {"up": draw(72)},
+            "activation": lambda draw: {"activation": "relu"},
             "limit: zero": lambda draw: {"limit": 0.0},
         },
         realistic=Layer(lambda tokens: _separate(1, tokens, 6144)),
         model_sizes={"I 12288": _separate(8192, 12288), "limit": _separate(8192, 2048, limit=10.0)},
         private_sizes={
-            "projected": (glu_linear, _projected(None)),
-            "limit, projected": (glu_linear, _projected(10.0)),
+            "projected": (glu_linear, _projected()),
+            **{f"{name}, projected": (glu_linear, _projected(activation=name)) for name in _GELUS},
+            "limit, projected": (glu_linear, _projected(limit=10.0)),
         },
         huge={"80K tokens": _separate(80_000, 36_864)},
     ),
@@ -46,6 +58,10 @@ SUITES = [
         cases={
             "typical": _packed(2, 5, 72),
             "limit": _packed(7, 66, limit=0.75),
+            "gelu": _packed(7, 66, activation="gelu"),
+            "gpt-oss": _packed(2, 7, 66, limit=1.5, **_GPT_OSS),
+            "interleaved, long rows": _packed(3, 9002, interleaved=True, activation="gelu_tanh"),
+            "interleaved, padded rows": lambda draw: {"x": draw(70, 80)[:, :66], "interleaved": True},
             "one pair": _packed(2),
             "first axis": _packed(6, 5, 7, dim=0),
             "middle axis": _packed(3, 4, 7, dim=-2),
@@ -56,13 +72,19 @@ SUITES = [
         invalid={
             "x: odd width": lambda draw: {"x": draw(2, 7)},
             "dim: out of range": lambda draw: {"dim": 3},
+            "alpha: with GELU": lambda draw: {"alpha": 2.0, "activation": "gelu"},
+            "up_offset": lambda draw: {"up_offset": None},
+            "interleaved: another axis": lambda draw: {"interleaved": True, "dim": 0},
             "limit: negative": lambda draw: {"limit": -1.0},
         },
         realistic=Layer(lambda tokens: _packed(1, tokens, 2 * 6144)),
         model_sizes={
             **{f"I {width}": _packed(8192, 2 * width) for width in (128, 768, 16384)},
             "limit": _packed(8192, 4096, limit=10.0),
+            "gpt-oss": _packed(8192, 5760, limit=7.0, **_GPT_OSS),
+            **{name: _packed(8192, 1408, activation=name) for name in _GELUS},
         },
+        private_sizes={"projected": (glu_linear, _packed_projected())},
         huge={"80K tokens": _packed(80_000, 2 * 36_864)},
     ),
 ]

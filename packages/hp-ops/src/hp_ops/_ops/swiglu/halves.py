@@ -8,7 +8,8 @@ def rows_from(tensor: Tensor, dim: int) -> Tensor:
     return as_rows(tensor.flatten(dim))
 
 
-def halves(packed: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def halves(packed: Tensor, dim: int, interleaved: bool) -> tuple[Tensor, Tensor]:
     """Gate and up as views of `rows_from(packed, dim)`."""
-    gate, up = rows_from(packed, dim).chunk(2, 1)
+    rows = rows_from(packed, dim)
+    gate, up = (rows[:, 0::2], rows[:, 1::2]) if interleaved else rows.chunk(2, 1)
     return gate, up

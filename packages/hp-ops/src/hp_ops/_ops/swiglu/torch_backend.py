@@ -1,19 +1,42 @@
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from hp_eager.precision import compute_dtype
 from hp_ops._core.layout import as_rows
 from hp_ops._core.silu import silu_and_slope
 from hp_ops._core.tiling import row_spans
+from hp_ops._ops.swiglu.gating import Gating
 from hp_ops._ops.swiglu.halves import halves, rows_from
 
+_GELU_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 
-def _operands(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
-    """Widened and clamped."""
+
+def _operands(gate: Tensor, up: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
+    """Gate and up, widened and clamped, and up with its offset."""
     dtype = compute_dtype(gate, up)
     gate, up = gate.to(dtype), up.to(dtype)
-    return (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
+    if gating.limit is not None:
+        gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
+    return gate, up + gating.up_offset if gating.up_offset else up
+
+
+def _activate(gates: Tensor, gating: Gating, *, overwrite: bool) -> Tensor:
+    if gating.activation != "silu":
+        return gelu(gates, approximate=_GELU_APPROXIMATIONS[gating.activation])
+    if gating.alpha != 1:
+        return (gates * gating.alpha).sigmoid_().mul_(gates)
+    return silu(gates, inplace=overwrite)
+
+
+def _activate_with_slope(gates: Tensor, gating: Gating, *, overwrite: bool) -> tuple[Tensor, Tensor]:
+    if gating.activation != "silu":
+        approximate, ones = _GELU_APPROXIMATIONS[gating.activation], torch.ones_like(gates)
+        return gelu(gates, approximate=approximate), torch.ops.aten.gelu_backward(ones, gates, approximate=approximate)
+    if gating.alpha != 1:
+        activated, slope = silu_and_slope(gates * gating.alpha, overwrite=True)
+        return activated.div_(gating.alpha), slope
+    return silu_and_slope(gates, overwrite=overwrite)
 
 
 def _multiply_into(out: Tensor, spare: Tensor, factor: Tensor) -> None:
@@ -24,43 +47,52 @@ def _multiply_into(out: Tensor, spare: Tensor, factor: Tensor) -> None:
         out.copy_(spare.mul_(factor))
 
 
-def silu_mul_forward(gate: Tensor, up: Tensor, limit: float | None, out: Tensor) -> None:
-    gate, up, out = as_rows(gate), as_rows(up), as_rows(out)
+def gate_rows(gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None:
+    """The forward over matrices of one shape and any strides."""
     for span in row_spans(gate):
-        gates, ups = _operands(gate[span], up[span], limit)
-        _multiply_into(out[span], silu(gates, inplace=gates.dtype != gate.dtype), ups)
+        gates, ups = _operands(gate[span], up[span], gating)
+        _multiply_into(out[span], _activate(gates, gating, overwrite=gates.dtype != gate.dtype), ups)
 
 
-def silu_mul_backward(
-    d_out: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    limit: float | None,
-    with_product: bool,
-    d_gate: Tensor,
-    d_up: Tensor,
-    product: Tensor | None,
+def gate_rows_backward(
+    d_out: Tensor, gate: Tensor, up: Tensor, gating: Gating, d_gate: Tensor, d_up: Tensor, product: Tensor | None
 ) -> None:
-    d_out, gate, up = as_rows(d_out), as_rows(gate), as_rows(up)
-    # These may be the halves of one buffer, which `as_rows` would be free to copy.
-    d_gate, d_up = d_gate.view(gate.shape), d_up.view(gate.shape)
     for span in row_spans(gate):
-        gates, ups = _operands(gate[span], up[span], limit)
+        gates, ups = _operands(gate[span], up[span], gating)
         d_rows = d_out[span].to(gates.dtype)
-        activated, slope = silu_and_slope(gates, overwrite=gates.dtype != gate.dtype)
+        activated, slope = _activate_with_slope(gates, gating, overwrite=gates.dtype != gate.dtype)
         _multiply_into(d_gate[span], slope.mul_(d_rows), ups)
         del slope
         if product is not None:
             torch.mul(activated, ups, out=product.view(gate.shape)[span])
         _multiply_into(d_up[span], activated, d_rows)
-        if limit is not None:
-            d_gate[span].masked_fill_(gate[span].to(gates.dtype) > limit, 0)
-            d_up[span].masked_fill_(up[span].to(gates.dtype).abs() > limit, 0)
+        if gating.limit is not None:
+            d_gate[span].masked_fill_(gate[span].to(gates.dtype) > gating.limit, 0)
+            d_up[span].masked_fill_(up[span].to(gates.dtype).abs() > gating.limit, 0)
 
 
-def swiglu_forward(x: Tensor, dim: int, limit: float | None, out: Tensor) -> None:
-    silu_mul_forward(*halves(x, dim), limit, rows_from(out, dim))
+def silu_mul_forward(gate: Tensor, up: Tensor, limit: float | None, activation: str, out: Tensor) -> None:
+    gate_rows(as_rows(gate), as_rows(up), Gating(limit, activation), as_rows(out))
 
 
-def swiglu_backward(d_out: Tensor, x: Tensor, dim: int, limit: float | None, d_x: Tensor) -> None:
-    silu_mul_backward(rows_from(d_out, dim), *halves(x, dim), limit, False, *halves(d_x, dim), None)
+def silu_mul_backward(
+    d_out: Tensor, gate: Tensor, up: Tensor, limit: float | None, activation: str, with_product: bool,
+    d_gate: Tensor, d_up: Tensor, product: Tensor | None,
+) -> None:  # fmt: skip
+    d_out, gate, up = as_rows(d_out), as_rows(gate), as_rows(up)
+    gate_rows_backward(d_out, gate, up, Gating(limit, activation), as_rows(d_gate), as_rows(d_up), product)
+
+
+def swiglu_forward(
+    x: Tensor, dim: int, limit: float | None, activation: str, alpha: float, up_offset: float, interleaved: bool,
+    out: Tensor,
+) -> None:  # fmt: skip
+    gate_rows(*halves(x, dim, interleaved), Gating(limit, activation, alpha, up_offset), rows_from(out, dim))
+
+
+def swiglu_backward(
+    d_out: Tensor, x: Tensor, dim: int, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool, with_product: bool, d_x: Tensor, product: Tensor | None,
+) -> None:  # fmt: skip
+    gating, d_halves = Gating(limit, activation, alpha, up_offset), halves(d_x, dim, interleaved)
+    gate_rows_backward(rows_from(d_out, dim), *halves(x, dim, interleaved), gating, *d_halves, product)

@@ -4,49 +4,63 @@ from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import as_rows
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import ceil_div, grid, row_tile
+from hp_ops._ops.swiglu.gating import Gating
 from hp_ops._ops.swiglu.halves import halves, rows_from
 
 _launch = Launcher(f"{__package__}.triton_kernels")
 
 
-def _map(name: str, live_floats: int, limit: float | None, *matrices: Tensor | None) -> None:
-    """Run an elementwise kernel over `[rows, width]` matrices, each with its own row stride."""
+def _map(name: str, live_floats: int, gating: Gating, narrow: Tensor, *others: Tensor | None) -> None:
+    """Run an elementwise kernel over matrices with their own row strides. `narrow` has the shape of the result."""
+    matrices = (narrow, *others)
     present = [matrix for matrix in matrices if matrix is not None]
-    rows, width = present[0].shape
+    rows, width = narrow.shape
+    # Each matrix has two buffers. The clamp, GELU's terms and the splitting of pairs keep more values alive.
+    element_bytes = 2 * sum(matrix.element_size() * matrix.shape[1] // width for matrix in present) + 4 * live_floats
+    element_bytes += 8 * (gating.limit is not None) + 16 * (gating.activation != "silu") + 32 * gating.interleaved
     if all(matrix.is_contiguous() for matrix in present):  # one long row fills every tile, whatever the width
         rows, width = 1, rows * width
-    # Each matrix has two buffers; the clamp adds its masks and clamped values.
-    element_bytes = 2 * sum(matrix.element_size() for matrix in present) + 4 * live_floats + (0 if limit is None else 8)
-    chip = chip_of(present[0])
+    chip = chip_of(narrow)
     tile = row_tile(chip, width if rows > 1 else 1 << 20, element_bytes, whole_rows=False)
     _launch(
         name, grid(chip, ceil_div(rows, tile.rows) * ceil_div(width, tile.columns)),
-        *matrices, *[0 if matrix is None or rows == 1 else matrix.stride(0) for matrix in matrices], rows, width, limit,
-        ROWS=tile.rows, COLUMNS=tile.columns,
+        *matrices, *[0 if matrix is None or rows == 1 else matrix.stride(0) for matrix in matrices], rows, width,
+        gating.limit, None if gating.alpha == 1 else gating.alpha, gating.up_offset or None,
+        ROWS=tile.rows, COLUMNS=tile.columns, ACTIVATION=gating.activation,
     )  # fmt: skip
 
 
-def silu_mul_forward(gate: Tensor, up: Tensor, limit: float | None, out: Tensor) -> None:
-    _map("forward", 3, limit, as_rows(gate), as_rows(up), as_rows(out))
+def _gate_and_up(packed: Tensor, dim: int, interleaved: bool) -> tuple[Tensor, Tensor | None]:
+    """The kernels read interleaved pairs as one matrix, since Ascend is slow to load every other element."""
+    return (rows_from(packed, dim), None) if interleaved else halves(packed, dim, False)
+
+
+def silu_mul_forward(gate: Tensor, up: Tensor, limit: float | None, activation: str, out: Tensor) -> None:
+    _map("forward", 3, Gating(limit, activation), as_rows(out), as_rows(gate), as_rows(up))
 
 
 def silu_mul_backward(
-    d_out: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    limit: float | None,
-    with_product: bool,
-    d_gate: Tensor,
-    d_up: Tensor,
-    product: Tensor | None,
-) -> None:
+    d_out: Tensor, gate: Tensor, up: Tensor, limit: float | None, activation: str, with_product: bool,
+    d_gate: Tensor, d_up: Tensor, product: Tensor | None,
+) -> None:  # fmt: skip
     matrices = [as_rows(tensor) for tensor in (d_out, gate, up, d_gate, d_up)]
-    _map("backward", 5, limit, *matrices, None if product is None else as_rows(product))
+    _map("backward", 5, Gating(limit, activation), *matrices, None if product is None else as_rows(product))
 
 
-def swiglu_forward(x: Tensor, dim: int, limit: float | None, out: Tensor) -> None:
-    _map("forward", 3, limit, *halves(x, dim), rows_from(out, dim))
+def swiglu_forward(
+    x: Tensor, dim: int, limit: float | None, activation: str, alpha: float, up_offset: float, interleaved: bool,
+    out: Tensor,
+) -> None:  # fmt: skip
+    gating = Gating(limit, activation, alpha, up_offset, interleaved)
+    _map("forward", 3, gating, rows_from(out, dim), *_gate_and_up(x, dim, interleaved))
 
 
-def swiglu_backward(d_out: Tensor, x: Tensor, dim: int, limit: float | None, d_x: Tensor) -> None:
-    _map("backward", 5, limit, rows_from(d_out, dim), *halves(x, dim), *halves(d_x, dim), None)
+def swiglu_backward(
+    d_out: Tensor, x: Tensor, dim: int, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool, with_product: bool, d_x: Tensor, product: Tensor | None,
+) -> None:  # fmt: skip
+    _map(
+        "backward", 5, Gating(limit, activation, alpha, up_offset, interleaved), rows_from(d_out, dim),
+        *_gate_and_up(x, dim, interleaved), *_gate_and_up(d_x, dim, interleaved),
+        None if product is None else rows_from(product, dim),
+    )  # fmt: skip

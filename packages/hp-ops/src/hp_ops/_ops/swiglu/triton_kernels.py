@@ -1,3 +1,5 @@
+"""Where `up` is None, `gate` holds gate and up interleaved, and so does `d_gate`."""
+
 import triton.language as tl
 
 from hp_ops._core.triton_language import device_function, kernel, load, offset_of, sigmoid, store, tile_pointers
@@ -5,14 +7,17 @@ from hp_ops._core.triton_language import device_function, kernel, load, offset_o
 
 @device_function
 def _locate(
-    task: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A task's first row, its first column and its live lanes. A row may be longer than 32 bits can count."""
+    task: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A task's first row and first column. A row may be longer than 32 bits can count."""
     column_tiles = tl.cdiv(width, COLUMNS)
-    row, column = task // column_tiles * ROWS, offset_of(task % column_tiles, COLUMNS)
-    columns_left = tl.minimum(width - column, COLUMNS).to(tl.int32)
-    rows_left = tl.minimum(rows - row, ROWS).to(tl.int32)
-    return row, column, (tl.arange(0, ROWS) < rows_left)[:, None] & (tl.arange(0, COLUMNS) < columns_left)[None, :]
+    return task // column_tiles * ROWS, offset_of(task % column_tiles, COLUMNS)
+
+
+@device_function
+def _live(rows_left: tl.tensor, columns_left: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    live_rows, live_columns = tl.minimum(rows_left, ROWS).to(tl.int32), tl.minimum(columns_left, COLUMNS).to(tl.int32)
+    return (tl.arange(0, ROWS) < live_rows)[:, None] & (tl.arange(0, COLUMNS) < live_columns)[None, :]
 
 
 @device_function
@@ -22,19 +27,61 @@ def _clamped(gates: tl.tensor, ups: tl.tensor, limit: tl.tensor) -> tuple[tl.ten
     return gates, tl.maximum(ups, -limit, propagate_nan=tl.PropagateNan.ALL)
 
 
+@device_function
+def _share(gates: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Each activation is its input times this share, which rises from 0 to 1."""
+    if ACTIVATION == "gelu":
+        share = 0.5 + 0.5 * tl.erf(gates * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y), with y = sqrt(2 / pi) * (x + 0.044715 x^3)
+        share = sigmoid(1.5957691216057308 * gates * (1.0 + 0.044715 * gates * gates))
+    elif alpha is not None:
+        share = sigmoid(alpha * gates)
+    else:
+        share = sigmoid(gates)
+    return share
+
+
+@device_function
+def _slope(
+    gates: tl.tensor, share: tl.tensor, activated: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    if ACTIVATION == "gelu":
+        rise = gates * 0.3989422804014327 * tl.exp(-0.5 * gates * gates)
+    elif ACTIVATION == "gelu_tanh":
+        rise = activated * (1.0 - share) * 1.5957691216057308 * (1.0 + 3 * 0.044715 * gates * gates)
+    elif alpha is not None:
+        rise = activated * (1.0 - share) * alpha
+    else:
+        rise = activated * (1.0 - share)
+    return share + rise
+
+
 @kernel
 def forward(
-    gate: tl.tensor, up: tl.tensor, out: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor, out_stride: tl.tensor,
-    rows: tl.tensor, width: tl.tensor, limit: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out: tl.tensor, gate: tl.tensor, up: tl.tensor, out_stride: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, limit: tl.tensor, alpha: tl.tensor, up_offset: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     lanes = tl.arange(0, COLUMNS)
     for task in range(tl.program_id(0), tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
-        row, column, live = _locate(task, rows, width, ROWS, COLUMNS)
-        gates = load(tile_pointers(gate + column, row, gate_stride, lanes, ROWS), live)
-        ups = load(tile_pointers(up + column, row, up_stride, lanes, ROWS), live)
+        row, column = _locate(task, width, ROWS, COLUMNS)
+        live = _live(rows - row, width - column, ROWS, COLUMNS)
+        if up is None:
+            pair_lanes, live_pairs = (
+                tl.arange(0, 2 * COLUMNS),
+                _live(rows - row, 2 * (width - column), ROWS, 2 * COLUMNS),
+            )
+            pairs = load(tile_pointers(gate + 2 * column, row, gate_stride, pair_lanes, ROWS), live_pairs)
+            gates, ups = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
+        else:
+            gates = load(tile_pointers(gate + column, row, gate_stride, lanes, ROWS), live)
+            ups = load(tile_pointers(up + column, row, up_stride, lanes, ROWS), live)
         if limit is not None:
             gates, ups = _clamped(gates, ups, limit)
-        store(tile_pointers(out + column, row, out_stride, lanes, ROWS), gates * sigmoid(gates) * ups, live)
+        if up_offset is not None:
+            ups += up_offset
+        values = gates * _share(gates, alpha, ACTIVATION) * ups
+        store(tile_pointers(out + column, row, out_stride, lanes, ROWS), values, live)
 
 
 @kernel
@@ -42,24 +89,40 @@ def backward(
     d_out: tl.tensor, gate: tl.tensor, up: tl.tensor, d_gate: tl.tensor, d_up: tl.tensor, product: tl.tensor,
     d_out_stride: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor,
     d_gate_stride: tl.tensor, d_up_stride: tl.tensor, product_stride: tl.tensor,
-    rows: tl.tensor, width: tl.tensor, limit: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    rows: tl.tensor, width: tl.tensor, limit: tl.tensor, alpha: tl.tensor, up_offset: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     lanes = tl.arange(0, COLUMNS)
     for task in range(tl.program_id(0), tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
-        row, column, live = _locate(task, rows, width, ROWS, COLUMNS)
+        row, column = _locate(task, width, ROWS, COLUMNS)
+        live = _live(rows - row, width - column, ROWS, COLUMNS)
         d_values = load(tile_pointers(d_out + column, row, d_out_stride, lanes, ROWS), live)
-        gates = load(tile_pointers(gate + column, row, gate_stride, lanes, ROWS), live)
-        ups = load(tile_pointers(up + column, row, up_stride, lanes, ROWS), live)
+        if up is None:
+            pair_lanes, live_pairs = (
+                tl.arange(0, 2 * COLUMNS),
+                _live(rows - row, 2 * (width - column), ROWS, 2 * COLUMNS),
+            )
+            pairs = load(tile_pointers(gate + 2 * column, row, gate_stride, pair_lanes, ROWS), live_pairs)
+            gates, ups = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
+        else:
+            gates = load(tile_pointers(gate + column, row, gate_stride, lanes, ROWS), live)
+            ups = load(tile_pointers(up + column, row, up_stride, lanes, ROWS), live)
         if limit is not None:
             gate_clamped, up_clamped = gates > limit, tl.abs(ups) > limit
             gates, ups = _clamped(gates, ups, limit)
-        share = sigmoid(gates)
+        if up_offset is not None:
+            ups += up_offset
+        share = _share(gates, alpha, ACTIVATION)
         activated = gates * share
         if product is not None:
             store(tile_pointers(product + column, row, product_stride, lanes, ROWS), activated * ups, live)
-        d_gates = d_values * ups * (share + activated * (1.0 - share))
+        d_gates = d_values * ups * _slope(gates, share, activated, alpha, ACTIVATION)
         d_ups = d_values * activated
         if limit is not None:
             d_gates, d_ups = tl.where(gate_clamped, 0.0, d_gates), tl.where(up_clamped, 0.0, d_ups)
-        store(tile_pointers(d_gate + column, row, d_gate_stride, lanes, ROWS), d_gates, live)
-        store(tile_pointers(d_up + column, row, d_up_stride, lanes, ROWS), d_ups, live)
+        if up is None:
+            d_pairs = tl.interleave(d_gates, d_ups)
+            store(tile_pointers(d_gate + 2 * column, row, d_gate_stride, pair_lanes, ROWS), d_pairs, live_pairs)
+        else:
+            store(tile_pointers(d_gate + column, row, d_gate_stride, lanes, ROWS), d_gates, live)
+            store(tile_pointers(d_up + column, row, d_up_stride, lanes, ROWS), d_ups, live)

@@ -1,0 +1,47 @@
+"""Bookkeeping for the routes, which are numbered `t * K + k` and sorted by expert into rows.
+
+Routes to another rank's experts sort last, into rows past the last group, where the grouped products leave garbage.
+Zeroing those rows would take a pass over all of them, so the functions here never read them instead.
+"""
+
+import torch
+from torch import Tensor
+
+from hp_ops._core.backends import OWN_BACKENDS
+from hp_ops._core.device_kind import device_kind
+from hp_ops._ops.moe_routing.op import UNPERMUTE, moe_token_unpermute_forward
+
+
+def group_sizes(indices: Tensor, experts: int) -> Tensor:
+    """Unlike `bincount`, this has a known shape and does not wait for the device."""
+    if device_kind(indices.device) == "npu":  # where an integer scatter runs on the slow auxiliary CPU
+        return torch.histc(indices.float(), experts, -0.5, experts - 0.5).int()
+    bins = indices.flatten().long().clamp(max=experts)
+    ones = torch.ones_like(bins, dtype=torch.int32)
+    return ones.new_zeros(experts + 1).scatter_add_(0, bins, ones)[:experts]
+
+
+def rows_of(tokens: Tensor, routes: Tensor) -> Tensor:
+    """Each route's token, for int32 routes."""
+    return tokens.index_select(0, routes // max(routes.shape[0] // max(tokens.shape[0], 1), 1))
+
+
+def bias_rows(bias: Tensor, row_experts: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each row's bias from `[E, N]`, and zeros for expert E."""
+    return torch.nn.functional.pad(bias.to(dtype), (0, 0, 0, 1)).index_select(0, row_experts)
+
+
+def sum_routes(rows: Tensor, sorted_indices: Tensor, ends: Tensor, probs: Tensor, backend: str) -> Tensor:
+    """Each token's weighted sum of its rows, outside autograd. It may overwrite the last row.
+
+    If there are routes to other ranks, the last row is one of them. It is zeroed, and all such routes read it.
+    """
+    last = rows.shape[0] - 1
+    rows[last:].masked_fill_(ends[-1:] <= last, 0)
+    slots = torch.where(sorted_indices < ends[-1], sorted_indices, last)
+    arguments = {"permuted_tokens": rows, "sorted_indices": slots, "probs": probs}
+    chosen = UNPERMUTE.choose(backend, arguments).backend
+    if chosen not in OWN_BACKENDS:
+        return UNPERMUTE.run(chosen, arguments)
+    UNPERMUTE.record(chosen)
+    return moe_token_unpermute_forward(rows, slots.view(probs.shape), probs, False, chosen)
