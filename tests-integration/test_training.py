@@ -85,7 +85,7 @@ def test_trainer_accumulates_recomputes_evaluates_saves_and_resumes(family, lora
     assert_same_results(outcome(fused), outcome(stock))
     assert_same_results(outcome(resumed), outcome(fused), tolerance=1e-6)
     assert fused_kinds(operators) == FAMILIES[family]
-    assert after_resuming["linear_cross_entropy_backward"] == 2  # only the second step ran
+    assert after_resuming["linear_cross_entropy_forward"] == 2  # only the second step ran
     # Four micro-batches, each forward and recomputed, and one batch of evaluation.
     attention = "sparse_attention" if family == "deepseek_v4" else "attention"
     assert operators[f"{attention}_forward"] * 4 == operators[f"{attention}_backward"] * 9 > 0

@@ -154,7 +154,7 @@ def test_saves_the_gate_and_up_projections_and_the_order_on_fake_tensors():
         arguments = hidden, torch.zeros(tokens, routes, dtype=torch.int64), hidden.new_empty(tokens, routes)
         stock = bytes_saved_beyond_inputs(experts, *arguments)
         fused = bytes_saved_beyond_inputs(hp_modules.GroupedExperts(module=experts), *arguments)
-    assert fused == tokens * routes * (2 * config.moe_intermediate_size * 2 + 4) + (config.num_experts + 1) * 8
+    assert fused == tokens * routes * (2 * config.moe_intermediate_size * 2 + 4) + config.num_experts * 4
     assert fused < stock / 4
 
 

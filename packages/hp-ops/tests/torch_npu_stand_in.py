@@ -220,7 +220,7 @@ def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=Fals
     limit(1 <= routes <= 512, "at most 512 routes a token")
     limit(is_fake(indices) or 0 <= indices.min() <= indices.max() < 16_777_215, "indices are out of range")
     order = indices.flatten().sort(stable=True).indices
-    return kernel(lambda tokens: tokens[order // routes], tokens), order.argsort().int()
+    return kernel(lambda tokens: tokens[order.int() // routes], tokens), order.argsort().int()
 
 
 def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):

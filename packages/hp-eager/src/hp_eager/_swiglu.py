@@ -25,8 +25,8 @@ def silu_mul(gate: Tensor, up: Tensor, *, limit: float | None = None, activation
 
 
 def swiglu(
-    x: Tensor, dim: int = -1, *, limit: float | None = None, activation: str = "silu", alpha: float = 1.0,
-    up_offset: float = 0.0, interleaved: bool = False,
+    x: Tensor, dim: int = -1, *, limit: float | None = None, activation: str = "silu", alpha: float = 1,
+    up_offset: float = 0, interleaved: bool = False,
 ) -> Tensor:  # fmt: skip
     """`silu_mul` of the two halves of x, packed `[gate, up]` along `dim`, which the result halves.
 

@@ -23,7 +23,7 @@ _STEPS = ("grouped_matmul", "moe_token_permute", "swiglu", "moe_token_unpermute"
 def moe_experts(
     tokens: Tensor, indices: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, *,
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None, limit: float | None = None,
-    activation: str = "silu", alpha: float = 1.0, up_offset: float = 0.0, interleaved: bool = False,
+    activation: str = "silu", alpha: float = 1, up_offset: float = 0, interleaved: bool = False,
     backend: str = "auto",
 ) -> Tensor:  # fmt: skip
     """Send each token through its K experts, which are gated MLPs, and add up their results weighted by probs.

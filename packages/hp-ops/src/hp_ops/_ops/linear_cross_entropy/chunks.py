@@ -140,7 +140,8 @@ def forward(
 def backward(
     softmax: Softmax, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
     gain: Tensor | None, feature_gains: Tensor | None, d_losses: Tensor, count: Tensor, d_logits: Tensor | None,
-    logit_scale: float, softcap: float | None, wanted: list[bool], d_weight: Tensor | None, d_bias: Tensor | None,
+    logit_scale: float, softcap: float | None, wanted: list[bool],
+    d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None,
 ) -> None:  # fmt: skip
     counted = len(labels) if is_dry_run() else int(count)
     targets, d_losses = labels.index_select(0, order), d_losses.index_select(0, order)[:, None]
@@ -150,6 +151,8 @@ def backward(
         scratch = hidden.new_empty((size, weight.shape[0]), dtype=dtype)
     if d_bias is not None:
         d_bias.zero_()
+    if d_hidden is not None:
+        d_hidden[counted:].zero_()
     if d_weight is not None and counted == 0:
         d_weight.zero_()
     for chunk, states in _chunks(hidden, order, size, counted, dtype):
@@ -157,6 +160,8 @@ def backward(
         if d_logits is None:
             _project(states, weight, bias, logits)
             softmax(logits, targets[chunk], d_losses.new_empty(len(states)), gain, logit_scale, softcap, True)
+        if d_hidden is not None:
+            _hidden_gradient(logits, weight, d_hidden[chunk])
         if d_weight is not None:
             factors = d_losses[chunk] if feature_gains is None else d_losses[chunk] * feature_gains
             _weight_gradient(logits, states.mul_(factors), d_weight, add=chunk.start > 0)

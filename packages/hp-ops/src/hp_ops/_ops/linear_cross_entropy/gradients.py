@@ -46,9 +46,13 @@ def linear_cross_entropy_backward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
     gain: Tensor | None, feature_gains: Tensor | None, d_losses: Tensor, count: Tensor, d_logits: Tensor | None,
     logit_scale: float, softcap: float | None, wanted: list[bool], backend: str,
-) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
-    """The gradients of weight and bias that the forward left, times the gains. It recomputes a missing `d_logits`."""
-    return gradient_like(weight, wanted[0]), d_losses.new_empty(weight.shape[0]) if wanted[1] else None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """The gradients that the forward left: hidden's as it would return it, and those of weight and bias for `d_losses`.
+
+    All are still multiplied by the gains. A missing `d_logits` is computed again.
+    """
+    d_bias = d_losses.new_empty(weight.shape[0]) if wanted[2] else None
+    return gradient_like(hidden, wanted[0]), gradient_like(weight, wanted[1]), d_bias
 
 
 def wanted_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None, reduce: bool) -> list[bool]:
@@ -57,8 +61,9 @@ def wanted_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None, reduce
         torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)
     )
     # Below this length the weight's gradient is larger than the fp32 logits that an unfused loss holds until backward.
-    if 2 * hidden.shape[0] <= hidden.shape[1]:
-        return [hidden_trains, False, bias_trains and reduce, weight_trains or (bias_trains and not reduce)]
+    is_short = 4 * hidden.shape[0] <= weight.element_size() * hidden.shape[1]
+    if (weight_trains or (bias_trains and not reduce)) and is_short:
+        return [False, False, bias_trains and reduce, True]
     return [hidden_trains, weight_trains and reduce, bias_trains and reduce, False]
 
 
@@ -97,12 +102,18 @@ def _backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     if d_bias is not None:
         d_bias = d_bias * factor
 
-    unfinished = [weight_trains and d_weight is None, bias_trains and d_bias is None]
+    unfinished = [
+        hidden_trains and d_hidden is None,
+        weight_trains and d_weight is None,
+        bias_trains and d_bias is None,
+    ]
     if any(unfinished):
-        gains = fp16.feature_gains(hidden, d_losses) if gain is not None and unfinished[0] else None
-        late_weight, late_bias = linear_cross_entropy_backward(
+        gains = fp16.feature_gains(hidden, d_losses) if gain is not None and unfinished[1] else None
+        late_hidden, late_weight, late_bias = linear_cross_entropy_backward(
             *operands, gains, d_losses, count, d_logits, logit_scale, softcap, unfinished, ctx.backend
         )
+        if late_hidden is not None:
+            d_hidden = late_hidden
         if late_weight is not None:
             d_weight = late_weight
             if gains is not None:
@@ -110,11 +121,7 @@ def _backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         if late_bias is not None:
             d_bias = late_bias * unit
 
-    if hidden_trains:
-        if d_hidden is None:  # under vmap the forward cannot tell what is trained
-            with torch.no_grad():
-                wanted = [True, False, False, False]
-                d_hidden = linear_cross_entropy_forward(*operands, None, *ctx.options, False, wanted, ctx.backend)[3]
+    if d_hidden is not None:
         d_hidden = d_hidden.index_select(0, inverted(order, torch.int32)).mul_((d_losses * unit)[:, None])
     return d_hidden, d_weight, None if d_bias is None else d_bias.to(bias.dtype)
 

@@ -19,9 +19,11 @@ def silu_mul(
     return SILU_MUL(backend, gate=gate, up=up, limit=limit, activation=activation)
 
 
+# The defaults of alpha and up_offset are integers, here and in moe_experts. With dynamic shapes torch.compile makes a
+# float default symbolic, and then fails when two checkpointed layers share it.
 def swiglu(
-    x: Tensor, dim: int = -1, *, limit: float | None = None, activation: str = "silu", alpha: float = 1.0,
-    up_offset: float = 0.0, interleaved: bool = False, backend: str = "auto",
+    x: Tensor, dim: int = -1, *, limit: float | None = None, activation: str = "silu", alpha: float = 1,
+    up_offset: float = 0, interleaved: bool = False, backend: str = "auto",
 ) -> Tensor:  # fmt: skip
     """`silu_mul` of the two halves of x, packed `[gate, up]` along `dim`, which the result halves. Saves only x.
 
