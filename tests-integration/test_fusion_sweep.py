@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 import hp_modules
 from tools.fusion_sweep import render, results
@@ -14,6 +15,7 @@ from tools.fusion_sweep.check import check
 from tools.fusion_sweep.compare import differences, training_step
 from tools.fusion_sweep.models import TYPES
 
+PARTS = ("norms", "mlp", "attention", "loss")
 SAMPLE = [
     *("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4", "glm4_moe", "glm_moe_dsa", "deepseek_v32", "minimax_m2"),
     *("gpt_oss", "gemma3", "phi3", "llama4", "olmo3", "ernie4_5", "seed_oss", "llama", "qwen3_moe", "mixtral"),
@@ -27,6 +29,9 @@ def test_fused_model_equals_stock(model_type):
     assert result.outcome == "right", result.detail
     assert result.text_compared, result.notes
     assert result.images == result.vision_language, result.notes
+    if transformers.__version__.startswith("5.27."):  # What older releases let us fuse differs from type to type.
+        assert result.fused_parts == [part for part in PARTS if (model_type, part) != ("cohere", "norms")]
+        assert result.packing in ("apart", "refused")
 
 
 def planted(fault):

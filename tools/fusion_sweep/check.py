@@ -13,7 +13,7 @@ import transformers
 
 import hp_modules
 from tools.fusion_sweep.batches import Batches, with_images
-from tools.fusion_sweep.compare import differences, greedy_tokens, training_step
+from tools.fusion_sweep.compare import differences, greedy_tokens, packing, training_step
 from tools.fusion_sweep.coverage import coverage
 from tools.fusion_sweep.models import CAUSAL, VISION_LANGUAGE, reloaded, tiny_model
 from tools.fusion_sweep.results import Result
@@ -93,6 +93,9 @@ def _compare(result: Result, stock: Any, batches: Batches, generate: bool, fuse:
         result.text_compared = True
         if greedy_tokens(fused, batches.prompt()) != text:
             faults.append("the greedy text differs")
+    result.packing = packing(fused.train(), stock.train(), Batches(stock).unpadded()["input_ids"][:1])
+    if result.packing == "WRONG":
+        faults.append("packed samples give neither their own results nor stock's")
     result.parts = result.parts or coverage(fused, report, probe)
     return faults
 

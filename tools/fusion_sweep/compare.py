@@ -34,6 +34,36 @@ def greedy_tokens(model: Any, prompt: Inputs) -> list[list[int]]:
     return list(tokens.tolist())
 
 
+@torch.no_grad()
+def packing(fused: Any, stock: Any, tokens: Tensor) -> str:
+    """What becomes of two samples packed into `tokens`, `[1, S]`, and marked only by their positions.
+
+    They stay "apart", are "refused", mix "as in stock", or the result is "WRONG".
+    """
+    samples = tokens.tensor_split([11], 1)
+    packed = {
+        "position_ids": torch.cat([torch.arange(sample.shape[1]) for sample in samples])[None],
+        "use_cache": False,
+    }
+    masked = packed | {"attention_mask": torch.ones_like(tokens)}
+    try:
+        alone = torch.cat([stock(input_ids=sample, use_cache=False).logits for sample in samples], 1)
+        # A model that scales attention by a token's place in the row gives Transformers' own packed result instead.
+        right, mixed = (alone, stock(input_ids=tokens, **packed).logits), stock(input_ids=tokens, **masked).logits
+    except Exception:
+        return "not tried"
+    try:
+        actual = fused(input_ids=tokens, **masked).logits
+    except ValueError as error:
+        if "cannot be kept apart" not in str(error):
+            raise
+        return "refused"
+    after_another = fused(input_ids=torch.cat([samples[0].flip(1), samples[1]], 1), **masked).logits
+    if _error(after_another[:, 11:], actual[:, 11:]) <= TOLERANCE:
+        return "apart" if min(_error(actual, expected) for expected in right) <= TOLERANCE else "WRONG"
+    return "as in stock" if _error(actual, mixed) <= TOLERANCE else "WRONG"
+
+
 def differences(actual: Step, expected: Step, stock: Any, inputs: Inputs) -> tuple[dict[str, float], list[str]]:
     """The wrong tensors with their relative errors, and those that only a float64 run of stock shows to be right."""
     errors = {name: _error(actual.get(name), expected.get(name)) for name in expected | actual}

@@ -21,8 +21,9 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     | {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
     "emu3": {"vocabulary_map": {"<image>": _IMAGE_TOKEN, "<|extra_200|>": _IMAGE_TOKEN - 1}},
     "gemma3": {"mm_tokens_per_image": 4},
+    # Gemma 3n does not scale its scores. With wider heads even stock's fp32 gradients are 1e-4 off their true values.
     "gemma3n_text": {"num_hidden_layers": 4, "layer_types": _WINDOW_THEN_FULL * 2, "num_kv_shared_layers": 2}
-    | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0], "head_dim": 4},
     "gemma4": {"vision_config": _TOWER | {"pooling_kernel_size": 2, "position_embedding_size": 8}},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

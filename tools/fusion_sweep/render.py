@@ -18,12 +18,12 @@ without padding, and its greedy text is the same. A gradient that misses this bo
 stock instead. If stock's own fp32 run misses the bound there, the fused one may be at most {ratio} times as far off.
 
 A part counts as fused if the report says so and its operators ran. Of a vision-language type, only the language model
-counts.
+counts. Packed samples, marked here only by `position_ids`, stay apart, are refused, or mix as they do in stock.
 
 {summary}
 
-| Type | Norms | MLP or experts | Attention | Loss | Compared on | Result |
-|---|---|---|---|---|---|---|
+| Type | Norms | MLP or experts | Attention | Loss | Packed samples | Compared on | Result |
+|---|---|---|---|---|---|---|---|
 {rows}
 
 Not checked, because the tiny stock model does not build or take a step: {unchecked}.
@@ -60,7 +60,8 @@ def page(results: Sequence[Result]) -> str:
     for result in results:
         if result.builds:
             marks = [_MARKS[part.fused] for part in result.parts.values()] or [""] * 4
-            rows.append(f"| `{result.model_type}` | {' | '.join([*marks, _compared_on(result), result.outcome])} |")
+            cells = [f"`{result.model_type}`", *marks, result.packing, _compared_on(result), result.outcome]
+            rows.append(f"| {' | '.join(cells)} |")
     return _PAGE.format(
         version=results[0].transformers,
         tolerance=TOLERANCE,

@@ -24,6 +24,7 @@ class Result:
     detail: str = ""  # The error, or the wrong tensors.
     images: bool = False  # Whether the batches held images.
     text_compared: bool = False
+    packing: str = ""  # What becomes of packed samples.
     parts: dict[str, Coverage] = field(default_factory=dict)  # By "norms", "mlp", "attention" and "loss".
     notes: list[str] = field(default_factory=list)
     cpu_seconds: float = 0.0

@@ -1,6 +1,5 @@
 import copy
 import functools
-import sys
 
 import pytest
 import torch
@@ -190,13 +189,6 @@ def test_layers_fused_without_their_decoder_share_its_one_mask():
     assert_same_training(stock, fused, inputs)
     assert [tensor.dtype for tensor in saved_tensors(fused, inputs) if is_square(tensor)] == [torch.bool]
     assert [name for name, _ in kernel_calls(fused, **inputs)].count("rms_norm_forward") == 4
-
-
-def test_attention_of_an_old_transformers_is_left_alone(monkeypatch):
-    model = tiny_model(num_hidden_layers=1)
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
-    reason = "it needs Transformers 5.5 or later, not 4.57.1"
-    assert hp_modules.fuse(model, quiet=True).skipped == {"model.layers.0.self_attn": reason, "model": reason}
 
 
 def test_padding_and_packing_compile():

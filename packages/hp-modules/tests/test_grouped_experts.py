@@ -199,7 +199,7 @@ def test_a_hook_on_the_activation_still_runs(implementation):
 
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
-    [("mixtral", {"hidden_act": "gelu"}, "not SiLU"), ("deepseek_v4", {"swiglu_limit": 0.0}, "limit is 0.0")],
+    [("mixtral", {"hidden_act": "relu"}, "relu"), ("deepseek_v4", {"swiglu_limit": 0.0}, "clamps at [0.0]")],
 )
 def test_experts_that_compute_something_else_are_left_alone(family, settings, reason):
     report = hp_modules.fuse(experts_of(family, **settings), quiet=True)

@@ -175,9 +175,9 @@ def test_compiled_compressed_attention_refuses_packed_samples_and_takes_others()
 @pytest.mark.parametrize(
     ("family", "settings", "keywords", "cause"),
     [
-        ("inkling2", {}, POSITIONS, "convolutions run across"),
+        ("inkling2", {}, POSITIONS, "mixes tokens, and is not fused"),
         ("inkling2", {}, COLLATED, "can't keep packed sequences apart"),
-        ("qwen3_5", {"hidden_act": "gelu"}, POSITIONS, "gated delta net is not fused"),
+        ("qwen3_5", {"hidden_act": "gelu"}, POSITIONS, "GatedDeltaNet mixes tokens, and is not fused"),
         ("deepseek_v4", {"attention_dropout": 0.1}, POSITIONS, "attention dropout"),
         ("deepseek_v4", {}, {**POSITIONS, "use_cache": True}, "pass use_cache=False"),
         ("llama", {}, {"cu_seq_lens_q": torch.tensor([0, 9, 20])}, "must end with the token count, 26"),

@@ -211,7 +211,7 @@ def test_a_plan_that_does_not_fit_changes_nothing(bad, error, message):
 
 def test_a_known_class_that_computes_something_else_is_reported():
     report = hp_modules.apply_plan(tiny_model(hidden_act="relu"), plan_of(entry("*.mlp", "hp_modules.SwiGLUMLP")))
-    assert (report.replaced, set(report.skipped.values())) == ({}, {"its activation is ReLU, not SiLU"})
+    assert (report.replaced, set(report.skipped.values())) == ({}, {"it uses torch's relu, which no fused form has"})
 
 
 def test_an_entrys_backend_comes_before_the_callers():

@@ -5,11 +5,11 @@ from hp_modules._core.factory import module_replacement
 from hp_modules._fuse import apply_plan, fuse
 from hp_modules._layers.attention.factory import GQAAttention
 from hp_modules._layers.attention_residuals import AttentionResiduals
-from hp_modules._layers.causal_lm_loss import CausalLMLoss
 from hp_modules._layers.delta_net.gated_delta_net import GatedDeltaNet
 from hp_modules._layers.delta_net.triton_gdn import TritonGDN
 from hp_modules._layers.grouped_experts import GroupedExperts
 from hp_modules._layers.hyper_connections import HyperConnections
+from hp_modules._layers.loss.factory import CausalLMLoss
 from hp_modules._layers.rms_norm import RMSNorm
 from hp_modules._layers.sparse_attention.factory import SparseAttention
 from hp_modules._layers.swiglu_mlp import SwiGLUMLP

@@ -13,7 +13,8 @@ from hp_modules._core.fusion import apply_in_place, find_fusion, fusion_of, has_
 from hp_modules._core.swap import all_or_nothing, replaced_by, structure, swap_in
 from hp_modules._plans.load import Plan
 from hp_modules._plans.matching import match_rules
-from hp_modules._recognition.classes import known_base, qualified_name
+from hp_modules._recognition.attention import may_be_decoder
+from hp_modules._recognition.classes import qualified_name
 from hp_modules._report import Report
 from hp_ops.backends import check_backend_name
 
@@ -26,20 +27,22 @@ _LOOKS_FUSABLE = re.compile(
 def fuse(model: nn.Module, backend: str = "auto", *, quiet: bool = False) -> Report:
     """Replace, in place, every module that a factory knows. Returns the report, and prints it unless `quiet`."""
     _check_arguments(model, backend)
-    factories = {name: entry.factory for entry in builtins().values() for name in entry.classes}
+    entries = sorted(builtins().values(), key=lambda entry: entry.last_resort)
     report = Report()
     with all_or_nothing(model):
         for name, module in _children_first(model):
             if _repair(name, module, report):
                 continue
-            base, fusion = known_base(module, factories), find_fusion(module)
-            factory = None if base is None else factories[qualified_name(base)]
+            factory, fusion = (
+                next((entry.factory for entry in entries if entry.claims(module)), None),
+                find_fusion(module),
+            )
             earlier = replaced_by(module) or (fusion.factory if fusion else None)
             if earlier is not None and (factory is None or earlier != factory.__name__):
                 _record(report, name, earlier, changed=False)
             elif factory is not None:
                 _replace(model, name, module, factory, {}, backend, report)
-            elif _LOOKS_FUSABLE.search(type(module).__name__):
+            elif _was_expected(module):
                 report.skipped[name] = f"no factory knows {type(module).__name__}"
     return _finish(report, quiet)
 
@@ -66,6 +69,17 @@ def _check_arguments(model: nn.Module, backend: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     check_backend_name(backend)
+
+
+def _was_expected(module: nn.Module) -> bool:
+    """Whether a user would expect this module, which no factory claims, to be fused."""
+    name = type(module).__name__
+    if any(fusion.factory == "GroupedExperts" for fusion in map(find_fusion, module.children()) if fusion):
+        return False  # A MoE block needs no change itself once its experts are fused.
+    if re.search(r"Mo[eE](Block)?$", name):  # Older releases keep a list of MLPs.
+        return not any(find_fusion(part) for child, part in module.named_modules() if "shared" not in child)
+    has_stacked_weights = "Conv" not in name and any(weight.dim() == 3 for weight in module.parameters(recurse=False))
+    return has_stacked_weights or _LOOKS_FUSABLE.search(name) is not None
 
 
 def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -104,7 +118,7 @@ def _fuse_decoders_around_delta_nets(model: nn.Module, backend: str, report: Rep
     """A fused delta net takes packed samples that stock refuses, so the attention beside it must be told of them."""
     decoders = builtins()["GQAAttention"]
     for name, module in model.named_modules():
-        if find_fusion(module) is None and known_base(module, decoders.classes) is not None:
+        if find_fusion(module) is None and may_be_decoder(module):
             fusions = [find_fusion(part) for part in module.modules()]
             if any(fusion is not None and "chunk_gated_delta_rule" in fusion.backends for fusion in fusions):
                 outcome = Report()

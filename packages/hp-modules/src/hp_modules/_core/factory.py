@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -52,7 +53,8 @@ def signature_of(factory: Callable[..., Any]) -> inspect.Signature:
 @dataclass(frozen=True)
 class Builtin:
     factory: Factory
-    classes: Collection[str]
+    claims: Callable[[nn.Module], bool]
+    last_resort: bool
     targets: Sequence[str]
 
 
@@ -60,11 +62,21 @@ _BUILTINS: dict[str, Builtin] = {}
 
 
 def builtin(
-    *, classes: Collection[str], operators: Sequence[str], targets: Sequence[str] = ()
+    *,
+    claims: Callable[[nn.Module], bool],
+    named: str,
+    operators: Sequence[str],
+    targets: Sequence[str] = (),
+    last_resort: bool = False,
+    takes_any: bool = False,
 ) -> Callable[[_Factory], _Factory]:
     """Declare one of our own factories.
 
-    `fuse` gives it every module of `classes` (qualified names). `operators` are the hp_ops functions that it calls.
+    `claims(module)` is a quick look at a module's structure, by which `fuse` picks the factory; a `last_resort` gets
+    only what no other claims. The factory then proves what the module computes. `named` matches the names of classes
+    that users expect it to take, and decides only whether declining one is reported or is an error. With
+    `takes_any`, a plan or a user may also hand the factory a module that it does not claim.
+    `operators` are the hp_ops functions that it calls.
     `targets` are the last components of HyperParallel's names for it, which plans may use. The decorated factory
     gains a `backend` option, and finds each operator's back end in `context["backends"]`. When it declines a module,
     the decorator adds the module's name to the error.
@@ -89,13 +101,19 @@ def builtin(
             try:
                 if not isinstance(module, nn.Module):
                     raise UnknownModule(f"module must be an nn.Module, not {type(module).__name__}")
+                if not takes_any and not claims(module):
+                    if any(re.search(named, kind.__name__) for kind in type(module).__mro__):
+                        raise LeftAlone("it is not built as any form that the factory knows")
+                    raise UnknownModule(
+                        f"{type(module).__module__}.{type(module).__qualname__} is not a class that it knows"
+                    )
                 return build(module=module, module_fqn=module_fqn, context=context, **options)
             except (LeftAlone, UnknownModule) as refusal:
                 raise type(refusal)(f"{name} cannot replace {module_fqn or 'this module'}: {refusal}") from refusal
 
         option = inspect.Parameter("backend", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=str | None)
         vars(factory)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), option])
-        _BUILTINS[name] = Builtin(module_replacement(factory), classes, targets)
+        _BUILTINS[name] = Builtin(module_replacement(factory), claims, last_resort, targets)
         return cast(_Factory, factory)
 
     return declare

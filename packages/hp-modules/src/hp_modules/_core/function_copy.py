@@ -1,17 +1,26 @@
 """Running a class's own forward with some of its globals replaced, for one instance and with no patching."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from hp_modules._core.errors import LeftAlone
 
 
+@functools.lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that the code names, in its lambdas and comprehensions too."""
+    return frozenset(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
 def used_globals(function: Callable[..., Any]) -> dict[str, Any]:
     """The globals that the function beneath the decorators refers to, by name."""
     inner = inspect.unwrap(function)
-    return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
+    if not inspect.isfunction(inner):
+        return {}
+    return {name: inner.__globals__[name] for name in sorted(names_in(inner.__code__)) if name in inner.__globals__}
 
 
 def with_globals(function: Any, overrides: Mapping[str, object]) -> Callable[..., Any]:

@@ -69,18 +69,26 @@ def is_linear_with_placement_hooks(module: nn.Module) -> bool:
     )
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside the wrappers of torch.compile, FSDP and activation checkpointing."""
+def can_skip_children(module: nn.Module, children: tuple[tuple[str, type], ...]) -> bool:
+    return all(can_skip_call(getattr(module, name), kind) for name, kind in children)
+
+
+def wrappers_of(module: nn.Module) -> list[nn.Module]:
+    """The module, then each that it wraps, if it is a wrapper of torch.compile, FSDP or activation checkpointing."""
     for name in WRAPPED_CHILDREN:
         inner = module._modules.get(name)
         if inner is not None:
-            return unwrapped(inner)
-    return module
+            return [module, *wrappers_of(inner)]
+    return [module]
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return wrappers_of(module)[-1]
 
 
 def accepts_mask_description(block: nn.Module) -> bool:
     """Whether only a fused attention layer will look at this decoder block's mask, which then need not be a tensor."""
-    if _hooks_see_keywords(block):
+    if hooks_see_keywords(block):
         return False
     for name in WRAPPED_CHILDREN:
         inner = block._modules.get(name)
@@ -91,10 +99,10 @@ def accepts_mask_description(block: nn.Module) -> bool:
     layer = block._modules.get("self_attn")
     if layer is None:
         return "linear_attn" in block._modules
-    return runs_fused_forward(layer) and not _hooks_see_keywords(layer)
+    return runs_fused_forward(layer) and not hooks_see_keywords(layer)
 
 
-def _hooks_see_keywords(module: nn.Module) -> bool:
+def hooks_see_keywords(module: nn.Module) -> bool:
     """Whether a hook sees the module's keyword arguments. FSDP's hook does not count, as it only casts and moves."""
     if module._forward_hooks_with_kwargs or every_module._global_forward_hooks_with_kwargs:
         return True

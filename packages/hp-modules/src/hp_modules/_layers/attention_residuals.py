@@ -11,7 +11,13 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import Forward, fusion_of, replacement
 from hp_modules._core.guards import are_plain, can_skip_call
-from hp_modules._recognition.classes import known_base, require_known, require_known_child, transformers_classes
+from hp_modules._recognition.classes import (
+    is_one_of,
+    known_base,
+    require_known,
+    require_known_child,
+    transformers_classes,
+)
 from hp_modules._recognition.residuals import Form, discover_form
 
 _OPERATOR = "block_attention_residuals"
@@ -19,7 +25,7 @@ _CLASSES = transformers_classes("BlockAttentionResidual", "inkling2")
 _NORMS = transformers_classes("UnweightedRMSNorm", "inkling2")
 
 
-@builtin(classes=_CLASSES, operators=[_OPERATOR])
+@builtin(claims=is_one_of(_CLASSES), takes_any=True, named="AttentionResidual", operators=[_OPERATOR])
 def AttentionResiduals(
     *, module: nn.Module, module_fqn: str = "", context: Context = None, norm_eps: float | None = None
 ) -> nn.Module:

@@ -1,74 +1,81 @@
-"""Experts keep their own forward, which looks up by name, in their config, the function to run.
+"""Most experts' forward looks up the function to run by a name in their config.
 
-A fused module gets a copy of the config that names ours. Other modules and models that share the config are as they
-were, and a wrapper that holds on to the forward, as expert parallelism's does, still reaches the fused function.
+Those keep their forward, and get a copy of the config that names ours. Other modules and models that share the config
+are as they were, and a wrapper that holds the forward, as expert parallelism's does, still reaches the fused function.
 """
 
 import copy
 import inspect
-import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from hp_modules._core.errors import LeftAlone
+import hp_ops
 from hp_modules._core.factory import Context, builtin
-from hp_modules._core.forwards import runs_class_forward
+from hp_modules._core.forwards import call_stock, runs_class_forward
 from hp_modules._core.fusion import fusion_of, replacement
-from hp_modules._core.guards import are_plain, can_skip_call
-from hp_modules._recognition.activation import require_silu
-from hp_modules._recognition.classes import require_known, transformers_classes
-from hp_ops import moe_experts
+from hp_modules._core.guards import are_plain, can_skip_children
+from hp_modules._recognition.experts import ExpertsForm, may_be_experts, recognise_experts
 
 _IMPLEMENTATION = "_hp_fused"
-_CLAMPED = transformers_classes("Experts", "deepseek_v4")
-_CLASSES = [
-    *transformers_classes("Experts", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "mixtral", "deepseek_v3"),
-    *_CLAMPED,
-]
-_LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False}
 
 
 @builtin(
-    classes=_CLASSES,
+    claims=may_be_experts,
+    named="Experts",
     operators=["moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute"],
     targets=["GroupedExperts", "replace_qwen3_moe_grouped_experts", "replace_deepseek_v32_grouped_experts"],
 )
 def GroupedExperts(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
-    """SwiGLU experts that save, for each route, only the gate and up projections."""
-    clamped = require_known(module, _CLASSES) in _CLAMPED
-    if any(getattr(module, name, None) != value for name, value in _LAYOUT.items()):
-        raise LeftAlone("its weights are not packed gate and up projections behind Transformers' experts interface")
-    activation = require_silu(module)
-    if clamped and not (isinstance(module.limit, (int, float)) and 0 < module.limit < math.inf):
-        raise LeftAlone(f"its SwiGLU limit is {module.limit}, not a positive number")
+    """Gated experts that save, for each route, only the gate and up projections."""
+    form = recognise_experts(module)
+    if not form.routed:
+        notes = ["these experts run on every token, as in stock, so only their gate is fused"]
+        return replacement(module, context, _batched_forward, notes=notes, form=form)
+    if getattr(type(module).forward, "__globals__", {}).get("__name__") != "transformers.integrations.moe":
+        return replacement(module, context, _routed_forward, form=form)
     from transformers.integrations.moe import ExpertsInterface
 
-    ExpertsInterface.register(_IMPLEMENTATION, _experts)
+    ExpertsInterface.register(_IMPLEMENTATION, _routed_forward)
     config: Any = copy.copy(module.config)
     # The public setter would write through to sub-configs, which the copy shares.
     config._experts_implementation_internal = _IMPLEMENTATION
     notes = [] if runs_class_forward(module) else ["wrapped experts are fused only if the wrapper calls their forward"]
-    return replacement(
-        module, context, attributes={"config": config}, notes=notes, activation=activation, clamped=clamped
-    )
+    return replacement(module, context, attributes={"config": config}, notes=notes, form=form)
 
 
-def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _routed_forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    """Takes tokens `[T, H]`, and each token's experts and their weights, both `[T, K]`. Returns `[T, H]`."""
     fusion = fusion_of(module)
-    # The weights are read only once, because LoRA on a parameter computes it again at each access.
-    tensors = (hidden_states, top_k_index, top_k_weights, module.gate_up_proj, module.down_proj)
-    if not are_plain(*tensors) or not can_skip_call(module.act_fn, fusion.settings["activation"]):
-        return _stock_experts(module, hidden_states, top_k_index, top_k_weights)
-    limit = module.limit if fusion.settings["clamped"] else None
-    named = [backend for backend in fusion.backends.values() if backend != "auto"]
-    return moe_experts(*tensors, limit=limit, backend=named[0] if named else "auto")
+    form: ExpertsForm = fusion.settings["form"]
+    inputs = (*args, *[kwargs[name] for name in form.arguments[len(args) :]])
+    gate_up, down, gate_up_bias, down_bias = weights = form.tensors(module)
+    if not are_plain(*inputs, *weights) or inputs[0].dim() != 2 or not can_skip_children(module, form.skipped):
+        return _stock_experts(module, *inputs)
+    biases = {} if form.down_bias is None else {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+    backend = next((backend for backend in fusion.backends.values() if backend != "auto"), "auto")
+    return hp_ops.moe_experts(*inputs, gate_up, down, **biases, **form.gating.options(module), backend=backend)
 
 
 def _stock_experts(module: nn.Module, *arguments: Tensor) -> Tensor:
     """Run the implementation that the model's own config names."""
+    config = fusion_of(module).stock_attributes.get("config")
+    if config is None:
+        return call_stock(module, *arguments)  # type: ignore[no-any-return]
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    name = fusion_of(module).stock_attributes["config"]._experts_implementation
-    out: Tensor = ALL_EXPERTS_FUNCTIONS.get(name, inspect.unwrap(type(module).forward))(module, *arguments)
-    return out
+    run = ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation, inspect.unwrap(type(module).forward))
+    return run(module, *arguments)  # type: ignore[no-any-return]
+
+
+def _batched_forward(module: nn.Module, tokens: Tensor) -> Tensor:
+    """Takes and returns `[E * T, H]`: T rows for each expert in turn."""
+    fusion = fusion_of(module)
+    form: ExpertsForm = fusion.settings["form"]
+    gate_up, down, *_ = form.tensors(module)
+    if not are_plain(tokens, gate_up, down) or tokens.dim() != 2 or not can_skip_children(module, form.skipped):
+        return call_stock(module, tokens)  # type: ignore[no-any-return]
+    projected = torch.bmm(tokens.unflatten(0, (len(down), -1)), gate_up.mT)
+    gated = hp_ops.swiglu(projected, **form.gating.options(module), backend=fusion.backends["swiglu"])
+    return torch.bmm(gated, down.mT).flatten(0, 1)

@@ -11,6 +11,7 @@ from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import fusion_of, replace_children, replacement
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._recognition.classes import (
+    is_one_of,
     require_known,
     require_known_child,
     require_same_arguments,
@@ -24,7 +25,8 @@ _NORMS = transformers_classes("UnweightedRMSNorm", "deepseek_v4")
 
 
 @builtin(
-    classes=_CLASSES,
+    claims=is_one_of(_CLASSES),
+    named="Hyper(Connection|Head)",
     operators=["mhc_pre", "sinkhorn", "mhc_post"],
     targets=["PipelinedMhcModule", "MhcPreModule", "MhcPostModule"],
 )

@@ -33,6 +33,10 @@ def known_base(module: nn.Module, classes: Collection[str]) -> type | None:
     return next((base for base in type(module).__mro__ if qualified_name(base) in classes), None)
 
 
+def is_one_of(classes: Collection[str]) -> Callable[[nn.Module], bool]:
+    return lambda module: known_base(module, classes) is not None
+
+
 def require_known(module: nn.Module, classes: Collection[str]) -> str:
     """The listed name of the module's class, provided that the module still runs that class's code."""
     base = known_base(module, classes)

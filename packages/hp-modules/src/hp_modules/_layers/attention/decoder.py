@@ -2,65 +2,101 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import masking_utils
-from transformers.cache_utils import DynamicCache
 
-from hp_modules._core.fusion import fusion_of
-from hp_modules._core.guards import accepts_mask_description, are_plain
+from hp_modules._core.factory import Context
+from hp_modules._core.forwards import has_known_forward, runs_fused_forward
+from hp_modules._core.fusion import find_fusion, fusion_of, replacement
+from hp_modules._core.guards import are_plain, hooks_see_keywords, unwrapped, wrappers_of
 from hp_modules._layers.attention.layer import is_stock_sdpa
 from hp_modules._layers.attention.mask_description import MaskDescription
-from hp_modules._layers.packing.decoder_call import StepMask, run_decoder
+from hp_modules._layers.packing.decoder_call import StepMask, is_empty, run_decoder
+from hp_modules._layers.packing.leaks import token_mixers
 from hp_modules._layers.packing.samples import is_readable
+from hp_modules._recognition.attention import DESCRIBED_MASKS, DecoderForm, mask_functions, recognise_decoder
 
-MASK_FUNCTIONS = ("create_causal_mask", "create_sliding_window_causal_mask")
-
-
-def forward(with_our_masks: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`with_our_masks` is the decoder's own forward, seeing `masks`."""
-    config = model.config
-    compact = is_stock_sdpa(config._attn_implementation) and all(_accepts_description(b, config) for b in model.layers)
-    return run_decoder(with_our_masks, model, args, kwargs, compact)
+# With any other argument, such as a model's own overlay for image tokens, the mask is Transformers' to build.
+_PLAIN_ARGUMENTS = frozenset(
+    "config inputs_embeds input_embeds attention_mask cache past_key_values cache_position position_ids".split()  # noqa: SIM905
+)
 
 
-def masks(backends: Mapping[str, str]) -> dict[str, object]:
-    overrides: dict[str, object] = {name: functools.partial(_describe, "sliding" in name) for name in MASK_FUNCTIONS}
-    return overrides | {"create_recurrent_attention_mask": _recurrent_mask}
+def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
+    form, names = recognise_decoder(decoder), tuple(mask_functions(decoder))
+    overrides = (_MaskOverrides(names, compact=True), _MaskOverrides(names, compact=False))
+    return replacement(decoder, context, _forward, overrides=overrides, form=form, mixers=token_mixers(decoder, form))
 
 
-def _recurrent_mask(*, attention_mask: StepMask, **arguments: Any) -> Any:
-    return masking_utils.create_recurrent_attention_mask(attention_mask=attention_mask.given, **arguments)
+def _forward(compact: Callable[..., Any], dense: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`compact` and `dense` are the decoder's own forward, with mask functions that give descriptions or tensors."""
+    form, implementation = fusion_of(model).settings["form"], model.config._attn_implementation
+    can_describe = (implementation == "eager" or is_stock_sdpa(implementation)) and all(
+        _accepts_description(block, form, model.config) for block in getattr(model, form.stack)
+    )
+    return run_decoder(compact if can_describe else dense, dense, model, args, kwargs)
 
 
-def _accepts_description(block: nn.Module, config: object) -> bool:
-    if not accepts_mask_description(block):
+def _accepts_description(wrapped: nn.Module, form: DecoderForm, config: Any) -> bool:
+    """Whether nothing but our attention function will look at this block's mask, which then need not be a tensor."""
+    block = unwrapped(wrapped)
+    if any(hooks_see_keywords(module) for module in wrappers_of(wrapped)) or not has_known_forward(block):
         return False
-    layer = getattr(block, "self_attn", None)
-    return layer is None or (fusion_of(layer).factory == "GQAAttention" and layer.config is config)
+    for kind, written_in, receivers in form.routes:
+        if isinstance(block, kind) and type(block).forward.__module__ == written_in:
+            return all(_takes_description(block._modules[name], config) for name in receivers if name in block._modules)
+    return False
 
 
-def _describe(sliding: bool, /, **arguments: Any) -> Any:
+def _takes_description(layer: Any, config: Any) -> bool:
+    fusion = None if layer is None else find_fusion(layer)
+    if fusion is None:
+        return layer is None
+    if "chunk_gated_delta_rule" in fusion.backends:  # A delta net is given the padding, and never a causal mask.
+        return True
+    is_ours = config._attn_implementation in fusion.settings.get("described_under", ()) and layer.config is config
+    return is_ours and runs_fused_forward(layer) and not hooks_see_keywords(layer)
+
+
+@dataclass(frozen=True)
+class _MaskOverrides:
+    names: tuple[str, ...]
+    compact: bool
+
+    def __call__(self, backends: Mapping[str, str]) -> dict[str, object]:
+        return {
+            name: functools.partial(_make_mask, name, getattr(masking_utils, name), self.compact) for name in self.names
+        }
+
+
+def _make_mask(name: str, stock: Callable[..., Any], compact: bool, /, *args: Any, **arguments: Any) -> Any:
     """A MaskDescription where the keys are just this call's tokens, and otherwise Transformers' own mask."""
-    config, embeddings, step = arguments["config"], arguments["inputs_embeds"], arguments["attention_mask"]
-    tokens, samples, cache = step.given, step.samples, arguments.get("cache", arguments.get("past_key_values"))
+    if args:
+        return stock(*args, **arguments)
+    step, config = StepMask.of(arguments.get("attention_mask")), arguments["config"]
+    tokens, samples = step.given, step.samples
+    embeddings = arguments["inputs_embeds"] if "inputs_embeds" in arguments else arguments.get("input_embeds")
     describable = (
-        step.compact
+        compact
+        and name in DESCRIBED_MASKS
+        and all(key in _PLAIN_ARGUMENTS or value is None for key, value in arguments.items())
         and getattr(config, "is_causal", True)
-        and (cache is None or (type(cache) is DynamicCache and cache.get_seq_length() == 0))
+        and is_empty(arguments.get("cache", arguments.get("past_key_values")))
         and are_plain(embeddings, tokens)
         and (tokens is None or tokens.shape == embeddings.shape[:2])
         and (samples is None or samples.isolates_padding)
     )
     if not describable:
-        stock = masking_utils.create_sliding_window_causal_mask if sliding else masking_utils.create_causal_mask
-        return step.stock_mask(stock, arguments)
-    window = config.sliding_window if sliding and embeddings.shape[1] > config.sliding_window else None
+        return step.stock_mask(stock, arguments, is_causal="causal" in name)
+    window = config.sliding_window if "sliding" in name else None
+    window = window if window is not None and embeddings.shape[1] > window else None
     if samples is not None:
         return MaskDescription(None, samples.cu_seqlens.to(embeddings.device), window)
     if tokens is not None:
         tokens = tokens.to(embeddings.device, torch.bool)[:, None, None]
         tokens = None if is_readable(tokens) and tokens.all() else tokens
-    return None if tokens is None and window is None else MaskDescription(tokens, None, window)
+    return MaskDescription(tokens, None, window)

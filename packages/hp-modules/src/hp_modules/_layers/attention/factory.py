@@ -1,28 +1,27 @@
-import sys
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import Context, builtin
+from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import replace_children, replacement
 from hp_modules._layers.rms_norm import RMSNorm
-from hp_modules._recognition.classes import require_known, require_stock_globals, transformers_classes
+from hp_modules._recognition import attention
+from hp_modules._recognition.rope import recognise_rope, rope_helpers
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "qwen3_next", "deepseek_v3")
-_LAYERS = transformers_classes("Attention", *_FAMILIES, "qwen3_5", "qwen3_5_moe")
-# The stacks of decoder layers, which make the masks.
-_DECODERS = [
-    *transformers_classes("Model", *_FAMILIES),
-    *transformers_classes("TextModel", "qwen3_5", "qwen3_5_moe", "inkling2"),
-]
-_CLASSES = [*_LAYERS, *_DECODERS]
+
+def _claims(module: nn.Module) -> bool:
+    return attention.interface_name(module) is not None or attention.may_be_decoder(module)
 
 
 @builtin(
-    classes=_CLASSES,
+    claims=_claims,
+    named="Attention$",
     operators=["rotary_mul", "attention"],
     targets=["GroupedQueryAttention", "replace_qwen3_flash_attention", "replace_qwen3_moe_flash_attention"],
+    last_resort=True,
 )
 def GQAAttention(
     *, module: nn.Module, module_fqn: str = "", context: Context = None, ulysses_degree: int = 1
@@ -34,28 +33,29 @@ def GQAAttention(
     """
     if ulysses_degree != 1:
         raise ValueError(f"GQAAttention does not split sequences: ulysses_degree must be 1, not {ulysses_degree!r}")
-    is_decoder = require_known(module, _CLASSES) in _DECODERS
-    _require_recent_transformers()
-    # These import Transformers, which a model of its making has loaded by now.
+    # These import Transformers, which a module that this factory claims has loaded by now.
     from hp_modules._layers.attention import decoder, layer
-    from hp_modules._layers.packing.decoder_call import argument_names
 
-    if is_decoder:
-        require_stock_globals(module, decoder.MASK_FUNCTIONS)
-        return replacement(module, context, decoder.forward, overrides=decoder.masks, arguments=argument_names(module))
-    require_stock_globals(module, ["ALL_ATTENTION_FUNCTIONS"])
-    require_stock_globals(module, ["apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"])
-    config: Any = module.config
-    notes = []
-    if not layer.is_stock_sdpa(config._attn_implementation):
-        notes.append(f"attention keeps the {config._attn_implementation} implementation; only its RoPE is fused")
-    fused = replacement(module, context, layer.forward, overrides=layer.overrides, notes=notes)
-    replace_children(fused, ("q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"), RMSNorm, context)
+    if attention.may_be_decoder(module):
+        return decoder.replace_decoder(module, context)
+    if not getattr(module, "is_causal", True):
+        raise LeftAlone("it is not causal self-attention")
+    notes, ropes, with_sinks = [], [], None
+    for name, helper in rope_helpers(module).items():
+        try:
+            ropes.append((name, recognise_rope(helper), helper))
+        except LeftAlone as refusal:
+            notes.append(f"{type(module).__name__} keeps its own {name}: {refusal}")
+    eager = used_globals(type(module).forward).get(attention.EAGER)
+    if eager is not None and module._parameters:
+        with suppress(LeftAlone):
+            with_sinks = attention.recognise_sinks(module, eager), eager
+    implementation: Any = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    if not layer.is_stock_sdpa(implementation) and not (with_sinks and implementation == "eager"):
+        notes.append(f"attention keeps the {implementation} implementation" + "; only its RoPE is fused" * bool(ropes))
+    overrides = layer.LayerOverrides(attention.interface_name(module), tuple(ropes), with_sinks)
+    # These are the implementations under which the layer can take a description of its mask.
+    described = (("sdpa", "eager") if with_sinks else ("sdpa",)) if attention.only_attends_with_mask(module) else ()
+    fused = replacement(module, context, layer.forward, overrides=overrides, notes=notes, described_under=described)
+    replace_children(fused, list(module._modules), RMSNorm, context)
     return fused
-
-
-def _require_recent_transformers() -> None:
-    """Its attention interface and mask functions took other arguments before."""
-    version = sys.modules["transformers"].__version__
-    if tuple(map(int, version.split(".")[:2])) < (5, 5):
-        raise LeftAlone(f"it needs Transformers 5.5 or later, not {version}")

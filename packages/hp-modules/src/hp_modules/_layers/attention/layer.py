@@ -1,7 +1,8 @@
-"""What an attention layer's own forward finds in place of Transformers' RoPE and attention interface."""
+"""What an attention layer's own forward finds in place of Transformers' attention functions."""
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hp_ops
 from hp_modules._core.guards import are_plain
-from hp_modules._core.recompute import note_rotation, recomputing
+from hp_modules._core.recompute import recomputing
 from hp_modules._layers.attention.mask_description import MaskDescription
+from hp_modules._layers.attention.rope import rotate
+from hp_modules._recognition.attention import EAGER
+from hp_modules._recognition.rope import RopeForm
 
 
 def forward(stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -21,29 +25,23 @@ def forward(stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwarg
         return stock(module, *args, **kwargs)
 
 
-def overrides(backends: Mapping[str, str]) -> dict[str, object]:
-    return {
-        "apply_rotary_pos_emb": functools.partial(_rotate, backends["rotary_mul"]),
-        "apply_rotary_pos_emb_interleave": functools.partial(_rotate_neighbours, backends["rotary_mul"]),
-        "ALL_ATTENTION_FUNCTIONS": _Interfaces(backends["attention"]),
-    }
+@dataclass(frozen=True)
+class LayerOverrides:
+    """The globals to replace in one class of attention layer."""
 
+    registry: str | None  # the name of Transformers' registry of attention functions
+    ropes: tuple[tuple[str, RopeForm, Callable[..., Any]], ...]  # each helper's name, its form, and the helper
+    with_sinks: tuple[str, Callable[..., Any]] | None  # the sinks' name, and the eager function that uses them
 
-def _rotate(backend: str, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """query and key are `[B, N, S, D]`; the tables `[B, S, R]`."""
-    backend = backend if are_plain(query, key, cos, sin) else "eager"
-    cos, sin = cos[:, None], sin[:, None]
-    rotate = functools.partial(hp_ops.rotary_mul, backend=backend)
-    rotated = rotate(query, cos, sin), rotate(key, cos, sin)
-    for out, heads in zip(rotated, (query, key), strict=True):
-        note_rotation(out, rotate, heads, cos, sin)
-    return rotated
-
-
-def _rotate_neighbours(backend: str, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """DeepSeek-V3 pairs neighbouring features, and returns (and caches) the even ones before the odd ones."""
-    query, key = (heads.unflatten(-1, (-1, 2)).mT.flatten(-2) for heads in (query, key))
-    return _rotate(backend, query, key, cos, sin)
+    def __call__(self, backends: Mapping[str, str]) -> dict[str, object]:
+        overrides: dict[str, object] = {
+            name: functools.partial(rotate, form, helper, backends["rotary_mul"]) for name, form, helper in self.ropes
+        }
+        if self.registry is not None:
+            overrides[self.registry] = _Registry(backends["attention"])
+        if self.with_sinks is not None:
+            overrides[EAGER] = functools.partial(_attend_with_sinks, *self.with_sinks, backends["attention"])
+        return overrides
 
 
 def is_stock_sdpa(implementation: str | None) -> bool:
@@ -55,57 +53,82 @@ def is_stock_sdpa(implementation: str | None) -> bool:
     )
 
 
-class _Interfaces:
+class _Registry:
     """Transformers' registry of attention functions, with ours for "sdpa". The config is never touched."""
 
     def __init__(self, backend: str) -> None:
-        self._backend = backend
+        self._sdpa = functools.partial(_attend_as_sdpa, backend)
 
     def get_interface(self, implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        if implementation == "sdpa":
-            return self._attend
-        return ALL_ATTENTION_FUNCTIONS.get_interface(implementation, default)
+        return (
+            self._sdpa if implementation == "sdpa" else ALL_ATTENTION_FUNCTIONS.get_interface(implementation, default)
+        )
 
-    def _attend(
-        self,
-        module: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | MaskDescription | None,
-        **options: Any,
-    ) -> Any:
-        """Takes `[B, N, S, D]`, and returns `[B, S, N, D]` and no weights."""
-        if not _can_serve(query, key, value, mask, options):
-            mask = mask.dense(query) if isinstance(mask, MaskDescription) else mask
-            return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, mask, **options)
-        attend = functools.partial(hp_ops.attention, scale=options.get("scaling"), backend=self._backend)
-        if mask is None:
-            length = query.shape[2]
-            causal = bool(module.is_causal if options.get("is_causal") is None else options["is_causal"])
-            if causal and 1 < length < key.shape[2]:  # A static cache has not written its later keys yet.
-                key, value = key[:, :, :length], value[:, :, :length]
-            out = attend(query, key, value, causal=causal)
-        elif not isinstance(mask, MaskDescription):
-            out = attend(query, key, value, mask=mask)
-        elif mask.cu_seqlens is None:
-            out = attend(query, key, value, causal=True, window=mask.window, mask=mask.tokens)
-        else:
-            joined = [heads.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for heads in (query, key, value)]
-            out = attend(*joined, causal=True, window=mask.window, cu_seqlens=mask.cu_seqlens)
-            return out[0].transpose(0, 1).unflatten(0, (query.shape[0], -1)), None
-        return out.transpose(1, 2), None
+    def __getitem__(self, implementation: str) -> Callable[..., Any]:
+        return self._sdpa if implementation == "sdpa" else ALL_ATTENTION_FUNCTIONS[implementation]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(ALL_ATTENTION_FUNCTIONS, name)
+
+    def __contains__(self, implementation: str) -> bool:
+        return implementation in ALL_ATTENTION_FUNCTIONS
 
 
-def _can_serve(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | MaskDescription | None, options: Mapping[str, Any]
-) -> bool:
-    return (
+def _attend_as_sdpa(
+    backend: str, module: nn.Module, /, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any,
+    **options: Any,
+) -> Any:  # fmt: skip
+    """Takes `[B, N, S, D]`, and returns `[B, S, N, D]` and no weights."""
+    mask = attention_mask
+    is_boolean = isinstance(mask, Tensor) and are_plain(mask) and mask.dtype == torch.bool
+    can_serve = (
         is_stock_sdpa("sdpa")
-        and are_plain(query, key, value)
-        and (mask is None or isinstance(mask, MaskDescription) or (are_plain(mask) and mask.dtype == torch.bool))
-        and not options.get("dropout")
-        and not options.get("output_attentions")  # Transformers warns that sdpa returns no weights.
-        and options.get("position_bias") is None
-        and options.get("softcap") is None
+        and (mask is None or is_boolean or isinstance(mask, MaskDescription))
+        and _is_ordinary(query, key, value, rest, options)
+        and all(options.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
     )
+    if not can_serve:
+        mask = mask.dense(query) if isinstance(mask, MaskDescription) else mask
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, mask, *rest, **options)
+    attend = functools.partial(hp_ops.attention, scale=options.get("scaling"), backend=backend)
+    if isinstance(mask, MaskDescription):
+        return _attend_as_described(attend, query, key, value, mask), None
+    if mask is not None:
+        # Older releases give a static cache's layers a mask that is wider than their keys.
+        mask = mask[..., : key.shape[2]] if mask.shape[-1] > key.shape[2] else mask
+        return attend(query, key, value, mask=mask).transpose(1, 2), None
+    length = query.shape[2]
+    causal = bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
+    if causal and 1 < length < key.shape[2]:  # A static cache has not written its later keys yet.
+        key, value = key[:, :, :length], value[:, :, :length]
+    return attend(query, key, value, causal=causal).transpose(1, 2), None
+
+
+def _attend_with_sinks(
+    name: str, stock: Callable[..., Any], backend: str, module: Any, /, query: Tensor, key: Tensor, value: Tensor,
+    attention_mask: Any, *rest: Any, **options: Any,
+) -> Any:  # fmt: skip
+    """Stands for an eager function with sinks. An additive mask may hold any bias, so it goes to that function."""
+    mask, sinks = attention_mask, getattr(module, name)
+    if isinstance(mask, MaskDescription):
+        if _is_ordinary(query, key, value, rest, options) and are_plain(sinks) and not module.config.output_attentions:
+            attend = functools.partial(hp_ops.attention, scale=options["scaling"], sinks=sinks, backend=backend)
+            return _attend_as_described(attend, query, key, value, mask), None
+        mask = torch.where(mask.dense(query), query.new_zeros(()), torch.finfo(query.dtype).min)
+    return stock(module, query, key, value, mask, *rest, **options)
+
+
+def _is_ordinary(query: Tensor, key: Tensor, value: Tensor, rest: tuple[Any, ...], options: Mapping[str, Any]) -> bool:
+    """Whether the call has ordinary tensors, no dropout, and no wish for the attention weights."""
+    wants_more = rest or options.get("dropout") or options.get("output_attentions")
+    return not wants_more and are_plain(query, key, value) and query.dim() == key.dim() == value.dim() == 4
+
+
+def _attend_as_described(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: MaskDescription
+) -> Tensor:
+    if mask.cu_seqlens is None:
+        return attend(query, key, value, causal=True, window=mask.window, mask=mask.tokens).transpose(1, 2)
+    joined = [heads.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for heads in (query, key, value)]
+    out = attend(*joined, causal=True, window=mask.window, cu_seqlens=mask.cu_seqlens)
+    return out[0].transpose(0, 1).unflatten(0, (query.shape[0], -1))

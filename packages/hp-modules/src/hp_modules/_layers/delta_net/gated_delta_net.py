@@ -11,7 +11,7 @@ from hp_modules._core.fusion import find_fusion, fusion_of, replace_children, re
 from hp_modules._core.guards import are_plain
 from hp_modules._layers.delta_net import helpers as delta_net
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts
-from hp_modules._recognition.classes import require_known, require_stock_globals, transformers_classes
+from hp_modules._recognition.classes import is_one_of, require_known, require_stock_globals, transformers_classes
 
 _NORMS = transformers_classes("RMSNormGated", *delta_net.FAMILIES)
 _BLOCKS = transformers_classes("DecoderLayer", *delta_net.FAMILIES)
@@ -22,7 +22,11 @@ _OLD_RELEASE = (
 )
 
 
-@builtin(classes=_CLASSES, operators=[delta_net.RULE, "causal_conv1d", "gated_rms_norm"])
+@builtin(
+    claims=is_one_of(_CLASSES),
+    named="DeltaNet|NormGated",
+    operators=[delta_net.RULE, "causal_conv1d", "gated_rms_norm"],
+)
 def GatedDeltaNet(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """A gated delta net with its convolution, rule and gated norm fused, or that norm alone.
 
@@ -56,7 +60,7 @@ def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:
     else:
         _require_silu(layer)
         require_stock_globals(layer, delta_net.layer_globals(context["backends"]))
-        fused = replacement(layer, context, _layer_forward, overrides=delta_net.layer_globals)
+        fused = replacement(layer, context, _layer_forward, overrides=delta_net.layer_globals, reads_samples=True)
     replace_children(fused, ["norm"], GatedDeltaNet, context)
     return fused
 

@@ -13,7 +13,13 @@ from hp_modules._layers.packing.samples import SAMPLES
 from hp_modules._recognition.classes import qualified_name
 
 
-@builtin(classes=(), operators=[delta_net.RULE, "causal_conv1d"], targets=["TritonGDN"])
+@builtin(
+    claims=lambda module: False,
+    takes_any=True,
+    named="DeltaNet",
+    operators=[delta_net.RULE, "causal_conv1d"],
+    targets=["TritonGDN"],
+)
 def TritonGDN(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """Any gated delta net, with its chunk rule on our Triton kernels unless another back end is named.
 
@@ -36,7 +42,9 @@ def TritonGDN(*, module: nn.Module, module_fqn: str = "", context: Context = Non
         )
     if qualified_name(forward).removesuffix(".forward") not in delta_net.LAYERS:
         return replacement(module, context, overrides=delta_net.rule_globals)
-    return replacement(module, context, _forward, overrides=(delta_net.rule_globals, delta_net.layer_globals))
+    return replacement(
+        module, context, _forward, overrides=(delta_net.rule_globals, delta_net.layer_globals), reads_samples=True
+    )
 
 
 def _forward(

@@ -4,37 +4,50 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import nn
 from transformers import masking_utils
 
+from hp_modules._core.factory import Context
 from hp_modules._core.function_copy import with_globals
+from hp_modules._core.fusion import replacement
 from hp_modules._core.guards import accepts_mask_description
 from hp_modules._layers.packing.decoder_call import StepMask, run_decoder
+from hp_modules._layers.packing.leaks import token_mixers
 from hp_modules._layers.sparse_attention.window import build_window
+from hp_modules._recognition.attention import recognise_decoder
 
 
-def forward(with_our_masks: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    compact = model.config._attn_implementation == "eager" and all(
-        accepts_mask_description(block) for block in model.layers
-    )
-    return run_decoder(with_our_masks, model, args, kwargs, compact)
+def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
+    form = recognise_decoder(decoder)
+    mixers = token_mixers(decoder, form)
+    return replacement(decoder, context, _forward, overrides=(_windows, _masks), form=form, mixers=mixers)
 
 
-def masks(backends: Mapping[str, str]) -> dict[str, object]:
-    """Transformers still works out offsets and padding. Only its last step, which fills the mask, is ours."""
-    builders = {"ALL_MASK_ATTENTION_FUNCTIONS": {"eager": build_window}}
-    create_window = with_globals(masking_utils.create_sliding_window_causal_mask, builders)
+def _forward(
+    with_windows: Callable[..., Any], with_masks: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    compact = model.config._attn_implementation == "eager" and all(accepts_mask_description(b) for b in model.layers)
+    return run_decoder(with_windows if compact else with_masks, with_masks, model, args, kwargs)
+
+
+def _masks(
+    backends: Mapping[str, str], create: Any = masking_utils.create_sliding_window_causal_mask
+) -> dict[str, object]:
     return {
-        "create_sliding_window_causal_mask": functools.partial(_window_or_mask, create_window),
+        "create_sliding_window_causal_mask": functools.partial(_sliding_mask, create),
         "create_compression_mask": _compression_mask,
     }
 
 
-def _window_or_mask(create_window: Callable[..., Any], /, **arguments: Any) -> Any:
-    step: StepMask = arguments["attention_mask"]
-    return step.stock_mask(
-        create_window if step.compact else masking_utils.create_sliding_window_causal_mask, arguments
-    )
+def _windows(backends: Mapping[str, str]) -> dict[str, object]:
+    """Transformers still works out offsets and padding. Only its last step, which fills the mask, is ours."""
+    builders = {"ALL_MASK_ATTENTION_FUNCTIONS": {"eager": build_window}}
+    return _masks(backends, with_globals(masking_utils.create_sliding_window_causal_mask, builders))
 
 
-def _compression_mask(*, attention_mask: StepMask, **arguments: Any) -> Any:
-    return masking_utils.create_compression_mask(attention_mask=attention_mask.given, **arguments)
+def _sliding_mask(create: Callable[..., Any], /, **arguments: Any) -> Any:
+    return StepMask.of(arguments["attention_mask"]).stock_mask(create, arguments)
+
+
+def _compression_mask(*, attention_mask: object, **arguments: Any) -> Any:
+    return masking_utils.create_compression_mask(attention_mask=StepMask.of(attention_mask).given, **arguments)

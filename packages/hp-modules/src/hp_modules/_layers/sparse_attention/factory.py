@@ -10,6 +10,7 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.fusion import replacement
 from hp_modules._layers.sparse_attention import attention, compression
 from hp_modules._recognition.classes import (
+    is_one_of,
     require_known,
     require_same_arguments,
     require_stock_globals,
@@ -23,7 +24,8 @@ _ATTENTION, _MODEL, _COMPRESSOR, _INDEXER, _SCORER, _QUERY_NORM = (
 
 
 @builtin(
-    classes=[_ATTENTION, _MODEL],
+    claims=is_one_of([_ATTENTION, _MODEL]),
+    named="(?!)",
     operators=["sparse_attention_with_sink", "compressed_causal_topk", "rms_norm", "rotary_mul"],
     targets=["SharedCompressedDSAAttention", "CompressedSparseAttention2"],
 )
@@ -36,15 +38,14 @@ def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context
     if require_known(module, [_ATTENTION, _MODEL]) == _MODEL:
         require_stock_globals(module, ["create_sliding_window_causal_mask"])
         # This imports Transformers, which a model of its making has loaded by now.
-        from hp_modules._layers.packing.decoder_call import argument_names
         from hp_modules._layers.sparse_attention import decoder
 
-        return replacement(module, context, decoder.forward, overrides=decoder.masks, arguments=argument_names(module))
+        return decoder.replace_decoder(module, context)
     require_same_arguments(module, attention.forward)
     for name in ("apply_rotary_pos_emb", "eager_attention_forward"):  # Our forward does the work of both.
         require_stock_globals(module, [name])
     norm_type = _stock_type(module.get_submodule("q_b_norm"), _QUERY_NORM)
-    fused = replacement(module, context, attention.forward, norm_type=norm_type)
+    fused = replacement(module, context, attention.forward, norm_type=norm_type, reads_samples=True)
     if module.compressor is not None:
         try:
             fused.compressor = _replace_compressor(module.compressor, context)

@@ -1,0 +1,1 @@
+"""The loss of a causal language model, with no logits held."""

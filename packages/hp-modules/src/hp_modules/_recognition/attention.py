@@ -1,0 +1,150 @@
+"""How an attention layer reaches its attention function, and where a decoder's masks go on their way to it."""
+
+import ast
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import hp_eager
+from hp_modules._core.errors import LeftAlone
+from hp_modules._core.function_copy import used_globals
+from hp_modules._core.guards import unwrapped
+from hp_modules._recognition.memo import remembered
+from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
+from hp_modules._recognition.source import Flow, is_transformers_code, syntax_of, undecorated
+
+MASK = "attention_mask"
+EAGER = "eager_attention_forward"
+# We can describe the results of these two. Transformers' other mask functions always give tensors.
+DESCRIBED_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
+
+
+def interface_name(module: nn.Module) -> str | None:
+    """The global under which the module's forward finds Transformers' registry of attention functions."""
+    registry = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", None)
+    names = [name for name, value in used_globals(type(module).forward).items() if value is registry is not None]
+    return names[0] if names else None
+
+
+def only_attends_with_mask(layer: nn.Module) -> bool:
+    """Whether the layer does nothing with its mask but pass it to the function that it took from the registry."""
+    return _only_attends_with_mask(type(layer).forward, interface_name(layer))
+
+
+@functools.lru_cache(maxsize=64)
+def _only_attends_with_mask(forward: Callable[..., Any], registry: str) -> bool:
+    with suppress(LeftAlone):
+        tree = syntax_of(forward)
+        lookups = Flow(tree, is_source=lambda node: _names(getattr(node, "value", node)) == registry)
+        uses = Flow(tree, MASK).uses
+        return bool(uses) and all(use.call in lookups.source_calls and use.argument in (4, MASK) for use in uses)
+    return False
+
+
+def _names(node: ast.AST) -> str | None:
+    return node.id if isinstance(node, ast.Name) else None
+
+
+@remembered
+def recognise_sinks(layer: Any, eager: Callable[..., Any]) -> str:
+    """The name of the layer's parameter that `eager` takes for attention sinks, in otherwise ordinary attention."""
+    weights = dict(layer.named_parameters(recurse=False))
+    inner = undecorated(eager)
+    extra = set(inspect.signature(inner).parameters) - {"scaling", "dropout", "kwargs"}
+    if len(weights) != 1 or len(extra) != 5 or Flow(syntax_of(inner), "kwargs").uses:
+        raise LeftAlone("it is not attention with sinks")
+    ((name, sinks),) = weights.items()
+    with on_the_host():
+        # Subtracting a row's maximum is not smooth, but it leaves a softmax as it is.
+        trial, watch = trial_copy(layer, children=()), Watch(also_allowed=("_softmax", "max", "amax"))
+        shared = len(sinks) // getattr(layer, "num_key_value_groups", 1)
+        inputs = [random(2, heads, 5, 8) for heads in (len(sinks), shared, shared)]
+        visible = torch.rand(2, 1, 5, 5, dtype=torch.float32) < 0.7
+        mask = torch.zeros(visible.shape, dtype=torch.float32).masked_fill(~visible, torch.finfo(torch.float32).min)
+        outcome = Outcome(lambda: inner(trial, *inputs, mask, scaling=0.6, dropout=0.0)[0], inputs, trial, watch)
+
+        def reference(name: str) -> Tensor:
+            return hp_eager.attention(*inputs, scale=0.6, sinks=trial.get_parameter(name), mask=visible).transpose(1, 2)
+
+        return outcome.find([] if watch.bounds else [name], reference, "attention with sinks")
+
+
+def mask_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:
+    """The globals of the module's forward that are named as Transformers' mask functions are."""
+    library = sys.modules.get("transformers.masking_utils")
+    found = used_globals(type(module).forward)
+    return {name: value for name, value in found.items() if name.startswith("create_") and hasattr(library, name)}
+
+
+def may_be_decoder(module: nn.Module) -> bool:
+    return any(name in DESCRIBED_MASKS for name in mask_functions(module)) and _stack_name(module) is not None
+
+
+def _stack_name(decoder: nn.Module) -> str | None:
+    """The child that lists the decoder's blocks: its one ModuleList whose items take a mask."""
+    names = [
+        name
+        for name, child in decoder._modules.items()
+        if isinstance(child, nn.ModuleList) and any(_takes_mask(part) for block in child for part in block.modules())
+    ]
+    return names[0] if len(names) == 1 else None
+
+
+def _takes_mask(module: nn.Module) -> bool:
+    return MASK in getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_varnames", ())
+
+
+class DecoderForm(NamedTuple):
+    stack: str  # the child that lists the blocks
+    arguments: tuple[str, ...]  # the names of the forward's positional arguments
+    takes_step_mask: bool  # `attention_mask` goes to Transformers' mask functions and nowhere else
+    masks_by_positions: bool  # those functions are given `position_ids`, in which they can find packed samples
+    # For each class of block that only hands its mask on to children: the class, where its forward was written, and
+    # the names of those children. It is empty if the decoder itself looks at the masks that it makes.
+    routes: tuple[tuple[type, str, tuple[str, ...]], ...]
+
+
+def recognise_decoder(decoder: nn.Module) -> DecoderForm:
+    functions, stack, forward = mask_functions(decoder), _stack_name(decoder), type(decoder).forward
+    assert stack is not None
+    for name, function in functions.items():
+        if not is_transformers_code(function):
+            raise LeftAlone(f"something else has patched {name}")
+    tree = syntax_of(forward)
+    making = Flow(tree, is_source=lambda node: _names(node) in functions).source_calls
+    takes_step_mask = all(use.call in making and use.argument in (MASK, None) for use in Flow(tree, MASK).uses)
+    masks_by_positions = any(
+        use.call in making
+        for use in Flow(tree, "position_ids", passes=lambda node: isinstance(node, ast.Subscript)).uses
+    )
+    uses = Flow(tree, is_source=lambda node: _names(node) in DESCRIBED_MASKS).uses
+    is_block = [
+        use.call is not None and isinstance(use.call.func, ast.Name) and use.callee not in used_globals(forward)
+        for use in uses
+    ]
+    routes = []
+    for kind in dict.fromkeys(type(unwrapped(block)) for block in getattr(decoder, stack)) if all(is_block) else ():
+        with suppress(LeftAlone):
+            routes.append((kind, kind.forward.__module__, _receivers(kind, {use.argument for use in uses})))
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    names = tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
+    return DecoderForm(stack, names, takes_step_mask, masks_by_positions, tuple(routes))
+
+
+def _receivers(block: Any, arguments: set[int | str | None]) -> tuple[str, ...]:
+    """The children to which a class of block hands these of its arguments, as their mask."""
+    tree = syntax_of(block.forward)
+    names = [parameter.arg for parameter in tree.args.args[1:]]
+    given = [
+        names[argument] if isinstance(argument, int) and argument < len(names) else argument for argument in arguments
+    ]
+    uses = Flow(tree, *map(str, given)).uses
+    if not set(given) <= set(names) or not all(use.argument == MASK and use.callee.count(".") == 1 for use in uses):
+        raise LeftAlone("the block looks at its mask")
+    return tuple(dict.fromkeys(use.callee.removeprefix("self.") for use in uses))

@@ -1,0 +1,146 @@
+"""Gated experts whose weights are stacked on a first axis."""
+
+import copy
+import inspect
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hp_modules._core.errors import LeftAlone
+from hp_modules._recognition.gating import Gating, gatings, limit_seen, magnitudes, skipped_children
+from hp_modules._recognition.memo import remembered
+from hp_modules._recognition.probe import Outcome, TrialFailed, Watch, on_the_host, random, trial_copy
+from hp_modules._recognition.structure import inputs_of, weight_shapes
+
+_HIDDEN, _INNER, _ROUTES = 10, 6, 2  # A trial has the real number of experts, and these small sizes.
+
+
+class ExpertsForm(NamedTuple):
+    """The fields that end in `weight` or `bias` are parameters' names."""
+
+    gate_up_weight: str
+    down_weight: str
+    transposed: bool  # the weights are [E, H, 2I] and [E, I, H], not [E, 2I, H] and [E, H, I]
+    gate_up_bias: str | None = None
+    down_bias: str | None = None
+    gating: Gating = Gating()
+    arguments: tuple[str, ...] = ()  # the names of the forward's
+    skipped: tuple[tuple[str, type], ...] = ()  # the children that the fused forward does not call
+
+    @property
+    def routed(self) -> bool:
+        """Whether the forward takes routes. Otherwise its one input is `[E * T, H]`, with T rows for every expert."""
+        return len(self.arguments) == 3
+
+    def tensors(self, module: nn.Module) -> tuple[Any, ...]:
+        """The weights, as `[E, 2I, H]` and `[E, H, I]`, then the biases or None."""
+        # Each is read only once, because LoRA on a parameter computes it again at each access.
+        weights = [getattr(module, name) for name in (self.gate_up_weight, self.down_weight)]
+        biases = [None if name is None else getattr(module, name) for name in (self.gate_up_bias, self.down_bias)]
+        return *(weight.mT if self.transposed else weight for weight in weights), *biases
+
+
+def may_be_experts(module: nn.Module) -> bool:
+    stacked = [shape[0] for shape in weight_shapes(module).values() if len(shape) == 3]
+    return len(stacked) >= 2 and len(set(stacked)) == 1 and stacked[0] > 1 and inputs_of(module) >= 1
+
+
+def _layouts(shapes: dict[str, torch.Size]) -> list[ExpertsForm]:
+    """The ways to read these parameters as packed gate and up projections, down projections, and their biases."""
+    layouts = []
+    for gate_up, down, transposed in product(shapes, shapes, (False, True)):
+        if len(shapes[gate_up]) == len(shapes[down]) == 3:
+            first, second = (shapes[name][:0:-1] if transposed else shapes[name][1:] for name in (gate_up, down))
+            if first == (2 * second[1], second[0]):
+                others = [name for name in shapes if name not in (gate_up, down)]
+                for biases in [others, others[::-1]] if len(others) == 2 else [] if others else [[]]:
+                    layouts.append(ExpertsForm(gate_up, down, transposed, *biases))  # type: ignore[arg-type]
+    return layouts
+
+
+@remembered
+def recognise_experts(module: nn.Module) -> ExpertsForm:
+    arguments = tuple(inspect.signature(type(module).forward).parameters)[1 : 1 + inputs_of(module)]
+    layouts = [
+        each
+        for each in _layouts(weight_shapes(module))
+        if len(arguments) == 3 or (len(arguments) == 1 and not each.down_bias)
+    ]
+    refusals: list[LeftAlone] = []
+    for layout in layouts:
+        try:
+            with on_the_host():
+                return _try_layout(module, layout._replace(arguments=arguments, skipped=skipped_children(module)))
+        except LeftAlone as refusal:
+            refusals.append(refusal)
+    # A wrong guess at the layout fails on its shapes, which says nothing about the module.
+    refusals.sort(key=lambda refusal: isinstance(refusal, TrialFailed))
+    raise (
+        refusals[0]
+        if refusals
+        else LeftAlone("its weights are not packed gate and up projections and down projections")
+    )
+
+
+def _small_copy(module: Any, form: ExpertsForm) -> tuple[Any, int]:
+    """A trial copy with narrow experts, and how many experts it has."""
+    shapes = weight_shapes(module)
+    # Under expert parallelism the weights' shapes are global, while `num_experts` counts this rank's.
+    count = min(shapes[form.down_weight][0], getattr(module, "num_experts", shapes[form.down_weight][0]))
+    weights = {form.gate_up_weight: (2 * _INNER, _HIDDEN), form.down_weight: (_HIDDEN, _INNER)}
+    small = {name: (count, *(shape[::-1] if form.transposed else shape)) for name, shape in weights.items()}
+    biases = {form.gate_up_bias: (count, 2 * _INNER), form.down_bias: (count, _HIDDEN)}
+    trial = trial_copy(module, shapes=small | {name: shape for name, shape in biases.items() if name is not None})
+    # The module may keep its widths in attributes, for reshaping.
+    hidden, inner = shapes[form.down_weight][:0:-1] if form.transposed else shapes[form.down_weight][1:]
+    for name, value in vars(module).items():
+        if type(value) is int and value in (hidden, inner) and "num_" not in name:
+            setattr(trial, name, _HIDDEN if value == hidden and (hidden != inner or "hidden" in name) else _INNER)
+    if hasattr(getattr(trial, "config", None), "_experts_implementation"):
+        trial.config = copy.copy(trial.config)
+        trial.config._experts_implementation_internal = "eager"  # This selects the class's own code.
+    return trial, count
+
+
+def _try_layout(module: nn.Module, layout: ExpertsForm) -> ExpertsForm:
+    (trial, count), watch = _small_copy(module, layout), Watch()
+    if layout.routed:
+        # Few experts are used, the first and the last among them, since the stock code loops over those that are.
+        used = torch.tensor([0, count // 2, count - 1]).unique()
+        indices = torch.stack([used[torch.randperm(len(used))[:_ROUTES]] for _ in range(6)])
+        routing = [indices, random(*indices.shape)]
+    else:
+        indices, routing = torch.arange(count).repeat_interleave(6)[:, None], []
+    watch.run(trial, random(len(indices), _HIDDEN), *routing)
+    tokens = random(len(indices), _HIDDEN, scale=magnitudes(limit_seen(watch)).repeat(len(indices) // 6)[:, None])
+    outcome = Outcome(lambda: trial(tokens, *routing), [tokens, *routing[1:]], trial, watch)
+
+    def reference(form: ExpertsForm) -> Tensor:
+        gate_up, down, gate_up_bias, down_bias = (
+            None if each is None else each[indices] for each in form.tensors(trial)
+        )
+        assert gate_up is not None
+        assert down is not None
+        projected = (gate_up * tokens[:, None, None]).sum(-1) + (0 if gate_up_bias is None else gate_up_bias)
+        gated = form.gating.reference(module, projected)
+        results = (down * gated[:, :, None]).sum(-1) + (0 if down_bias is None else down_bias)
+        return (results * routing[1][..., None] if routing else results).sum(1)
+
+    forms = (layout._replace(gating=gating) for gating in gatings(module, watch, with_variants=True))
+    form = outcome.find(forms, reference, "SiLU- or GELU-gated experts")
+    if hasattr(trial, "is_transposed") and hasattr(trial, "_apply_gate"):
+        _check_interface(module, trial, form, watch)
+    return form
+
+
+def _check_interface(module: nn.Module, trial: Any, form: ExpertsForm, watch: Watch) -> None:
+    """Transformers' grouped implementations run in place of the forward, and go by these flags and `_apply_gate`."""
+    flags = {"is_transposed": form.transposed, "has_bias": form.down_bias is not None, "has_post_expert_norm": False}
+    gate_up = random(6, 2 * _INNER, scale=magnitudes(limit_seen(watch))[:, None])
+    outcome = Outcome(lambda: trial._apply_gate(gate_up), [gate_up], trial, watch)
+    same_limit = (limit_seen(watch) is None) == (form.gating.limit is None)
+    same_flags = all(getattr(trial, name, value) == value for name, value in flags.items())
+    if not (same_limit and same_flags and outcome.matches(lambda: form.gating.reference(module, gate_up))):
+        raise LeftAlone("its forward and Transformers' grouped implementations would compute different things")

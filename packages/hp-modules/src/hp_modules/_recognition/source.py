@@ -1,0 +1,182 @@
+"""Reading a function's source, for code that is too long to run on trial inputs."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from hp_modules._core.errors import LeftAlone
+
+# The decorators of these packages do not change what a function computes.
+_TRUSTED_PACKAGES = ("transformers", "kernels", "torch")
+_DICT_METHODS = ("get", "copy", "update", "items", "values")
+
+
+def is_transformers_code(function: object) -> bool:
+    """Whether the function and its decorators are all as Transformers ships them."""
+    return all(map(_is_trusted, _layers(function)))
+
+
+def _is_trusted(function: Any) -> bool:
+    # `functools.wraps` copies `__module__` to a patch, but not the globals.
+    return inspect.isfunction(function) and str(function.__globals__.get("__name__")).split(".")[0] in _TRUSTED_PACKAGES
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    """The function, then each that it wraps. `kernels` turns a function into a module that holds it in a closure."""
+    while function is not None:
+        if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
+            function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def undecorated(function: object) -> Any:
+    """The function beneath its decorators, provided that those are Transformers' or torch's."""
+    *decorators, inner = _layers(function)
+    if not inspect.isfunction(inner) or not all(map(_is_trusted, decorators)):
+        raise LeftAlone(f"something else has patched {getattr(inner, '__qualname__', 'a function that it uses')}")
+    return inner
+
+
+def syntax_of(function: object) -> ast.FunctionDef:
+    return _parse(undecorated(function).__code__)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(code: CodeType) -> ast.FunctionDef:
+    try:
+        # The `if` lets a method keep its indentation, which a multi-line string in it may not share.
+        source = inspect.getsource(code)
+        tree = ast.parse(f"if 1:\n{source if source[0].isspace() else textwrap.indent(source, ' ')}")
+        return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    except (OSError, SyntaxError, StopIteration) as error:
+        raise LeftAlone(f"the source of {code.co_name} cannot be read") from error
+
+
+def fingerprint(*functions: object) -> str:
+    """A digest of what the functions say, less their names, annotations, docstrings, comments and layout."""
+    words = [word for tree in map(syntax_of, functions) for node in (tree.args, *tree.body) for word in _words(node)]
+    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
+
+
+def _words(node: ast.AST) -> Iterator[object]:
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return
+    yield type(node).__name__
+    for field, value in ast.iter_fields(node):
+        for item in () if field in ("annotation", "kind") else value if isinstance(value, list) else [value]:
+            yield from _words(item) if isinstance(item, ast.AST) else [item]
+    yield ")"
+
+
+class Use(NamedTuple):
+    """One thing that a function does with a value: it is an argument of `call`, or with no call, anything else."""
+
+    call: ast.Call | None
+    argument: int | str | None = None  # its position or keyword; None is inside `*args` or `**kwargs`
+
+    @property
+    def callee(self) -> str:
+        return "" if self.call is None else ast.unparse(self.call.func)
+
+
+class Flow:
+    """Follows a value through a function's variables, dicts and conditionals, and lists what is done with it.
+
+    The value starts in the variables `names`, or wherever `is_source(node)` holds; calling a source gives the value
+    too. An expression for which `passes(node)` holds, such as a cast, hands the value on.
+    """
+
+    def __init__(
+        self,
+        function: ast.FunctionDef,
+        *names: str,
+        is_source: Callable[[ast.AST], bool] = lambda node: False,
+        passes: Callable[[ast.AST], bool] = lambda node: False,
+    ) -> None:
+        self.uses: list[Use] = []
+        self.source_calls: list[ast.Call] = []
+        self._holders, self._is_source, self._passes = set(names), is_source, passes
+        for statement in function.body:
+            self._holds(statement, certain=True)
+
+    def _holds(self, node: ast.AST, certain: bool = False) -> bool:
+        """Whether the node's result holds the value. `certain` is false inside loops, which may not run."""
+        if self._is_source(node) or (isinstance(node, ast.Name) and node.id in self._holders):
+            return True
+        if isinstance(node, (ast.Assign, ast.AnnAssign, ast.NamedExpr)):
+            held = node.value is not None and self._holds(node.value)
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                self._assign(target, held, certain)
+            return held and isinstance(node, ast.NamedExpr)
+        if isinstance(node, ast.If):
+            return self._branch(node, certain)
+        if isinstance(node, ast.Call) and not self._passes(node):
+            return self._call(node)
+        if isinstance(node, ast.comprehension):
+            self._assign(node.target, self._holds(node.iter), False, unpacks=True)
+            return False
+        children = list(ast.iter_child_nodes(node))
+        children.sort(key=lambda child: not isinstance(child, ast.comprehension))
+        held_in = [child for child in children if self._holds(child)]
+        if held_in and not (self._passes(node) or _only_carries(node, held_in)):
+            self.uses.append(Use(None))
+            return False
+        return bool(held_in) and not isinstance(node, ast.Expr)
+
+    def _assign(self, target: ast.expr, held: bool, certain: bool, unpacks: bool = False) -> None:
+        base = target.value if isinstance(target, ast.Subscript) else target
+        if isinstance(base, ast.Name) and (held or (certain and base is target)):
+            (self._holders.add if held else self._holders.discard)(base.id)
+        elif held and unpacks:
+            self._holders.update(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+        elif held or (isinstance(target, ast.Subscript) and not _is_key(target.slice) and self._holds(base)):
+            self.uses.append(Use(None))
+
+    def _branch(self, node: ast.If, certain: bool) -> bool:
+        if self._holds(node.test):
+            self.uses.append(Use(None))
+        # Decoders skip making masks if they were given a dict of them. A fused decoder handles that case apart.
+        test, branches = ast.unparse(node.test), [node.body, node.orelse]
+        if test.startswith(("isinstance(", "not isinstance(")) and test.endswith(", dict)") and "mask" in test:
+            branches = [node.body if test.startswith("not ") else node.orelse]
+        before, after = self._holders, set()
+        for statements in branches:
+            self._holders = set(before)
+            for statement in statements:
+                self._holds(statement, certain)
+            after |= self._holders
+        self._holders = after
+        return False
+
+    def _call(self, node: ast.Call) -> bool:
+        arguments: list[tuple[int | str | None, ast.expr]] = [*enumerate(node.args)]
+        for argument, value in (*arguments, *((keyword.arg, keyword.value) for keyword in node.keywords)):
+            if self._holds(value) and not ast.unparse(node).endswith(", dict)"):
+                self.uses.append(Use(node, None if isinstance(value, ast.Starred) else argument))
+        if self._holds(node.func):
+            self.source_calls.append(node)
+            return True
+        return False
+
+
+def _is_key(index: ast.expr) -> bool:
+    """Whether a subscript looks up a dict, rather than a part of a tensor."""
+    return not isinstance(index, (ast.Slice, ast.Tuple)) and isinstance(getattr(index, "value", ""), (str, ast.AST))
+
+
+def _only_carries(node: ast.AST, held_in: list[ast.AST]) -> bool:
+    if isinstance(node, ast.Subscript):
+        return _is_key(node.slice)
+    if isinstance(node, ast.IfExp):
+        return node.test not in held_in
+    if isinstance(node, ast.Attribute):
+        return node.attr in _DICT_METHODS
+    return isinstance(node, (ast.Dict, ast.DictComp, ast.Lambda, ast.Starred, ast.keyword, ast.Expr))
