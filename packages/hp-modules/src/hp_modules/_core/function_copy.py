@@ -15,9 +15,21 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
+def wrapped_by(function: Any) -> Any:
+    """The function that a decorator wraps, or None. One decorator of Transformers 5.13 and 5.14 does not say which."""
+    if getattr(function, "__qualname__", "").startswith("force_accelerate_hooks."):
+        return inspect.getclosurevars(function).nonlocals.get("forward_func")
+    return getattr(function, "__wrapped__", None)
+
+
+def unwrap(function: Any) -> Any:
+    inner = wrapped_by(function)
+    return function if inner is None else unwrap(inner)
+
+
 def used_globals(function: Callable[..., Any]) -> dict[str, Any]:
     """The globals that the function beneath the decorators refers to, by name."""
-    inner = inspect.unwrap(function)
+    inner = unwrap(function)
     if not inspect.isfunction(inner):
         return {}
     return {name: inner.__globals__[name] for name in sorted(names_in(inner.__code__)) if name in inner.__globals__}
@@ -25,7 +37,7 @@ def used_globals(function: Callable[..., Any]) -> dict[str, Any]:
 
 def with_globals(function: Any, overrides: Mapping[str, object]) -> Callable[..., Any]:
     """A private copy of `function`, decorators included, that sees `overrides` in place of those globals."""
-    inner, closure, scope = getattr(function, "__wrapped__", None), function.__closure__, function.__globals__
+    inner, closure, scope = wrapped_by(function), function.__closure__, function.__globals__
     if inner is None:
         # If the copy's globals had a `__name__`, torch.compile would read those of the real module of that name.
         scope = {name: value for name, value in scope.items() if name != "__name__"} | dict(overrides)

@@ -18,7 +18,7 @@ from torch import nn
 from hp_modules._core import hub_kernels
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.forwards import forward_attribute, has_known_forward, runs_class_forward
-from hp_modules._core.function_copy import used_globals, with_globals
+from hp_modules._core.function_copy import unwrap, used_globals, with_globals
 
 Forward = Callable[..., Any]
 # Takes each operator's back end, and returns the globals to replace in the class's own forward.
@@ -195,7 +195,7 @@ def _build_function(
     """The result shows the stock signature, which `Trainer` and `generate` read. `global_ids` only keys the cache."""
     copies = [with_globals(stock, overrides(dict(backends))) for overrides in variants]
     run = copies[0] if fused is None else functools.partial(fused, *copies) if copies else fused
-    signature = inspect.signature(stock)
+    signature = inspect.signature(stock if hasattr(stock, "__signature__") else unwrap(stock))
     first = [*signature.parameters, ""][1]
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

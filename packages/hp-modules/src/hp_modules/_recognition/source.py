@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from hp_modules._core.errors import LeftAlone
+from hp_modules._core.function_copy import wrapped_by
 
 # The decorators of these packages do not change what a function computes.
 _TRUSTED_PACKAGES = ("transformers", "kernels", "torch")
@@ -34,7 +35,7 @@ def _layers(function: Any) -> Iterator[Any]:
         if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
             function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
         yield function
-        function = getattr(function, "__wrapped__", None)
+        function = wrapped_by(function)
 
 
 def undecorated(function: object) -> Any:

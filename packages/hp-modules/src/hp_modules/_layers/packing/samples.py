@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 
 from hp_eager.packing import check_boundaries, sequence_numbers
@@ -35,9 +36,12 @@ class Samples(NamedTuple):
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether the tensor has values, as fake, meta and compiled tensors do not."""
-    from transformers.utils.import_utils import is_tracing
+    from transformers.utils import import_utils
 
-    return not is_tracing(tensor) and not tensor.is_meta
+    if hasattr(import_utils, "is_tracing"):
+        return not import_utils.is_tracing(tensor) and not tensor.is_meta
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return not (is_traced or isinstance(tensor, (FakeTensor, torch.fx.Proxy)) or tensor.is_meta)
 
 
 def has_boundaries(keywords: Mapping[str, Any]) -> bool:
