@@ -168,6 +168,16 @@ class Flow:
         return False
 
 
+def given_keywords(function: object) -> set[str]:
+    """The callees, as written, to which the function hands on its `**kwargs`."""
+    try:
+        tree = syntax_of(function)
+    except LeftAlone:
+        return set()
+    uses = Flow(tree, tree.args.kwarg.arg).uses if tree.args.kwarg else []
+    return {use.callee for use in uses if use.call is not None and use.argument is None}
+
+
 def _is_key(index: ast.expr) -> bool:
     """Whether a subscript looks up a dict, rather than a part of a tensor."""
     return not isinstance(index, (ast.Slice, ast.Tuple)) and isinstance(getattr(index, "value", ""), (str, ast.AST))

@@ -12,13 +12,12 @@ from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import fusion_of
 from hp_modules._core.guards import are_plain, unwrapped
 from hp_modules._layers.packing.leaks import compresses, leak_through, mixers_in, reads_samples
-from hp_modules._layers.packing.samples import SAMPLES, Samples, find_samples, has_boundaries
+from hp_modules._layers.packing.samples import SAMPLES, Samples, find_samples, has_boundaries, refuse
 
 # These attention implementations see what a mask shows them. The others read boundaries from their keywords.
 _MASKED = (None, "sdpa", "eager", "flex_attention")
 _VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _ATTENTION_MASKS = ("full_attention", "sliding_attention", "chunked_attention")
-_REFUSAL = "the packed samples of this batch cannot be kept apart: "
 
 
 class StepMask(NamedTuple):
@@ -101,7 +100,7 @@ def run_decoder(
             model, **call | {"attention_mask": None, "use_cache": False, "position_ids": samples.positions(None)}
         )
     if mask is not None or has_boundaries(call):
-        _refuse(samples, f"{type(model).__name__} needs position_ids that restart, and no attention_mask")
+        refuse(samples, f"{type(model).__name__} needs position_ids that restart, and no attention_mask")
     return call_stock(model, **call | {"use_cache": False})
 
 
@@ -143,20 +142,14 @@ def _samples_of(model: Any, call: dict[str, Any], positions: Tensor | None, mixe
     samples = find_samples(call, tokens, positions, real, split_at_gaps)
     if samples is None:
         return None
-    leaks = [reason for mixer in mixers if (reason := leak_through(mixer, call, samples, cache)) is not None]
+    kinds = fusion_of(model).settings["mixers"]
+    leaks = [reason for mixer in mixers if (reason := leak_through(mixer, kinds, call, samples, cache)) is not None]
     if leaks or not is_new:
-        _refuse(samples, leaks[0] if is_new else "the cache holds tokens")
+        refuse(samples, leaks[0] if is_new else "the cache holds tokens")
         return None
     if any(compresses(mixer) for mixer in mixers):
         call["use_cache"] = False
     return samples
-
-
-def _refuse(samples: Samples, cause: str) -> None:
-    """Raise, or while tracing, when the batch may well hold no packed samples, leave a check in the graph."""
-    if samples.boundaries is not None:
-        raise ValueError(_REFUSAL + cause)
-    torch._assert_async(~samples.starts.any(), _REFUSAL + cause)
 
 
 def _restrict(mask: object, samples: Samples) -> Tensor:
@@ -179,7 +172,7 @@ def _varlen_keywords(model: Any, call: Mapping[str, Any], samples: Samples) -> d
     if is_one_row or _has_varlen_keywords(call):
         return {}
     if samples.boundaries is None or not samples.isolates_padding:
-        _refuse(samples, f"{model.config._attn_implementation} needs {', '.join(_VARLEN)} and no attention_mask")
+        refuse(samples, f"{model.config._attn_implementation} needs {', '.join(_VARLEN)} and no attention_mask")
         return {}
     longest = max(end - start for start, end in pairwise(samples.boundaries))
     return dict(zip(_VARLEN, (samples.cu_seqlens, samples.cu_seqlens, longest, longest), strict=True))

@@ -1,21 +1,33 @@
 """The layers besides attention that mix tokens, and whether each can keep packed samples apart."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import find_fusion, has_lost_forward
 from hp_modules._core.guards import unwrapped
 from hp_modules._layers.packing.samples import Samples
 from hp_modules._recognition.attention import DecoderForm, interface_name
+from hp_modules._recognition.memo import reachable_functions
+from hp_modules._recognition.source import given_keywords
 
-Mixers = tuple[tuple[str, type], ...]  # each one's name in its block, and its class
+
+class Mixer(NamedTuple):
+    name: str  # in its block
+    kind: type
+    gets_keywords: bool  # the decoder's keywords, which say where samples begin, reach it
+    checks_boundaries: bool  # its stock code either keeps to the boundaries in those keywords or refuses them
+
+
+Mixers = tuple[Mixer, ...]
 
 
 def token_mixers(decoder: Any, form: DecoderForm) -> Mixers:
     """The children of the decoder's blocks that no attention mask controls: convolutions, recurrences, indexers."""
-    kinds, mixers = getattr(decoder.config, "layer_types", None) or (), {}
+    kinds = getattr(decoder.config, "layer_types", None) or ()
+    mixers: dict[tuple[Any, str, type], nn.Module] = {}
     for index, block in enumerate(map(unwrapped, getattr(decoder, form.stack))):
         is_recurrent = index < len(kinds) and kinds[index] == "linear_attention"
         for name, wrapped in block.named_children():
@@ -24,13 +36,28 @@ def token_mixers(decoder: Any, form: DecoderForm) -> Mixers:
                 isinstance(part, nn.Conv1d) or part._modules.keys() & {"compressor", "indexer"}
                 for part in child.modules()
             ):
-                mixers[name, type(child)] = None
-    return tuple(mixers)
+                mixers.setdefault((type(block), name, type(child)), child)
+    forward = type(decoder).forward
+    blocks_are_told = any(callee.isidentifier() for callee in given_keywords(forward) - used_globals(forward).keys())
+    return tuple(
+        Mixer(name, kind, blocks_are_told and f"self.{name}" in given_keywords(owner.forward), _checks_boundaries(child))
+        for (owner, name, kind), child in mixers.items()
+    )
+
+
+def _checks_boundaries(mixer: nn.Module) -> bool:
+    """Transformers' fallback convolutions refuse `seq_idx` in their decorator. In older releases they ignore it."""
+    return "indexer" in mixer._modules or any(
+        function.__globals__.get("__name__") == "transformers.integrations.hub_kernels"
+        and "seq_idx" in function.__code__.co_consts
+        for part in mixer.modules()
+        for function in reachable_functions(part)
+    )
 
 
 def mixers_in(blocks: Sequence[nn.Module], mixers: Mixers) -> list[nn.Module]:
     found = []
-    for name, kind in mixers:
+    for name, kind, _, _ in mixers:
         children = [unwrapped(child) for block in blocks if (child := block._modules.get(name)) is not None]
         found += [child for child in children if isinstance(child, kind)]
     return found
@@ -46,8 +73,11 @@ def compresses(mixer: nn.Module) -> bool:
     return mixer._modules.get("compressor") is not None
 
 
-def leak_through(mixer: nn.Module, call: Mapping[str, Any], samples: Samples, cache: object) -> str | None:
+def leak_through(mixer: nn.Module, kinds: Mixers, call: Mapping[str, Any], samples: Samples, cache: object) -> str | None:
     """How a sample would read another through this layer, or None if it cannot."""
+    entries = [entry for entry in kinds if isinstance(mixer, entry.kind)]
+    if not all(entry.gets_keywords for entry in entries):
+        return f"{type(mixer).__name__} mixes tokens, and this model's code does not tell it where samples begin"
     if compresses(mixer):
         if samples.boundaries is None:
             return "compressed attention needs their lengths, which torch.compile does not know"
@@ -59,6 +89,6 @@ def leak_through(mixer: nn.Module, call: Mapping[str, Any], samples: Samples, ca
     # Transformers' convolutions read `seq_idx`, and its delta rule and indexers `cu_seq_lens_q`, or else they refuse.
     needs = ("seq_idx", "cu_seq_lens_q") if hasattr(mixer, "head_k_dim") else ("seq_idx",)
     needs = ("cu_seq_lens_q",) if "indexer" in mixer._modules else needs
-    if all(call.get(name) is not None for name in needs) and "chunk_gated_delta_rule" not in vars(mixer):
+    if all(call.get(name) is not None for name in needs) and all(entry.checks_boundaries for entry in entries):
         return None
     return f"{type(mixer).__name__} mixes tokens, and is not fused or cannot be told where samples begin"

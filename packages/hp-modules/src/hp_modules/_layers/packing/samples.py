@@ -12,6 +12,7 @@ from hp_eager.packing import check_boundaries, sequence_numbers
 
 # The keyword that carries `Samples`, or None for an unpacked batch, from a fused decoder to its layers.
 SAMPLES = "hp_samples"
+_REFUSAL = "the packed samples of this batch cannot be kept apart: "
 
 
 class Samples(NamedTuple):
@@ -42,6 +43,13 @@ def is_readable(tensor: Tensor) -> bool:
         return not import_utils.is_tracing(tensor) and not tensor.is_meta
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return not (is_traced or isinstance(tensor, (FakeTensor, torch.fx.Proxy)) or tensor.is_meta)
+
+
+def refuse(samples: Samples, cause: str) -> None:
+    """Raise, or while tracing, when the batch may well hold no packed samples, leave a check in the graph."""
+    if samples.boundaries is not None:
+        raise ValueError(_REFUSAL + cause)
+    torch._assert_async(~samples.starts.any(), _REFUSAL + cause)
 
 
 def has_boundaries(keywords: Mapping[str, Any]) -> bool:
