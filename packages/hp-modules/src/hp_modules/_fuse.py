@@ -14,7 +14,7 @@ from hp_modules._core.swap import all_or_nothing, replaced_by, structure, swap_i
 from hp_modules._plans.load import Plan
 from hp_modules._plans.matching import match_rules
 from hp_modules._recognition.attention import may_be_decoder
-from hp_modules._recognition.classes import qualified_name
+from hp_modules._recognition.structure import qualified_name
 from hp_modules._report import Report
 from hp_ops.backends import check_backend_name
 

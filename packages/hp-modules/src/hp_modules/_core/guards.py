@@ -8,7 +8,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as every_module
 
 from hp_modules._core.forwards import has_accelerate_wrapper, has_known_forward, runs_fused_forward
-from hp_modules._recognition.classes import qualified_name
+from hp_modules._recognition.structure import qualified_name
 from hp_ops.simulation import is_dry_run
 
 _PLAIN_TENSORS: tuple[type, ...] = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)

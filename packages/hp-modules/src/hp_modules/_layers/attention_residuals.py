@@ -3,42 +3,55 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hp_eager.checks import check_number
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
+from hp_modules._core.function_copy import names_in, unwrap
 from hp_modules._core.fusion import Forward, fusion_of, replacement
 from hp_modules._core.guards import are_plain, can_skip_call
-from hp_modules._recognition.classes import (
-    is_one_of,
-    known_base,
-    require_known,
-    require_known_child,
-    transformers_classes,
-)
+from hp_modules._recognition.attention import interface_name
+from hp_modules._recognition.norms import unweighted_norm_eps
 from hp_modules._recognition.residuals import Form, discover_form
+from hp_modules._recognition.structure import children_of, weight_shapes
+from hp_modules._recognition.versions import require_tested
 
 _OPERATOR = "block_attention_residuals"
-_CLASSES = transformers_classes("BlockAttentionResidual", "inkling2")
-_NORMS = transformers_classes("UnweightedRMSNorm", "inkling2")
+# The fingerprints of Inkling's forwards: over blocks in Transformers 5.27 and in 5.23, and over a loop's messages.
+_BLOCKS, _MESSAGES = ("be30dae11394e15e", "298e379258d7e974"), "ec25af69bd8fe898"
+_HELPERS = {"eager_attention_forward": "6f2a6e14c7b6db3b", "repeat_kv": "6c9f7687bd478bf0"}
 
 
-@builtin(claims=is_one_of(_CLASSES), takes_any=True, named="AttentionResidual", operators=[_OPERATOR])
+def _may_be_inklings(module: nn.Module) -> bool:
+    """Whether the module holds a query and a norm, and hands its blocks to an attention function."""
+    if "query" not in weight_shapes(module) or list(children_of(module)) != ["norm"]:
+        return False
+    attends = interface_name(module) or "scaled_dot_product_attention" in names_in(
+        unwrap(type(module).forward).__code__
+    )
+    return bool(attends) and _argument_names(module)[:2] == ["block_states", "partial_block_states"]
+
+
+@builtin(claims=_may_be_inklings, takes_any=True, named="AttentionResidual", operators=[_OPERATOR])
 def AttentionResiduals(
     *, module: nn.Module, module_fqn: str = "", context: Context = None, norm_eps: float | None = None
 ) -> nn.Module:
     """Attention over a token's earlier blocks, with no stacked or normalised copy of them.
 
-    It takes Inkling 2's module, or one of your own whose forward takes the prefix and the history. That is tried on
+    It takes Inkling 2's modules, or one of your own whose forward takes the prefix and the history. That is tried on
     random tensors first. `norm_eps` is for a module that keeps its epsilon in no attribute.
     """
     if norm_eps is not None:
         check_number("norm_eps", norm_eps, at_least=0)
     forward: Forward
-    if known_base(module, _CLASSES) is not None:
-        forward, form = _inkling_forward, _inkling_form(module)
+    eps = None
+    if _may_be_inklings(module):
+        version = require_tested(type(module).forward, (*_BLOCKS, _MESSAGES), _HELPERS)
+        forward, eps = _message_forward if version == _MESSAGES else _block_forward, unweighted_norm_eps(module, "norm")
+        form = Form(True, "[..., N, H]", eps.value, normalize_values=True, scaled=True, result_dtype="float32")
     else:
         forward, form = _own_forward, _own_form(module, norm_eps)
     if form.normalize_values and context is not None and context["backends"][_OPERATOR] == "ascendc":
@@ -48,6 +61,7 @@ def AttentionResiduals(
         context,
         forward,
         form=form,
+        eps=eps,
         second_argument=_argument_names(module)[1],
         weights=tuple(name for name, _ in module.named_parameters()),
         parts=tuple((name, type(part)) for name, part in module.named_modules() if part is not module),
@@ -56,13 +70,6 @@ def AttentionResiduals(
 
 def _argument_names(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
-
-
-def _inkling_form(module: Any) -> Form:
-    require_known(module, _CLASSES)
-    require_known_child(module, "norm", _NORMS)
-    eps = module.norm.variance_epsilon
-    return Form(True, "[..., N, H]", eps, normalize_values=True, scaled=True, result_dtype="float32")
 
 
 def _own_form(module: nn.Module, norm_eps: float | None) -> Form:
@@ -86,13 +93,25 @@ def _plain_weights(module: nn.Module, arguments: Sequence[Any]) -> list[Tensor] 
     return weights if are_plain(*weights, *tensors) else None
 
 
-def _inkling_forward(module: Any, block_states: Tensor, partial_block_states: Tensor) -> Any:
-    fusion, arguments = fusion_of(module), (block_states, partial_block_states)
+def _block_forward(module: Any, block_states: Tensor, partial_block_states: Tensor) -> Any:
+    arguments = (block_states, partial_block_states)
     if _plain_weights(module, arguments) is None:
         return call_stock(module, *arguments)
-    form: Form = fusion.settings["form"]._replace(eps=module.norm.variance_epsilon)
-    queries = [[query] for query in module.query.view(-1, block_states.shape[-1])]
-    return tuple(form.mix(arguments, queries, fusion.backends[_OPERATOR]))
+    return tuple(_mix_for_each(module.query, module, arguments))
+
+
+def _message_forward(module: Any, block_states: Tensor, partial_block_states: Tensor, loop_layer_idx: int) -> Any:
+    arguments = (block_states, partial_block_states)
+    if _plain_weights(module, arguments) is None:
+        return call_stock(module, *arguments, loop_layer_idx)
+    return torch.stack(_mix_for_each(module.query[loop_layer_idx], module, arguments), -2)
+
+
+def _mix_for_each(queries: Tensor, module: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
+    fusion = fusion_of(module)
+    form: Form = fusion.settings["form"]._replace(eps=fusion.settings["eps"].read(module.norm))
+    rows = [[query] for query in queries.view(-1, arguments[0].shape[-1])]
+    return form.mix(arguments, rows, fusion.backends[_OPERATOR])
 
 
 def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import nn
 from hp_modules._core.guards import WRAPPED_CHILDREN
 from hp_modules._core.swap import replaced_by
 from hp_modules._plans.load import Plan, Rule
-from hp_modules._recognition.classes import qualified_name
+from hp_modules._recognition.structure import qualified_name
 
 # Wrappers insert these into the qualified names of the modules that they wrap. The last three are PEFT's.
 _INSERTS = (*WRAPPED_CHILDREN, r"base_model\.model", "original_module", r"modules_to_save(\.[^.]+)?")

@@ -61,6 +61,18 @@ def recognise_norm(module: nn.Module) -> NormForm:
     return form
 
 
+def unweighted_norm_eps(module: nn.Module, child: str) -> Constant:
+    """The epsilon of a child that must be an RMS norm with no weight, because a fused parent will do its work."""
+    norm = module.get_submodule(child)
+    if not may_be_norm(norm, 1) or weight_shapes(norm):
+        raise LeftAlone(f"its {child} is not an RMS norm without weights")
+    try:
+        form: NormForm = recognise_norm(norm)
+    except LeftAlone as refusal:
+        raise LeftAlone(f"its {child} is not an RMS norm: {refusal}") from refusal
+    return form.eps
+
+
 def _promotes(trial: nn.Module, watch: Watch, gated: bool, width: int, reference: Callable[..., Any]) -> bool:
     """Run the norm in half precision too, where it may take other branches, and see which dtype it returns."""
     dtypes = []

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 import hp_ops
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.fusion import HOOK_TABLES
+from hp_modules._recognition.probe import on_the_host
 
 _LAYOUTS: dict[str, Callable[[list[Tensor]], Any]] = {
     "[..., N, H]": lambda blocks: torch.stack(blocks, -2),
@@ -72,15 +72,7 @@ def discover_form(module: nn.Module, norm_eps: float | None) -> Form:
     epsilons = [norm_eps] if norm_eps is not None else _epsilons(module)
     if not epsilons:
         raise LeftAlone("no attribute gives its norm's epsilon: pass the option norm_eps")
-    # The caller may be building a model on fake or meta tensors, and its random stream is not ours to advance.
-    with (
-        _disable_current_modes(),
-        torch.device("cpu"),
-        torch.random.fork_rng([]),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-    ):
-        torch.default_generator.manual_seed(0)
+    with on_the_host(), torch.no_grad():
         trial = _trial_copy(module, width)
         for form in _agreeing_forms(trial, width, epsilons):
             return form._replace(result_dtype=_result_dtype(trial, form, width))

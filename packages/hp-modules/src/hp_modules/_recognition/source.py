@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -24,9 +24,21 @@ def is_transformers_code(function: object) -> bool:
     return all(map(_is_trusted, _layers(function)))
 
 
+def is_written_in(function: object, packages: Collection[str]) -> bool:
+    """Whether the function is one of those packages' own, with no decorators but theirs, Transformers' and torch's."""
+    *decorators, inner = _layers(function)
+    return _package_of(inner) in packages and all(
+        _is_trusted(each) or _package_of(each) in packages for each in decorators
+    )
+
+
 def _is_trusted(function: Any) -> bool:
+    return _package_of(function) in _TRUSTED_PACKAGES
+
+
+def _package_of(function: Any) -> str | None:
     # `functools.wraps` copies `__module__` to a patch, but not the globals.
-    return inspect.isfunction(function) and str(function.__globals__.get("__name__")).split(".")[0] in _TRUSTED_PACKAGES
+    return str(function.__globals__.get("__name__")).split(".")[0] if inspect.isfunction(function) else None
 
 
 def _layers(function: Any) -> Iterator[Any]:

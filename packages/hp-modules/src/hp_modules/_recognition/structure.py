@@ -1,9 +1,14 @@
 """What a module is made of, read without touching its weights."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+def qualified_name(definition: Any) -> str:
+    return f"{definition.__module__}.{definition.__qualname__}"
 
 
 def weight_shapes(module: nn.Module) -> dict[str, torch.Size]:

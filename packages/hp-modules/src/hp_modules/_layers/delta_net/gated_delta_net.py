@@ -1,31 +1,40 @@
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 import hp_ops
-from hp_modules._core.errors import LeftAlone, NothingToReplace, UnknownModule
+from hp_modules._core.errors import LeftAlone, NothingToReplace
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
+from hp_modules._core.function_copy import names_in, unwrap
 from hp_modules._core.fusion import find_fusion, fusion_of, replace_children, replacement
 from hp_modules._core.guards import are_plain
-from hp_modules._layers.delta_net import helpers as delta_net
+from hp_modules._layers.delta_net.helpers import stock_rule_attribute
+from hp_modules._layers.delta_net.layer import replace_layer
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts
-from hp_modules._recognition.classes import is_one_of, require_known, require_stock_globals, transformers_classes
+from hp_modules._recognition.delta_nets import RULE, RULE_GLOBALS, SILU, may_be_delta_net, recognise_delta_net
+from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
+from hp_modules._recognition.source import given_keywords
+from hp_modules._recognition.structure import children_of
 
-_NORMS = transformers_classes("RMSNormGated", *delta_net.FAMILIES)
-_BLOCKS = transformers_classes("DecoderLayer", *delta_net.FAMILIES)
-_CLASSES = [*delta_net.LAYERS, *_NORMS, *_BLOCKS]
-_OLD_RELEASE = (
-    "this release of Transformers does not tell gated delta nets where packed samples begin, and they keep their own "
-    "convolution: for packing use 5.17 or later"
-)
+_NOT_TOLD = "this model's code does not tell its gated delta nets where packed samples begin, so they are refused"
+
+
+def _may_be_block(module: nn.Module) -> bool:
+    """Whether this is a decoder block that takes `position_ids`, in a model with delta nets."""
+    forward = unwrap(type(module).forward)
+    if not inspect.isfunction(forward) or "position_ids" not in forward.__code__.co_varnames:
+        return False
+    is_beside_one = "self_attn" in names_in(forward.__code__) and not RULE_GLOBALS.isdisjoint(forward.__globals__)
+    return is_beside_one or any(map(may_be_delta_net, module.children()))
 
 
 @builtin(
-    claims=is_one_of(_CLASSES),
+    claims=lambda module: may_be_delta_net(module) or may_be_norm(module, 2) or _may_be_block(module),
     named="DeltaNet|NormGated",
-    operators=[delta_net.RULE, "causal_conv1d", "gated_rms_norm"],
+    operators=[RULE, "causal_conv1d", "gated_rms_norm"],
 )
 def GatedDeltaNet(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """A gated delta net with its convolution, rule and gated norm fused, or that norm alone.
@@ -33,67 +42,52 @@ def GatedDeltaNet(*, module: nn.Module, module_fqn: str = "", context: Context =
     Given the decoder block around such a layer, it also passes on the packed samples that `position_ids` mark.
     """
     assert context is not None
-    known = require_known(module, _CLASSES)
-    if known in _NORMS:
-        _require_silu(module)
-        return replacement(module, context, _norm_forward)
-    return _fused_block(module, context) if known in _BLOCKS else _fused_layer(module, context)
+    if may_be_delta_net(module):
+        return _fused_layer(module, context)
+    if may_be_norm(module, 2):
+        gate_name = list(inspect.signature(type(module).forward).parameters)[2]
+        return replacement(module, context, _norm_forward, form=recognise_norm(module), gate_name=gate_name)
+    return _fused_block(module, context)
 
 
-def _require_silu(module: nn.Module) -> None:
-    activation = getattr(module, "activation", "silu")
-    if activation not in delta_net.SILU:
-        raise LeftAlone(f"its activation is {activation}, not silu")
-
-
-def _norm_forward(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
-    if not are_plain(x, gate, norm.weight):
-        return call_stock(norm, x, gate)  # type: ignore[no-any-return]
-    backend = fusion_of(norm).backends["gated_rms_norm"]
-    return hp_ops.gated_rms_norm(x, gate, norm.weight, norm.variance_epsilon, backend=backend)
+def _norm_forward(norm: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    fusion = fusion_of(norm)
+    form: NormForm = fusion.settings["form"]
+    gate = args[0] if args else kwargs.get(fusion.settings["gate_name"])
+    weight = None if form.weight is None else getattr(norm, form.weight)
+    if len(args) + len(kwargs) != 1 or gate is None or not are_plain(x, gate, weight) or gate.shape != x.shape:
+        return call_stock(norm, x, *args, **kwargs)
+    return hp_ops.gated_rms_norm(x, gate, weight, form.eps.read(norm), backend=fusion.backends["gated_rms_norm"])
 
 
 def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:
-    if delta_net.RULE in vars(layer):
-        rule = delta_net.rule_attribute(layer, context["backends"])
-        fused = replacement(layer, context, _old_layer_forward, attributes=rule, notes=[_OLD_RELEASE])
-    else:
-        _require_silu(layer)
-        require_stock_globals(layer, delta_net.layer_globals(context["backends"]))
-        fused = replacement(layer, context, _layer_forward, overrides=delta_net.layer_globals, reads_samples=True)
-    replace_children(fused, ["norm"], GatedDeltaNet, context)
+    activation = getattr(layer, "activation", "silu")
+    if activation not in SILU:
+        raise LeftAlone(f"its activation is {activation}, not silu")
+    form = recognise_delta_net(layer, stock_rule_attribute(layer))
+    notes = [] if form.reads_samples else [_NOT_TOLD]
+    if form.convolution is None:
+        notes = [f"{type(layer).__name__} keeps its own convolution, so packed samples are refused"]
+    fused = replace_layer(layer, context, form, notes=notes)
+    norms = [name for name, child in children_of(layer).items() if may_be_norm(child, 2)]
+    replace_children(fused, norms, GatedDeltaNet, context)
     return fused
 
 
-def _layer_forward(
-    fused: Callable[..., Tensor], layer: nn.Module, hidden_states: Tensor, /, *args: Any, **kwargs: Any
-) -> Tensor:
-    if not delta_net.can_convolve(layer, hidden_states):
-        return call_stock(layer, hidden_states, *args, **kwargs)  # type: ignore[no-any-return]
-    return fused(layer, hidden_states, *args, **delta_net.with_samples(hidden_states, kwargs))
-
-
-def _old_layer_forward(layer: nn.Module, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Older releases of Transformers mask padding only in a batch of several rows, so this masks it in a single row."""
-    mask = kwargs.get("attention_mask")
-    if mask is not None and mask.shape == (1, hidden_states.shape[1]):
-        hidden_states = hidden_states.masked_fill(mask[..., None] == 0, 0)
-    return call_stock(layer, hidden_states, *args, **kwargs)
-
-
 def _fused_block(block: nn.Module, context: Mapping[str, Any]) -> nn.Module:
-    layer = block._modules.get("linear_attn")
-    if layer is None:
+    layers = {name: child for name, child in children_of(block).items() if may_be_delta_net(child)}
+    if not layers:
         raise NothingToReplace("a block of full attention needs no change itself")
-    if delta_net.RULE in vars(layer):
-        raise LeftAlone(_OLD_RELEASE)
     fused = replacement(block, context, _block_forward)
-    if find_fusion(layer) is None:
-        try:
-            require_known(layer, delta_net.LAYERS)
-            fused.linear_attn = _fused_layer(layer, context)
-        except (LeftAlone, UnknownModule) as refusal:
-            raise LeftAlone(f"its gated delta net cannot be fused: {refusal}") from refusal
+    for name, layer in layers.items():
+        if find_fusion(layer) is None:
+            try:
+                setattr(fused, name, _fused_layer(layer, context))
+            except LeftAlone as refusal:
+                raise LeftAlone(f"its gated delta net cannot be fused: {refusal}") from refusal
+        is_told = f"self.{name}" in given_keywords(type(block).forward)
+        if not is_told or not fusion_of(fused.get_submodule(name)).settings.get("reads_samples"):
+            raise LeftAlone(_NOT_TOLD)
     return fused
 
 

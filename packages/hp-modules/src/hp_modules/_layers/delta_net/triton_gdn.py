@@ -1,23 +1,21 @@
-import inspect
-from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
 
-from torch import Tensor, nn
+from torch import nn
 
-from hp_modules._core.errors import UnknownModule
+from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.factory import Context, builtin
-from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import replacement
-from hp_modules._layers.delta_net import helpers as delta_net
-from hp_modules._layers.packing.samples import SAMPLES
-from hp_modules._recognition.classes import qualified_name
+from hp_modules._layers.delta_net.helpers import rule_attribute, rule_globals, stock_rule_attribute
+from hp_modules._layers.delta_net.layer import replace_layer
+from hp_modules._recognition.delta_nets import RULE, RULE_GLOBALS, may_be_delta_net, recognise_delta_net
+from hp_modules._recognition.structure import qualified_name
 
 
 @builtin(
     claims=lambda module: False,
     takes_any=True,
     named="DeltaNet",
-    operators=[delta_net.RULE, "causal_conv1d"],
+    operators=[RULE, "causal_conv1d"],
     targets=["TritonGDN"],
 )
 def TritonGDN(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
@@ -28,35 +26,19 @@ def TritonGDN(*, module: nn.Module, module_fqn: str = "", context: Context = Non
     """
     assert context is not None
     backends = dict(context["backends"])
-    if backends[delta_net.RULE] == "auto":
-        backends[delta_net.RULE] = "triton"
+    if backends[RULE] == "auto":
+        backends[RULE] = "triton"
     context = {**context, "backends": backends}
 
-    if callable(vars(module).get(delta_net.RULE)):
-        return replacement(module, context, attributes=delta_net.rule_attribute(module, backends))
-    forward = type(module).forward
-    if not inspect.isfunction(inspect.unwrap(forward)) or not used_globals(forward).keys() & delta_net.RULE_GLOBALS:
+    if not may_be_delta_net(module):
         raise UnknownModule(
-            f"{qualified_name(type(module))} has no callable {delta_net.RULE} attribute of its own, and its forward "
-            f"calls neither {' nor '.join(sorted(delta_net.RULE_GLOBALS))}"
+            f"{qualified_name(type(module))} has no callable {RULE} attribute of its own, and its forward "
+            f"calls neither {' nor '.join(sorted(RULE_GLOBALS))}"
         )
-    if qualified_name(forward).removesuffix(".forward") not in delta_net.LAYERS:
-        return replacement(module, context, overrides=delta_net.rule_globals)
-    return replacement(
-        module, context, _forward, overrides=(delta_net.rule_globals, delta_net.layer_globals), reads_samples=True
-    )
-
-
-def _forward(
-    rule_only: Callable[..., Tensor],
-    with_convolution: Callable[..., Tensor],
-    layer: nn.Module,
-    hidden_states: Tensor,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    """Transformers' own convolution runs across the boundaries of packed samples, so for those ours steps in."""
-    kwargs = delta_net.with_samples(hidden_states, kwargs)
-    packed = kwargs.get(SAMPLES) is not None and delta_net.can_convolve(layer, hidden_states)
-    return (with_convolution if packed else rule_only)(layer, hidden_states, *args, **kwargs)
+    # The layer's own convolution runs across the boundaries of packed samples, so for those ours steps in if it can.
+    with suppress(LeftAlone):
+        form = recognise_delta_net(module, stock_rule_attribute(module))
+        if form.reads_samples:
+            return replace_layer(module, context, form, convolves_only_packed=True)
+    attributes = rule_attribute(module, backends)
+    return replacement(module, context, attributes=attributes, overrides=() if attributes else rule_globals)

@@ -40,7 +40,9 @@ def token_mixers(decoder: Any, form: DecoderForm) -> Mixers:
     forward = type(decoder).forward
     blocks_are_told = any(callee.isidentifier() for callee in given_keywords(forward) - used_globals(forward).keys())
     return tuple(
-        Mixer(name, kind, blocks_are_told and f"self.{name}" in given_keywords(owner.forward), _checks_boundaries(child))
+        Mixer(
+            name, kind, blocks_are_told and f"self.{name}" in given_keywords(owner.forward), _checks_boundaries(child)
+        )
         for (owner, name, kind), child in mixers.items()
     )
 
@@ -73,7 +75,9 @@ def compresses(mixer: nn.Module) -> bool:
     return mixer._modules.get("compressor") is not None
 
 
-def leak_through(mixer: nn.Module, kinds: Mixers, call: Mapping[str, Any], samples: Samples, cache: object) -> str | None:
+def leak_through(
+    mixer: nn.Module, kinds: Mixers, call: Mapping[str, Any], samples: Samples, cache: object
+) -> str | None:
     """How a sample would read another through this layer, or None if it cannot."""
     entries = [entry for entry in kinds if isinstance(mixer, entry.kind)]
     if not all(entry.gets_keywords for entry in entries):

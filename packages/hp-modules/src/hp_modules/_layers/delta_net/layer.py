@@ -1,0 +1,91 @@
+"""A gated delta net runs its own forward. Each call decides which of our helpers that forward may find."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hp_modules._core.forwards import call_stock
+from hp_modules._core.function_copy import used_globals
+from hp_modules._core.fusion import fusion_of, replacement
+from hp_modules._core.guards import are_plain, can_skip_call
+from hp_modules._layers.delta_net.helpers import LayerGlobals, WithConvolution, rule_attribute, rule_globals
+from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, refuse, stated_starts
+from hp_modules._recognition.delta_nets import SILU, Convolution, DeltaNetForm
+
+_NO_DECODER = (
+    "This gated delta net keeps packed samples apart, but its decoder is not fused, so the attention layers may not. "
+    "Use hp_modules.fuse or a plan, or pass position_ids that restart, use_cache=False and no attention_mask."
+)
+
+
+def replace_layer(
+    layer: nn.Module,
+    context: Mapping[str, Any],
+    form: DeltaNetForm,
+    convolves_only_packed: bool = False,
+    notes: Sequence[str] = (),
+) -> nn.Module:
+    attributes = rule_attribute(layer, context["backends"])
+    return replacement(
+        layer,
+        context,
+        _forward,
+        overrides=(rule_globals, rule_globals if form.convolution is None else LayerGlobals(form.convolution)),
+        attributes=attributes,
+        notes=notes,
+        convolution=form.convolution,
+        convolves_only_packed=convolves_only_packed,
+        reads_samples=form.reads_samples,
+        # The releases that keep the rule in an attribute mask padding only in a batch of several rows.
+        masks_one_row=bool(attributes) and "apply_mask_to_padding_states" in used_globals(type(layer).forward),
+    )
+
+
+def _forward(
+    rule_only: Callable[..., Any],
+    with_convolution: Callable[..., Any],
+    layer: nn.Module,
+    hidden_states: Tensor,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    fusion = fusion_of(layer)
+    settings, mask = fusion.settings, kwargs.get("attention_mask")
+    convolution: Convolution | None = settings["convolution"]
+    if settings["masks_one_row"] and mask is not None and mask.shape == (1, hidden_states.shape[1]):
+        hidden_states = hidden_states.masked_fill(mask[..., None] == 0, 0)
+    is_plain = are_plain(hidden_states, *layer._parameters.values())
+    samples = _samples_of(hidden_states, kwargs) if settings["reads_samples"] else None
+    is_wanted = samples is not None or not settings["convolves_only_packed"]
+    if convolution is None or not (is_plain and is_wanted and _can_convolve(layer, convolution, hidden_states)):
+        if samples is not None and hidden_states.shape[1] > 1:
+            refuse(samples, "a delta net's convolution is hooked, wrapped or sharded, or its activation is not silu")
+        return (rule_only if is_plain else call_stock)(layer, hidden_states, *args, **kwargs)
+    if convolution.stock is not None:
+        if samples is not None:
+            kwargs |= {"cu_seq_lens_q": None, "seq_idx": None, SAMPLES: samples}
+        return with_convolution(layer, hidden_states, *args, **kwargs)
+    if samples is not None:  # This forward hands on only these two keywords, so they carry the samples.
+        kwargs |= {"cu_seq_lens_q": samples, "seq_idx": samples}
+    return with_convolution(WithConvolution(layer, fusion.backends["causal_conv1d"]), hidden_states, *args, **kwargs)
+
+
+def _samples_of(hidden_states: Tensor, keywords: Mapping[str, Any]) -> Samples | None:
+    if SAMPLES in keywords or not has_boundaries(keywords):
+        return keywords.get(SAMPLES)
+    if not torch.compiler.is_compiling():
+        warnings.warn(_NO_DECODER, stacklevel=1)
+    return Samples(stated_starts(keywords, *hidden_states.shape[:2]))
+
+
+def _can_convolve(layer: Any, convolution: Convolution, hidden_states: Tensor) -> bool:
+    """Whether our convolution serves this call. A single token, as in generation, keeps the layer's own."""
+    conv1d = getattr(layer, convolution.child)
+    if convolution.stock is None and layer.causal_conv1d_fn is None and not can_skip_call(conv1d, nn.Conv1d):
+        return False
+    is_silu = getattr(layer, "activation", "silu") in SILU
+    return is_silu and are_plain(*conv1d.parameters()) and hidden_states.shape[1] > 1
