@@ -27,6 +27,8 @@ NEEDS = {
 MODEL_LIBRARIES = ("transformers", "peft", "accelerate")
 # Installed without their own requirements, which would bring another torch.
 PEERS, PEER_NEEDS = ("fla-core", "liger-kernel"), ("einops", "matplotlib")
+# The oldest release that we support, and one that a trainer pins. Every other session runs on the newest.
+TRANSFORMERS_RELEASES = ("4.57", "5.9")
 SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--compare")
 
 nox.options.default_venv_backend = "virtualenv"
@@ -190,12 +192,21 @@ def peers(session: nox.Session) -> None:
     _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/peers_test_*.py"))))
 
 
-@nox.session(name="transformers-5.5")
-def oldest_transformers(session: nox.Session) -> None:
-    """TritonGDN where the chunk rule is still an attribute of the module."""
+@nox.session
+def transformers(session: nox.Session) -> None:
+    """Fusing, packing and the census on other releases of Transformers. `nox -s transformers -- 5.13` names one."""
+    releases, session.posargs[:] = [*session.posargs] or TRANSFORMERS_RELEASES, []
     _install(session, *_folders(*NEEDS["hp-modules"]), "triton")
-    session.install(*PIP_INSTALL, "transformers==5.5.*")
-    _pytest(session, "packages/hp-modules/tests/test_triton_gdn.py")
+    for release in releases:
+        # The constraints would hold Transformers at the newest release, so they are left out.
+        requirements = (f"transformers=={release}.*", *_folders("hp-census"))
+        session.install(*PIP_INSTALL, "--no-build-isolation", *requirements)
+        _pytest(
+            session,
+            "tests-integration/test_fusion_sweep.py::test_fused_model_equals_stock",
+            "tests-integration/test_transformers_releases.py",
+            "packages/hp-modules/tests/test_triton_gdn.py",
+        )
 
 
 @nox.session(name="hp-omni-compat")

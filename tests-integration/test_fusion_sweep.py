@@ -32,6 +32,8 @@ def test_fused_model_equals_stock(model_type):
     if transformers.__version__.startswith("5.27."):  # What older releases let us fuse differs from type to type.
         assert result.fused_parts == [part for part in PARTS if (model_type, part) != ("cohere", "norms")]
         assert result.packing in ("apart", "refused")
+    if not transformers.__version__.startswith("4."):
+        assert result.parts["mlp"].fused == "wholly", result.parts
 
 
 def planted(fault):

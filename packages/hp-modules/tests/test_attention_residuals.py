@@ -1,5 +1,7 @@
 import copy
+import inspect
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from modules_support import (
 )
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers.models.inkling2_loop import modeling_inkling2_loop
 
 import hp_modules
 
@@ -237,3 +240,21 @@ def test_from_a_plan_twice_then_copied_and_compiled(tmp_path):
         assert fused_calls(results_of, module)
     model.mixer.compile(fullgraph=True, backend="aot_eager")
     assert_same_results(results_of(model.mixer), expected)
+
+
+@pytest.mark.parametrize(("name", "extra"), [("Block", ()), ("Message", (1,))])
+def test_the_residuals_of_inklings_loop(name, extra):
+    config = SimpleNamespace(hidden_size=WIDTH, loop_layer_index_start=1, loop_layer_index_end=3)
+    config._attn_implementation = "eager"
+    stock = getattr(modeling_inkling2_loop, f"Inkling2Loop{name}AttentionResidual")(config)
+    nn.init.normal_(stock.query)
+    fused, arguments = fused_copy(stock), (torch.randn(2, 5, 3, WIDTH), torch.randn(2, 5, WIDTH), *extra)
+    assert fused_calls(fused, *arguments)
+    torch.testing.assert_close(fused(*arguments), stock(*arguments))
+
+
+def test_inkling_with_a_patched_attention_function_is_left_alone(monkeypatch):
+    module = inkling().model.final_input
+    monkeypatch.setattr(inspect.getmodule(module), "repeat_kv", lambda states, count: 2 * states)
+    assert hp_modules.fuse(module, quiet=True).skipped[""]
+    assert not fused_calls(module, torch.randn(1, 2, 3, 32), torch.randn(1, 2, 32))

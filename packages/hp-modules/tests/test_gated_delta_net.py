@@ -172,7 +172,7 @@ def test_another_activation_is_left_alone():
 def test_a_rule_that_someone_has_patched_is_left_alone(monkeypatch):
     model = slow_to_forget()
     monkeypatch.setattr(sys.modules[type(model).__module__], "torch_chunk_gated_delta_rule", lambda: None)
-    assert "patched torch_chunk_gated_delta_rule" in hp_modules.fuse(model, quiet=True).skipped[LAYER]
+    assert "torch_chunk_gated_delta_rule is not one" in hp_modules.fuse(model, quiet=True).skipped[LAYER]
 
 
 def test_an_unknown_module_is_a_type_error():

@@ -1,8 +1,9 @@
 import copy
+import importlib
 import inspect
 import pickle
 from collections import Counter
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -185,7 +186,7 @@ def test_a_layer_that_takes_other_arguments_is_left_alone(monkeypatch):
     def forward(self, hidden_states, attention_mask=None): ...
 
     monkeypatch.setattr(type(layer), "forward", FunctionType(forward.__code__, vars(inspect.getmodule(layer))))
-    with pytest.raises(TypeError, match="takes attention_mask in this release"):
+    with pytest.raises(TypeError, match="not a version of that code that we have tested"):
         hp_modules.HyperConnections(module=layer)
 
 
@@ -215,3 +216,51 @@ plan_overrides:
     restored = pickle.loads(pickle.dumps(model))
     assert forward_calls(restored) == {"mhc_pre": 4, "sinkhorn": 4, "mhc_post": 4}
     assert_same_results(training_step(restored), training_step(stock_model()))
+
+
+class Gates(nn.Module):
+    """A user's own hyper-connection, with names and an order of results of its own."""
+
+    def __init__(self, tweak=lambda read, write: (read, write)):
+        super().__init__()
+        self.offsets, self.gains = nn.Parameter(torch.randn(6)), nn.Parameter(torch.randn(2))
+        self.project, self.floor, self.tweak = nn.Parameter(torch.randn(6, 24) / 5), 1e-6, tweak
+
+    def forward(self, x):
+        flat = x.flatten(2).float()
+        logits = (flat * torch.rsqrt(flat.square().mean(-1, keepdim=True) + 1e-5)) @ self.project.float().T
+        gates = (logits.unflatten(-1, (2, 3)) * self.gains[:, None] + self.offsets.view(2, 3)).sigmoid()
+        read, write = self.tweak(gates[..., 0, :] + self.floor, 2 * gates[..., 1, :])
+        return (read[..., None] * x).sum(2).to(x.dtype), write
+
+
+def test_a_users_own_module_is_fused_and_follows_its_settings():
+    stock, x = Gates(), torch.randn(2, 5, 3, 8)
+    fused = hp_modules.HyperConnections(module=stock)
+    stock.floor = fused.floor = 0.3
+    assert [name for name, _ in kernel_calls(fused, x)] == ["mhc_pre_forward"]
+    torch.testing.assert_close(fused(x), stock(x))
+
+
+@pytest.mark.parametrize(
+    "tweak",
+    [lambda read, write: (read, write.clamp_max(5)), lambda read, write: (read / read.sum(-1, keepdim=True), write)],
+    ids=["clamp", "normalised"],
+)
+def test_a_look_alike_is_left_alone(tweak):
+    assert "hyper-connection" in hp_modules.fuse(Gates(tweak), quiet=True).skipped[""]
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("hy_v4", "HYV4HyperConnection"), ("hy_v4", "HYV4HyperHead"), ("glm5_next", "Glm5NextTextHyperConnection")],
+)
+def test_other_families(family, name):
+    settings = {"hc_mult": 4, "hc_eps": 1e-3, "hc_magnitude": 1.5, "hc_sinkhorn_iters": 4}
+    kind = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)
+    stock, x = kind(SimpleNamespace(hidden_size=8, rms_norm_eps=1e-5, **settings)), torch.randn(2, 5, 4, 8)
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter, std=0.4)
+    fused = hp_modules.HyperConnections(module=stock)
+    assert kernel_calls(fused, x)[0][0] == "mhc_pre_forward"
+    torch.testing.assert_close(fused(x), stock(x))

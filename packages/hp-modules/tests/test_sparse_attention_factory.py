@@ -219,7 +219,7 @@ def test_a_layer_with_an_unknown_indexer_is_left_alone_and_gets_its_dense_mask()
     stock.model.layers[2].self_attn.compressor.indexer.__class__ = Reversed
     fused = copy.deepcopy(stock)
     report = hp_modules.fuse(fused, quiet=True)
-    assert "overrides forward" in report.skipped["model.layers.2.self_attn"]
+    assert "Reversed.forward is not a version" in report.skipped["model.layers.2.self_attn"]
     assert_same_training(stock, fused, INPUTS["plain"])
     assert op_names(fused).count("sparse_attention_forward") == 2
 

@@ -1,4 +1,4 @@
-"""These also run on Transformers 5.5, whose layers hold the rule as an attribute."""
+"""These also run on older releases of Transformers, whose layers hold the rule as an attribute."""
 
 import copy
 import io
@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from modules_support import assert_same_text, assert_same_training, batch, kernel_calls, tiny_model
 from torch import nn
 
@@ -80,9 +81,11 @@ def test_copies_stay_fused_on_their_own_weights(how):
     torch.testing.assert_close(twin(x), expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+@pytest.mark.parametrize("family", [name for name in ("qwen3_next", "qwen3_5") if name in transformers.CONFIG_MAPPING])
 def test_a_model_trains_and_generates_as_stock(family):
     stock = tiny_model(family, linear_num_key_heads=1, linear_num_value_heads=2)
+    # With the initial decays, fp32 rounding alone parts Transformers' own two rules by more than the tolerance.
+    nn.init.constant_(stock.model.layers[0].linear_attn.A_log, -2.0)
     fused = copy.deepcopy(stock)
     block = fused.model.layers[0]
     block.linear_attn = hp_modules.TritonGDN(module=block.linear_attn)
@@ -97,7 +100,7 @@ def test_the_target_of_hyperparallel_is_applied_once(tmp_path):
         "  - match: '*.linear_attn'\n"
         "    replace_module: {_target_: hyper_parallel.components.modules.TritonGDN}\n"
     )
-    model, plan = tiny_model("qwen3_5", **ONE_HEAD), hp_modules.load_plan(path)
+    model, plan = tiny_model("qwen3_next", **ONE_HEAD), hp_modules.load_plan(path)
     assert hp_modules.apply_plan(model, plan, quiet=True).replaced == {"model.layers.0.linear_attn": "TritonGDN"}
     assert not hp_modules.apply_plan(model, plan, quiet=True).replaced
     assert kernel_calls(model, **batch(rows=1)) == ON_TRITON
@@ -147,7 +150,7 @@ def test_triton_is_not_loaded_until_the_layer_runs():
 
 
 def test_the_whole_layer_masks_left_padding_in_a_batch_of_one():
-    """Transformers 5.5 itself does so only for several rows."""
+    """Up to 5.14 Transformers itself does so only for several rows."""
     layer, x = hp_modules.GatedDeltaNet(module=stock_layer()), torch.randn(1, 9, 32)
     padded = layer(x, attention_mask=(torch.arange(9) >= 4)[None])
     torch.testing.assert_close(padded[:, 4:], stock_layer()(x[:, 4:]))

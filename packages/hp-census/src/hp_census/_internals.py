@@ -8,7 +8,7 @@ The contracts import this module and must load neither Transformers nor FSDP, so
 """
 
 import contextlib
-import importlib
+import importlib.util
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -115,6 +115,12 @@ def fsdp_chunking_with(chunk: Callable[..., list[Tensor]]) -> contextlib.Abstrac
     """Replace the function with which FSDP2 splits a parameter into the ranks' shards."""
     module = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param")
     return replacing(module, {"_chunk_with_empty": chunk})
+
+
+def no_init_weights() -> Any:
+    """Transformers' context in which a new model's weights are left as they are. Release 5 moved it."""
+    name = "initialization" if importlib.util.find_spec("transformers.initialization") else "modeling_utils"
+    return importlib.import_module(f"transformers.{name}").no_init_weights()
 
 
 def transformers_attention_on(device_type: str) -> contextlib.AbstractContextManager[None]:

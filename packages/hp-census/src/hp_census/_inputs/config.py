@@ -44,7 +44,9 @@ def load_model_spec(raw: RawConfig, overrides: Mapping[str, object], trust_remot
     keys, notes = copy.deepcopy(raw.keys), []
     if "configuration_files" in keys:  # The model has a config file for each range of Transformers' versions.
         with _loading(raw):
-            keys = transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(raw.name))[0]
+            # Transformers 4.57 has only the second spelling.
+            base: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
+            keys = base.get_config_dict(os.path.expanduser(raw.name))[0]
     for part in (keys, keys.get("text_config")):
         if isinstance(part, dict) and part.pop("quantization_config", None):
             notes.append("the checkpoint is quantized, and training is priced on its weights unquantized")

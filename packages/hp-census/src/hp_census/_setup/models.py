@@ -54,11 +54,9 @@ class FromConfig:
     inputs: Mapping[str, Any] | None = None  # The keyword arguments of the call, in place of a made-up batch.
 
     def build(self, job: Job) -> nn.Module:
-        from transformers.initialization import no_init_weights
-
         dtype, spec = getattr(torch, job.dtype), self.spec
         try:
-            with _OnMeta(), no_init_weights():
+            with _OnMeta(), _internals.no_init_weights():
                 model = _internals.from_config_of(spec.model_class)(
                     copy.deepcopy(spec.config), dtype=dtype, **spec.options
                 )
