@@ -5,6 +5,7 @@ import copy
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import hp_modules
 
@@ -60,6 +61,9 @@ _SETTINGS = {
     | {"d_rel": 4, "rel_extent": 8, "n_layers_per_attn_res_block": 1},
 }
 FAMILIES = tuple(_SETTINGS)
+# These two have tests of their own. With fewer indexer heads many scores are zero, and top-k breaks ties as it likes.
+_SETTINGS["deepseek_v32"] = _SETTINGS["deepseek_v3"] | {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 4}
+_SETTINGS["glm_moe_dsa"] = _SETTINGS["deepseek_v32"] | {"indexer_types": ["full", "shared"]}
 
 
 def tiny_config(family, **settings):
@@ -129,6 +133,17 @@ def greedy_tokens(model, inputs=None, new_tokens=6, **options):
 
 def assert_same_text(stock, fused, inputs=None, **options):
     assert greedy_tokens(fused, inputs, **options) == greedy_tokens(stock, inputs, **options)
+
+
+class RecordShapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.seen |= {leaf.shape for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
+        return result
 
 
 class _RecordOps(TorchDispatchMode):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from modules_support import (
+    RecordShapes,
     assert_same_results,
     assert_same_text,
     assert_same_training,
@@ -17,8 +18,6 @@ from modules_support import (
     training_step,
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
 import hp_modules
@@ -244,20 +243,9 @@ def test_compiles_to_one_graph():
     assert_same_training(stock, fused, INPUTS["left padding"])
 
 
-class _Shapes(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.seen |= {leaf.shape for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
-        return result
-
-
 def test_nothing_pairs_every_token_with_every_token_or_indexed_entry():
     def dense_shapes(model):
-        with _Shapes() as shapes:
+        with RecordShapes() as shapes:
             training_step(model, batch(1, 412))
         return [shape for shape in shapes.seen if 412 in shape and sum(size >= 103 for size in shape) > 1]
 

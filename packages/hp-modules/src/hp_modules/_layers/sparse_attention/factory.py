@@ -1,4 +1,4 @@
-"""The factory for DeepSeek-V4's attention layers and their decoder."""
+"""The factory for DeepSeek-V4's and DeepSeek-V3.2's attention layers and their decoders."""
 
 from contextlib import suppress
 from typing import Any
@@ -10,6 +10,7 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.fusion import replacement
 from hp_modules._core.guards import unwrapped
 from hp_modules._layers.hyper_connections import LAYER
+from hp_modules._layers.indexed_attention.factory import is_indexed, replace_indexed
 from hp_modules._layers.sparse_attention import attention, compression
 from hp_modules._recognition.attention import may_be_decoder
 from hp_modules._recognition.norms import unweighted_norm_eps
@@ -51,17 +52,20 @@ def _is_tested_decoder(module: Any) -> bool:
 
 
 @builtin(
-    claims=lambda module: _may_be_attention(module) or _is_tested_decoder(module),
-    named="DeepseekV4(Attention|Model)$",
-    operators=["sparse_attention_with_sink", "compressed_causal_topk", "rms_norm", "rotary_mul"],
-    targets=["SharedCompressedDSAAttention", "CompressedSparseAttention2"],
+    claims=lambda module: _may_be_attention(module) or _is_tested_decoder(module) or is_indexed(module),
+    named="(DeepseekV4|DeepseekV32|GlmMoeDsa)(Attention|Model)$",
+    operators=["sparse_attention_with_sink", "compressed_causal_topk", "rms_norm", "rotary_mul", "attention"],
+    targets=["SharedCompressedDSAAttention", "CompressedSparseAttention2", "replace_deepseek_v32_dsa_attention"],
 )
 def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """DeepSeek-V4's window, compressed entries and sinks, with no score matrix.
 
     It takes an attention layer, whose compressor and indexer are replaced with it, or the `DeepseekV4Model`, which
-    then gives such layers their windows as indices and builds no dense mask.
+    then gives such layers their windows as indices and builds no dense mask. It also takes the layers and the decoder
+    of DeepSeek-V3.2, whose indexer picks single tokens.
     """
+    if is_indexed(module):
+        return replace_indexed(module, context)
     if not _may_be_attention(module):
         # This imports Transformers, which a model of its making has loaded by now.
         from hp_modules._layers.sparse_attention import decoder

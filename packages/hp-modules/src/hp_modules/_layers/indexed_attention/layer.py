@@ -1,0 +1,147 @@
+"""The layer's own forward runs, but leaves the latent unexpanded and builds no mask until a route is chosen."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import masking_utils
+
+from hp_modules._core.errors import LeftAlone
+from hp_modules._core.factory import Context
+from hp_modules._core.forwards import holds_fused_forward, runs_fused_forward
+from hp_modules._core.fusion import fusion_of, replace_children, replacement
+from hp_modules._core.guards import are_plain, unwrapped
+from hp_modules._layers.attention.layer import LayerOverrides, is_stock_sdpa
+from hp_modules._layers.attention.mask_description import MaskDescription
+from hp_modules._layers.indexed_attention import absorbed
+from hp_modules._layers.indexed_attention.indexer import has_our_selection, refuse_samples, replace_indexer
+from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts, stated_starts
+from hp_modules._layers.rms_norm import RMSNorm
+from hp_modules._recognition.attention import interface_name
+from hp_modules._recognition.rope import recognise_rope, rope_helpers
+
+# With this keyword a fused decoder says that there is no padding or cached token, and that the top-k covers every key.
+SELECTS_ALL = "hp_selects_all"
+
+
+def replace_layer(layer: Any, context: Context) -> nn.Module:
+    notes, ropes = [], []
+    for name, helper in rope_helpers(layer).items():
+        try:
+            ropes.append((name, recognise_rope(helper), helper))
+        except LeftAlone as refusal:
+            notes.append(f"{type(layer).__name__} keeps its own {name}: {refusal}")
+    if not is_stock_sdpa(implementation := layer.config._attn_implementation):
+        notes.append(f"attention keeps the {implementation} implementation; only its indexer and RoPE are fused")
+    if interface_name(layer) is None:
+        raise LeftAlone("something else has replaced its registry of attention functions")
+    overrides = _Overrides(LayerOverrides(interface_name(layer), tuple(ropes), None))
+    fused = replacement(
+        layer, context, _forward, overrides=overrides, notes=notes, expand_kv=type(layer).expand_kv, reads_samples=True
+    )
+    if layer.indexer is not None:
+        fused.indexer = replace_indexer(layer.indexer, context)
+    replace_children(fused, ["q_a_layernorm", "kv_a_layernorm"], RMSNorm, context)
+    return fused
+
+
+def _forward(own: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    counts = kwargs.get("attention_mask")
+    if layer.indexer is not None and isinstance(counts, Tensor) and counts.dim() == 2:
+        indexer = unwrapped(layer.indexer)
+        if not (runs_fused_forward(indexer) or holds_fused_forward(indexer)):
+            refuse_samples(kwargs.get(SAMPLES))
+        elif SAMPLES not in kwargs:
+            kwargs[SAMPLES] = _own_samples(args[0], counts, kwargs)
+    return own(_Unexpanded(layer), *args, **kwargs)
+
+
+def _own_samples(hidden: Tensor, counts: Tensor, keywords: Mapping[str, Any]) -> Samples | None:
+    """The packed samples, for a layer whose decoder is not fused. No value is read, so the layer does not wait."""
+    (rows, length), positions = hidden.shape[:2], keywords.get("position_ids")
+    if length < 2 or counts.shape[1] != length + 1 or not are_plain(counts, positions):
+        return None
+    if has_boundaries(keywords):
+        return Samples(stated_starts(keywords, rows, length))
+    if positions is None or positions.shape not in ((1, length), (rows, length)):
+        return None
+    return Samples(restarts(positions.expand(rows, length), counts.diff() > 0))
+
+
+class _Unexpanded:
+    """A layer as its own forward should see it. The latent and the rotary key reach `_attend` as key and value."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer, self.indexer = layer, layer.indexer
+        if layer.indexer is not None and not has_our_selection(layer.indexer):
+            self.indexer = functools.partial(_without_repeats, layer.indexer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
+
+    def expand_kv(self, latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:
+        return latent, rotary_key
+
+
+def _without_repeats(indexer: nn.Module, /, **arguments: Any) -> Tensor:
+    """A hook may list a token twice, or one past the keys. The stock mask ignores both, but our operator does not."""
+    indices: Tensor = indexer(**arguments)
+    if not are_plain(indices):
+        return indices
+    indices = indices.sort().values
+    is_repeat = nn.functional.pad(indices.diff() == 0, (1, 0))
+    return indices.masked_fill(is_repeat | (indices >= arguments["attention_mask"].shape[-1] - 1), -1)
+
+
+@dataclass(frozen=True)
+class _Overrides:
+    dense: LayerOverrides
+
+    def __call__(self, backends: Mapping[str, str]) -> dict[str, object]:
+        overrides, name = self.dense(backends), str(self.dense.registry)
+        return overrides | {name: _Registry(overrides[name]), "build_attention_mask_from_topk": _no_mask}
+
+
+def _no_mask(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+class _Registry:
+    def __init__(self, dense: Any) -> None:
+        self._dense = dense
+
+    def get_interface(self, implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(_attend, self._dense.get_interface(implementation, default))
+
+
+def _attend(
+    dense: Callable[..., Any], seen: _Unexpanded, query: Tensor, latent: Tensor, rotary_key: Tensor, no_mask: None, /,
+    **options: Any,
+) -> Any:  # fmt: skip
+    """query is `[B,N,S,D]`, latent `[B,1,L,R]` and rotary_key `[B,1,L,P]`. Returns `[B,S,N,V]`, and any weights."""
+    layer, indices, keys = seen.layer, options["indices"], latent.shape[2]
+    samples, selects_all = options.pop(SAMPLES, None), options.pop(SELECTS_ALL, False)
+    is_ordinary = (
+        is_stock_sdpa(layer.config._attn_implementation)
+        and not (options["dropout"] or options.get("output_attentions"))
+        and all(options.get(name) is None for name in ("position_bias", "softcap"))
+        and are_plain(query, latent, rotary_key, indices)
+    )
+    fusion, trains = fusion_of(layer), layer.training or query.requires_grad or latent.requires_grad
+    mask: object
+    if is_ordinary and selects_all and (samples is None or samples.cu_seqlens is not None):
+        mask = MaskDescription(None, None if samples is None else samples.cu_seqlens.to(query.device), None)
+    elif (
+        is_ordinary
+        and type(layer).expand_kv is fusion.settings["expand_kv"]
+        and "expand_kv" not in vars(layer)
+        and absorbed.can_absorb(layer)
+        and absorbed.multiplies_less(layer, query.shape[2], keys, indices.shape[2], trains)
+    ):
+        backend = fusion.backends["sparse_attention_with_sink"]
+        return absorbed.attend(layer, query, latent, rotary_key, indices, options["scaling"], backend), None
+    else:
+        mask = masking_utils.build_attention_mask_from_topk(layer.config, indices, query, keys)
+    return dense(layer, query, *layer.expand_kv(latent, rotary_key), mask, **options)
