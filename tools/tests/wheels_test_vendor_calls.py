@@ -66,6 +66,15 @@ def test_a_call_with_sinks_binds(cann):
 
 
 @each_release
+def test_the_two_calls_that_train_sinks_on_a_950_bind(cann):
+    attention = VENDOR_SUITES["attention"].function
+    with release_in_force(cann) as calls:
+        for case in WITH_SINKS.values():
+            evaluate(lambda **leaves: attention(**leaves, backend="ascendc"), case(Draw(torch.bfloat16)))
+    assert [name for name, _, _ in calls] == ["npu_fusion_attention", "npu_fusion_attention_grad"] * len(WITH_SINKS)
+
+
+@each_release
 def test_a_backward_op_shows_that_the_derivative_is_there(cann):
     """That is all a running program can see of it."""
     wheel = wheel_for(cann)

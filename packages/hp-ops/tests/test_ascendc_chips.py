@@ -70,37 +70,39 @@ def test_an_a2_keeps_the_kernel_for_the_calls_that_a_950_takes(suite, case, dtyp
 
 @pytest.mark.parametrize("operator", ["rotary_mul", "attention"])
 @pytest.mark.parametrize("chip", ["A2", "950"])
-def test_the_check_command_skips_what_only_the_backward_refuses(chip, operator):
+def test_the_check_command_passes_in_fp32(chip, operator):
     with on(chip), mock.patch("hp_ops._cli.trial.load_torch_npu"):
         trial = run_trial(Trial(operator, "ascendc", "float32"), "cpu", full=True)
     assert trial.status == "ok"
-    assert ("typical" in trial.refused) == (operator == "attention")
+    assert "typical" not in trial.refused
 
 
 @pytest.mark.parametrize("case", WITH_SINKS)
 class TestSinks:
-    @pytest.mark.parametrize("chip", ["A2", "A3"])
-    def test_the_kernel_trains_them_in_half_precision(self, chip, case):
-        with on(chip):
-            for frozen in ([], ["sinks"], ["query", "key", "value"]):
-                arguments = WITH_SINKS[case](Draw(BF16))
-                assert_matches_reference(SUITES["attention"], "ascendc", arguments, BF16, frozen=frozen)
+    @each_dtype
+    @pytest.mark.parametrize("chip", ALL_CHIPS)
+    def test_they_train_on_the_kernel_and_only_a_half_precision_a2_or_a3_is_given_them(self, chip, case, dtype):
+        for frozen in ([], ["sinks"], ["query", "key", "value"]):
+            with on(chip), torch_npu_installed() as calls:
+                assert_matches_reference(
+                    SUITES["attention"], "auto", WITH_SINKS[case](Draw(dtype)), dtype, frozen=frozen
+                )
+            name, _, keywords = calls[0]
+            assert name == "npu_fusion_attention"
+            assert ("sink" in keywords) == (chip in ("A2", "A3") and dtype == BF16)
 
-    def test_fp32_has_the_forward_alone(self, case):
+    @pytest.mark.parametrize("chip", ["A2", "950"])
+    def test_without_gradients(self, chip, case):
         arguments = WITH_SINKS[case](Draw(FP32))
-        with on("A2"):
-            assert_matches_reference(SUITES["attention"], "ascendc", arguments, frozen=arguments)
-        for frozen in (["sinks"], ["query", "key", "value"]):
-            assert "fp16 or bf16" in refusal("A2", "attention", with_leaves(arguments, frozen))
-        with torch.autocast("cpu", BF16):
-            assert not refusal("A2", "attention", with_leaves(arguments))
-
-    @pytest.mark.parametrize("chip", ["950", "unknown"])
-    def test_a_chip_that_may_drop_them_is_never_given_them(self, chip, case):
-        arguments = WITH_SINKS[case](Draw(BF16))
-        assert "sinks" in refusal(chip, "attention", arguments)
         with on(chip):
-            assert_matches_reference(SUITES["attention"], "auto", arguments, BF16, frozen=arguments)
+            assert_matches_reference(SUITES["attention"], "ascendc", arguments, frozen=arguments)
+
+
+def test_sinks_on_a_950_compile_to_one_graph():
+    with on("950"):
+        assert_compiles(
+            SUITES["attention"], WITH_SINKS["typical"](Draw(FP32)), "ascendc", fullgraph=True, backend="eager"
+        )
 
 
 @pytest.mark.parametrize("trained", [False, True], ids=["fixed", "trained"])

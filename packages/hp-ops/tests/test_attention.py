@@ -157,6 +157,17 @@ def test_a_decoding_step_goes_to_torch_and_a_fully_padded_row_gives_zeros():
     assert not results["output 0"][0].any()
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_padding_goes_to_torch_and_a_query_that_sees_only_padding_gives_zeros(causal):
+    mask = torch.arange(600, device=DEVICE) >= torch.tensor([600, 550], device=DEVICE).view(2, 1, 1, 1)
+    arguments = projections(600, batch=2, heads=FUSED_HEADS, features=8) | {"causal": causal, "mask": mask}
+    with RecordKernelOps() as record:
+        results = assert_matches_reference(SUITE, "torch", arguments)
+    assert DEVICE == "npu" or not record.calls
+    assert not results["output 0"][0].any()
+    assert not results["d query"][0].any()
+
+
 @pytest.mark.parametrize(
     ("chip", "sizes", "tiled"),
     [

@@ -39,9 +39,8 @@ def interpreted_cost(launch):
             frame = frame.f_back
         names = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
         ours = frame.f_code.co_name == "dot"
-        flops[names[str(frame.f_locals["left"].dtype)] if ours else "other"] += (
-            2 * left.data.size * right.data.shape[-1]
-        )
+        direct = "float32" if rest[1].name == "IEEE" else "other"
+        flops[names[str(frame.f_locals["left"].dtype)] if ours else direct] += 2 * left.data.size * right.data.shape[-1]
         return multiply(builder, left, right, *rest)
 
     def count_access(access):

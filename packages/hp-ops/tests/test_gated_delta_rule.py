@@ -18,6 +18,8 @@ from ops_support import (
 import hp_ops
 from hp_ops._conformance.compare import evaluate, expected_results, is_floating
 from hp_ops._core import tiling
+from hp_ops._core.chips import CHIPS
+from hp_ops._core.simulation import Simulation, simulate
 from hp_ops._ops.gated_delta_rule import chunk_table
 from hp_ops._ops.gated_delta_rule.cases import rule_case
 
@@ -179,11 +181,20 @@ def test_wrong_boundaries_on_the_host_are_refused(backend, bounds):
 @pytest.mark.parametrize("bounds", [[0, 64, 65, 200], [5, 100], [0, 150, 20, -7, 200], [0, 2**40, 3], [9] * 300])
 def test_chunks_cover_each_token_once_whatever_the_device_holds(bounds):
     with mock.patch.object(chunk_table, "host_boundaries"):
-        table, firsts = chunk_table.chunk_table(torch.empty(1, 200), torch.tensor(bounds))
+        table, firsts = chunk_table.chunk_table(draw_for()(1, 200), draw_for().exactly(bounds))
     assert [token for start, count in table.tolist() for token in range(start, start + count)] == list(range(200))
     assert firsts.tolist() == sorted(firsts.tolist())
     assert firsts[-1] == table[:, 1].count_nonzero()
     assert 0 <= table[:, 0].min() <= table[:, 0].max() < 200
+
+
+@pytest.mark.parametrize(("chip", "backend"), [("910b3", "torch"), *([("cuda", "triton")] if INTERPRETING else [])])
+def test_a_chips_own_inversion_is_right_when_keys_nearly_repeat(chip, backend):
+    dtype = torch.float32 if backend == "torch" else torch.bfloat16
+    arguments = rule_case(1, 70, sizes=(16, 48), decay=0.001)(draw_for(dtype))
+    arguments["k"] = arguments["k"] + (30 if backend == "torch" else 1) * arguments["k"][:, :1]
+    with simulate(Simulation(CHIPS[chip])):
+        assert_matches_reference(SUITE, backend, arguments, dtype)
 
 
 def test_triton_refuses_keys_wider_than_its_state_and_torch_takes_them():

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hp_ops
 from hp_ops._conformance.cases import Draw
-from hp_ops._conformance.compare import evaluate
+from hp_ops._conformance.compare import evaluate, expected_results, incoming_gradient
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.kernel_op import ExpandKernelOps
 from hp_ops._core.simulation import Simulation, simulate
@@ -69,3 +69,16 @@ def test_streams_that_are_one_embedding_expanded(backend):
 def test_triton_refuses_what_its_tiles_cannot_hold(n, width, reason):
     with FakeTensorMode(), pytest.raises(ValueError, match=reason):
         hp_ops.mhc_pre(**case(1, n=n, width=width)(Draw(torch.bfloat16, DEVICE, values=False)), backend="triton")
+
+
+def test_bf16_products_keep_what_is_fp32_precise():
+    """With `phi` or the logits' gradient rounded to bf16, these errors would be near 1e-3."""
+    arguments = case(9, n=4, width=64, parameters=torch.float32)(draw_for(torch.bfloat16))
+
+    def gradient(output):
+        return incoming_gradient(output).bfloat16().to(output.dtype)
+
+    actual = evaluate(on_backend(SUITE, "triton"), arguments, gradient=gradient)
+    expected = expected_results(SUITE, arguments, gradient=gradient)
+    names = ("output 1", "output 2", "d phi")
+    assert_close({name: actual[name] for name in names}, {name: expected[name] for name in names}, 3e-5)

@@ -73,7 +73,7 @@ def test_unchecked_as_on_a_device_such_an_index_is_padding(backend, module):
 
 
 def test_a_span_of_queries_may_end_inside_a_sample():
-    with mock.patch.object(triton_backend, "_SCRATCH", 3 * 3 * 7), guarded_memory():
+    with mock.patch.object(triton_backend, "_SCRATCH", 3 * 3 * 7 * 8), guarded_memory():
         assert_matches_reference(SUITE, "triton", SUITE.cases["typical"](draw_for()))
 
 

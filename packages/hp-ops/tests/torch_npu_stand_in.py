@@ -210,7 +210,60 @@ def npu_fusion_attention(
 
     formula = {"BNSD": attend, "BSND": by_position, "TND": packed}[input_layout]
     limit(atten_mask is None or not torch.is_grad_enabled() or not atten_mask.is_inference(), "cannot save the mask")
-    return kernel(formula, query, key, value, sink, backward_limits=backward_limits), None, None, None, 0, 0, 0
+    out = kernel(formula, query, key, value, sink, backward_limits=backward_limits)
+    if sink is not None:  # whether the statistics count the sink is not documented
+        return out, None, None, None, 0, 0, 0
+    masking, peaks, sums = (atten_mask, sparse_mode, pre_tockens, next_tockens), [], []
+    for q, k in attention_blocks(input_layout, actual_seq_qlen, query, key):
+        scores = masked_scores(q, k, scale, masking)
+        peaks.append(scores.amax(-1, keepdim=True))
+        sums.append((scores - peaks[-1]).exp().sum(-1, keepdim=True))
+    # In TND each sequence is a block of its own, heads first, whatever the shape says.
+    rows = query.shape[:2] if input_layout == "TND" else peaks[0].shape[:3]
+    peaks, sums = (torch.cat([block.flatten() for block in blocks]).view(rows) for blocks in (peaks, sums))
+    return out, torch.stack([peaks] * 8, -1), torch.stack([sums] * 8, -1), None, 0, 0, 0
+
+
+def attention_blocks(layout, ends, *tensors):
+    """The tensors in fp32 as `[B, N, S, D]`: once, or in TND once for each sequence."""
+    wide = [tensor.detach().float() for tensor in tensors]
+    if layout != "TND":
+        return [wide if layout == "BNSD" else [tensor.transpose(1, 2) for tensor in wide]]
+    return [[tensor[None, start:end].transpose(1, 2) for tensor in wide] for start, end in pairwise([0, *ends])]
+
+
+@torch.autocast("cpu", enabled=False)
+def masked_scores(q, k, scale, masking):
+    scores = scale * q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT
+    return scores.masked_fill(hidden_keys(scores.shape, *masking), -torch.inf)
+
+
+def npu_fusion_attention_grad(
+    query, key, value, dy, head_num, input_layout, *, atten_mask=None, softmax_max=None, softmax_sum=None,
+    attention_in=None, scale_value=1.0, pre_tockens=ALL, next_tockens=ALL, inner_precise=0, actual_seq_qlen=None,
+    actual_seq_kvlen=None, sparse_mode=0,
+):  # fmt: skip
+    """As the kernel works: the weights come from the statistics, and the softmax's row term from `attention_in`."""
+    check_operands(query, key, value, dy, attention_in)
+    limit(input_layout != "TND" or pre_tockens + next_tockens > 0, "TND needs pre_tockens + next_tockens > 0")
+    limit(dy.shape == attention_in.shape and actual_seq_qlen == actual_seq_kvlen, "the forward's shapes")
+    masking, done, blocks = (atten_mask, sparse_mode, pre_tockens, next_tockens), 0, []
+    for q, k, v, d_out, out in attention_blocks(input_layout, actual_seq_qlen, query, key, value, dy, attention_in):
+        rows, group = math.prod(q.shape[:3]), head_num // k.shape[1]
+        peaks, sums = (
+            x[..., 0].flatten()[done : done + rows].view(*q.shape[:3], 1) for x in (softmax_max, softmax_sum)
+        )
+        weights = (masked_scores(q, k, scale_value, masking) - peaks).exp() / sums
+        weights = weights.masked_fill(peaks == -torch.inf, 0 if inner_precise == 2 or sparse_mode == 3 else NAN)
+        d_weights = d_out @ v.repeat_interleave(group, 1).mT
+        d_scores = scale_value * weights * (d_weights - (d_out * out).sum(-1, keepdim=True))
+        shared = [(x.mT @ y).unflatten(1, (-1, group)).sum(2) for x, y in ((d_scores, q), (weights, d_out))]
+        blocks.append([d_scores @ k.repeat_interleave(group, 1), *shared])
+        done += rows
+    gradients = [torch.cat(parts, 2).to(query.dtype) for parts in zip(*blocks, strict=True)]
+    if input_layout != "BNSD":
+        gradients = [x.transpose(1, 2)[0 if input_layout == "TND" else ...].contiguous() for x in gradients]
+    return *gradients, None, None
 
 
 def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=False):

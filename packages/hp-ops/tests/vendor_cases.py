@@ -107,7 +107,7 @@ def _within_limits(suite):
 
 
 VENDOR_SUITES = {name: _within_limits(suite) for name, suite in OWN_SUITES.items()}
-# The kernel trains sinks in half precision only. The suite above, which also runs in fp32, has these without them.
+# The route that sinks take depends on the chip and the dtype. The suite above has these cases without them.
 WITH_SINKS = {
     label: case
     for label, case in {**OWN_SUITES["attention"].cases, **_ADDED["attention"]}.items()

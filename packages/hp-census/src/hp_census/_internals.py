@@ -57,7 +57,14 @@ flash_attention = aten._scaled_dot_product_flash_attention
 efficient_attention = aten._scaled_dot_product_efficient_attention
 cpu_attention = aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
-FUSED_ATTENTION = (flash_attention, efficient_attention, cpu_attention, aten._scaled_dot_product_cudnn_attention)
+FUSED_ATTENTION = (
+    flash_attention,
+    efficient_attention,
+    cpu_attention,
+    aten._scaled_dot_product_cudnn_attention,
+    aten._flash_attention_forward,
+    aten._efficient_attention_forward,
+)
 FOREACH_PREFIX = "_foreach"
 # These go by name, because an operator does not exist until its library is imported, or in every version of torch.
 GROUPED_MM = "aten::_grouped_mm"

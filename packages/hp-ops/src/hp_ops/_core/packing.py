@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hp_eager.packing import check_boundaries, sequence_numbers
+from hp_eager.packing import check_boundaries
 from hp_ops._core.simulation import host_integers
 
 
@@ -15,6 +15,15 @@ def host_boundaries(cu_seqlens: Tensor, length: int) -> list[int]:
     return boundaries
 
 
+def safe_boundaries(cu_seqlens: Tensor, length: int) -> Tensor:
+    """An int32 copy that rises from 0 to `length` whatever `cu_seqlens` holds, made without waiting for a device."""
+    bounds = cu_seqlens.clamp(0, length).int()
+    bounds = torch.where((bounds[1:] >= bounds[:-1]).all(), bounds, length)
+    bounds[:1].zero_()
+    bounds[-1:].fill_(length)
+    return bounds
+
+
 def token_positions(cu_seqlens: Tensor, length: int) -> Tensor:
     """`[length]`, int32: each token's distance from the start of its sequence, without waiting for a device.
 
@@ -23,6 +32,8 @@ def token_positions(cu_seqlens: Tensor, length: int) -> Tensor:
     """
     if cu_seqlens.device.type == "cpu":
         host_boundaries(cu_seqlens, length)
-    tokens = torch.arange(length, dtype=torch.int32, device=cu_seqlens.device)
-    starts = cu_seqlens.index_select(0, sequence_numbers(cu_seqlens, length)).clamp_(0, length).int()
-    return tokens.sub_(starts).clamp_(min=0)
+    # A running sum of the lengths that end at each token. On Ascend, `searchsorted` would run on the slow AI CPU.
+    bounds = cu_seqlens.clamp(0, length).int()
+    steps = bounds.new_zeros(length + 1).index_add_(0, bounds[1:], bounds[1:] - bounds[:-1])
+    starts = steps[:length].cumsum(0, dtype=torch.int32).clamp_(min=0)
+    return torch.arange(length, dtype=torch.int32, device=bounds.device).sub_(starts).clamp_(min=0)

@@ -7,6 +7,7 @@ import hp_eager
 from hp_eager.precision import autocast_operand
 from hp_ops._core.kernel_op import attention_op, gradient_like
 from hp_ops._core.operator import Operator
+from hp_ops._ops.attention.cuda import cuda_attention
 from hp_ops._ops.attention.operands import attention_dtype, attention_scale
 from hp_ops._ops.attention.sdpa import fused_sdpa
 
@@ -92,6 +93,9 @@ def _fused(
         out = fused_sdpa(query, key, value, mask, bool(causal), scale, window)
         if out is not None:
             return out
+    out = cuda_attention(query, key, value, sinks, mask, cu_seqlens, bool(causal), scale, window)
+    if out is not None:
+        return out
     return attention_forward(query, key, value, sinks, mask, cu_seqlens, bool(causal), scale, window, backend)
 
 

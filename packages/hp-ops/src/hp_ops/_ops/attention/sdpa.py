@@ -21,9 +21,27 @@ def fused_sdpa(
     if query.shape[2] == 1:
         return _one_query(query, key, value, mask, scale, window)
     # torch's causal mask starts at the top left.
-    if mask is not None or window is not None or (causal and query.shape[2] != key.shape[2]):
+    if window is not None or (causal and query.shape[2] != key.shape[2]) or multiplies_slowly(query):
         return None
-    return None if multiplies_slowly(query) else _call(query, key, value, None, causal, scale)
+    if mask is None:
+        return _call(query, key, value, None, causal, scale)
+    return _padded_on_cpu(query, key, value, mask, causal, scale)
+
+
+def _padded_on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, causal: bool, scale: float
+) -> Tensor | None:
+    """The CPU kernel takes a mask of keys together with `causal`, which torch's public function does not promise."""
+    if query.device.type != "cpu" or device_kind(query.device) != "cpu" or mask.shape[1:] != (1, 1, key.shape[2]):
+        return None
+    if not _has_fused_kernel(query, value, query.shape[1] != key.shape[1]):
+        return None
+    bias = torch.full_like(mask, -torch.inf, dtype=query.dtype, memory_format=torch.contiguous_format)
+    out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        unit_stride(query), unit_stride(key), unit_stride(value), 0.0, causal,
+        attn_mask=bias.masked_fill_(mask, 0), scale=scale,
+    )[0]  # fmt: skip
+    return out
 
 
 def _one_query(

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hp_eager.packing import sequence_numbers
-from hp_ops._core.packing import host_boundaries
+from hp_ops._core.packing import host_boundaries, token_positions
 from hp_ops._core.simulation import host_integers
 from hp_ops._core.tiling import ceil_div, rows_per_span, spans
 
@@ -55,7 +54,10 @@ def tiles(
     sequence = None
     if cu_seqlens is not None:
         limits.append(_sequence_limits(host_boundaries(cu_seqlens, key_count), query_spans))
-        sequence = sequence_numbers(cu_seqlens, key_count)
+        # Each token's sequence, named by its first token.
+        sequence = torch.arange(key_count, dtype=torch.int32, device=key.device) - token_positions(
+            cu_seqlens, key_count
+        )
     if mask is not None:
         # Reading a mask waits for the device, which pays only if it differs from tile to tile.
         if mask.shape[2] > size and mask.shape[3] > 1:

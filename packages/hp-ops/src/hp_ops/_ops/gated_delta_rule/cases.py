@@ -63,6 +63,7 @@ SUITES = [
         model_sizes={
             "K 64": rule_case(1, 4096, (16, 16), (64, 64)),
             "K 128": rule_case(1, 4096, (16, 32), (128, 128), states=False),
+            "K 128, packed": rule_case(1, 4096, (16, 32), (128, 128), states=False, bounds=[0, 1000, 4096]),
             "K 256": rule_case(1, 4096, (16, 32), (256, 256)),
         },
         huge={"many rows": rule_case(2**14 + 1, 64, (16, 16), (128, 128), states=False)},

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import spans
 from hp_ops._ops.gated_delta_rule.chunks import CHUNK, MIN_LOG_DECAY
 
@@ -24,6 +25,22 @@ def _exp(exponents: Tensor) -> Tensor:
 
 def row_dots(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
+
+
+def _invert_by_doubling(system: Tensor, identity: Tensor) -> Tensor:
+    """`(I + system)^-1` of strictly lower matrices in ten products, by the method of the Triton kernel's `_invert`."""
+
+    def joining(size: int) -> Tensor:
+        """The entries that join two neighbouring diagonal blocks of `size` rows into one."""
+        pairs = CHUNK // (2 * size)
+        chosen = torch.zeros_like(identity).view(pairs, 2, size, pairs, 2, size)
+        chosen[:, 1, :, :, 0].diagonal(dim1=0, dim2=2).fill_(1)
+        return system * chosen.view(CHUNK, CHUNK)
+
+    inverse = identity - joining(1)
+    for level in range(1, CHUNK.bit_length() - 1):
+        inverse = inverse @ (identity - joining(1 << level) @ inverse)
+    return inverse
 
 
 def _by_chunk(*tiles: Tensor) -> list[tuple[Tensor, ...]]:
@@ -58,7 +75,10 @@ class Chunks:
     def invert(self) -> Tensor:
         identity = torch.eye(CHUNK, dtype=self.k.dtype, device=self.k.device)
         system = self.overlap().mul_(self.beta)
-        inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
+        if chip_of(system).device_type == "npu":  # Ascend solves triangular systems on its slow AI CPU
+            inverse = _invert_by_doubling(system, identity)
+        else:
+            inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
         return functional.hardshrink(inverse, _NEGLIGIBLE)
 
     def scan(self, inverse: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import as_rows
-from hp_ops._core.simulation import chip_of
+from hp_ops._core.simulation import chip_of, is_dry_run
 from hp_ops._core.tiling import block_size, ceil_div, grid, row_tile
 from hp_ops._ops.gated_delta_rule.chunk_table import chunk_table
 from hp_ops._ops.gated_delta_rule.chunks import CHUNK, L2_EPS, MIN_LOG_DECAY
@@ -23,6 +23,8 @@ _norms, _matrices, _scans, _pairs, _inputs = (
 _MAX_KEY_SIZE = 256
 # Elements of the block of a state that one task of a scan carries.
 _STATE_BLOCK = 8192
+# A GPU has more cores to fill than Ascend has, and a wider block does not fit in its registers.
+_GPU_STATE_COLUMNS = 32
 
 
 def refuse_chunk_gated_delta_rule(chip: Chip, q: Tensor, **_: Any) -> str | None:
@@ -87,11 +89,19 @@ class _Stages:
     def norm_gradient(self, x: Tensor, d_x: Tensor) -> None:
         self._norm_kernel("norm_gradient", x, d_x, L2_EPS)
 
+    def _inversion_precision(self) -> str | None:
+        """Of its products on NVIDIA's tensor cores, or None for plain fp32. Rounding to bf16 hides tf32x3's error."""
+        if self.chip.generation != "gpu" or self.inverse.dtype != torch.bfloat16 or torch.version.hip is not None:
+            return None
+        # The interpreters multiply in fp32 whatever is asked, and triton-ascend's refuses the name tf32x3.
+        return "ieee" if self.inverse.device.type == "cpu" and not is_dry_run() else "tf32x3"
+
     def chunk_inverses(self, g: Tensor) -> None:
         _matrices(
             "chunk_inverses", self._programs(self.key_heads),
             self.k, self.k_factors, _heads_first(g).clamp_(min=MIN_LOG_DECAY), self.beta, self.gates, self.inverse,
-            self.k.stride(0), *self.geometry, self.key_size, KEYS=self.keys, warps=8,
+            self.k.stride(0), *self.geometry, self.key_size,
+            KEYS=self.keys, PRECISION=self._inversion_precision(), warps=8,
         )  # fmt: skip
 
     def chunk_scores(self) -> Tensor:
@@ -106,6 +116,8 @@ class _Stages:
     def _scan_kernel(self, name: str, by_value: Tensor, *tensors: Tensor | None) -> None:
         keys, sequences = block_size(self.key_size, _MAX_KEY_SIZE), len(self.firsts) - 1
         values = min(self.values, _STATE_BLOCK // keys)
+        if self.chip.generation == "gpu":
+            values = min(values, _GPU_STATE_COLUMNS)
         # A GPU fetches the next chunks' q and k early, if its shared memory has room for them.
         stages = 3 if keys * self.k.element_size() <= 256 else 1
         _scans(

@@ -27,7 +27,7 @@ def _joining(system: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _invert(system: tl.tensor) -> tl.tensor:
+def _invert(system: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`(I + system)^-1` of a strictly lower matrix, by doubling the inverted diagonal blocks.
 
     `[[A, 0], [C, B]]` has the inverse `[[A', 0], [-B' C A', B']]`, and one step does that for all pairs of blocks in
@@ -36,8 +36,14 @@ def _invert(system: tl.tensor) -> tl.tensor:
     """
     identity = tl.where(positions()[:, None] == positions()[None, :], 1.0, 0.0)
     inverse = identity - _joining(system, 0)
-    for level in tl.static_range(1, _DOUBLINGS):
-        inverse = dot(inverse, identity - dot(_joining(system, level), inverse))
+    if PRECISION is not None:
+        # For a GPU's tensor cores. Unrolled, this loop would not fit in the registers.
+        for level in range(1, _DOUBLINGS):
+            joined = tl.dot(_joining(system, level), inverse, input_precision=PRECISION)
+            inverse = tl.dot(inverse, identity - joined, input_precision=PRECISION)
+    else:
+        for level in tl.static_range(1, _DOUBLINGS):
+            inverse = dot(inverse, identity - dot(_joining(system, level), inverse))
     return inverse
 
 
@@ -45,7 +51,7 @@ def _invert(system: tl.tensor) -> tl.tensor:
 def chunk_inverses(
     k: tl.tensor, k_factors: tl.tensor, g: tl.tensor, beta: tl.tensor, gates: tl.tensor, inverse: tl.tensor,
     k_stride: tl.tensor, table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
-    key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, KEYS: tl.constexpr,
+    key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, KEYS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     for task in range(tl.program_id(0), chunks * key_heads, tl.num_programs(0)):
         key_head = task % key_heads
@@ -59,7 +65,7 @@ def chunk_inverses(
             cumulated = tl.cumsum(read_scalars(g + at, count), 0)
             write_scalars(gates + at, count, cumulated)
             system = products * decay(cumulated, count, 1) * read_scalars(beta + at, count)[:, None]
-            write_matrix(inverse, at, count, _invert(system))
+            write_matrix(inverse, at, count, _invert(system, PRECISION))
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Each pass reads the streams twice, because a token's gates depend on all of its values."""
 
+import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
@@ -39,6 +40,14 @@ def _gate_tile(chip: Chip, n: int, width: int) -> dict[str, int]:
     return {"STREAMS": n, "LANES": lanes, "ROWS": _GATE_ROWS, "COLUMNS": columns}
 
 
+def _parts(operand: Tensor, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Two bf16 tensors that add up to 16 bits of the fp32 `operand`, if x is bf16. fp16 lacks the range for this."""
+    if x.dtype != torch.bfloat16:
+        return operand, None
+    rounded = operand.to(x.dtype)
+    return rounded, (operand - rounded).to(x.dtype)
+
+
 def mhc_pre_forward(
     x: Tensor,
     phi: Tensor,
@@ -59,7 +68,8 @@ def mhc_pre_forward(
     tile = _dot_tile(chip, n, n * width, tile_rows, 24)
     _launch(
         "project", grid(chip, ceil_div(rows, tile_rows), uses_dot=True),
-        x, folded_weight(phi, gamma, mix.dtype), rstd, mix, x.stride(0), rows, n * width, norm_eps, **tile,
+        x, *_parts(folded_weight(phi, gamma, mix.dtype), x), rstd, mix, x.stride(0), rows, n * width, norm_eps,
+        warps=8, **tile,
     )  # fmt: skip
     _launch(
         "collapse", grid(chip, ceil_div(rows, _GATE_ROWS)),
@@ -102,9 +112,11 @@ def mhc_pre_backward(
     column_tiles = n * ceil_div(width, tile["COLUMNS"])
     groups = min(ceil_div(chip.cube_cores, column_tiles), ceil_div(rows, _DOT_ROWS))
     partials = mix.new_empty(groups, *phi.shape) if projection_trains else None
+    d_mix, d_mix_rest = _parts(d_mix, x)
+    weight = folded_weight(phi, gamma, mix.dtype).to(d_mix.dtype)
     _launch(
         "stream_gradients", grid(chip, groups * column_tiles, uses_dot=True),
-        x, folded_weight(phi, gamma, mix.dtype), d_in, d_mix, gates.T.contiguous(), shrink, d_x, partials,
+        x, weight, d_in, d_mix, d_mix_rest, gates.T.contiguous(), shrink, d_x, partials,
         *sizes, groups, warps=8, **tile,
     )  # fmt: skip
     if partials is not None and d_phi is not None:

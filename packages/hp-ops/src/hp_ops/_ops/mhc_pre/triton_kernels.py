@@ -1,14 +1,35 @@
-"""A token's m logits are n for the input gates, n for h_post and n * n for h_res; `MIXES` is m, padded."""
+"""A token's m logits are n for the input gates, n for h_post and n * n for h_res; `MIXES` is m, padded.
+
+With bf16 streams the products are bf16. An fp32 operand then comes in two parts, rounded and the `rest`, and each part
+is multiplied. Otherwise the products are fp32 and `rest` is None. The streams are always the right operand, because
+Ascend may overwrite the left one.
+"""
 
 import triton.language as tl
 
-from hp_ops._core.triton_language import device_function, dot, kernel, load, offset_of, sigmoid, store, tile_pointers
+from hp_ops._core.triton_language import (
+    device_function,
+    dot,
+    kernel,
+    load,
+    offset_of,
+    sigmoid,
+    store,
+    tile_pointers,
+    widen,
+)
 from hp_ops._core.triton_streams import stream_pointers
+
+
+@device_function
+def _operand(pointers: tl.tensor, live: tl.tensor, rest: tl.tensor) -> tl.tensor:
+    """A tile in the dtype of the products."""
+    return load(pointers, live) if rest is None else tl.load(pointers, mask=live, other=0.0)
 
 
 @kernel
 def project(
-    x: tl.tensor, weight: tl.tensor, rstd: tl.tensor, mix: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, weight_rest: tl.tensor, rstd: tl.tensor, mix: tl.tensor,
     x_stride: tl.tensor, rows: tl.tensor, features: tl.tensor, eps: tl.tensor,
     STREAMS: tl.constexpr, MIXES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -18,16 +39,21 @@ def project(
     for row in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row_lanes = row + tl.arange(0, ROWS)
         squares = tl.zeros((ROWS,), tl.float32)
-        products = tl.zeros((ROWS, MIXES), tl.float32)
+        products = tl.zeros((MIXES, ROWS), tl.float32)
         for column in range(0, features, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)
             live_columns = (columns < features)[None, :]
-            values = load(tile_pointers(x, row, x_stride, columns, ROWS), (row_lanes < rows)[:, None] & live_columns)
-            weights = load(tile_pointers(weight, 0, features, columns, MIXES), (mixes < m)[:, None] & live_columns)
-            squares += tl.sum(values * values, 1)
-            products += dot(values, tl.trans(weights))
+            live, live_weights = (row_lanes < rows)[:, None] & live_columns, (mixes < m)[:, None] & live_columns
+            values = _operand(tile_pointers(x, row, x_stride, columns, ROWS), live, weight_rest)
+            squares += tl.sum(widen(values) * widen(values), 1)
+            weights = _operand(tile_pointers(weight, 0, features, columns, MIXES), live_weights, weight_rest)
+            products += dot(weights, tl.trans(values))
+            if weight_rest is not None:
+                rest = _operand(tile_pointers(weight_rest, 0, features, columns, MIXES), live_weights, weight_rest)
+                products += dot(rest, tl.trans(values))
         store(rstd + row_lanes, tl.rsqrt(squares / features + eps), row_lanes < rows)
-        store(tile_pointers(mix, row, m, mixes, ROWS), products, (row_lanes < rows)[:, None] & (mixes < m)[None, :])
+        live_mixes = (row_lanes < rows)[:, None] & (mixes < m)[None, :]
+        store(tile_pointers(mix, row, m, mixes, ROWS), tl.trans(products), live_mixes)
 
 
 @device_function
@@ -126,8 +152,8 @@ def logit_gradients(
 
 @kernel
 def stream_gradients(
-    x: tl.tensor, weight: tl.tensor, d_in: tl.tensor, d_mix: tl.tensor, gates: tl.tensor, shrink: tl.tensor,
-    d_x: tl.tensor, partials: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, d_in: tl.tensor, d_mix: tl.tensor, d_mix_rest: tl.tensor,
+    gates: tl.tensor, shrink: tl.tensor, d_x: tl.tensor, partials: tl.tensor,
     x_stride: tl.tensor, d_in_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor,
     STREAMS: tl.constexpr, MIXES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -143,23 +169,25 @@ def stream_gradients(
         columns = task // (STREAMS * groups) * COLUMNS + tl.arange(0, COLUMNS)
         start = stream * width
         live_weights = (mixes < m)[:, None] & (columns < width)[None, :]
-        weights = load(tile_pointers(weight + start, 0, features, columns, MIXES), live_weights)
-        d_weights = tl.zeros((COLUMNS, MIXES), tl.float32)
+        weights = _operand(tile_pointers(weight + start, 0, features, columns, MIXES), live_weights, d_mix_rest)
+        d_weights = tl.zeros((MIXES, COLUMNS), tl.float32)
         for row in range(group * ROWS, rows, groups * ROWS):
             row_lanes = row + tl.arange(0, ROWS)
             live = (row_lanes < rows)[:, None] & (columns < width)[None, :]
-            values = load(tile_pointers(x + start, row, x_stride, columns, ROWS), live)
-            d_mixes = load(
-                tile_pointers(d_mix, row, m, mixes, ROWS), (row_lanes < rows)[:, None] & (mixes < m)[None, :]
-            )
+            live_mixes = (row_lanes < rows)[:, None] & (mixes < m)[None, :]
+            values = _operand(tile_pointers(x + start, row, x_stride, columns, ROWS), live, d_mix_rest)
             gate = load(gates + offset_of(stream, rows) + row_lanes, row_lanes < rows)
             d_values = gate[:, None] * load(tile_pointers(d_in, row, d_in_stride, columns, ROWS), live)
-            d_values -= load(shrink + row_lanes, row_lanes < rows)[:, None] * values
-            # Each tile's last use is as a left operand, which Ascend may overwrite.
+            d_values -= load(shrink + row_lanes, row_lanes < rows)[:, None] * widen(values)
             if partials is not None:
-                d_weights += dot(tl.trans(values), d_mixes)
-            d_values += dot(d_mixes, weights)
+                rounded = _operand(tile_pointers(d_mix, row, m, mixes, ROWS), live_mixes, d_mix_rest)
+                d_weights += dot(tl.trans(rounded), values)
+                if d_mix_rest is not None:
+                    rest = _operand(tile_pointers(d_mix_rest, row, m, mixes, ROWS), live_mixes, d_mix_rest)
+                    d_weights += dot(tl.trans(rest), values)
+            # d_x has the streams' dtype, so the rounded parts are precise enough for it.
+            d_values += dot(_operand(tile_pointers(d_mix, row, m, mixes, ROWS), live_mixes, d_mix_rest), weights)
             store(tile_pointers(d_x + start, row, features, columns, ROWS), d_values, live)
         if partials is not None:
             sums = tile_pointers(partials + start, group * m, features, columns, MIXES)
-            store(sums, tl.trans(d_weights), live_weights)
+            store(sums, d_weights, live_weights)

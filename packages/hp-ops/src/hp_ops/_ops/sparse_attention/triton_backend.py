@@ -20,8 +20,8 @@ from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, spans
 
 _launch = Launcher(f"{__package__}.triton_kernels")
-# Elements in each scratch buffer. The backward's four take 48 MiB in half precision, to stay in the L2 cache.
-_SCRATCH = 1 << 22
+# Bytes of scratch in one pass. At DeepSeek-V4's sizes, 4,096 queries are then three spans forward and six backward.
+_SCRATCH = 320 << 20
 # Keys in a tile. It does not follow the number listed, which grows during generation.
 _KEYS = 64
 
@@ -35,8 +35,9 @@ def refuse_sparse_attention_with_sink(chip: Chip, key_value: Tensor, sparse_indi
 
 
 def _columns(query: Tensor, operands: torch.dtype) -> int:
-    # Bytes of a row that one gather takes. A GPU keeps three stages of each operand in its shared memory.
-    row_bytes = 128 if chip_of(query).generation == "gpu" else 256
+    # Bytes of a row that one gather takes. A GPU keeps three stages of each operand in its shared memory. On a 950,
+    # `add_to_keys` would overflow the unified buffer with 1024.
+    row_bytes = {"gpu": 128, "950": 512, "unknown": 512}.get(chip_of(query).generation, 1024)
     return block_size(query.shape[-1], row_bytes // operands.itemsize)
 
 
@@ -62,7 +63,7 @@ class _Span:
     def scratch(self, dtype: torch.dtype) -> Tensor:
         return self.query.new_empty(*self.query.shape[:2], self.indices.shape[1], dtype=dtype)
 
-    def multiply(self, kernel: str, *tensors: Tensor | None, summed_over: str) -> None:
+    def multiply(self, kernel: str, *tensors: Tensor | None, summed_over: str, **constants: bool) -> None:
         """Launch a matrix product, whose tasks are the tiles of the two axes that it does not sum over."""
         (tokens, heads, width), listed, chip = self.query.shape, self.indices.shape[1], chip_of(self.query)
         sizes = {"HEADS": heads, "KEYS": listed, "COLUMNS": width}
@@ -72,7 +73,7 @@ class _Span:
             tasks *= ceil_div(sizes[axis], tile[axis])
         _launch(
             kernel, grid(chip, tasks, uses_dot=chip.generation != "gpu"),
-            *tensors, self.tokens.start, tokens, self.sequence, self.length, heads, listed, width, **tile,
+            *tensors, self.tokens.start, tokens, self.sequence, self.length, heads, listed, width, **tile, **constants,
         )  # fmt: skip
 
     def softmax(self, scale: float, scores: Tensor, d_weights: Tensor | None, *tensors: Tensor | None) -> None:
@@ -84,13 +85,15 @@ class _Span:
         )  # fmt: skip
 
 
-def _spans(query: Tensor, key_value: Tensor, indices: Tensor) -> Iterator[_Span]:
+def _spans(query: Tensor, key_value: Tensor, indices: Tensor, scratch_pairs: int) -> Iterator[_Span]:
+    """A pass holds `scratch_pairs` pairs of buffers, one in fp32 and one in the operands' dtype."""
     _, heads, sequence, _ = query.shape
     dtype = torch.promote_types(query.dtype, key_value.dtype)
     table, keys = _zero_table(query, key_value, dtype)
     keys.copy_(key_value)
     query, indices = query.transpose(1, 2).flatten(0, 1), indices.flatten(0, 1)
-    for tokens in spans(len(query), max(_SCRATCH // (heads * indices.shape[1]), 1)):
+    query_bytes = scratch_pairs * (4 + dtype.itemsize) * heads * indices.shape[1]
+    for tokens in spans(len(query), max(_SCRATCH // query_bytes, 1)):
         rows = query[tokens].to(dtype).contiguous()
         yield _Span(tokens, sequence, key_value.shape[2], rows, table, indices[tokens].contiguous())
 
@@ -102,7 +105,7 @@ def sparse_attention_forward(
     if sparse_indices.numel() == 0 or key_value.numel() == 0:
         out.zero_()
         return
-    for span in _spans(query, key_value, sparse_indices):
+    for span in _spans(query, key_value, sparse_indices, 1):
         scores, weights = span.scratch(torch.float32), span.scratch(span.query.dtype)
         span.multiply("dots_with_keys", span.query, None, span.table, span.indices, scores, None, summed_over="COLUMNS")
         span.softmax(scale, scores, None, sinks.contiguous(), weights, None, None)
@@ -129,10 +132,10 @@ def sparse_attention_backward(
             if gradient is not None:
                 gradient.zero_()
         return
-    d_out = d_out.flatten(0, 1)
+    d_out, on_gpu = d_out.flatten(0, 1), chip_of(query).generation == "gpu"
     sink_terms = d_out.new_empty(d_out.shape[:2], dtype=torch.float32)
     d_table, d_keys = _zero_table(query, key_value, torch.float32) if key_value_trains else (None, None)
-    for span in _spans(query, key_value, sparse_indices):
+    for span in _spans(query, key_value, sparse_indices, 2):
         rows, table, indices = span.query, span.table, span.indices
         d_rows = d_out[span.tokens].to(rows.dtype).contiguous()
         scores, d_weights = span.scratch(torch.float32), span.scratch(torch.float32)
@@ -143,7 +146,9 @@ def sparse_attention_backward(
             d_span = d_query.flatten(0, 1)[span.tokens]
             span.multiply("sums_of_keys", d_scores, table, indices, d_span, summed_over="KEYS")
         if d_table is not None:
-            span.multiply("add_to_keys", d_scores, rows, weights, d_rows, indices, d_table, summed_over="HEADS")
+            span.multiply(
+                "add_to_keys", d_scores, rows, weights, d_rows, indices, d_table, summed_over="HEADS", RELAXED=on_gpu
+            )
         del scores, d_weights, weights, d_scores
     d_sinks.copy_(sink_terms.sum(0))
     if d_key_value is not None and d_keys is not None:

@@ -145,7 +145,7 @@ def add_to_keys(
     d_scores: tl.tensor, query: tl.tensor, weights: tl.tensor, d_out: tl.tensor, indices: tl.tensor, d_table: tl.tensor,
     first: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, length: tl.tensor,
     heads: tl.tensor, listed: tl.tensor, width: tl.tensor,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, RELAXED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each listed row's gradient, as a key and as a value. All heads are summed on chip before the one atomic add."""
     key_tiles, column_tiles = tl.cdiv(listed, KEYS), tl.cdiv(width, COLUMNS)
@@ -164,4 +164,8 @@ def add_to_keys(
         # This changes no value. Without a vector instruction here, Ascend's compiler never moves the product from the
         # cube core to the vector core that scatters it.
         sums *= tl.where(columns < width, 1.0, 0.0)[None, :]
-        tl.atomic_add(d_table + rows + columns[None, :], sums)
+        # Nothing reads the table before the kernel ends, so a GPU needs no fences. Ascend takes only the default order.
+        if RELAXED:
+            tl.atomic_add(d_table + rows + columns[None, :], sums, sem="relaxed")
+        else:
+            tl.atomic_add(d_table + rows + columns[None, :], sums)
