@@ -191,6 +191,25 @@ class Conformance:
 class CustomOpConformance(Conformance):
     """And what our own back ends add, by being custom ops."""
 
+    def test_both_routes_give_and_save_the_same(self, suite):
+        """A dispatch mode sends the call through the custom op, which a plain call bypasses."""
+
+        def run():
+            saved = []
+
+            def pack(tensor):
+                saved.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes()))
+                return tensor
+
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                return evaluate(on_backend(suite, self.backend), typical(suite)), saved
+
+        direct, saved_directly = run()
+        with RecordKernelOps():
+            dispatched, saved_by_the_op = run()
+        torch.testing.assert_close(direct, dispatched)
+        assert saved_directly == saved_by_the_op
+
     def test_opcheck(self, suite):
         with RecordKernelOps() as record:
             evaluate(on_backend(suite, self.backend), typical(suite))

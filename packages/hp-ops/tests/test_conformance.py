@@ -46,6 +46,20 @@ class TestTorch(CustomOpConformance):
                 assert evaluate(on_backend(suite, "torch"), arguments, gradient=torch.ones_like)
 
 
+class TestThroughTheDispatcher(Conformance):
+    """The classes beside this one make plain calls, which bypass the custom ops."""
+
+    backend = "torch"
+    # These never reach an op.
+    test_invalid_arguments_are_named_before_any_launch = None
+    test_a_tensor_on_another_device_is_named = None
+    test_takes_the_arguments_of_the_reference = None
+
+    @pytest.fixture(autouse=True)
+    def _no_plain_calls(self, monkeypatch):
+        monkeypatch.setattr("hp_ops._core.kernel_op.is_plain_call", lambda tensors: False)
+
+
 class TestTriton(CustomOpConformance):
     backend = "triton"
 

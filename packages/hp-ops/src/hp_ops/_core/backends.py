@@ -23,6 +23,10 @@ class Kernel:
     `run(**arguments)` returns the operator's result and brings its own autograd. It never gets an empty main tensor
     or a float64 one. `refuse(chip, **arguments)` returns why it cannot run a call, or None. `avoid(**arguments)`
     returns why `auto` should pass over a call that would work if the back end were named, or None.
+
+    Both answers may depend on the tensors' shapes, strides, dtypes, devices and `requires_grad`, on the other
+    arguments, and on the grad, autocast and deterministic modes. When a built-in back end takes a call, hp-ops
+    remembers that for calls which agree in all of these.
     """
 
     run: Callable[..., Any]

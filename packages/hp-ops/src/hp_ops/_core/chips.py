@@ -19,6 +19,9 @@ class Chip:
     cube_cores: int  # How many programs of a kernel with `tl.dot` run at once.
     buffer_bytes: int  # The on-chip memory of one program: Ascend's unified buffer, or a GPU's registers.
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Every launch looks up its plan by chip, and this is quicker than hashing all fields.
+
     def is_ascend_other_than(self, *generations: str) -> bool:
         """Whether this is an NPU that belongs to none of these generations. An unknown NPU belongs to none."""
         return self.device_type == "npu" and self.generation not in generations

@@ -4,19 +4,24 @@ import importlib
 import inspect
 import typing
 from collections.abc import Callable, Sequence
+from operator import itemgetter
+from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._functorch import is_gradtrackingtensor
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from hp_eager.precision import without_autocast
+from hp_ops._core.routes import direct_apply, is_plain_call
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+_FLOATS, _TENSORS = ("float", "Optional[float]"), ("Tensor", "Optional[Tensor]")
 _KERNEL_OPS: dict[object, "KernelOp[..., Any]"] = {}
 
 
@@ -30,6 +35,9 @@ class KernelOp(Generic[_Parameters, _Result]):
     The work is done by the function of the same name in the folder's `<backend>_backend.py`. That function gets the
     other arguments and then the outputs, and fills the outputs. If the first argument is empty it is not called, and
     the outputs are zeros.
+
+    A custom op costs the host several times what a launch does. So a plain eager call bypasses the dispatcher, and
+    runs the same allocator, back end and autograd formula in an `autograd.Function`.
     """
 
     def __init__(self, allocate: Callable[_Parameters, _Result], kind: str | None = None) -> None:
@@ -44,8 +52,25 @@ class KernelOp(Generic[_Parameters, _Result]):
         self._definition.register_vmap(self._map_over_batch)
         self.overload = getattr(torch.ops.hp, self._name).default
         _KERNEL_OPS[self.overload] = self
+        types = [str(argument.type) for argument in self.overload._schema.arguments]
+        self._float_positions = [position for position, name in enumerate(types) if name in _FLOATS]
+        tensors = [position for position, name in enumerate(types) if name in _TENSORS]
+        self._tensors_of = itemgetter(*tensors) if len(tensors) > 1 else itemgetter(slice(1))
+        # An autograd.Function does not look inside lists, so an op that takes a list of tensors has no direct route.
+        self._has_direct_route = not any("List" in name and "Tensor" in name for name in types)
+        self._apply: Callable[..., _Result] | None = None
+        self._modules: dict[str, ModuleType] = {}
 
     def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if not (kwargs or is_compiling()) and self._has_direct_route and is_plain_call(self._tensors_of(args)):
+            # Without a formula, only the dispatcher makes the node that refuses a second derivative.
+            direct = self._apply if torch.is_grad_enabled() and torch._C._any_requires_grad(*args) else self._run_below
+            if direct is not None:
+                arguments: list[Any] = list(args)
+                for position in self._float_positions:  # The dispatcher would convert an int, and kernels rely on that.
+                    if arguments[position] is not None:
+                        arguments[position] = float(arguments[position])
+                return direct(*arguments)
         if is_under_func_transform() and torch.is_grad_enabled():
             self._refuse_func_gradients(args)
         result: _Result = self.overload(*args, **kwargs)
@@ -75,16 +100,26 @@ class KernelOp(Generic[_Parameters, _Result]):
         """Allocate the outputs and have the back end fill them. This is the op's implementation, without autograd."""
         result = self._allocate(*arguments)
         outputs: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
-        *inputs, backend = arguments
-        if inputs[0].numel() == 0:
+        first, backend = arguments[0], arguments[-1]
+        if first.numel() == 0:
             for output in outputs:
                 if output is not None:
                     output.zero_()
+            return result
+        if backend not in self._modules:
+            self._modules[backend] = importlib.import_module(f"{self._folder}.{backend}_backend")
+        fill = getattr(self._modules[backend], self._name)
+        if torch._C._is_any_autocast_enabled() or first.is_mps:  # torch's quick test leaves out Apple's GPUs.
+            with without_autocast(first):
+                fill(*arguments[:-1], *outputs)
         else:
-            fill = getattr(importlib.import_module(f"{self._folder}.{backend}_backend"), self._name)
-            with without_autocast(inputs[0]):
-                fill(*inputs, *outputs)
+            fill(*arguments[:-1], *outputs)
         return result
+
+    def _run_below(self, *arguments: Any) -> _Result:
+        """`run` with autograd's bookkeeping of views and writes switched off, as it is inside a custom op."""
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return self.run(*arguments)
 
     def differentiate(
         self, save: Callable[[Any, tuple[Any, ...], Any], None], backward: Callable[..., Sequence[Tensor | None]]
@@ -101,10 +136,22 @@ class KernelOp(Generic[_Parameters, _Result]):
             save(ctx, inputs, output)
 
         def padded_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            leading = backward(ctx, *gradients) if any(gradient is not None for gradient in gradients) else ()
-            return (*leading, *[None] * (ctx.argument_count - len(leading)))
+            for gradient in gradients:
+                if gradient is not None:
+                    leading = backward(ctx, *gradients)
+                    return (*leading, *[None] * (ctx.argument_count - len(leading)))
+            return (None,) * int(ctx.argument_count)
+
+        def forward(ctx: Any, *inputs: Any) -> _Result:
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                output = self.run(*inputs)
+            setup_context(ctx, inputs, output)
+            return output
 
         self._definition.register_autograd(padded_backward, setup_context=setup_context)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
+        function: Any = type(f"hp::{self._name}", (torch.autograd.Function,), methods)
+        self._apply = direct_apply(function)
 
 
 def attention_op(allocate: Callable[_Parameters, _Result]) -> KernelOp[_Parameters, _Result]:
@@ -114,7 +161,7 @@ def attention_op(allocate: Callable[_Parameters, _Result]) -> KernelOp[_Paramete
 
 def is_under_func_transform() -> bool:
     """Whether a `torch.func` transform is running, outside `torch.compile`."""
-    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    return not is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def _schema(allocate: Callable[..., Any]) -> str:
@@ -150,6 +197,11 @@ class ExpandKernelOps(TorchDispatchMode):
             return op.run(*args)
 
 
+def contiguous_like(tensor: Tensor) -> Tensor:
+    """The same as `tensor.new_empty(tensor.shape)`, in half the host's time."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
 def gradient_like(tensor: Tensor | None, wanted: bool = True) -> Tensor | None:
     """An empty contiguous gradient for `tensor`, or None if `tensor` is None or its gradient is not wanted."""
-    return tensor.new_empty(tensor.shape) if tensor is not None and wanted else None
+    return contiguous_like(tensor) if tensor is not None and wanted else None

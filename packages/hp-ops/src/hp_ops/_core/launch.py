@@ -1,6 +1,7 @@
 """Starts Triton kernels. Every launch goes through here, so that a simulation can record or skip it."""
 
 import importlib
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from hp_ops._core.simulation import current_simulation
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Launch:
     """One launch of the kernel `name` in `module`, on a one-dimensional grid of `programs`."""
 
@@ -22,17 +23,19 @@ class Launch:
 
     @property
     def kernel(self) -> Any:
-        return getattr(importlib.import_module(self.module), self.name)
+        return getattr(sys.modules.get(self.module) or importlib.import_module(self.module), self.name)
 
     def run(self) -> None:
-        device = next(argument.device for argument in self.arguments if isinstance(argument, torch.Tensor))
+        for tensor in self.arguments:
+            if isinstance(tensor, torch.Tensor):
+                break
         start = self.kernel[(self.programs,)]
-        if device.type == "cpu":
+        if tensor.is_cpu:
             start(*self.arguments, **self.constants)
             return
-        options = {"num_warps": self.warps} if device.type == "cuda" else {}
+        options = {"num_warps": self.warps} if tensor.is_cuda else {}
         # Triton launches on the current device, which need not be the tensors'.
-        with torch.get_device_module(device).device(device):
+        with torch.get_device_module(tensor.device).device(tensor.device):
             start(*self.arguments, **self.constants, **options)
 
 

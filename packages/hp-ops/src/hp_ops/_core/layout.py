@@ -15,7 +15,10 @@ def unit_stride(tensor: Tensor) -> Tensor:
 
 def as_rows(tensor: Tensor) -> Tensor:
     """Reshape `[..., W]` to `[rows, W]`, with a column stride of 1 and a row stride of at most `MAX_ROW_STRIDE`."""
-    rows = unit_stride(tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1))
+    shape = tensor.shape
+    if len(shape) > 1 and tensor.is_contiguous() and shape[-2] > 1:  # The usual case needs no look at the strides.
+        return tensor if len(shape) == 2 else tensor.view(-1, shape[-1])
+    rows = unit_stride(tensor.reshape(-1, shape[-1] if shape else 1))
     return rows if rows.stride(0) <= MAX_ROW_STRIDE else rows.contiguous()
 
 

@@ -15,12 +15,15 @@ from hp_ops._core import backends
 from hp_ops._core.backends import OWN_BACKENDS, Kernel
 from hp_ops._core.chips import Chip, detect_chip
 from hp_ops._core.libraries import require_triton
+from hp_ops._core.routes import call_signature
 from hp_ops._core.simulation import current_simulation, is_dry_run
 
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 OPERATORS: dict[str, "Operator[Any]"] = {}
+# Lengths may change with every batch, so an operator forgets its choices when it has this many.
+_REMEMBERED_CALLS = 256
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Operator(Generic[_Result]):
         self.reference, self.check, self._fused = reference, argument_check(reference), fused
         self._loaders: dict[str, Callable[[], object] | None] = {}
         self._known_missing: dict[tuple[str, str], str] = {}
+        self._resolved: dict[object, str] = {}
         backends.REGISTRY["eager"].kernels[name] = Kernel(reference)
         for backend in backends.BUILT_IN:
             path = f"{fused.__module__.rpartition('.')[0]}.{backend.name}_backend"
@@ -66,8 +70,21 @@ class Operator(Generic[_Result]):
         return backend in _names() and backend in backends.REGISTRY and self.name in backends.REGISTRY[backend].kernels
 
     def __call__(self, backend: str, **arguments: Any) -> _Result:
-        self.check(**arguments)
-        return self.run(self.choose(backend, arguments).backend, arguments)
+        return self.run(self.resolve(backend, arguments), arguments)
+
+    def resolve(self, backend: str, arguments: dict[str, Any]) -> str:
+        """Check the arguments and return the back end to run. Both are done once for each `call_signature`."""
+        signature = call_signature(backend, arguments)
+        chosen = None if signature is None else self._resolved.get(signature)
+        if chosen is None:
+            self.check(**arguments)
+            chosen = self.choose(backend, arguments).backend
+            # A plug-in is asked again each time, because hp-ops cannot know what its answer depends on.
+            if signature is not None and chosen in self.backends:
+                if len(self._resolved) >= _REMEMBERED_CALLS:
+                    self._resolved.clear()
+                self._resolved[signature] = chosen
+        return chosen
 
     def record(self, backend: str) -> None:
         """Tell the current simulation, if there is one, that this back end ran."""

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
@@ -25,12 +24,13 @@ def _gamma(x: Tensor, weight: Tensor | None, offset: float) -> Tensor:
         return x.new_ones(x.shape[-1])
     if offset:
         return weight.float() + offset
-    return weight.to(x.dtype if weight.dtype == x.dtype else torch.float32).contiguous()
+    return (weight if weight.dtype == x.dtype else weight.float()).contiguous()
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
     if is_heads_view(x):
         return rms_norm(x.transpose(-3, -2), weight, eps, offset).transpose(-3, -2)
-    rows = x.contiguous().view(-1, x.shape[-1])
+    # The kernel takes 2 to 8 axes. A view that is not needed would cost the host an autograd node.
+    rows = x.contiguous() if 2 <= x.dim() <= 8 else x.contiguous().view(-1, x.shape[-1])
     out: Tensor = npu().npu_rms_norm(rows, _gamma(x, weight, offset), epsilon=float(eps))[0]
-    return out.view(x.shape)
+    return out if out.dim() == x.dim() else out.view(x.shape)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 import hp_eager
 from hp_eager.precision import compute_dtype
-from hp_ops._core.kernel_op import KernelOp, gradient_like
+from hp_ops._core.kernel_op import KernelOp, contiguous_like, gradient_like
 from hp_ops._core.operator import Operator
 
 
@@ -33,7 +33,7 @@ def gated_rms_norm(
 def rms_norm_forward(
     x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, offset: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=compute_dtype(x, gate, weight))
+    return contiguous_like(x), x.new_empty(tuple(x.shape)[:-1], dtype=compute_dtype(x, gate, weight))
 
 
 @KernelOp
@@ -47,7 +47,7 @@ def rms_norm_backward(
     weight_trains: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return x.new_empty(x.shape), gradient_like(gate), gradient_like(weight, weight_trains)
+    return contiguous_like(x), gradient_like(gate), gradient_like(weight, weight_trains)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -1,21 +1,37 @@
 """A row that fits on chip is read once. A wider one is read twice: for its sum, then column tile by column tile."""
 
+import functools
+from typing import NamedTuple
+
 from torch import Tensor
 
+from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import as_rows
 from hp_ops._core.simulation import chip_of
-from hp_ops._core.tiling import Tile, ceil_div, grid, row_tile, warps
+from hp_ops._core.tiling import PLANS, ceil_div, grid, row_tile, warps
 
 _launch = Launcher(f"{__package__}.triton_kernels")
 # Each group of rows reads the weight and writes its own fp32 gradient of it; this keeps both small beside the rows.
 _MIN_GROUP_ROWS = 32
 
 
-def _row_groups(x: Tensor, tile: Tile, min_rows: int, programs: int) -> int:
-    """Into how many groups the rows are dealt. A task is one group's share of one column tile."""
-    rows, width = x.shape
-    return min(max(programs // ceil_div(width, tile.columns), 1), ceil_div(rows, max(tile.rows, min_rows)))
+class _Plan(NamedTuple):
+    programs: int
+    groups: int  # The rows are dealt into groups, and a task is one group's share of one column tile.
+    is_wide: bool  # Whether a row spans several tiles, so that its sum needs a pass of its own.
+    constants: dict[str, int]
+
+
+@functools.lru_cache(PLANS)
+def _plan(chip: Chip, rows: int, width: int, element_bytes: int, backward: bool) -> _Plan:
+    tile, on_gpu = row_tile(chip, width, element_bytes), chip.generation == "gpu"
+    min_rows = _MIN_GROUP_ROWS if backward else 1 if on_gpu else _MIN_GROUP_ROWS // 2
+    # A GPU's registers hold half as many backward programs at once, and each further one writes a partial sum.
+    programs, column_tiles = chip.vector_cores // (2 if backward and on_gpu else 1), ceil_div(width, tile.columns)
+    groups = min(max(programs // column_tiles, 1), ceil_div(rows, max(tile.rows, min_rows)))
+    constants = {"ROWS": tile.rows, "COLUMNS": tile.columns, "warps": warps(tile.rows * tile.columns)}
+    return _Plan(grid(chip, groups * column_tiles), groups, column_tiles > 1, constants)
 
 
 def _stride(rows: Tensor | None) -> int:
@@ -41,14 +57,13 @@ def rms_norm_forward(
 ) -> None:
     x, gate = as_rows(x), None if gate is None else as_rows(gate)
     weight = None if weight is None else weight.contiguous()
-    (rows, width), chip = x.shape, chip_of(x)
-    tile = row_tile(chip, width, 16 + 4 * x.element_size() + (0 if gate is None else 16))
-    squares = _row_dots(x, None, None, None, 0.0, rstd) if width > tile.columns else None
-    groups = _row_groups(x, tile, 1 if chip.generation == "gpu" else _MIN_GROUP_ROWS // 2, chip.vector_cores)
+    rows, width = x.shape
+    plan = _plan(chip_of(x), rows, width, 16 + 4 * x.element_size() + (0 if gate is None else 16), False)
+    squares = _row_dots(x, None, None, None, 0.0, rstd) if plan.is_wide else None
     _launch(
-        "forward", grid(chip, groups * ceil_div(width, tile.columns)),
-        x, gate, weight, squares, out, rstd, _stride(x), _stride(gate), rows, width, groups, eps, offset,
-        ROWS=tile.rows, COLUMNS=tile.columns, warps=warps(tile.rows * tile.columns),
+        "forward", plan.programs,
+        x, gate, weight, squares, out, rstd, _stride(x), _stride(gate), rows, width, plan.groups, eps, offset,
+        **plan.constants,
     )  # fmt: skip
 
 
@@ -66,17 +81,14 @@ def rms_norm_backward(
 ) -> None:
     d_out, x, gate = as_rows(d_out), as_rows(x), None if gate is None else as_rows(gate)
     weight = None if weight is None else weight.contiguous()
-    (rows, width), chip = x.shape, chip_of(x)
-    tile = row_tile(chip, width, 20 + 6 * x.element_size() + (0 if gate is None else 32))
-    dots = _row_dots(x, d_out, gate, weight, offset, rstd) if width > tile.columns else None
-    # A GPU's registers hold half as many of these programs at once, and each further one writes a partial sum.
-    groups = _row_groups(x, tile, _MIN_GROUP_ROWS, chip.vector_cores // (2 if chip.generation == "gpu" else 1))
-    partials = rstd.new_empty(groups, width) if weight_trains else None
+    rows, width = x.shape
+    plan = _plan(chip_of(x), rows, width, 20 + 6 * x.element_size() + (0 if gate is None else 32), True)
+    dots = _row_dots(x, d_out, gate, weight, offset, rstd) if plan.is_wide else None
+    partials = rstd.new_empty(plan.groups, width) if weight_trains else None
     _launch(
-        "backward", grid(chip, groups * ceil_div(width, tile.columns)),
+        "backward", plan.programs,
         d_out, x, gate, weight, rstd.contiguous(), dots, d_x, d_gate, partials,
-        *map(_stride, (d_out, x, gate)), rows, width, groups, offset,
-        ROWS=tile.rows, COLUMNS=tile.columns, warps=warps(tile.rows * tile.columns),
+        _stride(d_out), _stride(x), _stride(gate), rows, width, plan.groups, offset, **plan.constants,
     )  # fmt: skip
     if d_weight is not None and partials is not None:
         d_weight.copy_(partials.sum(0))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
+from hp_ops._core.routes import direct_apply, is_plain_call
 from hp_ops._core.tiling import PLANS
 from hp_ops._core.vendor import absence, is_heads_view, load_torch_npu, needed_copy, needs_gradient, npu
 
@@ -128,46 +129,41 @@ class _Plan(NamedTuple):
     swaps_tables: bool  # Whether the tables vary along both swapped axes, so that no view reorders them.
 
 
-def _plan(x: Tensor, table: Tensor, mode: str, trained: bool) -> _Plan:
-    return (_make_plan if torch.compiler.is_compiling() or type(x) is not Tensor else _remembered_plan)(
-        x.shape, table.shape, is_heads_view(x), x.element_size(), mode, trained
-    )
-
-
-def _make_plan(shape: _Shape, table: _Shape, swapped: bool, element_size: int, mode: str, trained: bool) -> _Plan:
-    given, given_table = _in_memory_order(shape, table, swapped)
-    found = _kernel_sizes(given, given_table, element_size, mode, trained)
+def _make_plan(x: Tensor, table: Tensor, mode: str, trained: bool) -> _Plan:
+    swapped = is_heads_view(x)
+    given, given_table = _in_memory_order(x.shape, table.shape, swapped)
+    found = _kernel_sizes(given, given_table, x.element_size(), mode, trained)
     assert found is not None, "refuse_rotary_mul lets no other call through"
-    sizes, table_sizes = ((*each, shape[-1]) for each in found)
+    sizes, table_sizes = ((*each, x.shape[-1]) for each in found)
     swaps_tables = swapped and given_table[-3] != 1 and given_table[-2] != 1
     return _Plan(swapped, None if list(sizes) == given else sizes, table_sizes, swaps_tables)
 
 
-_remembered_plan = functools.lru_cache(PLANS)(_make_plan)
+@functools.lru_cache(PLANS)
+def _remembered_plan(shape: _Shape, strides: _Shape, dtype: torch.dtype, table: _Shape, mode: str) -> _Plan:
+    x = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return _make_plan(x, x.new_empty(table), mode, False)
 
 
 def _kernel_tables(plan: _Plan, dtype: torch.dtype, *tables: Tensor) -> list[Tensor]:
     ordered = [table.transpose(-3, -2) for table in tables] if plan.swaps_tables else tables
-    return [
-        (table if table.dtype == dtype else table.to(dtype)).contiguous().view(plan.table_sizes) for table in ordered
-    ]
-
-
-def _rotate(plan: _Plan, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
-    """x is in the caller's order, and the tables come from `_kernel_tables`."""
-    x = (x.transpose(-3, -2) if plan.swapped else x).contiguous()
-    out: Tensor = npu().npu_rotary_mul(x if plan.sizes is None else x.view(plan.sizes), cos, sin, rotary_mode=mode)
-    out = out if plan.sizes is None else out.view(x.shape)
-    return out.transpose(-3, -2) if plan.swapped else out
+    return [(each if each.dtype == dtype else each.to(dtype)).contiguous().view(*plan.table_sizes) for each in ordered]
 
 
 def _rotate_each(plans: list[_Plan], tensors: Sequence[Any], cos: Tensor, sin: Tensor, mode: str) -> tuple[Any, ...]:
     """Rotate each tensor that is not None. Query and key usually share one view of the tables."""
-    results, shared, tables = [], None, [cos, sin]
+    results, shared, tables, kernel = [], None, [cos, sin], npu().npu_rotary_mul
     for plan, x in zip(plans, tensors, strict=True):
-        if x is not None and shared != (layout := (plan.table_sizes, plan.swaps_tables, x.dtype)):
+        if x is None:
+            results.append(None)
+            continue
+        swapped, sizes, table_sizes, swaps_tables = plan
+        if shared != (layout := (table_sizes, swaps_tables, x.dtype)):
             shared, tables = layout, _kernel_tables(plan, x.dtype, cos, sin)
-        results.append(None if x is None else _rotate(plan, x, tables[0], tables[1], mode))
+        x = (x.transpose(-3, -2) if swapped else x).contiguous()
+        out = kernel(x if sizes is None else x.view(*sizes), *tables, rotary_mode=mode)
+        out = out if sizes is None else out.view(x.shape)
+        results.append(out.transpose(-3, -2) if swapped else out)
     return tuple(results)
 
 
@@ -175,35 +171,51 @@ class _RotateByFixedTables(torch.autograd.Function):
     """Rotates x, and `other` too if it is not None."""
 
     @staticmethod
-    def forward(ctx: Any, cos: Tensor, sin: Tensor, mode: str, x: Tensor, other: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, cos: Tensor, sin: Tensor, mode: str, plain: bool, x: Tensor, other: Tensor | None
+    ) -> tuple[Tensor, ...]:
         tensors = (x,) if other is None else (x, other)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(cos, sin)
-        ctx.mode, ctx.plans = mode, [_plan(tensor, cos, mode, False) for tensor in tensors]
-        # Autograd forbids writing to a view that a Function returns, and a detached tensor is none.
-        return tuple([out.detach() for out in _rotate_each(ctx.plans, tensors, cos, sin, mode)])
+        ctx.mode = mode
+        # Autograd forbids writing to a view that a Function returns, so it must not know the results for views.
+        if not plain:
+            ctx.plans = [_make_plan(each, cos, mode, False) for each in tensors]
+            return tuple([out.detach() for out in _rotate_each(ctx.plans, tensors, cos, sin, mode)])
+        ctx.plans = [_remembered_plan(each.shape, each.stride(), each.dtype, cos.shape, mode) for each in tensors]
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return _rotate_each(ctx.plans, tensors, cos, sin, mode)
 
     @staticmethod
     def backward(ctx: Any, *d_outs: Tensor | None) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         # A feature's gradient comes through its partner's sine.
         pairs, axis = ((2, -1), -2) if ctx.mode == "half" else ((-1, 2), -1)
-        back = torch.unflatten(sin, -1, pairs).flip(axis).neg_().flatten(-2)
-        return (None, None, None, *_rotate_each(ctx.plans, d_outs, cos, back, ctx.mode), None)[:5]
+        back = sin.contiguous().view(*sin.shape[:-1], *pairs).flip(axis).neg_().view_as(sin)
+        return (None, None, None, None, *_rotate_each(ctx.plans, d_outs, cos, back, ctx.mode), None)[:6]
+
+
+_apply_directly = direct_apply(_RotateByFixedTables)
+
+
+def _by_fixed_tables(cos: Tensor, sin: Tensor, mode: str, x: Tensor, other: Tensor | None) -> Any:
+    if is_plain_call((cos, sin, x, other)):
+        return _apply_directly(cos, sin, mode, True, x, other)
+    return _RotateByFixedTables.apply(cos, sin, mode, False, x, other)  # type: ignore[no-untyped-call]
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> Tensor:
     out: Tensor
     if needs_gradient(cos, sin):
-        (out,) = _rotate_each([_plan(x, cos, rotary_mode, True)], [x], cos, sin, rotary_mode)
+        (out,) = _rotate_each([_make_plan(x, cos, rotary_mode, True)], [x], cos, sin, rotary_mode)
     else:
-        (out,) = _RotateByFixedTables.apply(cos, sin, rotary_mode, x, None)  # type: ignore[no-untyped-call]
+        (out,) = _by_fixed_tables(cos, sin, rotary_mode, x, None)
     return out
 
 
 def rotary_mul_qk(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> tuple[Tensor, Tensor]:
     # One Function would make a frozen tensor's result require a gradient. torch.compile takes no tensor twice in one.
-    if needs_gradient(cos, sin) or query.requires_grad != key.requires_grad or query is key:
+    if cos.requires_grad or sin.requires_grad or query.requires_grad != key.requires_grad or query is key:
         return rotary_mul(query, cos, sin, rotary_mode), rotary_mul(key, cos, sin, rotary_mode)
-    both: tuple[Tensor, Tensor] = _RotateByFixedTables.apply(cos, sin, rotary_mode, query, key)  # type: ignore[no-untyped-call]
+    both: tuple[Tensor, Tensor] = _by_fixed_tables(cos, sin, rotary_mode, query, key)
     return both

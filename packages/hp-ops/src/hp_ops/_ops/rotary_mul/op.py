@@ -31,8 +31,8 @@ def rotary_mul_qk(
 def _in_order_of(x: Tensor) -> Tensor:
     """Heads that were a transposed view stay one, so attention's result needs no copy before its projection."""
     # From broadcast or overlapping rows, torch may infer an order in which the features are not adjacent.
-    *leading, last = x.stride()
-    keeps_order = len(leading) < 4 and last == 1 and 0 not in leading and 1 not in leading
+    strides = x.stride()
+    keeps_order = len(strides) <= 4 and strides[-1] == 1 and 0 not in strides and 1 not in strides[:-1]
     return torch.empty_like(x) if keeps_order else x.new_empty(x.shape)
 
 

@@ -1,7 +1,6 @@
 """A program loads a tile of the tables once, and rotates every head that shares it."""
 
 import functools
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,20 +17,18 @@ _MIN_SHARE = 16
 _Sizes = tuple[int, ...]
 
 
-class _Plan(NamedTuple):
-    programs: int
-    tile: Tile
-    integers: _Sizes  # The kernel's strides and counts, in its order.
-
-
 def _leading(values: _Sizes, fill: int) -> _Sizes:
     """The three sizes or strides before the last axis, with `fill` for the axes that a tensor lacks."""
     return (fill,) * (4 - len(values)) + values[:-1]
 
 
-@functools.lru_cache(PLANS)
-def _plan(chip: Chip, element_size: int, shape: _Sizes, table_shape: _Sizes, *strides: _Sizes) -> _Plan:
-    """Arrange x as `[outer, inner, rows, features]`, and cut it into tasks. `strides` are of x, cos, sin and out."""
+def _tasks(
+    chip: Chip, element_size: int, shape: _Sizes, table_shape: _Sizes, *strides: _Sizes
+) -> tuple[Tile, int, _Sizes]:
+    """Arrange x as `[outer, inner, rows, features]`, and cut it into tasks.
+
+    `strides` are those of x, cos, sin and out. Returns the tile, the programs, and the kernel's strides and counts.
+    """
     sizes, table_sizes, pairs = _leading(shape, 1), _leading(table_shape, 1), table_shape[-1] // 2
     x, cos, sin, out = (_leading(each, 0) for each in strides)
     cos, sin = (tuple(table[axis] if table_sizes[axis] > 1 else 0 for axis in range(3)) for table in (cos, sin))
@@ -49,48 +46,64 @@ def _plan(chip: Chip, element_size: int, shape: _Sizes, table_shape: _Sizes, *st
     share = ceil_div(sharing, splits)
     tasks = tiles * families * ceil_div(sharing, share)
     ordered = [each[axis] for each in (x, cos, sin, out) for axis in (outer, inner, rows)]
-    return _Plan(grid(chip, tasks), tile, (*ordered, tasks, sizes[inner], sizes[rows], pairs, sharing, share))
+    return (tile, grid(chip, tasks), (*ordered, tasks, sizes[inner], sizes[rows], pairs, sharing, share))
 
 
-def _prepare(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor) -> tuple[_Plan, tuple[Any, ...]]:
-    """Copy the features that pass through, and return the plan and the kernel's arguments for the others."""
-    shape, table_shape = x.shape, cos.shape
-    if table_shape[-1] < shape[-1]:
-        out[..., table_shape[-1] :] = x[..., table_shape[-1] :]
-    strides = x.stride(), cos.stride(), sin.stride(), out.stride()
-    if len(shape) > 4 or strides[0][-1] != 1 or strides[1][-1] != 1 or strides[2][-1] != 1:
-        x, cos, sin = (unit_stride(tensor).expand(*shape[:-1], -1) for tensor in (x, cos, sin))
-        if len(shape) > 4:
-            x, cos, sin, out = (tensor.flatten(0, -4) for tensor in (x, cos, sin, out))
-        shape, table_shape, strides = x.shape, cos.shape, (x.stride(), cos.stride(), sin.stride(), out.stride())
-    plan = _plan(chip_of(x), x.element_size(), shape, table_shape, *strides)
-    return plan, (x, cos, sin, out, *plan.integers)
+@functools.lru_cache(PLANS)
+def _plan(
+    chip: Chip, table_shape: _Sizes, cos: _Sizes, sin: _Sizes, *layouts: tuple[int, _Sizes, _Sizes, _Sizes]
+) -> tuple[int, list[_Sizes], dict[str, int]] | None:
+    """The programs, the integers for each tensor and the tile sizes, or None if the kernel cannot take these layouts.
+
+    cos and sin are strides. A layout is a tensor's element size, its shape, its strides and those of its result.
+    """
+    if cos[-1] != 1 or sin[-1] != 1 or any(len(shape) > 4 or x[-1] != 1 for _, shape, x, _ in layouts):
+        return None
+    each = [_tasks(chip, size, shape, table_shape, x, cos, sin, out) for size, shape, x, out in layouts]
+    tiles, programs, integers = zip(*each, strict=True)
+    sizes = [size for tile in tiles for size in tile]
+    return max(programs), list(integers), dict(zip(("ROWS", "PAIRS", "K_ROWS", "K_PAIRS"), sizes, strict=False))
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleave: bool, out: Tensor, transposed: bool = False) -> None:
-    if cos.shape[-1] == 0:
-        out.copy_(x)
+    shape, table_shape = x.shape, cos.shape
+    if table_shape[-1] < shape[-1]:
+        out[..., table_shape[-1] :] = x[..., table_shape[-1] :]
+    if table_shape[-1] == 0:
         return
-    (programs, tile, _), arguments = _prepare(x, cos, sin, out)
-    _launch(
-        "rotate", programs, *arguments, ROWS=tile.rows, PAIRS=tile.columns, INTERLEAVE=interleave, TRANSPOSED=transposed
-    )
+    plan = _plan(chip_of(x), table_shape, cos.stride(), sin.stride(), (x.itemsize, shape, x.stride(), out.stride()))
+    if plan is None:
+        tensors = [unit_stride(tensor[..., : table_shape[-1]]).expand(*shape[:-1], -1) for tensor in (x, cos, sin, out)]
+        x, cos, sin, out = [tensor.flatten(0, -4) for tensor in tensors] if len(shape) > 4 else tensors
+        _rotate(x, cos, sin, interleave, out, transposed)
+        return
+    programs, (integers,), tile = plan
+    _launch("rotate", programs, x, cos, sin, out, *integers, **tile, INTERLEAVE=interleave, TRANSPOSED=transposed)
 
 
 def _rotate_both(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, interleave: bool, query_out: Tensor, key_out: Tensor,
     transposed: bool = False,
 ) -> None:  # fmt: skip
-    if cos.shape[-1] == 0:
-        query_out.copy_(query)
-        key_out.copy_(key)
+    query_shape, key_shape, table_shape = query.shape, key.shape, cos.shape
+    width = table_shape[-1]
+    plan = None if width == 0 else _plan(
+        chip_of(query), table_shape, cos.stride(), sin.stride(),
+        (query.itemsize, query_shape, query.stride(), query_out.stride()),
+        (key.itemsize, key_shape, key.stride(), key_out.stride()),
+    )  # fmt: skip
+    if plan is None:
+        _rotate(query, cos, sin, interleave, query_out, transposed)
+        _rotate(key, cos, sin, interleave, key_out, transposed)
         return
-    first, first_arguments = _prepare(query, cos, sin, query_out)
-    second, second_arguments = _prepare(key, cos, sin, key_out)
+    if width < query_shape[-1]:
+        query_out[..., width:] = query[..., width:]
+    if width < key_shape[-1]:
+        key_out[..., width:] = key[..., width:]
+    programs, (query_integers, key_integers), tiles = plan
     _launch(
-        "rotate_both", max(first.programs, second.programs), *first_arguments, *second_arguments,
-        ROWS=first.tile.rows, PAIRS=first.tile.columns, K_ROWS=second.tile.rows, K_PAIRS=second.tile.columns,
-        INTERLEAVE=interleave, TRANSPOSED=transposed,
+        "rotate_both", programs, query, cos, sin, query_out, *query_integers, key, cos, sin, key_out, *key_integers,
+        **tiles, INTERLEAVE=interleave, TRANSPOSED=transposed,
     )  # fmt: skip
 
 

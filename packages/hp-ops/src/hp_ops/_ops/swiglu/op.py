@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_ops._core.kernel_op import KernelOp
+from hp_ops._core.kernel_op import KernelOp, contiguous_like
 from hp_ops._core.operator import Operator
 
 
@@ -37,7 +37,9 @@ def swiglu(
 
 
 def _product_like(gate: Tensor, up: Tensor) -> Tensor:
-    return gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
+    return torch.empty_like(
+        gate, dtype=torch.promote_types(gate.dtype, up.dtype), memory_format=torch.contiguous_format
+    )
 
 
 @KernelOp
@@ -50,7 +52,7 @@ def silu_mul_backward(
     d_out: Tensor, gate: Tensor, up: Tensor, limit: float | None, activation: str, with_product: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The two gradients, and on request the forward's result again, from the same pass over gate and up."""
-    return gate.new_empty(gate.shape), up.new_empty(up.shape), _product_like(gate, up) if with_product else None
+    return contiguous_like(gate), contiguous_like(up), _product_like(gate, up) if with_product else None
 
 
 def _half_like(x: Tensor, dim: int) -> Tensor:

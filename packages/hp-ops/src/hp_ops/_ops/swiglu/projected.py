@@ -36,8 +36,7 @@ def glu_linear(
         plain = {"alpha": 1.0, "up_offset": 0.0, "interleaved": False}
         return {"x": gate, "dim": -1, "limit": limit, "activation": activation, **plain}
 
-    operator.check(**arguments(gate, up))
-    chosen = operator.choose(backend, arguments(gate, up)).backend
+    chosen = operator.resolve(backend, arguments(gate, up))
     if chosen in OWN_BACKENDS:
         operator.record(chosen)
         inputs = (gate, up, weight, bias, limit, activation, chosen)

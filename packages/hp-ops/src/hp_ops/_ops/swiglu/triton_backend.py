@@ -1,30 +1,42 @@
+import functools
+
 from torch import Tensor
 
+from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import as_rows
 from hp_ops._core.simulation import chip_of
-from hp_ops._core.tiling import ceil_div, grid, row_tile
+from hp_ops._core.tiling import PLANS, Tile, ceil_div, grid, row_tile
 from hp_ops._ops.swiglu.gating import Gating
 from hp_ops._ops.swiglu.halves import halves, rows_from
 
 _launch = Launcher(f"{__package__}.triton_kernels")
 
 
-def _map(name: str, live_floats: int, gating: Gating, narrow: Tensor, *others: Tensor | None) -> None:
-    """Run an elementwise kernel over matrices with their own row strides. `narrow` has the shape of the result."""
-    matrices = (narrow, *others)
-    present = [matrix for matrix in matrices if matrix is not None]
-    rows, width = narrow.shape
-    # Each matrix has two buffers. The clamp, GELU's terms and the splitting of pairs keep more values alive.
-    element_bytes = 2 * sum(matrix.element_size() * matrix.shape[1] // width for matrix in present) + 4 * live_floats
+@functools.lru_cache(PLANS)
+def _plan(chip: Chip, rows: int, width: int, element_bytes: int, gating: Gating) -> tuple[int, Tile]:
+    # The clamp, GELU's terms and the splitting of pairs keep more values alive.
     element_bytes += 8 * (gating.limit is not None) + 16 * (gating.activation != "silu") + 32 * gating.interleaved
-    if all(matrix.is_contiguous() for matrix in present):  # one long row fills every tile, whatever the width
-        rows, width = 1, rows * width
-    chip = chip_of(narrow)
     tile = row_tile(chip, width if rows > 1 else 1 << 20, element_bytes, whole_rows=False)
+    return grid(chip, ceil_div(rows, tile.rows) * ceil_div(width, tile.columns)), tile
+
+
+def _map(name: str, live_floats: int, gating: Gating, narrow: Tensor, *others: Tensor | None) -> None:
+    """Run an elementwise kernel over tensors `[..., W]` with their own strides. `narrow` has the result's shape."""
+    tensors, elements, contiguous, buffer_bytes = (narrow, *others), narrow.numel(), True, 0
+    for tensor in tensors:
+        if tensor is not None:
+            buffer_bytes += 2 * tensor.numel() * tensor.itemsize  # Each tensor has two buffers.
+            contiguous = contiguous and tensor.is_contiguous()
+    if contiguous:  # One long row fills every tile, whatever the width.
+        rows, width, strides = 1, elements, [0] * len(tensors)
+    else:
+        narrow = as_rows(narrow)
+        tensors = (narrow, *[None if tensor is None else as_rows(tensor) for tensor in others])
+        (rows, width), strides = narrow.shape, [0 if tensor is None else tensor.stride(0) for tensor in tensors]
+    programs, tile = _plan(chip_of(narrow), rows, width, buffer_bytes // elements + 4 * live_floats, gating)
     _launch(
-        name, grid(chip, ceil_div(rows, tile.rows) * ceil_div(width, tile.columns)),
-        *matrices, *[0 if matrix is None or rows == 1 else matrix.stride(0) for matrix in matrices], rows, width,
+        name, programs, *tensors, *strides, rows, width,
         gating.limit, None if gating.alpha == 1 else gating.alpha, gating.up_offset or None,
         ROWS=tile.rows, COLUMNS=tile.columns, ACTIVATION=gating.activation,
     )  # fmt: skip
@@ -36,15 +48,14 @@ def _gate_and_up(packed: Tensor, dim: int, interleaved: bool) -> tuple[Tensor, T
 
 
 def silu_mul_forward(gate: Tensor, up: Tensor, limit: float | None, activation: str, out: Tensor) -> None:
-    _map("forward", 3, Gating(limit, activation), as_rows(out), as_rows(gate), as_rows(up))
+    _map("forward", 3, Gating(limit, activation), out, gate, up)
 
 
 def silu_mul_backward(
     d_out: Tensor, gate: Tensor, up: Tensor, limit: float | None, activation: str, with_product: bool,
     d_gate: Tensor, d_up: Tensor, product: Tensor | None,
 ) -> None:  # fmt: skip
-    matrices = [as_rows(tensor) for tensor in (d_out, gate, up, d_gate, d_up)]
-    _map("backward", 5, Gating(limit, activation), *matrices, None if product is None else as_rows(product))
+    _map("backward", 5, Gating(limit, activation), d_out, gate, up, d_gate, d_up, product)
 
 
 def swiglu_forward(
