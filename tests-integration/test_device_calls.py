@@ -1,11 +1,14 @@
 """What an operator asks of a device, read from the dry run."""
 
+import sys
+import traceback
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
 import pytest
 import torch
+from modules_support import batch, fused_copy, tiny_model
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -25,16 +28,6 @@ SUITES = {suite.operator: suite for suite in all_suites()}
 # From the operators' source in CANN's ops-math. An A2 runs these on its AI CPU, which is far slower than its cores.
 AI_CPU = {"linalg_solve_triangular", "triangular_solve", "searchsorted", "bucketize", "cummax", "cummin"}
 AI_CPU_FOR_INT64 = {"cumsum", "sort", "argsort", "floor_divide"}
-# Operators, and their back ends, that have yet to be cured. A cured one fails here until it is struck off.
-STILL_ON_THE_AI_CPU = {
-    "grouped_matmul": ("auto",),
-    "moe_experts": ("auto", "torch"),
-    "moe_token_permute": ("triton", "torch"),
-    "compressed_causal_topk": ("auto", "torch"),
-    "compressed_causal_candidates": ("auto", "torch"),
-    "compressed_causal_topk_and_candidates": ("auto", "torch"),
-    "compressed_candidate_topk": ("auto", "torch"),
-}
 
 
 class Call(NamedTuple):
@@ -86,8 +79,7 @@ def on_an_a2():
     for name, operator in OPERATORS.items():
         for backend in ("auto", "triton", "torch"):
             if name in SUITES and backend in ("auto", *operator.backends):
-                known = pytest.mark.xfail(backend in STILL_ON_THE_AI_CPU.get(name, ()), reason="AI CPU", strict=True)
-                yield pytest.param(name, backend, marks=known)
+                yield name, backend
 
 
 def one_of_each_kind(suite):
@@ -127,6 +119,31 @@ def test_planted_calls_are_told_apart(compute, expected):
     suite = SimpleNamespace(function=lambda x, backend: compute(x))
     calls = dry_run_calls(suite, lambda draw: {"x": torch.empty(4, dtype=torch.int32)}, "910b3")
     assert any(map(runs_on_ai_cpu, calls)) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "deepseek_v4", "glm_moe_dsa", "inkling2"])
+def test_no_code_of_a_fused_layer_needs_the_ai_cpu(family):
+    calls = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            caller = next(file for file in files if "/torch/" not in file)
+            # The decoder finds packed samples once a step, outside every layer.
+            if (
+                "/hp_modules/" in caller
+                and not caller.endswith("samples.py")
+                and torch.is_tensor(tree_leaves(result)[0])
+            ):
+                calls.append(Call(func.overloadpacket.__name__, kwargs or {}, [tree_leaves(result)[0].dtype]))
+            return result
+
+    model, inputs = fused_copy(tiny_model(family)), batch(length=24)
+    with Record():
+        model(**inputs, attention_mask=torch.arange(24) >= torch.tensor([[0], [3]]))
+    assert calls
+    assert not {call.name for call in calls if runs_on_ai_cpu(call)}
 
 
 QWEN3 = {"batch": 1, "heads": (32, 8), "features": (128, 128), "causal": True, "sinks": True}

@@ -49,13 +49,14 @@ def _routed_forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Te
     """Takes tokens `[T, H]`, and each token's experts and their weights, both `[T, K]`. Returns `[T, H]`."""
     fusion = fusion_of(module)
     form: ExpertsForm = fusion.settings["form"]
-    inputs = (*args, *[kwargs[name] for name in form.arguments[len(args) :]])
+    tokens, indices, probs = inputs = (*args, *[kwargs[name] for name in form.arguments[len(args) :]])
     gate_up, down, gate_up_bias, down_bias = weights = form.tensors(module)
-    if not are_plain(*inputs, *weights) or inputs[0].dim() != 2 or not can_skip_children(module, form.skipped):
+    if not are_plain(*inputs, *weights) or tokens.dim() != 2 or not can_skip_children(module, form.skipped):
         return _stock_experts(module, *inputs)
     biases = {} if form.down_bias is None else {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
     backend = next((backend for backend in fusion.backends.values() if backend != "auto"), "auto")
-    return hp_ops.moe_experts(*inputs, gate_up, down, **biases, **form.gating.options(module), backend=backend)
+    options: dict[str, Any] = {**biases, **form.gating.options(module)}
+    return hp_ops.moe_experts(tokens, indices, probs, gate_up, down, **options, backend=backend)
 
 
 def _stock_experts(module: nn.Module, *arguments: Tensor) -> Tensor:

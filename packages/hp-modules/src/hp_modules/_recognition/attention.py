@@ -72,7 +72,8 @@ def recognise_sinks(layer: Any, eager: Callable[..., Any]) -> str:
         def reference(name: str) -> Tensor:
             return hp_eager.attention(*inputs, scale=0.6, sinks=trial.get_parameter(name), mask=visible).transpose(1, 2)
 
-        return outcome.find([] if watch.bounds else [name], reference, "attention with sinks")
+        names: list[str] = [] if watch.bounds else [name]
+        return outcome.find(names, reference, "attention with sinks")
 
 
 def mask_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:

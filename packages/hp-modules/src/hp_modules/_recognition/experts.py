@@ -125,7 +125,7 @@ def _try_layout(module: nn.Module, layout: ExpertsForm) -> ExpertsForm:
         assert down is not None
         projected = (gate_up * tokens[:, None, None]).sum(-1) + (0 if gate_up_bias is None else gate_up_bias)
         gated = form.gating.reference(module, projected)
-        results = (down * gated[:, :, None]).sum(-1) + (0 if down_bias is None else down_bias)
+        results: Tensor = (down * gated[:, :, None]).sum(-1) + (0 if down_bias is None else down_bias)
         return (results * routing[1][..., None] if routing else results).sum(1)
 
     forms = (layout._replace(gating=gating) for gating in gatings(module, watch, with_variants=True))

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -50,7 +50,7 @@ def remembered(recognise: Callable[..., _Result]) -> Callable[..., _Result]:
 
     That is its code, including helpers that may have been patched, its settings, and its parameters' shapes.
     """
-    results: dict[Hashable, tuple[Any, LeftAlone | None]] = {}
+    results: dict[object, tuple[Any, LeftAlone | None]] = {}
 
     @functools.wraps(recognise)
     def cached(*subjects: Any) -> _Result:
@@ -70,7 +70,7 @@ def remembered(recognise: Callable[..., _Result]) -> Callable[..., _Result]:
     return cached
 
 
-def _key(value: Any, depth: int = 0) -> Hashable:
+def _key(value: Any, depth: int = 0) -> object:
     if isinstance(value, _PLAIN):
         return type(value), value
     if isinstance(value, nn.Module):

@@ -61,7 +61,7 @@ def trial_copy(module: nn.Module, children: Collection[str] | None = None, shape
     tensors are dropped, so that code that reads one fails.
     """
     # FSDP and parametrizations make subclasses that need state of their own.
-    trial = object.__new__(next(kind for kind in type(module).__mro__ if not _is_made_by_torch(kind)))
+    trial: Any = object.__new__(next(kind for kind in type(module).__mro__ if not _is_made_by_torch(kind)))
     fusion, blank = find_fusion(module), vars(nn.Module())
     state = {name: value for name, value in vars(module).items() if not isinstance(value, Tensor)}
     vars(trial).update(state | (fusion.stock_attributes if fusion else {}) | {name: blank[name] for name in TABLES})
@@ -196,7 +196,9 @@ class Outcome:
 
     def _differentiate(self, results: Sequence[Tensor]) -> list[Tensor]:
         with torch.enable_grad():
-            total = sum(leaf.sum() * 0 for leaf in self._leaves) + sum(map(_dot, results, self._d_outs))
+            # The zeros give every leaf a gradient, even one that the results do not depend on.
+            terms = [*(leaf.sum() * 0 for leaf in self._leaves), *map(_dot, results, self._d_outs)]
+            total = torch.stack(terms).sum()
             return list(torch.autograd.grad(total, self._leaves, retain_graph=True))
 
     def matches(self, reference: Callable[[], Any]) -> bool:

@@ -51,7 +51,7 @@ def _signature(helper: Any) -> inspect.Signature:
 
 def rope_helpers(module: nn.Module) -> dict[str, Callable[..., Any]]:
     """The globals of the module's forward that take `cos` and `sin`, or two tensors and a table of frequencies."""
-    helpers = {}
+    helpers: dict[str, Callable[..., Any]] = {}
     for name, value in used_globals(type(module).forward).items():
         if inspect.isfunction(value) or isinstance(value, nn.Module):
             names = list(_signature(value).parameters)

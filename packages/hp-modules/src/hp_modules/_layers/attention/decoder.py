@@ -79,7 +79,7 @@ def _make_mask(name: str, stock: Callable[..., Any], compact: bool, /, *args: An
         return stock(*args, **arguments)
     step, config = StepMask.of(arguments.get("attention_mask")), arguments["config"]
     tokens, samples = step.given, step.samples
-    embeddings = arguments["inputs_embeds"] if "inputs_embeds" in arguments else arguments.get("input_embeds")
+    embeddings: Any = arguments["inputs_embeds"] if "inputs_embeds" in arguments else arguments.get("input_embeds")
     describable = (
         compact
         and name in DESCRIBED_MASKS
@@ -95,6 +95,7 @@ def _make_mask(name: str, stock: Callable[..., Any], compact: bool, /, *args: An
     window = config.sliding_window if "sliding" in name else None
     window = window if window is not None and embeddings.shape[1] > window else None
     if samples is not None:
+        assert samples.cu_seqlens is not None
         return MaskDescription(None, samples.cu_seqlens.to(embeddings.device), window)
     if tokens is not None:
         tokens = tokens.to(embeddings.device, torch.bool)[:, None, None]

@@ -131,4 +131,5 @@ def _attend_as_described(
         return attend(query, key, value, causal=True, window=mask.window, mask=mask.tokens).transpose(1, 2)
     joined = [heads.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for heads in (query, key, value)]
     out = attend(*joined, causal=True, window=mask.window, cu_seqlens=mask.cu_seqlens)
-    return out[0].transpose(0, 1).unflatten(0, (query.shape[0], -1))
+    rows: Tensor = out[0].transpose(0, 1).unflatten(0, (query.shape[0], -1))
+    return rows

@@ -26,7 +26,7 @@ def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
 def _forward(
     for_fused: Callable[..., Any], for_stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    layers = [unwrapped(unwrapped(block).self_attn) for block in model.layers]
+    layers = [unwrapped(unwrapped(block).get_submodule("self_attn")) for block in model.layers]
     if not all(reads_samples(layer) for layer in layers):
         return run_decoder(for_stock, for_stock, model, args, kwargs)
     if _selects_all(model, layers, dict(zip(fusion_of(model).settings["form"].arguments, args, strict=False)) | kwargs):

@@ -80,7 +80,7 @@ def _select(
     first = torch.where(through > before + 1, through - 1, 0)
     if samples is not None:
         first = torch.where(samples.starts.to(counts.device), before, first)
-    first, end = first.cummax(1).values, torch.where(through > before, through, 0)
+    first, end = _carried_forward(first), torch.where(through > before, through, 0)
     if key.shape[1] <= budget:  # Every visible key is chosen, so no score is needed.
         rows = first[..., None] + torch.arange(key.shape[1], device=key.device)
         rows = rows.masked_fill_(rows >= end[..., None], -1)
@@ -91,6 +91,23 @@ def _select(
             visible_key_counts=end, backend=fusion_of(indexer).backends["compressed_causal_topk"],
         )  # fmt: skip
     # The layer's keys do hold padding. The counts begin with one negative entry for each unused place of a cache.
-    places = torch.searchsorted(counts.int().contiguous(), rows.int().flatten(1), right=True, out_int32=True)
+    places = _entries_up_to(counts, key.shape[1]).gather(1, rows.flatten(1).long() + 1)
     places = places.add_(counts[0, 0].int() - 1).view(rows.shape)
     return places if places.shape[2] == budget else functional.pad(places, (0, budget - places.shape[2]), value=-1)
+
+
+# These two stand for `cummax` and `searchsorted`, which Ascend runs on its slow AI CPU.
+
+
+def _carried_forward(marks: Tensor) -> Tensor:
+    """`[B,S]`: each zero becomes the last positive value before it in its row."""
+    is_marked = marks > 0
+    numbers = is_marked.cumsum(1, dtype=torch.int32).long()
+    return marks.new_zeros(len(marks), marks.shape[1] + 1).scatter_(1, numbers * is_marked, marks).gather(1, numbers)
+
+
+def _entries_up_to(counts: Tensor, keys: int) -> Tensor:
+    """int32 `[B,keys+2]`: column `1 + r` is the number of entries of `counts`, `[B,1+L]`, that are at most r."""
+    ones = torch.ones_like(counts, dtype=torch.int32)
+    histogram = ones.new_zeros(len(counts), keys + 2).scatter_add_(1, counts.long().clamp(-1, keys) + 1, ones)
+    return histogram.cumsum(1, dtype=torch.int32)

@@ -122,11 +122,12 @@ class WithoutLogits:
                 logits.finish(nn.functional.linear(hidden, weight, bias)), labels, vocab_size, options
             )
         (targets, ignore_index), count = _targets(labels, options), options.get("num_items_in_batch")
+        head_options: dict[str, Any] = {**logits.loss_options(), **({} if bias is None else {"bias": bias})}
         result: Any = hp_ops.linear_cross_entropy(
             hidden.flatten(0, -2),
             weight,
             targets.to(hidden.device),
-            **logits.loss_options() | ({} if bias is None else {"bias": bias}),
+            **head_options,
             ignore_index=ignore_index,
             reduction="mean" if count is None else "sum",
             return_accuracy=self._wants_accuracy,

@@ -93,7 +93,7 @@ def run_decoder(
     if form.takes_step_mask:
         return preferred(model, **call | {"attention_mask": StepMask(mask, samples)})
     if not form.masks_by_positions:
-        _refuse(samples, f"{type(model).__name__} cannot be told where they begin")
+        refuse(samples, f"{type(model).__name__} cannot be told where they begin")
         return call_stock(model, **call)
     if samples.isolates_padding:  # This decoder reads its mask, so Transformers must find the samples by itself.
         return call_stock(

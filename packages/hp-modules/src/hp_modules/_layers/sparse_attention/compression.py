@@ -99,7 +99,8 @@ def _select(
 ) -> Tensor:
     """int64 `[B,S,K]`: each query's best entries. `counts` is Transformers' running count of real tokens."""
     sequence = operands[0].shape[1]
-    before, through = counts[:, -sequence - 1 : -1], counts[:, -sequence:]
+    # Ascend divides int64 on its slow AI CPU.
+    before, through = counts[:, -sequence - 1 : -1], counts[:, -sequence:].int()
     indices: Tensor = hp_ops.compressed_causal_topk(
         *operands,
         compress_ratio=group_size,
