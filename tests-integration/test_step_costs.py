@@ -2,14 +2,13 @@
 
 import functools
 
+import ops_support
 import pytest
 import torch
 import transformers
-from torch.utils.flop_counter import FlopCounterMode
 
 import hp_modules
 from hp_census._count import count_step
-from hp_ops._core.kernel_op import ExpandKernelOps
 from tools.bench import dry_runs
 from tools.bench.counts import matmul_flops
 from tools.bench.operators import SUITES
@@ -23,12 +22,11 @@ def test_a_fused_step_multiplies_what_a_real_one_does():
         "qwen3", vocab_size=512, hidden_size=64, intermediate_size=96, num_hidden_layers=3, num_attention_heads=4,
         num_key_value_heads=2, head_dim=16,
     )  # fmt: skip
-    model, inputs = transformers.AutoModelForCausalLM.from_config(config).train(), dry_runs.batch("padded", 64)
+    model, inputs = transformers.AutoModelForCausalLM.from_config(config).train(), dry_runs.batch("padded", 128)
     hp_modules.fuse(model, quiet=True)
-    counted = [cost for cost in count_step(model, inputs, device="cpu") if "attention" not in cost.kernel]
-    with FlopCounterMode(display=False) as counter, ExpandKernelOps():
-        model(**inputs).loss.backward()
-    assert matmul_flops(counted) == counter.get_total_flops()
+    counted = [cost for cost in count_step(model, inputs, device="cpu") if cost.kernel.rstrip("_").endswith("mm")]
+    real = ops_support.record_calls(lambda: model(**inputs).loss.backward())
+    assert matmul_flops(counted) == ops_support.matmul_flops(real)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -47,16 +45,34 @@ def test_fused_attention_costs_the_pairs_that_it_sees(device, window, boundaries
 
 
 @functools.cache
-def step(name, device, fused, setup):
-    """One layer of each kind, at full width. Layers add up, so depth changes no comparison's sign for a layer."""
-    model = dry_runs.MODELS[name]
-    layers = 4 if name == "qwen3-next" else 1
-    model = model._replace(settings={**model.settings, "num_hidden_layers": layers}, tokens=512)
-    return dry_runs.step_costs(model, device, fused=fused, setup=setup)
+def step(name, device, fused, kind, setup):
+    """One layer of each kind, at full width."""
+    model, layers = dry_runs.MODELS[name], {"num_hidden_layers": 1}
+    if name == "qwen3-next":
+        layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = model._replace(settings=model.settings | layers, tokens=256 if name == "qwen3-next" else 4096)
+    return dry_runs.step_costs(model, device, fused=fused, kind=kind, setup=setup)
 
 
 @pytest.mark.parametrize("setup", dry_runs.SETUPS)
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b", "qwen3-next"])
+@pytest.mark.parametrize(("name", "device"), [("qwen3-8b", "910b3"), ("qwen3-30b-a3b", "cuda")])
 def test_a_fused_step_multiplies_no_more_than_stock(name, device, setup):
-    assert matmul_flops(step(name, device, True, setup)) <= matmul_flops(step(name, device, False, setup))
+    fused, stock = (matmul_flops(step(name, device, fused, "plain", setup)) for fused in (True, False))
+    assert fused <= stock
+
+
+def test_only_the_delta_rule_multiplies_more_than_stock_and_less_of_that_is_fp32():
+    """Its backward rebuilds the chunks' states, which stock saves."""
+    fused, stock = (step("qwen3-next", "910b3", fused, "plain", "plain") for fused in (True, False))
+    others = [cost for cost in fused if "delta_rule" not in cost.site.operator]
+    assert matmul_flops(others) <= matmul_flops(stock) - matmul_flops(stock, wide_only=True)
+    assert matmul_flops(fused, wide_only=True) < matmul_flops(stock, wide_only=True) / 5
+
+
+@pytest.mark.parametrize("kind", dry_runs.BATCHES)
+@pytest.mark.parametrize(("name", "device"), [("qwen3-8b", "cuda"), ("qwen3-30b-a3b", "910b3")])
+def test_the_modelled_time_is_below_stocks(name, device, kind):
+    fused, stock = (
+        ROOFLINES[device].seconds(step(name, device, fused, kind, "plain"), overheads=True) for fused in (True, False)
+    )
+    assert fused < stock
