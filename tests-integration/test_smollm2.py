@@ -77,7 +77,7 @@ def test_a_training_step_on_the_triton_kernels_is_stocks(stock, tokenizer):
     results = {}
     calls = kernel_calls(lambda: results.update(training_step(fused, inputs)))
     assert_matches_stock(results, stock, inputs)
-    operators = ("rms_norm", "rotary_mul", "silu_mul", "linear_cross_entropy")
+    operators = ("rms_norm", "rotary_mul_qk", "silu_mul", "linear_cross_entropy")
     assert set(calls) == {(f"{name}_{half}", "triton") for name in operators for half in ("forward", "backward")}
 
 

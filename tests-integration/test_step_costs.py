@@ -76,3 +76,11 @@ def test_the_modelled_time_is_below_stocks(name, device, kind):
         ROOFLINES[device].seconds(step(name, device, fused, kind, "plain"), overheads=True) for fused in (True, False)
     )
     assert fused < stock
+
+
+@pytest.mark.parametrize("kind", dry_runs.BATCHES)
+@pytest.mark.parametrize(("name", "device"), [("qwen3-8b", "cuda"), ("qwen3-30b-a3b", "910b3")])
+def test_no_fused_layer_waits_for_the_device(name, device, kind):
+    costs = step(name, device, True, kind, "plain")
+    assert [cost for cost in costs if ".layers." in cost.site.module]
+    assert not [cost for cost in costs if cost.is_wait and ".layers." in cost.site.module]

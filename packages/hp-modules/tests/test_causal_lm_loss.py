@@ -50,8 +50,9 @@ def test_labels_by_position(stock, fused):
 
 
 def test_nothing_of_the_vocabularys_width_is_saved(stock, fused):
-    assert any(tensor.shape[-1:] == (VOCABULARY,) for tensor in saved_tensors(stock))
-    assert not any(tensor.shape[-1:] == (VOCABULARY,) for tensor in saved_tensors(fused))
+    inputs = batch(length=24)  # With no more tokens than features, the logits' gradient is the smaller one to keep.
+    assert any(tensor.shape[-1:] == (VOCABULARY,) for tensor in saved_tensors(stock, inputs))
+    assert not any(tensor.shape[-1:] == (VOCABULARY,) for tensor in saved_tensors(fused, inputs))
 
 
 def test_logits_come_back_without_labels_in_evaluation_and_in_a_tuple(stock, fused):

@@ -71,7 +71,7 @@ def test_each_operator_runs_as_often_as_the_model_has_use_for_it():
     calls = Counter(kernels_beside_attention(fused_copy(tiny_model("qwen3"))))
     assert calls == {
         "rms_norm_forward": 9,
-        "rotary_mul_forward": 4,
+        "rotary_mul_qk_forward": 2,
         "silu_mul_forward": 2,
         "linear_cross_entropy_forward": 1,
     }
@@ -156,7 +156,7 @@ def test_compiles_to_one_graph_that_holds_our_operators(family):
     torch.compiler.reset()
     fused.compile(backend=backend, fullgraph=True)
     assert_same_training(stock, fused)
-    wanted = ["rms_norm", "rotary_mul", "silu_mul", "linear_cross_entropy"] + ["attention"] * (family == "mistral")
+    wanted = ["rms_norm", "rotary_mul_qk", "silu_mul", "linear_cross_entropy"] + ["attention"] * (family == "mistral")
     assert {f"hp.{name}_forward.default" for name in wanted} <= targets
 
 

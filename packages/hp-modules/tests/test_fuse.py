@@ -65,7 +65,7 @@ def test_fusing_again_changes_the_backend():
     hp_modules.fuse(model, "eager", quiet=True)
     assert not kernel_calls(model, **batch())
     hp_modules.fuse(model, "torch", quiet=True)
-    assert len(kernels_beside_attention(model)) == 16
+    assert len(kernels_beside_attention(model)) == 14
 
 
 def test_an_error_in_the_last_factory_undoes_all_the_others(monkeypatch):

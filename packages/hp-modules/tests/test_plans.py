@@ -78,7 +78,7 @@ def test_both_forms(load, text, capsys):
     assert report.replaced == REPLACED
     assert "Note: plan_overrides[2] is not applied" in capsys.readouterr().out
     assert_same_training(tiny_model("qwen3"), model)
-    assert set(kernels_beside_attention(model)) == {"rms_norm_forward", "rotary_mul_forward"}
+    assert set(kernels_beside_attention(model)) == {"rms_norm_forward", "rotary_mul_qk_forward"}
     again = hp_modules.apply_plan(model, plan, quiet=True)
     assert (again.replaced, again.unchanged) == ({}, REPLACED)
 

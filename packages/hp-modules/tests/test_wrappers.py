@@ -96,7 +96,7 @@ def test_a_changed_module_is_still_called(kind, fuse_first):
 
     stock, fused = changed_pair(change, fuse_first)
     assert_same_training(stock, fused)
-    assert operators_run(fused) == {"rms_norm", "rotary_mul", "silu_mul"}
+    assert operators_run(fused) == {"rms_norm", "rotary_mul_qk", "silu_mul"}
 
 
 def test_a_global_hook_sees_every_call_that_it_would_in_the_stock_model():
@@ -154,7 +154,7 @@ def test_offloaded_weights(fuse_first):
     assert fused.model.norm.weight.is_meta
     with torch.no_grad():
         torch.testing.assert_close(fused(**batch()).logits, stock(**batch()).logits, atol=1e-5, rtol=1e-4)
-        assert operators_run(fused) == {"rms_norm", "rotary_mul", "silu_mul"}
+        assert operators_run(fused) == {"rms_norm", "rotary_mul_qk", "silu_mul"}
 
 
 @either_order

@@ -49,7 +49,7 @@ def attention(
     if mask is not None:
         visible = visible & mask
     if cu_seqlens is not None:
-        sequence = sequence_numbers(cu_seqlens, key.shape[2])
+        sequence = sequence_numbers(cu_seqlens.to(key.device), key.shape[2])
         visible = visible & (sequence[:, None] == sequence)
 
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
@@ -93,7 +93,7 @@ def check_attention(
         check_shape("sinks", sinks, [heads])
     if mask is not None:
         _check_mask(mask, (batch, heads, queries, key.shape[2]))
-    check_cu_seqlens(cu_seqlens, "query", query)
+    check_cu_seqlens(cu_seqlens, "query", query, may_be_on_host=True)
     if cu_seqlens is not None and queries != key.shape[2]:
         raise ValueError(f"with cu_seqlens, query and key must be equally long, not {queries} and {key.shape[2]}")
     check_same_device(query=query, key=key, value=value, sinks=sinks, mask=mask)

@@ -6,7 +6,7 @@ from torch import Tensor
 from hp_eager._checks import INDEX_DTYPES, check_dtype, check_same_device, check_shape
 
 
-def check_cu_seqlens(cu_seqlens: Tensor | None, name: str, packed: Tensor) -> None:
+def check_cu_seqlens(cu_seqlens: Tensor | None, name: str, packed: Tensor, *, may_be_on_host: bool = False) -> None:
     """`packed` is the argument `name`, with the batch on its first axis. No value is read."""
     if cu_seqlens is None:
         return
@@ -18,7 +18,8 @@ def check_cu_seqlens(cu_seqlens: Tensor | None, name: str, packed: Tensor) -> No
         raise ValueError(
             f"with cu_seqlens, {name} must have a batch of 1, not {packed.shape[0]}: join its rows into one"
         )
-    check_same_device(**{name: packed, "cu_seqlens": cu_seqlens})
+    if not (may_be_on_host and cu_seqlens.is_cpu):
+        check_same_device(**{name: packed, "cu_seqlens": cu_seqlens})
 
 
 def sequence_numbers(cu_seqlens: Tensor, length: int) -> Tensor:

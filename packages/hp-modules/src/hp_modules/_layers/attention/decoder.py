@@ -95,8 +95,7 @@ def _make_mask(name: str, stock: Callable[..., Any], compact: bool, /, *args: An
     window = config.sliding_window if "sliding" in name else None
     window = window if window is not None and embeddings.shape[1] > window else None
     if samples is not None:
-        assert samples.cu_seqlens is not None
-        return MaskDescription(None, samples.cu_seqlens.to(embeddings.device), window)
+        return MaskDescription(None, samples.host_cu_seqlens, window)
     if tokens is not None:
         tokens = tokens.to(embeddings.device, torch.bool)[:, None, None]
         tokens = None if is_readable(tokens) and tokens.all() else tokens

@@ -19,7 +19,7 @@ def _claims(module: nn.Module) -> bool:
 @builtin(
     claims=_claims,
     named="Attention$",
-    operators=["rotary_mul", "attention"],
+    operators=["rotary_mul", "rotary_mul_qk", "attention"],
     targets=["GroupedQueryAttention", "replace_qwen3_flash_attention", "replace_qwen3_moe_flash_attention"],
     last_resort=True,
 )

@@ -35,7 +35,7 @@ class LayerOverrides:
 
     def __call__(self, backends: Mapping[str, str]) -> dict[str, object]:
         overrides: dict[str, object] = {
-            name: functools.partial(rotate, form, helper, backends["rotary_mul"]) for name, form, helper in self.ropes
+            name: functools.partial(rotate, form, helper, backends) for name, form, helper in self.ropes
         }
         if self.registry is not None:
             overrides[self.registry] = _Registry(backends["attention"])

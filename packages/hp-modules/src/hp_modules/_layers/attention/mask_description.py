@@ -13,7 +13,7 @@ class MaskDescription(NamedTuple):
     """
 
     tokens: Tensor | None  # [B, 1, 1, S]: False for padding
-    cu_seqlens: Tensor | None  # of the samples, with the batch's rows joined end to end
+    cu_seqlens: Tensor | None  # of the samples, on the host, with the batch's rows joined end to end
     window: int | None
 
     def dense(self, query: Tensor) -> Tensor:
@@ -25,6 +25,6 @@ class MaskDescription(NamedTuple):
         if self.tokens is not None:
             visible = visible & self.tokens
         if self.cu_seqlens is not None:
-            sample = sequence_numbers(self.cu_seqlens, rows * length).view(rows, 1, length, 1)
+            sample = sequence_numbers(self.cu_seqlens.to(query.device), rows * length).view(rows, 1, length, 1)
             visible = visible & (sample == sample.mT)
         return visible.expand(rows, 1, length, length)

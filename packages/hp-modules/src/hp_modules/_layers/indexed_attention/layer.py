@@ -132,7 +132,7 @@ def _attend(
     fusion, trains = fusion_of(layer), layer.training or query.requires_grad or latent.requires_grad
     mask: object
     if is_ordinary and selects_all and (samples is None or samples.cu_seqlens is not None):
-        mask = MaskDescription(None, None if samples is None else samples.cu_seqlens.to(query.device), None)
+        mask = MaskDescription(None, None if samples is None else samples.host_cu_seqlens, None)
     elif (
         is_ordinary
         and type(layer).expand_kv is fusion.settings["expand_kv"]

@@ -143,7 +143,8 @@ def _samples_of(model: Any, call: dict[str, Any], positions: Tensor | None, mixe
     if samples is None:
         return None
     kinds = fusion_of(model).settings["mixers"]
-    leaks = [reason for mixer in mixers if (reason := leak_through(mixer, kinds, call, samples, cache)) is not None]
+    reasons = [leak_through(mixer, kinds, call, samples, cache) for mixer in mixers]
+    leaks = [reason for reason in reasons if reason is not None]
     if leaks or not is_new:
         refuse(samples, leaks[0] if is_new else "the cache holds tokens")
         return None

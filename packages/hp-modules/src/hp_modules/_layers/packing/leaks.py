@@ -60,7 +60,8 @@ def _checks_boundaries(mixer: nn.Module) -> bool:
 def mixers_in(blocks: Sequence[nn.Module], mixers: Mixers) -> list[nn.Module]:
     found = []
     for name, kind, _, _ in mixers:
-        children = [unwrapped(child) for block in blocks if (child := block._modules.get(name)) is not None]
+        held = [block._modules.get(name) for block in blocks]
+        children = [unwrapped(child) for child in held if child is not None]
         found += [child for child in children if isinstance(child, kind)]
     return found
 

@@ -23,6 +23,7 @@ class Samples(NamedTuple):
     cu_seqlens: Tensor | None = None
     boundaries: tuple[int, ...] | None = None  # `cu_seqlens`, on the host
     isolates_padding: bool = False  # each run of padding is a sample of its own, so attention needs no mask for it
+    host_cu_seqlens: Tensor | None = None  # Attention's kernels read this, so that no layer waits for the device.
 
     def numbers(self) -> Tensor:
         """int32 `[B, S]`: each token's sample, counted from 0 in its row."""
@@ -121,7 +122,7 @@ def _read_samples(starts: Tensor, real: Tensor | None, device: torch.device) -> 
         isolates_padding = not resumes_a_sample.any()
         starts = starts | edges if isolates_padding else starts
     cu_seqlens = functional.pad(_with_row_starts(starts), (0, 1), value=True).nonzero()[:, 0].int()
-    return Samples(starts.to(device), cu_seqlens.to(device), tuple(cu_seqlens.tolist()), isolates_padding)
+    return Samples(starts.to(device), cu_seqlens.to(device), tuple(cu_seqlens.tolist()), isolates_padding, cu_seqlens)
 
 
 def _with_row_starts(starts: Tensor) -> Tensor:

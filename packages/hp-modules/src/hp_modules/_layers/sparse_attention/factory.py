@@ -54,7 +54,14 @@ def _is_tested_decoder(module: Any) -> bool:
 @builtin(
     claims=lambda module: _may_be_attention(module) or _is_tested_decoder(module) or is_indexed(module),
     named="(DeepseekV4|DeepseekV32|GlmMoeDsa)(Attention|Model)$",
-    operators=["sparse_attention_with_sink", "compressed_causal_topk", "rms_norm", "rotary_mul", "attention"],
+    operators=[
+        "sparse_attention_with_sink",
+        "compressed_causal_topk",
+        "rms_norm",
+        "rotary_mul",
+        "rotary_mul_qk",
+        "attention",
+    ],
     targets=["SharedCompressedDSAAttention", "CompressedSparseAttention2", "replace_deepseek_v32_dsa_attention"],
 )
 def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:

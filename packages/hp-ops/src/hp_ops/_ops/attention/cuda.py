@@ -61,7 +61,7 @@ def cuda_attention(
     if sinks is not None or mask is not None or window is not None or torch.compiler.is_compiling():
         return None
     boundaries = sorted(set(host_boundaries(cu_seqlens, query.shape[2])))
-    nonempty = cu_seqlens.new_tensor(boundaries, dtype=torch.int32)
+    nonempty = torch.tensor(boundaries, dtype=torch.int32, device="cpu").to(query.device, non_blocking=True)
     return memory_efficient_packed(_aligned(query, key, value), nonempty, _longest(boundaries), causal, scale)
 
 
@@ -97,7 +97,7 @@ def _flash(
     if value_features < features:  # the kernel has one width for all three
         value = torch.nn.functional.pad(value, (0, features - value_features))
     longest = tokens if cu_seqlens is None else _length_bound(cu_seqlens, tokens)
-    rule = None if cu_seqlens is None else safe_boundaries(cu_seqlens, tokens)
+    rule = None if cu_seqlens is None else safe_boundaries(cu_seqlens, tokens).to(query.device, non_blocking=True)
     out = attend(Flash(causal, scale, window, longest), _aligned(query, key, value), sinks, rule)
     return out[..., :value_features] if value_features < features else out
 

@@ -31,6 +31,7 @@ def attention(
     The last query stands at the last key. A key is seen if every rule given allows it: `causal`, not after the
     query; `window`, fewer than so many places from it; `mask`, True; `cu_seqlens`, in the same sequence.
     `sinks`, `[N]`, is one more logit a head, unscaled, whose value is zero. No scores are saved.
+    `cu_seqlens` may stay on the host, which spares the fused kernels a wait for the device.
     """
     return _OPERATOR(
         backend, query=query, key=key, value=value, causal=causal, scale=scale, window=window, sinks=sinks, mask=mask,
@@ -96,6 +97,7 @@ def _fused(
     out = cuda_attention(query, key, value, sinks, mask, cu_seqlens, bool(causal), scale, window)
     if out is not None:
         return out
+    cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(query.device)
     return attention_forward(query, key, value, sinks, mask, cu_seqlens, bool(causal), scale, window, backend)
 
 
