@@ -79,7 +79,9 @@ def test_the_modelled_time_is_below_stocks(name, device, kind):
 
 
 @pytest.mark.parametrize("kind", dry_runs.BATCHES)
-@pytest.mark.parametrize(("name", "device"), [("qwen3-8b", "cuda"), ("qwen3-30b-a3b", "910b3")])
+@pytest.mark.parametrize(
+    ("name", "device"), [("qwen3-8b", "cuda"), ("qwen3-30b-a3b", "910b3"), ("qwen3-next", "910b3")]
+)
 def test_no_fused_layer_waits_for_the_device(name, device, kind):
     costs = step(name, device, True, kind, "plain")
     assert [cost for cost in costs if ".layers." in cost.site.module]

@@ -5,14 +5,15 @@ from collections import Counter
 import torch
 from modules_support import VOCABULARY, kernel_calls
 
-_EVERYWHERE = {"rms_norm", "rotary_mul", "silu_mul", "linear_cross_entropy"}
+_EVERYWHERE = {"rms_norm", "silu_mul", "linear_cross_entropy"}
+_ATTENTION = {"rotary_mul_qk", "attention"}
 _STREAMS = {"mhc_pre", "sinkhorn", "mhc_post"}
 # A model of each kind, and the operators that it runs when it is wholly fused.
 FAMILIES = {
-    "qwen3": _EVERYWHERE | {"attention"},
-    "qwen3_moe": _EVERYWHERE | {"attention", "experts"},
-    "qwen3_next": _EVERYWHERE | {"attention", "experts", "causal_filter", "gated_delta_rule"},
-    "deepseek_v4": _EVERYWHERE | _STREAMS | {"sparse_attention", "lightning_indexer", "experts"},
+    "qwen3": _EVERYWHERE | _ATTENTION,
+    "qwen3_moe": _EVERYWHERE | _ATTENTION | {"experts"},
+    "qwen3_next": _EVERYWHERE | _ATTENTION | {"experts", "causal_filter", "gated_delta_rule"},
+    "deepseek_v4": _EVERYWHERE | _STREAMS | {"rotary_mul", "sparse_attention", "lightning_indexer", "experts"},
 }
 # The experts are one op in fp32 on a host, and these otherwise.
 _EXPERT_PARTS = ("moe_", "grouped_matmul", "swiglu")

@@ -69,7 +69,7 @@ def test_packed_samples_are_refused_if_a_call_on_the_way_drops_the_keywords(user
     source = inspect.getsource(modeling_qwen3_next)
     start = source.index(f"= {callee}(")
     call = source[start : source.index("**kwargs", start)]
-    stock, fused, report = users_copy(f"{call}**kwargs", f"{call}**{{}}")
+    stock, fused, report = users_copy(f"{call}**kwargs", call.rstrip(", \n"))
     assert report.replaced[LAYER] == "GatedDeltaNet"
     assert_same_training(stock, fused)
     with pytest.raises(ValueError, match="cannot be kept apart"):

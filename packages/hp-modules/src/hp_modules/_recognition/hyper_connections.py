@@ -29,7 +29,7 @@ class HyperConnectionForm(NamedTuple):
     results: tuple[int, ...]  # what it returns, of h_in (0), h_post (1) and h_res (2)
     norm_eps: Number = 0.0
     hc_eps: Number = 0.0
-    post_gain: Number = 2.0  # h_post is this times a sigmoid
+    post_gain: str = ""  # the attribute by which h_post multiplies its sigmoid, where `mhc_pre` has 2
     post_has_eps: bool = False
     iterations: str = ""  # the attribute that counts Sinkhorn's
 
@@ -46,8 +46,8 @@ class HyperConnectionForm(NamedTuple):
         )
         if len(self.results) == 1:
             return h_in
-        if (gain := _read(module, self.post_gain)) != 2:
-            h_post = h_post * (gain / 2)
+        if self.post_gain:
+            h_post = h_post * (_read(module, self.post_gain) / 2)
         if self.post_has_eps:
             h_post = h_post + eps
         if self.iterations:
@@ -106,7 +106,7 @@ def _forms_of(module: nn.Module, layout: HyperConnectionForm) -> Iterator[HyperC
     literals = sorted(number for number in watch.numbers - {*floats.values()} if 0 < number < 1)
     epsilons: list[Number] = [*sorted(floats, key=floats.__getitem__), *literals]
     integers = [name for name, value in vars(trial).items() if type(value) is int and value in watch.numbers]
-    gains: list[Number] = [2.0, *floats, *integers] if len(layout.results) > 1 else [2.0]
+    gains = ["", *floats, *integers] if len(layout.results) > 1 else [""]
     shapes = [(width,), (layout.streams,), (layout.streams, layout.streams)]
     returned = [result.shape[2:] for result in tree_leaves(trial(x))]
     orders = [order for order in permutations(layout.results) if [shapes[index] for index in order] == returned]

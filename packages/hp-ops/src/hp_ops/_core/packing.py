@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hp_eager.packing import check_boundaries
-from hp_ops._core.simulation import host_integers
+from hp_ops._core.simulation import host_integers, is_dry_run
 
 
 def host_boundaries(cu_seqlens: Tensor, length: int) -> list[int]:
@@ -30,7 +30,7 @@ def token_positions(cu_seqlens: Tensor, length: int) -> Tensor:
     The boundaries are validated only on a CPU. Even if they are wrong, token t's position is at most t, so a kernel
     that steps back by it stays inside the tensor.
     """
-    if cu_seqlens.device.type == "cpu":
+    if cu_seqlens.is_cpu and not is_dry_run():
         host_boundaries(cu_seqlens, length)
     # A running sum of the lengths that end at each token. On Ascend, `searchsorted` would run on the slow AI CPU.
     bounds = cu_seqlens.clamp(0, length).int()

@@ -152,7 +152,8 @@ def _kernel_tables(plan: _Plan, dtype: torch.dtype, *tables: Tensor) -> list[Ten
 
 def _rotate_each(plans: list[_Plan], tensors: Sequence[Any], cos: Tensor, sin: Tensor, mode: str) -> tuple[Any, ...]:
     """Rotate each tensor that is not None. Query and key usually share one view of the tables."""
-    results, shared, tables, kernel = [], None, [cos, sin], npu().npu_rotary_mul
+    results: list[Tensor | None] = []
+    shared, tables, kernel = None, [cos, sin], npu().npu_rotary_mul
     for plan, x in zip(plans, tensors, strict=True):
         if x is None:
             results.append(None)
@@ -205,12 +206,12 @@ def _by_fixed_tables(cos: Tensor, sin: Tensor, mode: str, x: Tensor, other: Tens
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> Tensor:
-    out: Tensor
+    results: tuple[Tensor, ...]
     if needs_gradient(cos, sin):
-        (out,) = _rotate_each([_make_plan(x, cos, rotary_mode, True)], [x], cos, sin, rotary_mode)
+        results = _rotate_each([_make_plan(x, cos, rotary_mode, True)], [x], cos, sin, rotary_mode)
     else:
-        (out,) = _by_fixed_tables(cos, sin, rotary_mode, x, None)
-    return out
+        results = _by_fixed_tables(cos, sin, rotary_mode, x, None)
+    return results[0]
 
 
 def rotary_mul_qk(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> tuple[Tensor, Tensor]:
