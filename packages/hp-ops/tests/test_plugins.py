@@ -39,6 +39,7 @@ with simulate("cpu") as record:
 assert record.choices == {"silu_mul": {"toy"}, "rms_norm": {"torch"}}
 assert has_backend("silu_mul", "toy") and not has_backend("rms_norm", "toy")
 assert hp_ops.explain_backend(hp_ops.silu_mul, x, x, limit=1.0).passed_over["toy"] == "no clamp on the cpu"
+assert "no option activation" in hp_ops.explain_backend(hp_ops.silu_mul, x, x, activation="gelu").passed_over["toy"]
 assert hp_ops.explain_backend(hp_ops.silu_mul, x[:2], x[:2]).passed_over["toy"] == "too small to pay"
 assert hp_ops.explain_backend(hp_ops.silu_mul, x[:2], x[:2], backend="toy").backend == "toy"
 with simulate("cuda", dry_run=True):
@@ -78,7 +79,12 @@ assert "hp-omni-compat" in hp_ops.explain_backend(hp_ops.sinkhorn, torch.ones(4,
 
 @pytest.mark.parametrize(
     ("backend", "message"),
-    [(Backend("torch"), "taken"), (Backend("auto"), "taken"), (Backend("new", {"rms": Kernel(print)}), "unknown.*rms")],
+    [
+        (Backend("torch"), "taken"),
+        (Backend("auto"), "taken"),
+        (Backend("new", {"rms": Kernel(print)}), "unknown.*rms"),
+        (Backend("new", {"silu_mul": Kernel(lambda gate: gate)}), "must take up"),
+    ],
 )
 def test_a_bad_record_is_refused(backend, message):
     with pytest.raises(ValueError, match=message):

@@ -2,9 +2,10 @@
 
 import functools
 import importlib.metadata
+import inspect
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ class Kernel:
     `run(**arguments)` returns the operator's result and brings its own autograd. It never gets an empty main tensor
     or a float64 one. `refuse(chip, **arguments)` returns why it cannot run a call, or None. `avoid(**arguments)`
     returns why `auto` should pass over a call that would work if the back end were named, or None.
+
+    Operators gain options from release to release. One that `run` does not declare is passed to none of the three, and
+    a call that sets it is refused.
 
     Both answers may depend on the tensors' shapes, strides, dtypes, devices and `requires_grad`, on the other
     arguments, and on the grad, autocast and deterministic modes. When a built-in back end takes a call, hp-ops
@@ -68,7 +72,33 @@ def register(backend: Backend) -> None:
         raise ValueError(f"the backend name {backend.name!r} is taken")
     if unknown := sorted(set(backend.kernels) - set(hp_eager.__all__)):
         raise ValueError(f"backend {backend.name!r} has kernels for unknown operators: {', '.join(unknown)}")
-    REGISTRY[backend.name] = backend
+    kernels = {operator: _with_declared_options(operator, kernel) for operator, kernel in backend.kernels.items()}
+    REGISTRY[backend.name] = replace(backend, kernels=kernels)
+
+
+def _with_declared_options(operator: str, kernel: Kernel) -> Kernel:
+    declared = inspect.signature(kernel.run).parameters
+    offered = inspect.signature(getattr(hp_eager, operator)).parameters
+    defaults = {name: parameter.default for name, parameter in offered.items() if name not in declared}
+    if not defaults or any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values()):
+        return kernel
+    if required := [name for name, default in defaults.items() if default is inspect.Parameter.empty]:
+        raise ValueError(f"the kernel for {operator} must take {', '.join(required)}")
+
+    def narrowed(function: Callable[..., Any] | None) -> Callable[..., Any]:
+        def call(*chip: object, **arguments: Any) -> Any:
+            known = {name: value for name, value in arguments.items() if name not in defaults}
+            return None if function is None else function(*chip, **known)
+
+        return call
+
+    def refuse(chip: object, **arguments: Any) -> Any:
+        for name, default in defaults.items():
+            if isinstance(arguments[name], torch.Tensor) or arguments[name] != default:
+                return f"its kernel has no option {name}"
+        return narrowed(kernel.refuse)(chip, **arguments)
+
+    return Kernel(narrowed(kernel.run), refuse, narrowed(kernel.avoid))
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hp_ops._core.launch import Launcher
 from hp_ops._core.packing import host_boundaries
+from hp_ops._core.simulation import is_dry_run
 from hp_ops._core.tiling import ceil_div
 from hp_ops._ops.gated_delta_rule.chunks import CHUNK
 
@@ -24,7 +25,7 @@ def chunk_table(q: Tensor, cu_seqlens: Tensor | None) -> ChunkTable:
     batch, length = q.shape[:2]
     if cu_seqlens is None:
         return _table_of_rows(batch, length, q.device)
-    if cu_seqlens.device.type == "cpu" or len(cu_seqlens) < 2:
+    if (cu_seqlens.is_cpu and not is_dry_run()) or len(cu_seqlens) < 2:
         host_boundaries(cu_seqlens, length)
     sequences = len(cu_seqlens) - 1
     chunks = min((length + sequences * (CHUNK - 1)) // CHUNK, length)
