@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from hp_modules._core.errors import LeftAlone, NothingToReplace
 from hp_modules._core.factory import Factory, builtins, is_builtin
@@ -88,7 +89,7 @@ def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
     def visit(name: str, module: nn.Module) -> None:
         for child_name, child in module.named_children():
-            if child not in order:
+            if child not in order and not isinstance(child, ScriptModule):  # TorchScript runs no Python forward.
                 visit(f"{name}.{child_name}" if name else child_name, child)
         order[module] = name
 

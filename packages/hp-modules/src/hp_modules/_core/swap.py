@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from hp_modules._core.fusion import HOOK_TABLES, TABLES, apply_in_place, is_replacement_of, rebind
 
@@ -17,6 +18,7 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
     saved = [
         (module, dict(vars(module)), {name: copy.copy(table) for name, table in vars(module).items() if name in TABLES})
         for module in model.modules()
+        if not isinstance(module, ScriptModule)  # Its tables are not dicts, and nothing changes them.
     ]
     try:
         yield

@@ -49,6 +49,8 @@ def _routed_forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Te
     """Takes tokens `[T, H]`, and each token's experts and their weights, both `[T, K]`. Returns `[T, H]`."""
     fusion = fusion_of(module)
     form: ExpertsForm = fusion.settings["form"]
+    if len(args) + len(kwargs) != len(form.arguments):  # The trial did not show what further arguments do.
+        return _stock_experts(module, *args, **kwargs)
     tokens, indices, probs = inputs = (*args, *[kwargs[name] for name in form.arguments[len(args) :]])
     gate_up, down, gate_up_bias, down_bias = weights = form.tensors(module)
     if not are_plain(*inputs, *weights) or tokens.dim() != 2 or not can_skip_children(module, form.skipped):
@@ -59,24 +61,25 @@ def _routed_forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Te
     return hp_ops.moe_experts(tokens, indices, probs, gate_up, down, **options, backend=backend)
 
 
-def _stock_experts(module: nn.Module, *arguments: Tensor) -> Tensor:
+def _stock_experts(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
     """Run the implementation that the model's own config names."""
     config = fusion_of(module).stock_attributes.get("config")
     if config is None:
-        return call_stock(module, *arguments)  # type: ignore[no-any-return]
+        return call_stock(module, *args, **kwargs)  # type: ignore[no-any-return]
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     run = ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation, inspect.unwrap(type(module).forward))
-    return run(module, *arguments)  # type: ignore[no-any-return]
+    return run(module, *args, **kwargs)  # type: ignore[no-any-return]
 
 
-def _batched_forward(module: nn.Module, tokens: Tensor) -> Tensor:
+def _batched_forward(module: nn.Module, tokens: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Takes and returns `[E * T, H]`: T rows for each expert in turn."""
     fusion = fusion_of(module)
     form: ExpertsForm = fusion.settings["form"]
     gate_up, down, *_ = form.tensors(module)
-    if not are_plain(tokens, gate_up, down) or tokens.dim() != 2 or not can_skip_children(module, form.skipped):
-        return call_stock(module, tokens)  # type: ignore[no-any-return]
+    is_ordinary = not args and not kwargs and are_plain(tokens, gate_up, down) and tokens.dim() == 2
+    if not is_ordinary or not can_skip_children(module, form.skipped):
+        return call_stock(module, tokens, *args, **kwargs)
     projected = torch.bmm(tokens.unflatten(0, (len(down), -1)), gate_up.mT)
     gated = hp_ops.swiglu(projected, **form.gating.options(module), backend=fusion.backends["swiglu"])
     return torch.bmm(gated, down.mT).flatten(0, 1)

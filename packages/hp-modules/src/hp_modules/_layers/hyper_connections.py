@@ -55,13 +55,13 @@ def _replace_layer(layer: nn.Module, context: Context) -> nn.Module:
     return fused
 
 
-def _connection_forward(module: nn.Module, streams: Tensor) -> Any:
+def _connection_forward(module: nn.Module, streams: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`mhc_pre` does the work of the module's norm, which is then not called."""
     fusion = fusion_of(module)
     form: HyperConnectionForm = fusion.settings["form"]
     is_ordinary = are_plain(streams, *(getattr(module, name) for name in form.weights)) and streams.dim() == 4
-    if not is_ordinary or not can_skip_children(module, fusion.settings["skipped"]):
-        return call_stock(module, streams)
+    if args or kwargs or not is_ordinary or not can_skip_children(module, fusion.settings["skipped"]):
+        return call_stock(module, streams, *args, **kwargs)
     return form.compute(module, streams, hp_ops, fusion.backends)
 
 

@@ -1,4 +1,5 @@
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,17 +24,22 @@ def RMSNorm(*, module: nn.Module, module_fqn: str = "", context: Context = None)
     return replacement(module, context, _forward, form=recognise_norm(module))
 
 
-def _forward(module: nn.Module, x: Tensor) -> Tensor:
+def _forward(module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     fusion = fusion_of(module)
     form: NormForm = fusion.settings["form"]
     weight: Tensor | None = None if form.weight is None else getattr(module, form.weight)
-    if not are_plain(x, weight) or not x.is_floating_point():
-        return call_stock(module, x)  # type: ignore[no-any-return]
+    if args or kwargs or not are_plain(x, weight) or not x.is_floating_point() or not spans_rows(weight, x):
+        return call_stock(module, x, *args, **kwargs)
     eps, offset = form.eps.read(module), 1.0 if form.zero_centred else 0.0
     normalise = functools.partial(_normalise, eps, offset, form.promotes, fusion.backends["rms_norm"])
     out = normalise(x, weight)
     note_norm(module, out, normalise, x, weight)
     return out
+
+
+def spans_rows(weight: Tensor | None, x: Tensor) -> bool:
+    """Whether the weight is as wide as the input, as it was in the trial. Otherwise the norm may work in groups."""
+    return weight is None or weight.shape == x.shape[-1:]
 
 
 def _normalise(eps: float, offset: float, promotes: bool, backend: str, x: Tensor, weight: Tensor | None) -> Tensor:

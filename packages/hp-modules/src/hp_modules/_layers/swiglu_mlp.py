@@ -21,10 +21,10 @@ def SwiGLUMLP(*, module: nn.Module, module_fqn: str = "", context: Context = Non
     return replacement(module, context, _forward, notes=notes, form=form)
 
 
-def _forward(module: Any, x: Tensor) -> Any:
+def _forward(module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     form: MLPForm = fusion_of(module).settings["form"]
-    if not can_skip_children(module, form.skipped):
-        return call_stock(module, x)
+    if args or kwargs or not can_skip_children(module, form.skipped):
+        return call_stock(module, x, *args, **kwargs)
     out = _project(module, form, x)
     return out if form.dropout is None else nn.functional.dropout(out, form.dropout.read(module), module.training)
 

@@ -18,6 +18,7 @@ from hp_modules._core.guards import unwrapped
 from hp_modules._recognition.memo import remembered
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
 from hp_modules._recognition.source import Flow, is_transformers_code, syntax_of, undecorated
+from hp_modules._recognition.structure import class_forward
 
 MASK = "attention_mask"
 EAGER = "eager_attention_forward"
@@ -28,7 +29,7 @@ DESCRIBED_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 def interface_name(module: nn.Module) -> str | None:
     """The global under which the module's forward finds Transformers' registry of attention functions."""
     registry = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", None)
-    names = [name for name, value in used_globals(type(module).forward).items() if value is registry is not None]
+    names = [name for name, value in used_globals(class_forward(module)).items() if value is registry is not None]
     return names[0] if names else None
 
 
@@ -59,10 +60,11 @@ def recognise_sinks(layer: Any, eager: Callable[..., Any]) -> str:
     extra = set(inspect.signature(inner).parameters) - {"scaling", "dropout", "kwargs"}
     if len(weights) != 1 or len(extra) != 5 or Flow(syntax_of(inner), "kwargs").uses:
         raise LeftAlone("it is not attention with sinks")
-    ((name, sinks),) = weights.items()
+    (name,) = weights
     with on_the_host():
         # Subtracting a row's maximum is not smooth, but it leaves a softmax as it is.
         trial, watch = trial_copy(layer, children=()), Watch(also_allowed=("_softmax", "max", "amax"))
+        sinks = trial.get_parameter(name)
         shared = len(sinks) // getattr(layer, "num_key_value_groups", 1)
         inputs = [random(2, heads, 5, 8) for heads in (len(sinks), shared, shared)]
         visible = torch.rand(2, 1, 5, 5, dtype=torch.float32) < 0.7
@@ -98,7 +100,7 @@ def _stack_name(decoder: nn.Module) -> str | None:
 
 
 def _takes_mask(module: nn.Module) -> bool:
-    return MASK in getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_varnames", ())
+    return MASK in getattr(getattr(inspect.unwrap(class_forward(module)), "__code__", None), "co_varnames", ())
 
 
 class DecoderForm(NamedTuple):

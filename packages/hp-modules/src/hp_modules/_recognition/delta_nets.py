@@ -19,7 +19,7 @@ from hp_modules._core.function_copy import names_in, used_globals
 from hp_modules._recognition.memo import remembered
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random
 from hp_modules._recognition.source import is_written_in, syntax_of, undecorated
-from hp_modules._recognition.structure import children_of
+from hp_modules._recognition.structure import children_of, class_forward
 
 RULE = "chunk_gated_delta_rule"
 RULE_GLOBALS = frozenset({RULE, f"torch_{RULE}"})
@@ -58,7 +58,7 @@ class _Call(NamedTuple):
 
 
 def may_be_delta_net(module: nn.Module) -> bool:
-    return callable(vars(module).get(RULE)) or bool(used_globals(type(module).forward).keys() & RULE_GLOBALS)
+    return callable(vars(module).get(RULE)) or bool(used_globals(class_forward(module)).keys() & RULE_GLOBALS)
 
 
 def recognise_delta_net(layer: nn.Module, rule_attribute: object) -> DeltaNetForm:

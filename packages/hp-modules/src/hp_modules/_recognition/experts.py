@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -132,7 +133,18 @@ def _try_layout(module: nn.Module, layout: ExpertsForm) -> ExpertsForm:
     form = outcome.find(forms, reference, "SiLU- or GELU-gated experts")
     if hasattr(trial, "is_transposed") and hasattr(trial, "_apply_gate"):
         _check_interface(module, trial, form, watch)
+    _check_half_precision(trial, [tokens, *routing], watch)
     return form
+
+
+def _check_half_precision(trial: nn.Module, inputs: list[Tensor], full_precision: Watch) -> None:
+    """Code often guards against overflow with a clamp that it applies in half precision alone."""
+    watch = Watch()
+    for dtype in (torch.float16, torch.bfloat16):
+        with suppress(TrialFailed):  # The host may have no kernel for this dtype.
+            watch.run(trial.to(dtype), *(each.to(dtype) if each.is_floating_point() else each for each in inputs))
+    if watch.bounds - full_precision.bounds:
+        raise LeftAlone("it clamps in half precision only")
 
 
 def _check_interface(module: nn.Module, trial: Any, form: ExpertsForm, watch: Watch) -> None:

@@ -13,6 +13,7 @@ from hp_modules._core.function_copy import names_in
 from hp_modules._recognition.memo import remembered
 from hp_modules._recognition.probe import is_close, on_the_host
 from hp_modules._recognition.source import Flow, Use, is_transformers_code, syntax_of
+from hp_modules._recognition.structure import class_forward
 
 _STOCK_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss"
 _TANH = ("torch.tanh", "F.tanh", "nn.functional.tanh", "torch.nn.functional.tanh")
@@ -24,7 +25,7 @@ class HeadForm(NamedTuple):
 
 
 def may_be_language_model(module: Any) -> bool:
-    forward = inspect.unwrap(type(module).forward)
+    forward = inspect.unwrap(class_forward(module))
     if not inspect.isfunction(forward) or "loss_function" not in names_in(forward.__code__):
         return False
     return "labels" in inspect.signature(forward).parameters and _head_of(module) is not None
@@ -96,7 +97,7 @@ def _is_scale_or_cap(node: ast.AST) -> bool:
 def _only_scales_and_caps(module: nn.Module) -> bool:
     with suppress(LeftAlone):
         if not module._modules and not module._parameters:
-            tree = syntax_of(type(module).forward)
+            tree = syntax_of(class_forward(module))
             names = [argument.arg for argument in tree.args.args[1:]]
             flow = Flow(tree, *names, passes=lambda node: _is_scale_or_cap(node) or isinstance(node, ast.Return))
             return len(names) == 1 and not flow.uses

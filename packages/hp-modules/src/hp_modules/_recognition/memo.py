@@ -2,18 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import names_in
 from hp_modules._core.fusion import find_fusion
+from hp_modules._recognition.structure import shape_of
 
 _Result = TypeVar("_Result")
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _NOT_SETTINGS = frozenset(
     [*vars(nn.Module()), "forward", "named_modules", "_replicate_for_data_parallel", "_hp_fusion", "_hp_restorer"]
 ) | {"_is_hf_initialized", "_kernel_funcs", "_kernel_repo", "_hf_hook", "_old_forward"}
@@ -48,7 +50,8 @@ def _functions_of(value: object) -> Iterator[FunctionType]:
 def remembered(recognise: Callable[..., _Result]) -> Callable[..., _Result]:
     """Cache a recogniser's result, or its refusal, by everything that decides what a module or function computes.
 
-    That is its code, including helpers that may have been patched, its settings, and its parameters' shapes.
+    That is its code, including helpers that may have been patched, the globals and class attributes that the code
+    reads, its settings, and its parameters' shapes.
     """
     results: dict[object, tuple[Any, LeftAlone | None]] = {}
 
@@ -73,6 +76,8 @@ def remembered(recognise: Callable[..., _Result]) -> Callable[..., _Result]:
 def _key(value: Any, depth: int = 0) -> object:
     if isinstance(value, _PLAIN):
         return type(value), value
+    if isinstance(value, torch.jit.ScriptModule):  # No trial runs its code.
+        return type(value)
     if isinstance(value, nn.Module):
         fusion = find_fusion(value)
         state = vars(value) | (fusion.stock_attributes if fusion else {})
@@ -87,11 +92,13 @@ def _key(value: Any, depth: int = 0) -> object:
         parts = tuple(
             (name, _key(part)) for table in (value._parameters, value._modules) for name, part in table.items()
         )
-        return type(value), functions, settings, parts, tuple(value._buffers)
+        shared = tuple(_attributes_key(kind, named) for kind in type(value).__mro__[:-2])
+        return type(value), _code_key(functions), shared, settings, parts, tuple(value._buffers)
     if isinstance(value, Tensor):
-        return tuple(value.shape)
+        return tuple(shape_of(value))
     if isinstance(value, (FunctionType, MethodType)):
-        return tuple(reachable_functions(getattr(value, "__func__", value))) or getattr(value, "__func__", value)
+        function = getattr(value, "__func__", value)
+        return _code_key(reachable_functions(function)) or function
     if isinstance(value, functools.partial):
         return _key(value.func), _key(value.args, 1), _key(value.keywords, 1)
     if depth < 3 and isinstance(value, (list, tuple)):
@@ -100,3 +107,29 @@ def _key(value: Any, depth: int = 0) -> object:
         items = value if isinstance(value, dict) else vars(value)
         return type(value), tuple((name, _key(item, depth + 1)) for name, item in items.items())
     return value if inspect.isbuiltin(value) else type(value)
+
+
+def _code_key(functions: Iterable[FunctionType]) -> tuple[object, ...]:
+    """The functions, and the present values of the globals and closure variables that they read."""
+    key: list[object] = []
+    for function in functions:
+        names, scope = names_in(function.__code__), function.__globals__
+        key.append(function)
+        for value in (
+            *(cell.cell_contents for cell in function.__closure__ or ()),
+            *(scope[name] for name in names if name in scope),
+        ):
+            key += _value_key(value), _attributes_key(value, names)
+    return tuple(key)
+
+
+def _attributes_key(holder: object, names: Set[str]) -> tuple[object, ...]:
+    """Those attributes of a class, a Python module or another object that the code names."""
+    attributes = getattr(holder, "__dict__", None) or {}
+    return tuple([(name, _value_key(attributes[name])) for name in attributes.keys() & names])
+
+
+def _value_key(value: object) -> object:
+    if callable(value) and isinstance(value, Hashable) and not isinstance(value, nn.Module):
+        return value
+    return _key(value, 2) if isinstance(value, (*_PLAIN, dict, list, tuple)) else type(value)

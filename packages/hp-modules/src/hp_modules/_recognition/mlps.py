@@ -107,6 +107,8 @@ def recognise_mlp(module: nn.Module) -> MLPForm:
             in_order = sorted(name for name, _ in calls) == sorted(widths) and all(t is x for _, t in calls[:-1])
             if not in_order or result is not outputs[calls[-1][0]] or calls[-1][1].dtype != dtype:
                 raise LeftAlone("it does more than gate its projections")
+            if x._version or result._version:
+                raise LeftAlone("it changes its input or its result in place")
             return calls[-1][1]
 
         for dtype in (torch.float16, torch.bfloat16):  # Clamps and branches may be there for half precision alone.

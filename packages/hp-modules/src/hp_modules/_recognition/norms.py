@@ -41,6 +41,8 @@ def recognise_norm(module: nn.Module) -> NormForm:
     with on_the_host():
         trial, watch = trial_copy(module), Watch()
         width = _WIDTH if name is None else len(trial.get_parameter(name))
+        if width < 2:  # Over one feature or none, different norms give the same result.
+            raise LeftAlone(f"its {name} has {width} values, which are too few to tell what it computes")
         # Rows range from so small that epsilon decides their norm to very large.
         x = random(2, 3, width, scale=torch.logspace(-7, 4, 6, dtype=torch.float32).view(2, 3, 1))
         inputs = [x, random(2, 3, width, scale=3)] if gated else [x]

@@ -60,6 +60,8 @@ def trial_copy(module: nn.Module, children: Collection[str] | None = None, shape
     It has the named `children`, and weights of the given `shapes`; by default, the module's own. Buffers and other
     tensors are dropped, so that code that reads one fails.
     """
+    if isinstance(module, torch.jit.ScriptModule):
+        raise LeftAlone("it holds a TorchScript module")
     # FSDP and parametrizations make subclasses that need state of their own.
     trial: Any = object.__new__(next(kind for kind in type(module).__mro__ if not _is_made_by_torch(kind)))
     fusion, blank = find_fusion(module), vars(nn.Module())
@@ -227,8 +229,8 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def is_close(actual: Tensor, expected: Tensor, tolerance: float = _VALUE_TOLERANCE) -> bool:
-    """Whether each row, along the last axis, is within a relative error."""
-    if not isinstance(actual, Tensor) or actual.shape != expected.shape:
+    """Whether each row, along the last axis, is within a relative error. Empty tensors prove nothing."""
+    if not isinstance(actual, Tensor) or actual.shape != expected.shape or not actual.numel():
         return False
     actual, expected = actual.detach().double(), expected.detach().double()
     return bool(((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())

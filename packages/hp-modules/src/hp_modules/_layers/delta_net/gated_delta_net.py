@@ -14,6 +14,7 @@ from hp_modules._core.guards import are_plain
 from hp_modules._layers.delta_net.helpers import stock_rule_attribute
 from hp_modules._layers.delta_net.layer import replace_layer
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts
+from hp_modules._layers.rms_norm import spans_rows
 from hp_modules._recognition.delta_nets import RULE, RULE_GLOBALS, SILU, may_be_delta_net, recognise_delta_net
 from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
 from hp_modules._recognition.source import given_keywords
@@ -55,7 +56,8 @@ def _norm_forward(norm: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> A
     form: NormForm = fusion.settings["form"]
     gate = args[0] if args else kwargs.get(fusion.settings["gate_name"])
     weight = None if form.weight is None else getattr(norm, form.weight)
-    if len(args) + len(kwargs) != 1 or gate is None or not are_plain(x, gate, weight) or gate.shape != x.shape:
+    is_ordinary = len(args) + len(kwargs) == 1 and are_plain(x, gate, weight) and spans_rows(weight, x)
+    if not is_ordinary or gate is None or gate.shape != x.shape:
         return call_stock(norm, x, *args, **kwargs)
     return hp_ops.gated_rms_norm(x, gate, weight, form.eps.read(norm), backend=fusion.backends["gated_rms_norm"])
 

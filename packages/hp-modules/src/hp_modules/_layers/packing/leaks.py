@@ -33,7 +33,7 @@ def token_mixers(decoder: Any, form: DecoderForm) -> Mixers:
         for name, wrapped in block.named_children():
             child = unwrapped(wrapped)
             if (is_recurrent and "attn" in name and interface_name(child) is None and child._modules) or any(
-                isinstance(part, nn.Conv1d) or part._modules.keys() & {"compressor", "indexer"}
+                isinstance(part, nn.Conv1d) or {"compressor", "indexer"} & {*part._modules.keys()}
                 for part in child.modules()
             ):
                 mixers.setdefault((type(block), name, type(child)), child)
