@@ -73,9 +73,9 @@ def builtin(
     """Declare one of our own factories.
 
     `claims(module)` is a quick look at a module's structure, by which `fuse` picks the factory; a `last_resort` gets
-    only what no other claims. The factory then proves what the module computes. `named` matches the names of classes
-    that users expect it to take, and decides only whether declining one is reported or is an error. With
-    `takes_any`, a plan or a user may also hand the factory a module that it does not claim.
+    only what no other claims. The factory then proves what the module computes. A module that it does not claim raises
+    `LeftAlone` if its class's name matches the pattern `named`, and otherwise `UnknownModule`. With `takes_any`, the
+    factory runs on such a module too, when a plan or a user asks for that.
     `operators` are the hp_ops functions that it calls.
     `targets` are the last components of HyperParallel's names for it, which plans may use. The decorated factory
     gains a `backend` option, and finds each operator's back end in `context["backends"]`. When it declines a module,

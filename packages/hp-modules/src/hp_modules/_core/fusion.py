@@ -53,7 +53,7 @@ class Fusion:
 
 @dataclass
 class PickleHook:
-    """Sits among a fused module's attributes, where it gives `hp_modules._stored` a turn when they are pickled."""
+    """An attribute of a fused module. Pickle stores it as a call of `_stored.restore`, which fuses again on loading."""
 
     module: nn.Module
 
@@ -172,7 +172,7 @@ def install(module: nn.Module, fusion: Fusion) -> None:
     if hub_kernels.is_kernelizable(module):
         methods["named_modules"] = hub_kernels.named_modules
     for name, method in methods.items():
-        state.pop(name, None)  # A pickle must load the hook before these, so they move to the end.
+        state.pop(name, None)  # Pickle must load the PickleHook before these, so they move to the end.
         state[name] = MethodType(method, module)
 
 
@@ -192,14 +192,14 @@ def _build_function(
     backends: tuple[tuple[str, str], ...],
     global_ids: tuple[int, ...],
 ) -> Forward:
-    """The result shows the stock signature, which `Trainer` and `generate` read. `global_ids` only keys the cache."""
+    """The function built has the stock signature, which `Trainer` and `generate` read. `global_ids` is a cache key."""
     copies = [with_globals(stock, overrides(dict(backends))) for overrides in variants]
     run = copies[0] if fused is None else functools.partial(fused, *copies) if copies else fused
     signature = inspect.signature(stock if hasattr(stock, "__signature__") else unwrap(stock))
     first = [*signature.parameters, ""][1]
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not args and first in kwargs:  # Classes that share a fused forward give this argument different names.
+        if not args and first in kwargs:  # Each class has its own name for the first argument; ours have one.
             args = (kwargs.pop(first),)
         return run(self, *args, **kwargs)
 

@@ -23,7 +23,7 @@ def are_plain(*tensors: object) -> bool:
 
 
 def _is_dry_run_tensor(tensor: object) -> bool:
-    """The census stands for ordinary tensors with a subclass. Unlike a DTensor, that one holds no inner tensors."""
+    """hp-census traces with a tensor subclass that counts as plain. Unlike a DTensor, it holds no inner tensors."""
     return is_dry_run() and isinstance(tensor, Tensor) and not hasattr(tensor, "__tensor_flatten__")
 
 

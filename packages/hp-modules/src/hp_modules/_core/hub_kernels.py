@@ -1,4 +1,4 @@
-"""Living with the `kernels` library, through which Transformers sets each layer's forward at every change of mode."""
+"""Keeping a fused forward when the `kernels` library resets each layer's, as it does at `train()` and `eval()`."""
 
 import sys
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def named_modules(module: nn.Module, /, *args: Any, **kwargs: Any) -> Iterator[t
     """A fused module's `named_modules`, which puts the fused forward back once `kernelize` has walked past.
 
     `kernelize` writes to the instance's `__dict__` and has no way for one instance to opt out. It may also start
-    from a parent that we never saw. Its walk over the modules is the one step that it takes through this instance.
+    from a parent that we never saw. This is the only method of the instance that it calls.
     """
     walk: Iterator[tuple[str, nn.Module]] = type(module).named_modules(module, *args, **kwargs)
     if torch.compiler.is_compiling() or not _is_kernelize(sys._getframe().f_back):

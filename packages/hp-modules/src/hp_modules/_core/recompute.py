@@ -29,8 +29,8 @@ _NOTHING = contextlib.nullcontext()
 def recomputing(module: nn.Module, x: object) -> contextlib.AbstractContextManager[None]:
     """The context for the forward of a layer whose input is `x`.
 
-    Changes in place are noticed by version counters, so no kernel in the layer may overwrite its input behind torch's
-    back. A hook could do that through `.data`, which is why hooks turn recomputation off.
+    Changes in place are noticed by version counters, so no kernel in the layer may overwrite its input without
+    advancing one. A hook could do that through `.data`, which is why hooks turn recomputation off.
     """
     if not _is_worthwhile(x) or hooks_see_inputs(module) or saved_tensors.is_checkpointed(module):
         return _NOTHING
@@ -144,7 +144,7 @@ class _Recipe:
     def _compute(self) -> Tensor:
         # These are loaded in any case, because an offloading hook may expect to unpack all that it packed.
         inputs = [None if load is None else load() for load in self._loads]
-        original = self.original.get()  # It is still there if a node outside the layer saved it, as a router does.
+        original = self.original.get()  # The tensor is alive if a node outside the layer saved it, as a router does.
         if original is not None:
             return original.detach()
         with torch.no_grad():
@@ -211,7 +211,8 @@ class _Scope:
     def _adopt(self, x: Tensor) -> None:
         """Make a recipe for the layer's input, if a norm made it."""
         call = _NORM_CALLS.get(x.untyped_storage())
-        # Other hooks than the norm's may be a checkpoint's, whose second forward would not find the norm's input.
+        # If the saved-tensor hooks have changed since the norm ran, a checkpoint may have begun between the two. Its
+        # second forward would not run the norm, and so would save other tensors than its first.
         if call is None or call.hooks_id != _hooks_id():
             return
         out, source, weight = (None if each is None else each.get() for each in call.tensors)

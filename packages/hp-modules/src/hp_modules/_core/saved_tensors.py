@@ -61,7 +61,7 @@ def save(tensor: Tensor, outer: Hooks | None, own: Hooks) -> Load:
     tensor = tensor if tensor.is_leaf else tensor.detach()
     if _CAN_READ_HOOKS:
         return functools.partial(_unchanged, tensor, tensor._version)
-    # With our hooks lifted, a node of its own saves the tensor through whichever hooks lie beneath.
+    # torch 2.7 cannot show the outer hooks, so ours are popped while a dummy node saves the tensor through them.
     _autograd._pop_saved_tensors_default_hooks()
     try:
         with torch.enable_grad():

@@ -22,7 +22,7 @@ from hp_modules._recognition.structure import class_forward
 
 MASK = "attention_mask"
 EAGER = "eager_attention_forward"
-# We can describe the results of these two. Transformers' other mask functions always give tensors.
+# A MaskDescription can stand for the masks of these two functions. Those of Transformers' others stay tensors.
 DESCRIBED_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 
 

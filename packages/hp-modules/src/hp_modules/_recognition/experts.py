@@ -27,7 +27,7 @@ class ExpertsForm(NamedTuple):
     gate_up_bias: str | None = None
     down_bias: str | None = None
     gating: Gating = Gating()
-    arguments: tuple[str, ...] = ()  # the names of the forward's
+    arguments: tuple[str, ...] = ()  # the names of the forward's arguments
     skipped: tuple[tuple[str, type], ...] = ()  # the children that the fused forward does not call
 
     @property

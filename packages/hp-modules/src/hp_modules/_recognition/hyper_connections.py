@@ -1,6 +1,6 @@
 """Hyper-connections: gates over a token's n residual streams, from one projection of those streams, normalised.
 
-A head has only the gates that read the streams. Other modules add those that write them, and then their mixing matrix.
+A module has the gates that read the streams. It may also have those that write them, and a matrix that mixes them.
 """
 
 import functools
@@ -31,7 +31,7 @@ class HyperConnectionForm(NamedTuple):
     hc_eps: Number = 0.0
     post_gain: str = ""  # the attribute by which h_post multiplies its sigmoid, where `mhc_pre` has 2
     post_has_eps: bool = False
-    iterations: str = ""  # the attribute that counts Sinkhorn's
+    iterations: str = ""  # the attribute that holds the number of Sinkhorn iterations
 
     def compute(self, module: nn.Module, x: Tensor, library: ModuleType, backends: Mapping[str, str]) -> Any:
         """The module's results for x, `[B, S, n, D]`. `library` is hp_ops, or hp_eager with no `backends`."""
@@ -89,7 +89,7 @@ def recognise_hyper_connection(module: nn.Module) -> HyperConnectionForm:
 
 
 def _forms_of(module: nn.Module, layout: HyperConnectionForm) -> Iterator[HyperConnectionForm]:
-    """An epsilon's place hardly shows at its real size, nor the count of iterations once they have converged.
+    """A misplaced epsilon hardly changes the result, nor does a wrong count of iterations once they converge.
 
     So the form is found with large epsilons and two iterations, and then checked with the module's own settings.
     """

@@ -154,7 +154,7 @@ for _name in "add radd sub rsub mul rmul floordiv rfloordiv mod rmod lt le gt ge
 
 
 class _OpaqueSizes(TorchFunctionMode):
-    """Hands out a `_Size` for every size of an activation but its last, which the module's width fixes."""
+    """Returns an activation's sizes as `_Size`s, so that a branch on one stops the trial. The last size is fixed."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", "")

@@ -1,4 +1,4 @@
-"""Accepting code that a fused forward restates. Only the versions that our tests have run against will do."""
+"""Code whose work a fused forward does in its own way is accepted only in the versions that we have tested."""
 
 from collections.abc import Collection, Mapping
 
