@@ -157,3 +157,14 @@ def test_a_scripted_module_in_the_model_is_passed_over():
     model.model.layers[0].mlp.act_fn = torch.jit.script(nn.SiLU())
     assert hp_modules.fuse(model, quiet=True).replaced[""] == "CausalLMLoss"
     assert kernel_calls(model.model.norm, torch.randn(2, 32))
+
+
+def test_a_decoder_that_leaves_its_masks_to_a_base_class_is_reported():
+    model = tiny_model(num_hidden_layers=1)
+
+    class Decoder(type(model.model)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    model.model.__class__ = Decoder
+    assert "packed samples may mix" in hp_modules.fuse(model, quiet=True).skipped["model"]

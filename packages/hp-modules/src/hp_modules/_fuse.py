@@ -14,7 +14,7 @@ from hp_modules._core.fusion import apply_in_place, find_fusion, fusion_of, has_
 from hp_modules._core.swap import all_or_nothing, replaced_by, structure, swap_in
 from hp_modules._plans.load import Plan
 from hp_modules._plans.matching import match_rules
-from hp_modules._recognition.attention import may_be_decoder
+from hp_modules._recognition.attention import may_be_decoder, overrides_decoder
 from hp_modules._recognition.structure import qualified_name
 from hp_modules._report import Report
 from hp_ops.backends import check_backend_name
@@ -43,6 +43,8 @@ def fuse(model: nn.Module, backend: str = "auto", *, quiet: bool = False) -> Rep
                 _record(report, name, earlier, changed=False)
             elif factory is not None:
                 _replace(model, name, module, factory, {}, backend, report)
+            elif overrides_decoder(module):
+                report.skipped[name] = "it overrides its decoder's forward, so packed samples may mix as in stock"
             elif _was_expected(module):
                 report.skipped[name] = f"no factory knows {type(module).__name__}"
     return _finish(report, quiet)

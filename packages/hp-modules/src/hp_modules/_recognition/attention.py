@@ -89,6 +89,13 @@ def may_be_decoder(module: nn.Module) -> bool:
     return any(name in DESCRIBED_MASKS for name in mask_functions(module)) and _stack_name(module) is not None
 
 
+def overrides_decoder(module: nn.Module) -> bool:
+    """Whether a base class of the module is a decoder, though the forward of its own class makes no masks."""
+    forwards = [vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)]
+    inherits_masks = any(used_globals(forward).keys() & DESCRIBED_MASKS for forward in forwards[1:])
+    return inherits_masks and not may_be_decoder(module)
+
+
 def _stack_name(decoder: nn.Module) -> str | None:
     """The child that lists the decoder's blocks: its one ModuleList whose items take a mask."""
     names = [
