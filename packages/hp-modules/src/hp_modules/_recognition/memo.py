@@ -129,7 +129,14 @@ def _attributes_key(holder: object, names: Set[str]) -> tuple[object, ...]:
     return tuple([(name, _value_key(attributes[name])) for name in attributes.keys() & names])
 
 
-def _value_key(value: object) -> object:
+def _value_key(value: object, nested: bool = False) -> object:
+    """A function is known by identity here. Following it could loop, as when it reads a table that lists it."""
+    if isinstance(value, _PLAIN):
+        return type(value), value
     if callable(value) and isinstance(value, Hashable) and not isinstance(value, nn.Module):
         return value
-    return _key(value, 2) if isinstance(value, (*_PLAIN, dict, list, tuple)) else type(value)
+    if isinstance(value, dict) and not nested:
+        return tuple((name, _value_key(item, nested=True)) for name, item in value.items())
+    if isinstance(value, (list, tuple)) and not nested:
+        return tuple(_value_key(item, nested=True) for item in value)
+    return type(value)
