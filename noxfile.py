@@ -239,6 +239,13 @@ def bench(session: nox.Session) -> None:
     session.run("python", "-m", "tools.bench", *session.posargs)
 
 
+@nox.session(name="census-ranks", default=False)
+def census_ranks(session: nox.Session) -> None:
+    """The census against two and four real ranks, in more layouts than `all` has time for."""
+    _install(session, str(ROOT), *MODEL_LIBRARIES)
+    _pytest(session, "tests-integration/ranks_test_census.py")
+
+
 @nox.session(name="fusion-sweep", default=False)
 def fusion_sweep(session: nox.Session) -> None:
     """Shrink every causal and vision-language type of Transformers, fuse it, and compare it with stock."""

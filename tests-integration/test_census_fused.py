@@ -213,3 +213,45 @@ def test_fit_beside_stock():
     assert report.fit["value"] > report.stock.fit["value"]
     assert report.stock.settings["batch_size"] == report.fit["value"]
     assert (report.fits, report.stock.fits) == (True, False)
+
+
+def test_a_train_yamls_targets_that_we_lack_are_listed_and_the_rest_is_applied(tmp_path):
+    def entry(match, target, **keys):
+        return {"match": match, "replace_module": {"_target_": target}, **keys}
+
+    entries = [
+        entry("*_layernorm", "hyper_parallel.models.llama.adapter.replace_llama_rms_norm"),
+        entry("*.self_attn", "hyper_parallel.auto_models.modules.GatedGQAAttention"),
+        entry("*.engram", "hyper_parallel.components.modules.engram.EngramModule"),
+        entry("*.mlp", "mine.FastMLP"),
+        entry("model.norm", "hyper_parallel.components.modules.GroupedExperts"),
+        entry("*.attn_hc", NORM, module_type="hyper_parallel.models.own.Connection"),
+    ]
+    train = {"model": {"config_path": "llama"}, "dataset": {"seq_len": 16}, "plan_overrides": entries}
+    (tmp_path / "train.yaml").write_text(yaml.safe_dump(train))
+    report = census(tmp_path / "train.yaml", set=SMALL_MODELS["llama"])
+    assert report.replaced == {"RMSNorm": 8, "GQAAttention": 4}
+    assert [line.split(":")[0] for line in report.unpriced] == [f"plan_overrides[{index}]" for index in (2, 3, 4, 5)]
+    assert report.verdict == "unknown"
+
+
+@pytest.mark.parametrize("recompute", ["none", "alternate", "full"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
+def test_a_fused_model_takes_every_degree_and_saves_no_more_than_stock(model_type, recompute):
+    layout = {"fsdp": 4, "ep": 2, "cp": 2, "pp": 2, "precision": "master", "dtype": "bf16", "device": "910b3"}
+    report = small_census(model_type, seq_len=512, plan="fused", compare=True, recompute=recompute, **layout)
+    assert (report.unpriced, len(report.stages)) == ([], 2)
+    assert report.saved_bytes <= report.stock.saved_bytes
+
+
+def test_a_thousand_ranks_trace_no_more_than_one(monkeypatch):
+    """The count of operators that reach the tracer stands in for the time."""
+    from hp_census._trace.tracer import Tracer
+
+    calls, compute = [], Tracer._compute
+    monkeypatch.setattr(Tracer, "_compute", lambda *arguments: calls.append(1) or compute(*arguments))
+    census("deepseek_v3")
+    alone = len(calls)
+    report = census("deepseek_v3", world_size=1024, fsdp=128, ep=64, pp=8)
+    assert len(report.stages) == 8
+    assert len(calls) - alone < 1.5 * alone

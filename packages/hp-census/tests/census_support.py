@@ -130,9 +130,27 @@ def real_peak_bytes(model, compute_loss, inputs, optimizers=None, micro_batches=
             compute_loss().backward()
         for optimizer in optimizers:
             optimizer.step()
-        model.zero_grad()
+        for owner in (model, *optimizers):
+            owner.zero_grad()
 
     step()
     state = [value for optimizer in optimizers for entry in optimizer.state.values() for value in entry.values()]
-    resident = storage_bytes([*model.parameters(), *model.buffers(), *inputs, *filter(torch.is_tensor, state)])
+    updated = [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+    resident = storage_bytes(
+        [*model.parameters(), *updated, *model.buffers(), *inputs, *filter(torch.is_tensor, state)]
+    )
     return resident + max(itertools.accumulate(allocations(step)))
+
+
+class MainCopies(list):
+    """fp32 copies of half-precision weights. Each gradient moves to its copy as soon as it is complete."""
+
+    def __init__(self, weights):
+        super().__init__(torch.nn.Parameter(weight.detach().float()) for weight in weights)
+        for weight, main in zip(weights, self, strict=True):
+            weight.register_post_accumulate_grad_hook(lambda weight, main=main: self.move(weight, main))
+
+    @staticmethod
+    def move(weight, main):
+        main.grad = weight.grad.float() if main.grad is None else main.grad.add_(weight.grad)
+        weight.grad = None

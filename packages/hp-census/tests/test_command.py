@@ -44,7 +44,7 @@ def test_a_job_that_does_not_fit_is_told_what_to_change(capsys):
     assert main([*SMALL, "--batch-size", "4", "--memory", "2MiB"]) == 0
     text = capsys.readouterr().out
     assert max(map(len, text.splitlines())) <= 80
-    for expected in ("Does not fit", "on 910b3", "LlamaMLP", "layers.*.self_attn", "--recompute full", "fragmentation"):
+    for expected in ("Does not fit", "on 910b3", "LlamaMLP", "layers.*.self_attn", "--recompute full", "workspaces"):
         assert expected in text
 
 

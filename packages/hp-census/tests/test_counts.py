@@ -78,7 +78,7 @@ def test_products_equal_those_that_torch_counts_in_a_real_step(model_type, recom
 def test_replayed_layers_cost_what_traced_ones_do(model_type):
     source, job = FromModule(real_model(model_type), None, None, False), Job(32, plan=STOCK, optimizer="none")
     replayed, traced = (
-        collections.Counter(repr(cost[1:]) for cost in Runner(source, print, replay_layers=replay).count(job))
+        collections.Counter(repr(cost[1:-1]) for cost in Runner(source, print, replay_layers=replay).count(job))
         for replay in (True, False)
     )
     assert replayed == traced

@@ -47,8 +47,8 @@ def test_the_peak_is_rounded_and_the_other_figures_are_not():
     report = census(nn.Linear(128, 1), torch.zeros(1, 128))
     assert (report.parameter_bytes, report.saved_bytes, report.optimizer_bytes) == (516, 512, 2 * 516)
     assert report.peak["bytes"]["parameters"] == 1024 + 512
-    assert (report.settings["device"], report.capacity_bytes) == ("910b3", 64 * GIB)
-    assert report.headroom_bytes == 64 * GIB - report.peak_bytes
+    assert (report.settings["device"], report.capacity_bytes) == ("910b3", int(59.86 * GIB))
+    assert report.headroom_bytes == report.capacity_bytes - report.peak_bytes
 
 
 def test_causal_attention_on_an_npu_saves_what_the_fused_kernel_does():

@@ -46,8 +46,8 @@ def test_the_search_ends_at_the_largest_batch_that_can_be_traced(blank, what, va
         assert job.batch_size * job.seq_len <= MOST_BATCH_TOKENS
         return blank
 
-    found = find_fit(Job(seq_len=32768, batch_size=128), what, price).fit
-    assert found == {"what": what, "value": value, "at_limit": True}
+    found = find_fit(Job(seq_len=32768, batch_size=128), what, price)[1].fit
+    assert found == {"what": what, "value": value, "at_limit": True, "leaves_reserve": True}
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -63,7 +63,7 @@ def test_the_search_is_right_and_short_for_any_growth(blank, fixed, linear, quad
         phases = {"backward": peak(job.batch_size), "optimizer": fixed}
         return dataclasses.replace(blank, phase_peak_bytes=phases, fits=peak(job.batch_size) <= capacity)
 
-    found = find_fit(Job(memory=capacity), "batch-size", price).fit
+    found = find_fit(Job(memory=capacity), "batch-size", price)[1].fit
     assert found["value"] == max((batch for batch in range(1, 4097) if peak(batch) <= capacity), default=None)
     assert found["at_limit"] == (peak(4096) <= capacity)
     assert len(trials) <= (2 * 12 if quadratic else 8)  # at worst every other trial halves the 2**12 batch sizes

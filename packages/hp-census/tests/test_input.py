@@ -66,7 +66,7 @@ def test_spellings(setting, written, meant):
 
 
 def test_a_chips_name_as_the_driver_prints_it():
-    assert read_setting("device", "Ascend910B4").capacity == 32 * GIB
+    assert read_setting("device", "Ascend910B4").name == "910b4"
 
 
 @pytest.mark.parametrize(
@@ -111,53 +111,6 @@ def test_flags_override_a_train_yaml(train_yaml):
     report = census(train_yaml, seq_len=16, dtype="fp32", fsdp=1, tp=1, recompute="full", device="cpu")
     expected = {"seq_len": 16, "batch_size": 2, "dtype": "float32", "fsdp": 1, "tp": 1, "recompute": "full"}
     assert expected.items() <= report.settings.items()
-
-
-@pytest.mark.parametrize(("key", "kind"), [("ep_size", "expert"), ("cp_size", "context"), ("pp_size", "pipeline")])
-def test_degrees_that_are_not_priced_are_refused_by_name(train_yaml, key, kind):
-    train_yaml.write_text(TRAIN.replace(f"{key}: 1", f"{key}: 8"), encoding="utf-8")
-    with pytest.raises(CensusError, match=f"accelerator.{key} is 8, and {kind} parallelism is not priced"):
-        census(train_yaml)
-
-
-def test_settings_that_are_not_priced_are_noted(train_yaml):
-    train_yaml.write_text(TRAIN.replace("pp_size: 1", "sequence_parallel: true, loss_parallel: no"), encoding="utf-8")
-    assert locate(str(train_yaml), {})[1].notes == ("accelerator.sequence_parallel of train.yaml is not priced",)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "key"),
-    [
-        ("dataset:", "optimizer: {fp32_main_params: true}\ndataset:", "optimizer.fp32_main_params"),
-        ("dataset:", "compile: {enabled: true}\ndataset:", "compile.enabled"),
-        ("size: 4", "size: 4, reshard_after_forward: false", "fsdp_config.reshard_after_forward"),
-        ("size: 4", "size: 4, reshard_after_forward: true, replicate_params: []", None),
-        ("torch_dtype: float16", "attn_implementation: eager", "model.attn_implementation"),
-        ("torch_dtype: float16", "attn_implementation: sdpa", None),
-    ],
-)
-def test_a_setting_is_noted_where_it_differs_from_what_is_priced(train_yaml, old, new, key):
-    train_yaml.write_text(TRAIN.replace(old, new), encoding="utf-8")
-    assert locate(str(train_yaml), {})[1].notes == ((f"{key} of train.yaml is not priced",) if key else ())
-
-
-@pytest.mark.parametrize(
-    ("section", "optimizer", "noted"),
-    [
-        ("sgd", "sgd", False),
-        ("{lr: 0.1}", "adamw", False),
-        ("{_target_: optim.Muon, adamw_config: {lr: 0.1}}", "muon", False),
-        ("{_target_: optim.AdamW, muon_config: {lr: 0.1}}", "adamw", False),
-        ("{_target_: optim.ComposedOptimizer, adamw: {lr: 0.1}, muon: {lr: 0.1}}", "muon", False),
-        ("{name: adamw, use_muon: false}", "adamw", False),
-        ("{_target_: torch.optim.Adafactor}", "adamw", True),
-    ],
-)
-def test_a_train_yamls_optimizer(train_yaml, section, optimizer, noted):
-    train_yaml.write_text(f"{TRAIN}optimizer: {section}", encoding="utf-8")
-    job = locate(str(train_yaml), {})[1]
-    assert job.optimizer == optimizer
-    assert any("is not known" in note for note in job.notes) == noted
 
 
 def test_a_missing_model_is_traced_to_the_train_yaml(train_yaml):

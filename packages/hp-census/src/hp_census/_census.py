@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hp_census._errors import CensusError
-from hp_census._inputs.job import STOCK, Job, read_setting
-from hp_census._inputs.locate import locate, read_job
+from hp_census._inputs.job import SETTINGS, STOCK, Job, read_setting
+from hp_census._inputs.locate import locate, read_flags, read_job
 from hp_census._report import Report
 from hp_census._search.fit import find_fit
 
@@ -38,6 +38,37 @@ def census(
     lora: int | None = None,
     fsdp: int | None = None,
     tp: int | None = None,
+    precision: str | None = None,
+    reduce_dtype: "str | torch.dtype | None" = None,
+    global_batch: int | str | None = None,
+    recompute_layers: int | str | Sequence[int] | None = None,
+    optimizer_kernel: str | None = None,
+    momentum: bool | None = None,
+    amsgrad: bool | None = None,
+    loss_chunk: int | str | None = None,
+    offload: str | Sequence[str] | None = None,
+    dense_mask: bool | None = None,
+    vision: bool | None = None,
+    world_size: int | str | None = None,
+    fsdp_units: str | Sequence[str] | None = None,
+    reshard_after_forward: bool | None = None,
+    reshard_after_backward: bool | None = None,
+    grad_sync: str | None = None,
+    prefetch: int | None = None,
+    sequence_parallel: bool | None = None,
+    loss_parallel: bool | None = None,
+    ep: int | None = None,
+    expert_fsdp: int | None = None,
+    ep_imbalance: float | None = None,
+    cp: int | None = None,
+    cp_scheme: str | None = None,
+    ulysses_degree: int | None = None,
+    pp: int | None = None,
+    pp_schedule: str | None = None,
+    pp_split: str | Sequence[int] | None = None,
+    pp_chunks: int | None = None,
+    pp_buffers: str | None = None,
+    config: str | os.PathLike[str] | None = None,
     fit: str | None = None,
     trust_remote_code: bool = False,
     loss: "Callable[[Any], torch.Tensor] | None" = None,
@@ -52,10 +83,7 @@ def census(
 
     Raises CensusError, a ValueError, for wrong input and for a job that cannot be priced.
     """
-    flags = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "plan": plan, "backend": backend}
-    flags |= {"device": device, "cann": cann, "memory": memory, "recompute": recompute, "optimizer": optimizer}
-    flags |= {"lora": lora, "fsdp": fsdp, "tp": tp}
-    flags = {name: value for name, value in flags.items() if value is not None}
+    flags = {name: value for name, value in locals().items() if name in SETTINGS and value is not None}
     fit = None if fit is None else read_setting("fit", fit)
     progress = progress or (lambda stage: None)
     if set is not None and not isinstance(set, Mapping):
@@ -63,10 +91,10 @@ def census(
     if isinstance(model, str | os.PathLike):
         if inputs is not None or loss is not None:
             raise CensusError("inputs and loss go with a module, not with a model's name")
-        source, job = from_config(os.fspath(model), flags, set or {}, trust_remote_code, progress)
+        source, job = from_config(os.fspath(model), flags, set or {}, trust_remote_code, progress, config)
     else:
-        if set:
-            raise CensusError("set changes a config before the model is built, so it cannot go with a module")
+        if set or config:
+            raise CensusError("set and config apply before the model is built, so they cannot go with a module")
         if inputs is not None and (seq_len or batch_size or fit in ("seq-len", "batch-size")):
             raise CensusError("the example inputs fix the sequence length and the batch size")
         source, job = from_module(model, inputs, loss, flags)
@@ -75,37 +103,41 @@ def census(
 
     runner = Runner(source, progress)
 
-    def answer(job: Job) -> Report:
+    def answer(job: Job) -> tuple[Job, Report]:
         if fit is None:
-            return runner.price(job, "stock" if job.plan == STOCK else "fused")
+            return job, runner.price(job, "stock" if job.plan == STOCK else "fused")
         return find_fit(job, fit, runner.price, runner.count_experts(job) if fit == "devices" else None)
 
     if compare and job.plan == STOCK:
         raise CensusError("--compare sets a plan beside the stock model, but there is no plan: add --plan fused")
-    report = answer(job)
+    found, report = answer(job)
     if not compare:
         return report
     stock = dataclasses.replace(job, plan=STOCK)
     if fit is None:
-        return dataclasses.replace(report, stock=answer(stock))
+        return dataclasses.replace(report, stock=answer(stock)[1])
     # Both columns show the job that the search found for the plan. The stock model's own best job goes in its `fit`.
-    found = {name: report.settings[name] or getattr(job, name) for name in ("seq_len", "batch_size", "fsdp")}
-    beside = runner.price(dataclasses.replace(stock, **found), "stock")
-    return dataclasses.replace(report, stock=dataclasses.replace(beside, fit=answer(stock).fit))
+    beside = runner.price(dataclasses.replace(found, plan=STOCK), "stock")
+    return dataclasses.replace(report, stock=dataclasses.replace(beside, fit=answer(stock)[1].fit))
 
 
 def from_config(
-    model: str, flags: Mapping[str, object], set: Mapping[str, object], trusted: bool, progress: Callable[[str], None]
+    model: str,
+    flags: Mapping[str, object],
+    set: Mapping[str, object],
+    trusted: bool,
+    progress: Callable[[str], None],
+    other_model: str | os.PathLike[str] | None = None,
 ) -> "tuple[ModelSource, Job]":
     """Read the files first, so that a mistake in one is reported before the slow imports."""
     progress("reading the config")
     try:
-        config, job = locate(model, flags)
+        config, job = locate(model, flags, None if other_model is None else os.fspath(other_model))
         progress(IMPORTING)
         from hp_census._inputs.config import load_model_spec
         from hp_census._setup.models import FromConfig
 
-        return FromConfig(config.name, load_model_spec(config, set, trusted)), job
+        return FromConfig(config.name, load_model_spec(config, set, trusted, with_encoders=job.vision)), job
     except RecursionError:  # Python parses deeper documents than it can copy.
         raise CensusError(f"{model} is nested too deeply") from None
 
@@ -119,4 +151,10 @@ def from_module(module: object, inputs: Any, loss: Any, flags: Mapping[str, obje
         raise TypeError(f"model must be a name, a path or an nn.Module, not {type(module).__name__}")
     largest = max(module.parameters(), key=lambda parameter: parameter.numel(), default=None)
     dtype = "float32" if largest is None else str(largest.dtype).removeprefix("torch.")
-    return FromModule(module, inputs, loss, cast="dtype" in flags), read_job(flags, {"plan": STOCK, "dtype": dtype})
+    given = read_flags(flags)
+    if dtype == "float32" and given.get("precision", "pure") != "pure":
+        dtype = "bfloat16"  # The module's dtype is that of the fp32 weights, and not the one to compute in.
+    job = read_job(given, {"plan": STOCK, "dtype": dtype})
+    if inputs is not None and (job.cp > 1 or job.dense_mask):
+        raise CensusError("cp and dense_mask change the batch that the census makes up, so they cannot go with inputs")
+    return FromModule(module, inputs, loss, cast="dtype" in given or job.precision != "pure"), job

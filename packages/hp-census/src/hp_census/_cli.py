@@ -21,9 +21,11 @@ from hp_census._report import page_file
 from hp_census._report.wording import printable
 
 _QUIET_SECONDS = 15  # When standard error is not a terminal, progress is printed at most this often.
+_Switch = argparse.BooleanOptionalAction
 _EXAMPLES = """examples:
   hp-census HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 1k --compare
   hp-census qwen3_moe --fsdp 8 --recompute full --fit seq-len
+  hp-census deepseek_v3 --precision master --world-size 1024 --fsdp 128 --ep 64 --pp 8
   hp-census train.yaml --device 910b4 --html census.html
 
 The exit status is 0 when the job was priced, whether or not it fits; else 2."""
@@ -56,19 +58,54 @@ def _parser() -> argparse.ArgumentParser:
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="change the config; may be repeated")
     add("--plan", help="fused (default), none, or a file with plan_overrides")
     add("--backend", help=_choices(job.BACKENDS))
+    add("--config", metavar="MODEL", help="the model to price in place of the one that a train.yaml names")
+    add("--vision", action=_Switch, help="train a multimodal model's encoders too")
+    add("--dense-mask", action=_Switch, help="the batch brings a mask of every token by every token")
     add("--trust-remote-code", action="store_true", help="run the code that the config's auto_map names")
 
     add = parser.add_argument_group("device").add_argument
     add("--device", help=_choices(list(DEVICES)))
-    add("--memory", metavar="SIZE", help="the device's memory, as 64GiB (default: the chip's)")
+    add("--memory", metavar="SIZE", help="the memory for tensors, as 58GiB (default: what a job can use of the chip's)")
     add("--cann", metavar="VERSION", help="the CANN release (default: installed, else 9.0.0)")
 
     add = parser.add_argument_group("training").add_argument
+    add("--precision", help="pure (default): all in --dtype; mixed: fp32 weights; master: an fp32 main copy")
+    add("--global-batch", metavar="N", help="sequences in a step, on all ranks; more than one pass accumulates")
     add("--recompute", metavar="MODE", help=_choices(job.RECOMPUTE))
+    add("--recompute-layers", metavar="N", help="only the first N layers, or a list such as 0,2,8-11")
     add("--optimizer", metavar="NAME", help=_choices(job.OPTIMIZERS))
+    add("--optimizer-kernel", metavar="KIND", help=_choices(job.OPTIMIZER_KERNELS))
+    add("--momentum", action=_Switch, help="SGD with momentum")
+    add("--amsgrad", action=_Switch, help="AdamW with a third moment")
+    add("--loss-chunk", metavar="N", help="build the logits of N positions at a time")
+    add("--offload", metavar="WHAT", action="append", help=f"keep on the host: {', '.join(job.OFFLOADS)}")
     add("--lora", metavar="RANK", help="freeze the model, and train adapters on its linear layers")
-    add("--fsdp", metavar="N", help="shard over N ranks with FSDP2")
-    add("--tp", metavar="N", help="split over N ranks with tensor parallelism")
+
+    add = parser.add_argument_group("parallelism").add_argument
+    add("--world-size", metavar="N", help="all ranks (default: the fewest that the degrees need)")
+    add("--fsdp", metavar="N", help="shard over N ranks with FSDP2; the ranks left over replicate")
+    add("--tp", metavar="N", help="split the weights over N ranks with tensor parallelism")
+    add("--ep", metavar="N", help="split the experts over N ranks")
+    add("--cp", metavar="N", help="split each sequence over N ranks")
+    add("--pp", metavar="N", help="split the layers over N pipeline stages")
+
+    add = parser.add_argument_group("details of parallelism").add_argument
+    add("--fsdp-units", metavar="LIST", help="units beside the layers: embedding, head, classes or names")
+    add("--reshard-after-forward", action=_Switch, help="free a layer's gathered weights (default: on)")
+    add("--reshard-after-backward", action=_Switch, help="free them between micro-batches (default: on without --pp)")
+    add("--grad-sync", metavar="WHEN", help="reduce after every micro-batch (default), or the last (default with --pp)")
+    add("--prefetch", metavar="N", help="units that FSDP gathers ahead (default 1)")
+    add("--reduce-dtype", metavar="DTYPE", help="of FSDP's reduction (default: that of the gradients)")
+    add("--sequence-parallel", action=_Switch, help="split the tokens between TP's blocks")
+    add("--loss-parallel", action=_Switch, help="leave the logits split over TP's ranks")
+    add("--expert-fsdp", metavar="N", help="shard a rank's experts over N ranks (default: what --ep leaves of FSDP)")
+    add("--ep-imbalance", metavar="X", help="the rank's experts get X times their share of tokens (default 1)")
+    add("--cp-scheme", metavar="NAME", help=_choices(job.CP_SCHEMES))
+    add("--ulysses-degree", metavar="N", help="Ulysses within N ranks, and gathered K and V across the rest")
+    add("--pp-schedule", metavar="NAME", help=_choices(job.PP_SCHEDULES))
+    add("--pp-split", metavar="LIST", help="the first layer of each stage after the first (default: even)")
+    add("--pp-chunks", metavar="N", help="stages on each rank of an interleaved pipeline (default 2)")
+    add("--pp-buffers", metavar="KIND", help="receive buffers for all micro-batches (default), or those in-flight")
 
     add = parser.add_argument_group("answer").add_argument
     add("--compare", action="store_true", help="show the stock model beside the plan")

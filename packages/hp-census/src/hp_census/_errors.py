@@ -12,6 +12,10 @@ class BuildError(CensusError):
     """Transformers itself cannot load this config or build this model."""
 
 
+class LayoutError(CensusError):
+    """The ranks, the model or the batch cannot be split as the degrees ask."""
+
+
 class UnknownValuesError(CensusError):
     """The model needs the contents of a tensor, and the trace does not have them."""
 

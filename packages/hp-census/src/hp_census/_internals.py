@@ -70,6 +70,9 @@ FOREACH_PREFIX = "_foreach"
 GROUPED_MM = "aten::_grouped_mm"
 WAIT_TENSOR, WRAP_TENSOR = "_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd"
 ALL_GATHER, REDUCE_SCATTER = "c10d::_allgather_base_", "c10d::_reduce_scatter_base_"
+# The functional collectives return new tensors. Their shape rules need no process group, only a name for one.
+COLLECTIVES = "_c10d_functional"
+collectives = getattr(torch.ops, COLLECTIVES)
 FSDP_COPY_IN = "fsdp::all_gather_copy_in"
 
 # Transformers' models.

@@ -1,6 +1,7 @@
-"""Takes one job through the stages after the inputs: set-up, trace and report."""
+"""Takes one job through the stages after the inputs: set-up, trace, schedule and report."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import logging
@@ -13,17 +14,21 @@ import torch
 from torch import Tensor
 
 from hp_census import _internals
-from hp_census._errors import CensusError, UnknownValuesError, describe
+from hp_census._errors import CensusError, LayoutError, UnknownValuesError, describe
 from hp_census._inputs.job import Job
 from hp_census._report import Report
-from hp_census._report.summary import RunDetails, summarize
-from hp_census._setup import hp_packages, training
+from hp_census._report.summary import summarize
+from hp_census._schedule.compose import compose, needs_composing
+from hp_census._schedule.full_trace import read_full_trace
+from hp_census._schedule.profile import make_profile
+from hp_census._schedule.update import price_update
+from hp_census._setup import hp_packages, preparing, training
 from hp_census._setup.device_kernels import kernels_of
-from hp_census._setup.lora import add_adapters
 from hp_census._setup.models import ModelSource, example_inputs, loss_of
 from hp_census._setup.structure import count_experts
 from hp_census._trace.costs import Cost
 from hp_census._trace.layer_recorder import SharedStateError
+from hp_census._trace.run import TracedRun
 from hp_census._trace.shapes import ShapeCache
 from hp_census._trace.step import convert_model, trace_step
 from hp_census._trace.tracer import Tracer
@@ -36,62 +41,79 @@ class Runner:
         self._source, self._progress, self._replay_layers = source, progress, replay_layers
         self._shapes, self._load_plan = ShapeCache(), functools.cache(hp_packages.load_plan)
 
-    def price(self, job: Job, label: str) -> Report:
-        """`label` names the job in progress messages."""
-        return self._run(job, label, counts_costs=False)[0]
+    def price(self, job: Job, label: str, *, composed: bool | None = None) -> Report:
+        """`label` names the job in progress messages. `composed` overrides `needs_composing`, to compare the two."""
+        job.check()
+        composed = needs_composing(job) if composed is None else composed
+        run = self.trace(job, label, whole_step=not composed)
+        if not composed:
+            update = price_update([] if run.traced_update else run.updated_weights(), job)
+            rank, accumulating_peak = read_full_trace(run.step, job, update, len(run.decoder))
+            return summarize(self._source, job, run, [rank], accumulating_peak)
+        profile = make_profile(run.step, run.weights, run.decoder, job.device.rounded)
+        ranks = accumulating = compose(profile, job)
+        if job.micro_batches == 1:
+            accumulating = compose(profile, dataclasses.replace(job, global_batch=2 * job.batch_size * job.dp))
+        described = [rank.describe() for rank in ranks]
+        return summarize(self._source, job, run, described, max(rank.peak for rank in accumulating))
 
     def count(self, job: Job) -> list[Cost]:
         """The step's launches and waits. This is slower than `price`, as hp-ops then runs its loops in full."""
-        return self._run(job, "counting", counts_costs=True)[1]
-
-    def _run(self, job: Job, label: str, *, counts_costs: bool) -> tuple[Report, list[Cost]]:
-        with _isolated(), _libraries_quiet():
-            try:
-                return self._trace(job, label, counts_costs)
-            except SharedStateError:
-                self._replay_layers = False
-            return self._trace(job, f"{label}, every layer", counts_costs)
+        return self.trace(job, "counting", whole_step=True, counts_costs=True).costs
 
     def count_experts(self, job: Job) -> int | None:
         with _isolated(), _libraries_quiet():
             return count_experts(self._source.build(job))
 
-    def _trace(self, job: Job, label: str, counts_costs: bool) -> tuple[Report, list[Cost]]:
-        source, details, apply_plan = self._source, RunDetails(), self._load_plan(job.plan, job.backend)
+    def trace(self, job: Job, label: str, *, whole_step: bool, counts_costs: bool = False) -> TracedRun:
+        """Trace one micro-batch. FSDP and the optimizer run too if `whole_step`; else the schedule adds them."""
+        with _isolated(), _libraries_quiet():
+            try:
+                return self._trace(job, label, whole_step, counts_costs)
+            except SharedStateError:
+                self._replay_layers = False
+            return self._trace(job, f"{label}, every layer", whole_step, counts_costs)
+
+    def _trace(self, job: Job, label: str, whole_step: bool, counts_costs: bool) -> TracedRun:
+        source, apply_plan = self._source, self._load_plan(job.plan, job.backend)
         self._progress(f"{label}: building the model")
-        model = source.build(job)
-        details.replaced, details.left_alone, details.notes = apply_plan(model)
-        if job.lora:
-            add_adapters(model, job.lora, details.notes)
-        if job.recompute != "none":
-            training.enable_recompute(model, job.recompute)
-        details.parameters = sum(parameter.numel() for parameter in model.parameters())
-        examples = example_inputs(source, model, job)
+        # Under FSDP the layers see only the gathered weights, which are in the dtype that they compute with.
+        built = dataclasses.replace(job, dtype=job.dtype if job.uses_fsdp and not whole_step else job.weight_dtype)
+        model = source.build(built)
+        outcome = apply_plan(model)
+        parameters = preparing.prepare_model(model, job, outcome.notes)
+        examples = example_inputs(source, model, built)
         tracer = Tracer(job.device.type, self._shapes, counts_costs=counts_costs)
+        autocasts = job.weight_dtype != job.dtype and not job.uses_fsdp
+        # Autocast's cache holds each cast weight to the end of the forward. That shows only where autograd does not
+        # save them anyway, and a replayed layer could not leave them behind.
+        caches_casts = autocasts and job.recompute != "none"
 
         def compute_loss(inputs: Any) -> Tensor:
-            return loss_of(source, model(*inputs[0], **inputs[1]))
+            with contextlib.ExitStack() as stack:
+                if autocasts:
+                    stack.enter_context(torch.autocast("cpu", getattr(torch, job.dtype), cache_enabled=caches_casts))
+                return loss_of(source, model(*inputs[0], **inputs[1]))
 
         def on_phase(phase: str) -> None:
             self._progress(f"{label}: {phase}")
 
         with contextlib.ExitStack() as stack:
-            if job.fsdp * job.tp > 1:
-                from hp_census._setup import parallel  # FSDP and DTensor are slow to import.
-
-                meshes = stack.enter_context(parallel.fake_ranks(job))
+            meshes = stack.enter_context(preparing.meshes_of(job, with_fsdp=whole_step))
             stack.enter_context(self._explaining_errors(tracer))
-            details.kernels = stack.enter_context(kernels_of(job))
-            details.backends = stack.enter_context(hp_packages.operators_as_on(job, tracer.counter))
+            kernels = stack.enter_context(kernels_of(job))
+            backends = stack.enter_context(hp_packages.operators_as_on(job, tracer.counter))
             if tracer.counter is not None:
                 stack.enter_context(tracer.counter.watching())
             stack.enter_context(tracer)
             convert_model(tracer, model)
-            if job.fsdp * job.tp > 1:
-                parallel.distribute(model, job, meshes, details.notes)
-            optimizers = training.make_optimizers(model, job, details.notes)
-            step = trace_step(tracer, model, examples, compute_loss, optimizers, self._replay_layers, on_phase)
-        return summarize(source, job, model, step, details), [] if tracer.counter is None else tracer.counter.costs
+            weights = stack.enter_context(preparing.distributed(model, job, meshes, outcome))
+            traces_update = whole_step and training.has_torch_optimizer(job, weights)
+            optimizers = training.make_optimizers(model, job) if traces_update else []
+            replays = self._replay_layers and not caches_casts
+            step = trace_step(tracer, model, examples, compute_loss, optimizers, replays, on_phase)
+        costs = [] if tracer.counter is None else tracer.counter.costs
+        return TracedRun(model, step, weights, parameters, outcome, {**kernels, **backends}, traces_update, costs)
 
     @contextlib.contextmanager
     def _explaining_errors(self, tracer: Tracer) -> Iterator[None]:
@@ -101,6 +123,8 @@ class Runner:
         except SharedStateError:
             raise
         except Exception as error:
+            if isinstance(error, LayoutError):
+                raise
             if isinstance(error, UnknownValuesError):
                 reason = f"{error}, and without weights those are not known"
             elif isinstance(error, CensusError) and not tracer.failed_in:

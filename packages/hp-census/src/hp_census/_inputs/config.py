@@ -20,9 +20,9 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from hp_census._errors import BuildError, CensusError, describe
 from hp_census._inputs import parsing
 from hp_census._inputs.files import parse_yaml
+from hp_census._inputs.job import MOST_LAYERS
 from hp_census._inputs.locate import RawConfig
 
-_MOST_LAYERS = 4096
 _DEPTH_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth")
 _LAYERS = "num_hidden_layers"
 _ROPE, _OLD_ROPE = "rope_parameters", "rope_scaling"
@@ -38,9 +38,13 @@ class ModelSpec:
     model_class: Any
     options: dict[str, Any]  # Keywords for the model's constructor, such as attn_implementation.
     notes: tuple[str, ...]
+    unpriced: tuple[str, ...] = ()
 
 
-def load_model_spec(raw: RawConfig, overrides: Mapping[str, object], trust_remote_code: bool) -> ModelSpec:
+def load_model_spec(
+    raw: RawConfig, overrides: Mapping[str, object], trust_remote_code: bool, *, with_encoders: bool = False
+) -> ModelSpec:
+    """`overrides` are those of --set. `with_encoders` asks for a multimodal model's whole class."""
     keys, notes = copy.deepcopy(raw.keys), []
     if "configuration_files" in keys:  # The model has a config file for each range of Transformers' versions.
         with _loading(raw):
@@ -59,17 +63,28 @@ def load_model_spec(raw: RawConfig, overrides: Mapping[str, object], trust_remot
         keys["model_type"] = _model_type(raw, keys.get("model_type"), bool(remote) and not trust_remote_code)
     if remote and model_class is None:
         notes.append("Transformers' own code is priced, not the code that the config's auto_map names")
-    overrides = {str(key).strip(): _typed(key, value) for key, value in overrides.items()}
-    options = {key: overrides.pop(key) for key in _IMPLEMENTATIONS if key in overrides}
-    config = _load(raw, keys, own_config)
-    if overrides:
-        for key, value in overrides.items():
-            _override(config, keys, key, key.split("."), value)
+    changes, overrides = (
+        {str(key).strip(): _typed(key, each[key]) for key in each} for each in (raw.changes, overrides)
+    )
+    chosen = {key: each.pop(key) for each in (changes, overrides) for key in _IMPLEMENTATIONS if key in each}
+    if str(chosen.get("attn_implementation")).startswith("flash_attention"):
+        notes.append(f"{chosen['attn_implementation']} is priced as sdpa, whose fused kernel saves the same tensors")
+        chosen["attn_implementation"] = "sdpa"
+    config, unpriced = _load(raw, keys, own_config), []
+    for key, value in changes.items():
+        try:
+            if key not in overrides:
+                _override(config, keys, key, key.split("."), value)
+        except CensusError:  # The trainer's own version of the model may have keys that Transformers' lacks.
+            unpriced.append(f"the model's {key}: {parsing.shown(value)}")
+    for key, value in overrides.items():
+        _override(config, keys, key, key.split("."), value)
+    if changes or overrides:
         config = _load(raw, keys, own_config)
         _check_taken(config, overrides)
     if model_class is None:
-        config, model_class = _causal_lm(raw, config, notes)
-    return ModelSpec(config, model_class, options, tuple(dict.fromkeys(notes)))
+        config, model_class = _with_encoders(config, notes) if with_encoders else _causal_lm(raw, config, notes)
+    return ModelSpec(config, model_class, chosen, tuple(dict.fromkeys(notes)), tuple(unpriced))
 
 
 def _model_type(raw: RawConfig, model_type: object, has_own_code: bool) -> str:
@@ -130,8 +145,8 @@ def _check_depths(keys: Mapping[str, Any]) -> None:
             _check_depths(value)
         elif _DEPTH_KEY.fullmatch(str(key)):
             depth = _number(value) if isinstance(value, str) else value
-            if isinstance(depth, int | float) and (depth > _MOST_LAYERS or (depth < 1 and key == _LAYERS)):
-                raise CensusError(f"{key} must be from 1 to {_MOST_LAYERS:,}, not {parsing.shown(value)}")
+            if isinstance(depth, int | float) and (depth > MOST_LAYERS or (depth < 1 and key == _LAYERS)):
+                raise CensusError(f"{key} must be from 1 to {MOST_LAYERS:,}, not {parsing.shown(value)}")
 
 
 def _unquoted(config_class: Any, keys: dict[str, Any]) -> dict[str, Any]:
@@ -203,7 +218,7 @@ def _override(config: Any, keys: dict[str, Any], flag: str, path: list[str], val
         return _override(inner, keys[key], flag, path[1:], value)
     depth = getattr(config, _LAYERS, None)
     if key == getattr(config, "attribute_map", {}).get(_LAYERS, _LAYERS) and depth:
-        value = parsing.count(f"--set {flag}", value, most=_MOST_LAYERS)
+        value = parsing.count(f"--set {flag}", value, most=MOST_LAYERS)
         for name, items in keys.items():  # A list with an entry for each layer is cut or repeated to the new depth.
             if isinstance(items, list) and len(items) == depth and ("layer" in name or "ratios" in name):
                 keys[name] = (items * -(-value // depth))[:value]
@@ -220,6 +235,16 @@ def _check_taken(config: Any, overrides: Mapping[str, Any]) -> None:
         result = getattr(config, key, value)
         if type(value) is int and isinstance(result, int) and result != value:
             raise CensusError(f"--set {key} has no effect: the config works it out from other keys, as {result}")
+
+
+def _with_encoders(config: Any, notes: list[str]) -> tuple[Any, Any]:
+    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if model_class is None:
+        raise CensusError(f"--vision needs a vision-language model, and {config.model_type} is none")
+    notes.append(
+        "the encoders' weights, gradients and optimizer state are priced, but the batch is text without images"
+    )
+    return config, model_class
 
 
 def _causal_lm(raw: RawConfig, config: Any, notes: list[str]) -> tuple[Any, Any]:

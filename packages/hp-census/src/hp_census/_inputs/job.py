@@ -8,19 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hp_census._errors import CensusError
+from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
 from hp_census._inputs.devices import DEVICES, Device
+from hp_census._inputs.layout import MOST_RANKS, Layout, must_divide
 
 DTYPES = ("bfloat16", "float16", "float32")
 BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "omni")
-RECOMPUTE = ("none", "selective", "full")
+PRECISIONS = ("pure", "mixed", "master")
+RECOMPUTE = ("none", "selective", "alternate", "full")
+OPTIMIZER_KERNELS = ("auto", "fused", "foreach", "loop")
+OFFLOADS = ("optimizer", "parameters", "activations", "attention")
+CP_SCHEMES = ("ulysses", "gather")
+PP_SCHEDULES = ("1f1b", "gpipe", "interleaved")
 OPTIMIZERS = ("adamw", "muon", "sgd", "none")
 FITS = ("seq-len", "batch-size", "devices")
 MOST_TOKENS = 1 << 24
 MOST_BATCH_TOKENS = 1 << 26  # The input ids take real memory on this computer.
 MOST_ROWS = 1 << 16
-MOST_RANKS = 1 << 14
+MOST_LAYERS = 4096
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 
@@ -30,36 +36,72 @@ class Plan:
 
     name: str
     path: Path | None = None
+    is_part_of_job: bool = False  # A job's own file may name modules that we lack. A file given to --plan may not.
 
 
 STOCK = Plan("none")
 
 
 @dataclass(frozen=True)
-class Job:
-    """One training set-up, without the model. The fields are the flags of `hp-census`."""
+class Job(Layout):
+    """One training set-up, without the model. The fields, but for the last two, are the flags of `hp-census`."""
 
     seq_len: int = 4096
     batch_size: int = 1
-    dtype: str = "bfloat16"
+    global_batch: int | None = None
     plan: Plan = Plan("fused")
     backend: str = "auto"
     device: Device = DEVICES["910b3"]
     cann: str | None = None
     memory: int | None = None
     recompute: str = "none"
+    recompute_layers: tuple[int, ...] | None = None
     optimizer: str = "adamw"
+    optimizer_kernel: str = "auto"
+    momentum: bool = False
+    amsgrad: bool = False
     lora: int | None = None
-    fsdp: int = 1
-    tp: int = 1
-    # These two are FSDP's mixed-precision policy, which only a train.yaml sets.
-    gather_dtype: str | None = None
-    reduce_dtype: str | None = None
+    loss_chunk: int | None = None
+    offload: tuple[str, ...] = ()
+    dense_mask: bool = False
+    vision: bool = False
     notes: tuple[str, ...] = field(default=(), compare=False)
+    unpriced: tuple[str, ...] = field(default=(), compare=False)  # What a job's file asks for and no field holds.
 
     @property
     def capacity(self) -> int | None:
-        return self.memory or self.device.memory()
+        return self.memory or self.device.usable(self.process_groups)
+
+    @property
+    def micro_batches(self) -> int:
+        """How many a rank runs in one step. Without a global batch, a pipeline gets enough to reach a steady state."""
+        if self.global_batch is None:
+            return 1 if self.pp == 1 else 2 * self.pp
+        return -(-self.global_batch // (self.batch_size * self.dp))
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.fsdp > 1 or self.expert_shards > 1 or "parameters" in self.offload
+
+    @property
+    def update_kernel(self) -> str:
+        """How the optimizer updates. By default torch takes all parameters at once, except on a CPU."""
+        default = "loop" if self.device.type == "cpu" else "foreach"
+        return default if self.optimizer_kernel == "auto" else self.optimizer_kernel
+
+    def check(self) -> None:
+        """Raise LayoutError unless the degrees divide the ranks and the sequence."""
+        self.check_degrees()
+        must_divide("--cp", self.cp, "--seq-len", self.seq_len)
+        if self.sequence_parallel:
+            tokens = "a rank's tokens, which --sequence-parallel splits"
+            must_divide("--tp", self.tp, tokens, self.seq_len // self.cp)
+        if self.chunks > 1:  # torch's interleaved schedule runs the micro-batches in equal rounds.
+            rounds = max(1, self.micro_batches // self.pp)
+            if self.micro_batches % rounds:
+                must_divide("--pp", self.pp, "the micro-batches of an interleaved step", self.micro_batches)
+        if self.loss_chunk and self.tp > 1:
+            raise LayoutError("--loss-chunk needs the whole output head, which --tp splits: use --loss-parallel")
 
 
 def read_setting(setting: str, value: object, origin: str | None = None) -> Any:
@@ -90,22 +132,58 @@ def _plan(name: str, value: object) -> Plan:
     return Plan(str(value), Path(value).expanduser())
 
 
+def _layers(name: str, value: object) -> tuple[int, ...]:
+    """A number stands for that many layers from the first. A list, such as `0,2,8-11` or `5,`, names the layers."""
+    if not isinstance(value, list | tuple | range) and not re.search("[,-]", str(value).strip()[1:]):
+        return tuple(range(parsing.count(name, value, least=0, most=MOST_LAYERS)))
+    chosen: set[int] = set()
+    for item in parsing.items(value):
+        first, last = (parsing.count(name, end, least=0, most=MOST_LAYERS) for end in (item.split("-", 1) * 2)[:2])
+        if last < first:
+            raise CensusError(f"{name} must be a count or a list such as 0,2,8-11, not {parsing.shown(value)}")
+        chosen.update(range(first, last + 1))
+    return tuple(sorted(chosen))
+
+
+def _split(name: str, value: object) -> tuple[int, ...]:
+    return tuple(parsing.count(name, item, most=MOST_LAYERS) for item in parsing.items(value))
+
+
+def _offload(name: str, value: object) -> tuple[str, ...]:
+    chosen = {parsing.choice(name, item, (*OFFLOADS, "none")) for item in parsing.items(value)}
+    return tuple(what for what in OFFLOADS if what in chosen)
+
+
+_DEGREES = ("world_size", "fsdp", "tp", "ep", "expert_fsdp", "cp", "ulysses_degree", "pp", "pp_chunks")
+_SWITCHES = ("sequence_parallel", "loss_parallel", "reshard_after_forward", "reshard_after_backward")
 _READERS: dict[str, Callable[[str, object], Any]] = {
-    "seq_len": functools.partial(parsing.count, most=MOST_TOKENS),
+    **dict.fromkeys(_DEGREES, functools.partial(parsing.count, most=MOST_RANKS)),
+    **dict.fromkeys((*_SWITCHES, "momentum", "amsgrad", "dense_mask", "vision"), parsing.boolean),
+    **dict.fromkeys(("seq_len", "global_batch", "loss_chunk"), functools.partial(parsing.count, most=MOST_TOKENS)),
     "batch_size": functools.partial(parsing.count, most=MOST_ROWS),
     "lora": functools.partial(parsing.count, most=MOST_ROWS),
-    "fsdp": functools.partial(parsing.count, most=MOST_RANKS),
-    "tp": functools.partial(parsing.count, most=MOST_RANKS),
+    "prefetch": functools.partial(parsing.count, most=MOST_LAYERS),
+    "ep_imbalance": functools.partial(parsing.number, least=1, most=MOST_RANKS),
     "memory": parsing.size,
     "dtype": _dtype,
-    "gather_dtype": _dtype,
     "reduce_dtype": _dtype,
     "device": _device,
     "cann": _cann,
     "plan": _plan,
+    "recompute_layers": _layers,
+    "pp_split": _split,
+    "offload": _offload,
+    "fsdp_units": lambda name, value: tuple(parsing.items(value)),
+    "precision": functools.partial(parsing.choice, choices=PRECISIONS),
     "backend": functools.partial(parsing.choice, choices=BACKENDS),
     "optimizer": functools.partial(parsing.choice, choices=OPTIMIZERS),
+    "optimizer_kernel": functools.partial(parsing.choice, choices=OPTIMIZER_KERNELS),
+    "grad_sync": functools.partial(parsing.choice, choices=("every", "last")),
+    "cp_scheme": functools.partial(parsing.choice, choices=CP_SCHEMES, aliases={"allgather": "gather"}),
+    "pp_schedule": functools.partial(parsing.choice, choices=PP_SCHEDULES, aliases={"interleaved_1f1b": "interleaved"}),
+    "pp_buffers": functools.partial(parsing.choice, choices=("all", "in-flight")),
     # YAML reads a bare `off` as false.
     "recompute": functools.partial(parsing.choice, choices=RECOMPUTE, aliases={"off": "none", "false": "none"}),
     "fit": functools.partial(parsing.choice, choices=FITS, aliases={"seq_len": "seq-len", "batch_size": "batch-size"}),
 }
+SETTINGS = tuple(name for name in _READERS if name != "fit")

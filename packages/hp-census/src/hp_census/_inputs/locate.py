@@ -4,15 +4,15 @@ import importlib.util
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hp_census._errors import CensusError
+from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import STOCK, Job, read_setting
-from hp_census._inputs.train_yaml import read_train_yaml
+from hp_census._inputs.train_yaml import no_model_error, read_train_yaml
 
 _FILE_ENDINGS = (".json", ".yaml", ".yml")
 
@@ -24,11 +24,27 @@ class RawConfig:
     name: str
     keys: dict[str, Any]
     location: str | None = None  # The folder or Hub id that holds the code which `auto_map` names.
+    changes: dict[str, Any] = field(default_factory=dict)  # What a job's file changes in the config, as --set does.
 
 
-def read_job(flags: Mapping[str, object], defaults: Mapping[str, Any]) -> Job:
-    """Check the flags, and let them override `defaults`, which are settings that have been checked already."""
-    job = Job(**{**defaults, **{name: read_setting(name, value) for name, value in flags.items()}})
+def read_flags(flags: Mapping[str, object]) -> dict[str, Any]:
+    return {name: read_setting(name, value) for name, value in flags.items()}
+
+
+def read_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
+    """The job in which the settings from `read_flags` override `defaults`, which are a file's."""
+    job = Job(**{**defaults, **given})
+    job.check()
+    # A train.yaml does not state its world size, so its global batch is rounded up where it does not divide.
+    if "global_batch" in given and given["global_batch"] % (job.batch_size * job.dp):
+        raise LayoutError(
+            f"--batch-size {job.batch_size} on {job.dp} data-parallel ranks makes {job.batch_size * job.dp} "
+            f"sequences, which does not divide --global-batch, {job.global_batch}"
+        )
+    if given.get("recompute_layers") and job.recompute == "none":
+        if "recompute" in given:
+            raise CensusError("--recompute-layers chooses the layers for --recompute, which is none")
+        job = replace(job, recompute="full")
     if job.backend in ("ascendc", "ascendc_bundled", "omni") and job.device.type != "npu":
         raise CensusError(f"--backend {job.backend} runs on an NPU, not on --device {job.device.name}")
     if job.plan != STOCK and importlib.util.find_spec("hp_modules") is None:
@@ -39,18 +55,28 @@ def read_job(flags: Mapping[str, object], defaults: Mapping[str, Any]) -> Job:
     return job
 
 
-def locate(model: str, flags: Mapping[str, object]) -> tuple[RawConfig, Job]:
-    """`model` is a Hub id, a folder, a config file, a model type, or a train.yaml that names one of those."""
-    document = _read_local(model)
+def locate(model: str, flags: Mapping[str, object], config: str | None = None) -> tuple[RawConfig, Job]:
+    """`model` is a Hub id, a folder, a config file, a model type, or a train.yaml that names one of those.
+
+    `config` takes the place of the model that a train.yaml names.
+    """
+    given, document = read_flags(flags), _read_local(model)
     if document is None or "model_type" in document or "auto_map" in document:
-        job = read_job(flags, {})
+        if config is not None:
+            raise CensusError("--config replaces the model that a train.yaml names, but MODEL is no train.yaml")
+        job = read_job(given, {})
         return _raw_config(model, document), job
-    name, settings = read_train_yaml(Path(model).expanduser(), document, flags)
-    job = read_job(flags, settings)
+    name, changes, settings = read_train_yaml(Path(model).expanduser(), document, given)
+    name = config or name
+    if name is None:
+        raise no_model_error(model, document)
+    job = read_job(given, settings)
     try:
-        return _raw_config(name, _read_local(name)), job
+        return replace(_raw_config(name, _read_local(name)), changes=changes), job
     except CensusError as error:  # A train.yaml often names a path that exists only on the cluster.
-        raise CensusError(f"the model that {model} names cannot be read: {error}") from None
+        if config is not None:
+            raise
+        raise CensusError(f"the model that {model} names cannot be read: {error}. --config gives another") from None
 
 
 def _read_local(model: str) -> dict[str, Any] | None:

@@ -29,6 +29,24 @@ def count(name: str, value: object, *, least: int = 1, most: int) -> int:
     return int(number)
 
 
+def number(name: str, value: object, *, least: float, most: float) -> float:
+    match = re.fullmatch(_NUMBER, str(value).strip())
+    if match is None or not least <= _decimal(match) <= most:
+        raise CensusError(f"{name} must be a number from {least:,} to {most:,}, not {shown(value)}")
+    return float(_decimal(match))
+
+
+def boolean(name: str, value: object) -> bool:
+    aliases = {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}
+    return choice(name, value, ("true", "false"), aliases) == "true"
+
+
+def items(value: object) -> list[str]:
+    """The items of a list, or of a text in which commas separate them."""
+    parts = value if isinstance(value, list | tuple | range) else [value]
+    return [item.strip() for part in parts for item in str(part).split(",") if item.strip()]
+
+
 def size(name: str, value: object) -> int:
     """Parse a size into bytes. "64G" and "64GB" mean "64GiB", as they do on a device's data sheet."""
     match = _SIZE.fullmatch(str(value).strip())

@@ -1,96 +1,180 @@
-"""Reads a job's settings from a HyperParallel train.yaml."""
+"""Reads a job from a HyperParallel train.yaml. `train_plan` reads its `plan_overrides`."""
 
-import difflib
+import itertools
 import os
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
-from hp_census._inputs.job import MOST_RANKS, STOCK, Plan, read_setting
+from hp_census._inputs.job import read_setting
+from hp_census._inputs.job_file import OFF, JobFile
+from hp_census._inputs.train_plan import read_plan
 
-_MODEL_KEYS = ("model.pretrained_model_name_or_path", "model.config_path")
-# The keys that can give each setting. The first one that the file has is used.
-_KEYS = {
-    "seq_len": (
-        "dataset.data_transform.max_seq_len",
-        "dataset.data_config.seq_length",
-        "dataset.data_transform.seq_len",
-    ),
+_MODEL_KEYS = (
+    *("model.pretrained_model_name_or_path", "model.config_path", "model.config.pretrained_model_name_or_path"),
+    *("model.model_name_or_path", "model.weights_path"),
+)
+# The keys that give a setting as it stands. The first one that the file has is used.
+KEYS = {
     "batch_size": ("training.micro_batch_size",),
-    "dtype": ("model_init_dtype", "model.model_init_dtype", "model.torch_dtype", "model.dtype"),
-    "gather_dtype": ("fsdp_config.mix_precision.param_dtype",),
-    "reduce_dtype": ("fsdp_config.mix_precision.reduce_dtype",),
+    "global_batch": ("training.global_batch_size",),
+    "dense_mask": ("dataset.data_config.create_attention_mask_in_dataloader",),
     "recompute": ("activation_checkpoint.mode",),
+    "recompute_layers": (
+        *("activation_checkpoint.selection.layer_count", "activation_checkpoint.selection.layer_indices"),
+        "activation_checkpoint.layers",
+    ),
     "fsdp": ("fsdp_config.dp_shard_size",),
-    "tp": ("accelerator.tp_size",),
+    "expert_fsdp": ("fsdp_config.edp_shard_size",),
+    "reshard_after_forward": ("fsdp_config.reshard_after_forward",),
+    **{degree: (f"accelerator.{degree}_size",) for degree in ("tp", "ep", "cp", "pp")},
+    "sequence_parallel": ("accelerator.sequence_parallel",),
+    "loss_parallel": ("accelerator.loss_parallel",),
+    "pp_split": ("pipeline.split_points",),
+    "pp_chunks": ("pipeline.virtual_stages_per_rank",),
 }
-_NOT_PRICED = {"ep_size": "expert", "cp_size": "context", "pp_size": "pipeline"}
-_OFF = ("false", "off", "0", "{}", "[]")
-# These keys change a job's memory, but the census prices only the listed values. Any other value gets a note.
-_ASSUMED = {
-    "accelerator.sequence_parallel": _OFF,
-    "accelerator.loss_parallel": _OFF,
-    "activation_checkpoint.swap_inputs": _OFF,
-    "activation_checkpoint.selection.layer_count": _OFF,
-    "activation_swap": _OFF,
-    "compile.enabled": _OFF,
-    "fsdp_config.enable_offload": _OFF,
-    "fsdp_config.replicate_params": _OFF,
-    "fsdp_config.requires_grad_sync": ("true",),
-    "fsdp_config.reshard_after_forward": ("true",),
-    "fsdp_config.reshard_after_backward": ("true",),
-    "model.attn_implementation": ("sdpa",),
-    "optimizer.fp32_main_params": _OFF,
-    "optimizer.swap.enabled": _OFF,
-    "peft": _OFF,
-}
+# These keys, and all keys below them, leave the memory of a steady step as it is.
+_HARMLESS = (
+    *("lr_scheduler", "checkpoint", "debug", "wandb", "tensorboard", "profiling", "profiler", "memory", "monitor"),
+    *("logging", "model_integration", "stress_detect", "dry_run", "seed", "output_dir"),
+    *(f"model.{key}" for key in ("force_hf", "local_files_only", "trust_remote_code", "validate_placement")),
+    *(f"model.{key}" for key in ("ignore_mismatched_sizes", "expected_model_type", "load_pretrained", "revision")),
+    *(f"model.{key}" for key in ("low_cpu_mem_usage", "use_safetensors", "cache_dir", "tokenizer_path")),
+    *(f"model.config.{key}" for key in ("_target_", "local_files_only", "trust_remote_code")),
+    *(f"training.{key}" for key in ("*_iters", "*_steps", "*_epochs", "train_samples", "backend", "init_device")),
+    *(f"training.{key}" for key in ("seed", "max_grad_norm", "loss_aggregation", "enable_full_determinism")),
+    "training.empty_cache_before_backward",
+    *(f"fsdp_config.{key}" for key in ("comm_fusion", "comm_fusion_zero_copy", "mix_precision.cast_forward_inputs")),
+    *(f"pipeline.{key}" for key in ("enabled", "p2p_*", "dynamic_shape")),
+    *(
+        f"optimizer.*{key}"
+        for key in ("lr", "weight_decay", "betas", "eps", "no_decay_params", "nesterov", "dampening")
+    ),
+    *(f"optimizer.*{key}" for key in ("ns_steps", "ns_variant", "ns_coefficients", "adamw_rms", "maximize")),
+    *("loss_fn.ignore_index", "loss_fn.reduction"),
+)
+_DATA_SECTIONS = ("dataset", "dataloader", "data")
+# The data sections are mostly paths and workers. Of their keys, only these can change what a batch holds.
+_LENGTH = re.compile(r"(max_)?(seq|sequence|pack|packed|packing)_(len|length)|max_(len|length)|cutoff_len|block_size")
+_SHAPES_A_BATCH = re.compile(r"image|pixel|video|audio|frames|max_\w*tokens|token_budget|tokens_per|batch_size")
+_BUILDERS = re.compile(r"from_pretrained|from_config|build_hf_causal_lm|build_qwen_vlm|build_cropped_qwen3(_moe)?")
+_BUILDS_ENCODERS = re.compile(r"ImageTextToText|ConditionalGeneration|_vlm$")
 
 
-def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Collection[str]) -> tuple[str, dict[str, Any]]:
-    """The name of the file's model, and its settings as fields of `Job`. Those in `overridden` are not read."""
+class TrainYaml(NamedTuple):
+    model: str | None  # None if the file names no model.
+    config_changes: dict[str, Any]  # What --set would be given.
+    settings: dict[str, Any]  # Fields of `Job`.
+
+
+def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Mapping[str, Any]) -> TrainYaml:
+    """The settings in `overridden` are not read, because flags give them."""
     if isinstance(document.get("optimizer"), str):
         document = {**document, "optimizer": {"_target_": document["optimizer"]}}
-    for key, kind in _NOT_PRICED.items():
-        value = _find(path, document, f"accelerator.{key}")
-        if value is not None and parsing.count(f"{path}: accelerator.{key}", value, most=MOST_RANKS) > 1:
-            raise CensusError(f"{path}: accelerator.{key} is {value}, and {kind} parallelism is not priced yet")
-    settings: dict[str, Any] = {}
-    for setting, keys in _KEYS.items():
-        # --dtype overrides all of the file's dtypes, FSDP's included.
-        if setting in overridden or (setting.endswith("dtype") and "dtype" in overridden):
-            continue
-        for key in keys:
-            value = _find(path, document, key)
-            if value is not None and str(value).lower() != "auto":
-                settings[setting] = read_setting(setting, value, f"{path}: {key}")
-                break
-    notes = [
-        f"{key} of {path.name} is not priced"
-        for key, priced in _ASSUMED.items()
-        if str(_find(path, document, key)).lower() not in ("none", *priced)
+    file = JobFile(path, document, overridden)
+    # A count of steps is harmless, unless it counts micro-batches.
+    file.unpriced += [
+        f"{key}: {value}" for key, value in file.leaves("training") if "accum" in key.lower() and value != 1
     ]
-    if "seq_len" not in settings and "seq_len" not in overridden:
-        notes.append(f"{path.name} gives no sequence length, so the default is priced")
-    if "optimizer" not in overridden:
-        settings["optimizer"] = _optimizer(path, document, notes)
-    # Anything but an empty plan goes to hp-modules to be judged, a misspelt key included.
-    similar_keys = difflib.get_close_matches("plan_overrides", [str(key).lower() for key in document], 1, 0.8)
-    settings["plan"] = STOCK if document.get("plan_overrides", similar_keys) in (None, []) else Plan(path.name, path)
-    return _model(path, document), {**settings, "notes": tuple(notes)}
+    file.ignore(*_HARMLESS)
+    file.settings |= {"expert_fsdp": 1, "pp_buffers": "in-flight"}  # These defaults differ from the flags'.
+    for setting, keys in KEYS.items():
+        file.read(setting, *keys)
+    for read in (_length, _precision, _optimizer, _fsdp, _pipeline, _recompute_and_swap, _loss, _data):
+        read(file)
+    read_plan(file, document)
+    changes = _config_changes(file)
+    return TrainYaml(_model(file), changes, file.finish())
 
 
-def _optimizer(path: Path, document: Mapping[str, Any], notes: list[str]) -> str:
+def _model(file: JobFile) -> str | None:
+    """The model that the file names. A relative path is looked for beside the file first."""
+    name = file.take(*_MODEL_KEYS)
+    if not isinstance(name, str) or not name.strip():
+        return None
+    beside = file.path.parent / os.path.expanduser(name.strip())
+    return str(beside) if os.path.exists(beside) else name.strip()
+
+
+def _config_changes(file: JobFile) -> dict[str, Any]:
+    builder = str(file.peek("model._target_"))
+    if _BUILDERS.fullmatch(builder.rpartition(".")[2]):
+        file.ignore("model._target_")
+    if _BUILDS_ENCODERS.search(builder):
+        file.settings["vision"] = True
+    keys = ("attn_implementation", "experts_implementation", "num_hidden_layers")
+    changes = {key: file.take(f"model.{key}", f"model.config.{key}") for key in keys}
+    changes |= {key.split(".", 2)[-1]: value for key, value in file.leaves("model.config_overrides")}
+    if isinstance(file.peek("model.config_overrides"), Mapping):
+        file.ignore("model.config_overrides")
+    return {key: value for key, value in changes.items() if value is not None}
+
+
+def _length(file: JobFile) -> None:
+    """Each data class has its own key for the length. Where a file has several, the longest is priced."""
+    keys = [key.lower() for section in _DATA_SECTIONS for key, _ in file.leaves(section)]
+    keys = [key for key in keys if _LENGTH.fullmatch(key.rpartition(".")[2])]
+    file.ignore(*keys)
+    if "seq_len" in file.overridden:
+        return
+    if lengths := [length for key in keys if (length := file.parse("seq_len", key))]:
+        file.settings["seq_len"] = max(lengths)
+    else:
+        file.unpriced.append("the sequence length, which the file does not give")
+
+
+def _precision(file: JobFile) -> None:
+    policy = "fsdp_config.mix_precision"
+    stored = file.parse("dtype", "model_init_dtype", "model.model_init_dtype", "model.torch_dtype", "model.dtype")
+    stored = stored or "bfloat16"
+    computed = file.parse("dtype", f"{policy}.param_dtype") or stored
+    reduced = file.parse("dtype", f"{policy}.reduce_dtype")
+    has_main_copy = file.is_on("optimizer.fp32_main_params")
+    file.assume(f"{policy}.output_dtype", [computed])
+    if "dtype" in file.overridden:  # --dtype overrides all of the file's dtypes.
+        file.settings["precision"] = "master" if has_main_copy else "pure"
+        return
+    if stored not in (computed, "float32"):
+        file.unpriced.append(f"{policy}.param_dtype: {computed}, with weights in {stored}")
+        computed = stored
+    if stored == "float32":  # Weights in fp32 get no main copy.
+        precision = "pure" if computed == stored else "mixed"
+    else:
+        precision = "master" if has_main_copy else "pure"
+    file.settings |= {"dtype": computed, "precision": precision}
+    if "precision" not in file.overridden:
+        file.settings["reduce_dtype"] = reduced or ("float32" if precision == "master" else computed)
+
+
+def _optimizer(file: JobFile) -> None:
     """Recognise the optimizer by its `_target_`. If that only combines others, go by the rest of its section."""
-    target = _find(path, document, "optimizer._target_")
-    for text in (str(target).rpartition(".")[2], " ".join(_in_use(_find(path, document, "optimizer")))):
-        for word, name in (("muon", "muon"), ("sgd", "sgd"), ("adam", "adamw")):
-            if word in text.lower():
-                return name
-    if target is not None:
-        notes.append(f"the optimizer {parsing.shown(target)} of {path.name} is not known, so AdamW is priced")
-    return "adamw"
+    target = str(file.take("optimizer._target_", "optimizer.name") or "")
+    names = {"muon": "muon", "sgd": "sgd", "adam": "adamw", "adamw": "adamw"}
+    name = names.get(target.rpartition(".")[2].lower())
+    if name is None:
+        words = {word for text in _in_use(file.peek("optimizer")) for word in re.split(r"[\W_]", text.lower())}
+        name = next((names[word] for word in names if word in words), None)
+    if name is None and target and "optimizer" not in file.overridden:
+        file.unpriced.append(f"optimizer._target_: {target}, for which AdamW is priced")
+    file.settings["optimizer"] = name or "adamw"
+    if target.startswith("hyper_parallel."):
+        file.settings["optimizer_kernel"] = "fused"
+    for key, value in list(file.leaves("optimizer")):
+        option = re.sub(r"^(adamw|muon|sgd)_", "", key.lower().rpartition(".")[2])
+        is_on = str(value).lower() not in (*OFF, "0.0")
+        if option in ("momentum", "amsgrad"):
+            file.settings[option] = is_on and (option == "amsgrad" or name == "sgd")
+        elif option in ("fused", "foreach"):
+            if is_on and file.settings.get("optimizer_kernel") != "fused":
+                file.settings["optimizer_kernel"] = option
+        elif option not in ("use_muon", "_target_"):
+            continue
+        file.ignore(key.lower())
+    if "optimizer" in file.overridden:
+        file.ignore("optimizer.*_config")
 
 
 def _in_use(section: Any) -> Iterator[str]:
@@ -104,26 +188,77 @@ def _in_use(section: Any) -> Iterator[str]:
         yield section
 
 
-def _model(path: Path, document: Mapping[str, Any]) -> str:
-    """The model that the file names. A relative path is looked for beside the file first."""
-    for key in _MODEL_KEYS:
-        name = _find(path, document, key)
-        if isinstance(name, str) and name.strip():
-            beside = path.parent / os.path.expanduser(name.strip())
-            return str(beside) if os.path.exists(beside) else name.strip()
+def _fsdp(file: JobFile) -> None:
+    keys = (f"fsdp_config.{key}" for key in ("wrapper_class", "extra_wrap_modules", "root_wrap_modules"))
+    file.settings["fsdp_units"] = tuple(unit for key in keys for unit in file.parse("fsdp_units", key) or ())
+    # Where these two are true, a pipeline still overrides them, so only false is passed on.
+    if file.parse("reshard_after_backward", "fsdp_config.reshard_after_backward") is False:
+        file.settings["reshard_after_backward"] = False
+    if file.parse("reshard_after_backward", "fsdp_config.requires_grad_sync") is False:
+        file.settings["grad_sync"] = "last"
+    keys = (f"fsdp_config.{direction}_prefetch_depth" for direction in ("forward", "backward"))
+    depths = (parsing.count(f"{file.path}: {key}", file.take(key) or 0, least=0, most=4096) for key in keys)
+    file.settings["prefetch"] = max(1, *depths)
+
+
+def _pipeline(file: JobFile) -> None:
+    if file.settings.get("pp", 1) == 1 and "pp" not in file.overridden:
+        file.ignore("pipeline")
+        return
+    if str(file.peek("pipeline.schedule")).lower() == "mpipe":  # The key stays unread, and so is listed as unpriced.
+        file.settings["pp_schedule"] = "interleaved"
+    else:
+        file.read("pp_schedule", "pipeline.schedule")
+    if counts := file.parse("pp_split", "pipeline.split"):
+        file.settings["pp_split"] = tuple(itertools.accumulate(counts[:-1]))
+    if "pp" in file.overridden:  # The file's cut is for another number of stages.
+        file.settings.pop("pp_split", None)
+    file.assume("pipeline.pp_microbatch_size", [str(file.settings.get("batch_size", 1))])
+
+
+def _recompute_and_swap(file: JobFile) -> None:
+    if file.settings.get("recompute") == "selective":
+        file.settings["recompute"] = "alternate"
+    file.assume("activation_checkpoint.selection.source", ["default"])
+    offload = ["parameters"] if file.is_on("fsdp_config.enable_offload") else []
+    if file.is_on("optimizer.swap.enabled"):
+        offload.append("optimizer")
+        file.ignore("optimizer.swap.packed_swap")
+        for key, default in (("swap_times", "16"), ("min_numel", "1024"), ("include_master_params", "false")):
+            file.assume(f"optimizer.swap.{key}", [default])
+    file.assume("activation_swap")
+    if str(file.peek("activation_swap")).lower() == "attention":
+        offload.append(file.take("activation_swap").lower())
+    swaps_inputs, mode = file.is_on("activation_checkpoint.swap_inputs"), file.settings.get("recompute")
+    if swaps_inputs and mode == "alternate":
+        offload.append("activations")
+    elif swaps_inputs and mode == "full":
+        file.notes.append(
+            "swap_inputs is priced as off, because for full recompute HyperParallel prefers Transformers' "
+            "checkpointing, which ignores it; --offload activations prices it as on"
+        )
+    file.settings["offload"] = read_setting("offload", offload)
+
+
+def _loss(file: JobFile) -> None:
+    name = str(file.peek("loss_fn._target_")).rpartition(".")[2]
+    if name == "ChunkedCausalLMLoss":
+        file.settings["loss_chunk"] = 1024
+        file.read("loss_chunk", "loss_fn.chunk_size")
+    if name in ("ChunkedCausalLMLoss", "ModelOutputLoss"):
+        file.ignore("loss_fn._target_")
+
+
+def _data(file: JobFile) -> None:
+    for section in _DATA_SECTIONS:
+        for key, value in list(file.leaves(section)):
+            if key.endswith("_target_") and re.search(r"omni|vlm", str(value), re.IGNORECASE):
+                images = "images: the data has them, and the batch that is priced is text alone"
+                file.unpriced += [images] * (images not in file.unpriced)
+            if not _SHAPES_A_BATCH.search(key.lower().rpartition(".")[2]):
+                file.ignore(key.lower())
+
+
+def no_model_error(path: str, document: Mapping[str, Any]) -> CensusError:
     advice = "; to use it as a plan, name a model and add --plan FILE" if "plan_overrides" in document else ""
-    raise CensusError(f"{path} has neither a config's model_type nor a train.yaml's {_MODEL_KEYS[0]}{advice}")
-
-
-def _find(path: Path, document: Mapping[str, Any], key: str) -> Any:
-    """The value of a dotted key, in any letter case. None if the key is missing."""
-    value: Any = document
-    parts = key.split(".")
-    for depth, part in enumerate(parts):
-        if value is None:
-            return None
-        if not isinstance(value, Mapping):
-            section = ".".join(parts[:depth])
-            raise CensusError(f"{path}: {section} must hold keys such as {part}, not {parsing.shown(value)}")
-        value = value.get(part, next((item for name, item in value.items() if str(name).lower() == part), None))
-    return value
+    return CensusError(f"{path} has neither a config's model_type nor a train.yaml's {_MODEL_KEYS[0]}{advice}")

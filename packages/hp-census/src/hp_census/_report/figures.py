@@ -12,17 +12,23 @@ class Figures:
     model: str
     settings: dict[str, Any]
     parameters: int
+    experts: int | None
     saved_bytes: int
     peak_bytes: int
     parameter_bytes: int
     gradient_bytes: int
     optimizer_bytes: int
+    host_bytes: int
     capacity_bytes: int | None
     headroom_bytes: int | None
+    reserve_bytes: list[int]
     fits: bool | None
+    verdict: str
+    unpriced: list[str]
     peak: dict[str, Any]
     phase_peak_bytes: dict[str, int]
     accumulating_peak_bytes: int
+    stages: list[dict[str, Any]]
     saved_by_kind: dict[str, int]
     saved_by_module: dict[str, int]
     largest_tensors: list[dict[str, Any]]

@@ -5,6 +5,7 @@ import importlib.resources
 import math
 
 from hp_census._report import wording
+from hp_census._report.advice import advice
 from hp_census._report.figures import Figures
 from hp_census._report.wording import Breakdown, size
 
@@ -21,19 +22,36 @@ def render_page(report: Figures) -> str:
         f'<title>Memory census of {_escape(report.model)}</title><link rel="icon" href="data:,">',
         f"<style>{style}</style></head><body><main>",
         f'<h1>{_escape(report.model)}</h1><p class="faint">{_escape(wording.job_line(report))}</p>',
+        _warning(wording.precision_line(report)),
         f'<div class="cards">{"".join(_card(name, each, report) for name, each in columns.items())}</div>',
+        _table("Pipeline stages", wording.stage_rows(report)),
         f'<h2>Memory through one step</h2><div class="scroll">{_timeline(report)}</div>',
         '<p class="faint">Within a phase, the horizontal axis counts allocations, not time.</p>',
         *(_breakdown(breakdown, report) for breakdown in wording.breakdowns(report)),
         _tensors(report),
     ]
-    for title, lines in wording.remarks(report).items():
+    for title, lines in wording.remarks(report, advice(report)).items():
         parts.append(f"<h2>{title}</h2><ul>{''.join(f'<li>{_escape(line)}</li>' for line in lines)}</ul>")
     return "\n".join([*parts, "</main></body></html>\n"])
 
 
 def _escape(text: str) -> str:
     return html.escape(wording.printable(text))
+
+
+def _warning(text: str | None) -> str:
+    return f'<p class="warning">{_escape(text)}</p>' if text else ""
+
+
+def _table(title: str, rows: list[tuple[str, ...]]) -> str:
+    """The first row holds the headings. Without rows there is no table."""
+    if not rows:
+        return ""
+    head = "".join(f'<th scope="col">{_escape(heading)}</th>' for heading in rows[0])
+    body = "".join(f"<tr>{''.join(f'<td>{_escape(cell)}</td>' for cell in row)}</tr>" for row in rows[1:])
+    return (
+        f'<h2>{title}</h2><div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+    )
 
 
 def _series(each: Figures, report: Figures) -> str:
@@ -43,10 +61,10 @@ def _series(each: Figures, report: Figures) -> str:
 
 def _card(name: str, each: Figures, report: Figures) -> str:
     answer, figures = wording.verdict(each)
-    fit = f"<p><b>{wording.fit_answer(each.fit)}</b></p>" if each.fit else ""
+    fit = f"<p><b>{wording.fit_answer(each)}</b></p>" if each.fit else ""
     return (
         f'<section class="card {_series(each, report)}"><h2>{name}</h2>'
-        f'<p class="answer {"bad" if each.fits is False else "good"}">{answer}</p>{fit}<p>{figures}</p>'
+        f'<p class="answer {each.verdict}">{answer}</p>{fit}<p>{figures}</p>{_warning(wording.caveat(each))}'
         f'<p class="faint">{_escape(wording.peak_location(each))}</p></section>'
     )
 
@@ -95,7 +113,7 @@ def _timeline(report: Figures) -> str:
             f'text-anchor="middle">{name} {size(each.peak_bytes)}</text></g>'
         )
     label = "Bytes alive through the forward pass, the backward pass and the optimizer step"
-    return f'<svg viewBox="0 0 880 {_BOTTOM + 28}" category="img" aria-label="{label}">{"".join(parts)}</svg>'
+    return f'<svg viewBox="0 0 880 {_BOTTOM + 28}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
 
 
 def _breakdown(breakdown: Breakdown, report: Figures) -> str:

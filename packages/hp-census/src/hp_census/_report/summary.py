@@ -3,89 +3,95 @@
 import collections
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from hp_census._inputs.devices import Device
-from hp_census._inputs.job import STOCK, Job
+from hp_census._inputs.job import SETTINGS, STOCK, Job
 from hp_census._report import Report
 from hp_census._report.figures import module_pattern
+from hp_census._schedule.rank_memory import RankMemory
 from hp_census._setup.models import FromConfig, ModelSource, takes_tokens
-from hp_census._setup.structure import find_layers
-from hp_census._trace.memory import Allocation, CallSite, Category
-from hp_census._trace.step import StepTrace
+from hp_census._setup.structure import count_experts, find_layers
+from hp_census._trace.memory import Allocation, Category
+from hp_census._trace.run import TracedRun
 
 _LARGEST_TENSORS = 12
 _TIMELINE_POINTS = 200  # The most points for one phase.
 _NOT_COUNTED = {
     "cpu": ["what libraries allocate outside torch's allocator"],
-    "cuda": ["kernels' workspaces", "fragmentation", "communication buffers (NCCL)", "the CUDA context"],
-    "npu": ["kernels' workspaces", "fragmentation", "communication buffers (HCCL)", "CANN's own memory"],
+    "cuda": ["kernels' workspaces", "NCCL's buffers", "loading and initialising the model"],
+    "npu": ["kernels' workspaces", "loading and initialising the model"],
 }
 
 
-@dataclass
-class RunDetails:
-    """What the set-up and the trace found out about a job, other than its memory."""
-
-    parameters: int = 0
-    replaced: Mapping[str, str] = field(default_factory=dict)
-    left_alone: Mapping[str, str] = field(default_factory=dict)
-    backends: Mapping[str, set[str]] = field(default_factory=dict)  # The back ends of hp-ops' operators.
-    kernels: Mapping[str, set[str]] = field(default_factory=dict)  # The device's kernels for torch's attention.
-    notes: list[str] = field(default_factory=list)
-
-
-def summarize(source: ModelSource, job: Job, model: nn.Module, step: StepTrace, details: RunDetails) -> Report:
-    memory, device = step.memory, job.device
-    totals = memory.totals(device.rounded)
-    phases = {
-        "forward": totals[step.forward_start : step.backward_start + 1],
-        "backward": totals[step.backward_start + 1 : step.optimizer_start + 1],
-        "optimizer": totals[step.optimizer_start :] if job.optimizer != "none" else [],
-    }
-    phases = {name: values for name, values in phases.items() if values}
-    phase_peaks = {name: max(values) for name, values in phases.items()}
-    peak_bytes = max(phase_peaks.values())
-    tick = totals.index(peak_bytes, step.forward_start)
-    alive = list(memory.alive_at(tick))
-    by_category = _sums((each.category.value, device.rounded(each.nbytes)) for each in alive)
-    made_by = memory.call_site_at(tick) or CallSite("", "")
-    capacity = job.capacity
-    saved_by_module = _sums(((each.saved_by or each.made_by).module, each.nbytes) for each in step.saved)
-    # The largest tensors are listed where the two passes peak, even if the optimizer's step peaks higher.
-    busiest = max(range(step.forward_start, step.optimizer_start + 1), key=totals.__getitem__)
+def summarize(source: ModelSource, job: Job, run: TracedRun, ranks: list[RankMemory], accumulating_peak: int) -> Report:
+    """`ranks` has one entry for each rank of the pipeline. The report's top level describes the fullest."""
+    rank = max(ranks, key=lambda each: each.peak)
+    phase_peaks = {phase: max(levels) for phase, levels in rank.timeline.items() if levels}
+    saved_by_module = _sums(((each.saved_by or each.made_by).module, each.nbytes) for each in rank.saved)
+    from_config = source.spec.unpriced if isinstance(source, FromConfig) else ()
+    unpriced = list(dict.fromkeys([*job.unpriced, *from_config, *run.outcome.unpriced]))
+    capacity, verdict = job.capacity, verdict_of(job, rank.peak, unpriced)
     return Report(
         model=source.name,
         settings=_settings(source, job),
-        parameters=details.parameters,
+        parameters=run.parameters,
+        experts=(experts := count_experts(run.model)) and experts * job.ep,
         saved_bytes=sum(saved_by_module.values()),
-        peak_bytes=peak_bytes,
-        parameter_bytes=sum(each.nbytes for each in memory.allocations if each.category is Category.PARAMETER),
-        gradient_bytes=sum(each.nbytes for each in step.gradients),
-        optimizer_bytes=sum(each.nbytes for each in memory.allocations if each.category is Category.OPTIMIZER),
+        peak_bytes=rank.peak,
+        parameter_bytes=rank.parameter_bytes,
+        gradient_bytes=rank.gradient_bytes,
+        optimizer_bytes=rank.optimizer_bytes,
+        host_bytes=rank.host_bytes,
         capacity_bytes=capacity,
-        headroom_bytes=None if capacity is None else capacity - peak_bytes,
-        fits=None if capacity is None else peak_bytes <= capacity,
+        headroom_bytes=None if capacity is None else capacity - rank.peak,
+        reserve_bytes=list(job.device.reserve(rank.peak)),
+        fits=None if capacity is None else verdict != "does_not_fit",
+        verdict=verdict,
+        unpriced=unpriced,
         peak={
-            "phase": next(name for name, most in phase_peaks.items() if most == peak_bytes),
-            **made_by._asdict(),
-            "bytes": {category.value: by_category.get(category.value, 0) for category in Category},
+            "phase": next(name for name, most in phase_peaks.items() if most == rank.peak),
+            **rank.site._asdict(),
+            "bytes": {category.value: rank.held[category] for category in Category},
         },
         phase_peak_bytes=phase_peaks,
-        accumulating_peak_bytes=max(peak_bytes, _accumulating_peak(step, totals, device)),
-        saved_by_kind=_by_kind(model, saved_by_module),
+        accumulating_peak_bytes=accumulating_peak,
+        stages=[_stage(number, each, job, unpriced) for number, each in enumerate(ranks)],
+        saved_by_kind=_by_kind(run.model, saved_by_module),
         saved_by_module=saved_by_module,
-        largest_tensors=_largest(alive if busiest == tick else memory.alive_at(busiest)),
-        backends={name: sorted(used) for name, used in sorted({**details.kernels, **details.backends}.items())},
-        replaced=dict(collections.Counter(details.replaced.values())),
-        left_alone={module_pattern(name): reason for name, reason in details.left_alone.items()},
-        not_counted=_NOT_COUNTED[device.type],
-        notes=_notes(source, job, model, details),
-        timeline={name: _thinned(values) for name, values in phases.items()},
+        largest_tensors=_largest(rank.activations),
+        backends={name: sorted(used) for name, used in sorted(run.backends.items())},
+        replaced=dict(collections.Counter(run.outcome.replaced.values())),
+        left_alone={module_pattern(name): reason for name, reason in run.outcome.left_alone.items()},
+        not_counted=_NOT_COUNTED[job.device.type],
+        notes=_notes(source, job, run),
+        timeline={phase: _thinned(levels) for phase, levels in rank.timeline.items() if levels},
     )
+
+
+def verdict_of(job: Job, peak: int, unpriced: list[str]) -> str:
+    capacity = job.capacity
+    # A caching allocator always holds more than its tensors, so it cannot fill a device to the last byte.
+    if capacity is not None and peak > capacity - (job.device.type != "cpu"):
+        return "does_not_fit"
+    if capacity is None or unpriced:
+        return "unknown"
+    return "fits" if peak <= job.device.safe_peak(capacity) else "tight"
+
+
+def _stage(number: int, rank: RankMemory, job: Job, unpriced: list[str]) -> dict[str, Any]:
+    return {
+        "stage": number,
+        "layers": [layer for layers in rank.layers for layer in layers],
+        "peak_bytes": rank.peak,
+        "verdict": verdict_of(job, rank.peak, unpriced),
+        "parameter_bytes": rank.parameter_bytes,
+        "gradient_bytes": rank.gradient_bytes,
+        "optimizer_bytes": rank.optimizer_bytes,
+        "saved_bytes": sum(each.nbytes for each in rank.saved),
+        "micro_batches_alive": rank.micro_batches_alive,
+    }
 
 
 def _sums(items: Iterable[tuple[str, int]]) -> dict[str, int]:
@@ -133,19 +139,6 @@ def _largest(allocations: Iterable[Allocation]) -> list[dict[str, Any]]:
     ]
 
 
-def _accumulating_peak(step: StepTrace, totals: list[int], device: Device) -> int:
-    """The peak of a later micro-batch under gradient accumulation.
-
-    The earlier micro-batches' gradients are alive from its start, and each new gradient is added to them and freed.
-    """
-    earlier = [0] * (step.optimizer_start + 2)
-    for each in step.gradients:
-        earlier[0] += device.rounded(each.nbytes)
-        earlier[each.start + 1] -= device.rounded(each.nbytes)
-    passes = slice(step.forward_start, step.optimizer_start + 1)
-    return max(map(int.__add__, totals[passes], list(itertools.accumulate(earlier))[passes]))
-
-
 def _thinned(values: list[int]) -> list[int]:
     """Downsample a phase's timeline, keeping the maximum of each stretch so that no peak is lost."""
     points = min(len(values), _TIMELINE_POINTS)
@@ -153,18 +146,21 @@ def _thinned(values: list[int]) -> list[int]:
 
 
 def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
-    tokens = takes_tokens(source)
-    return {
-        "seq_len": job.seq_len if tokens else None,
-        "batch_size": job.batch_size if tokens else None,
-        "dtype": job.dtype,
-        "plan": job.plan.name,
-        "device": job.device.name,
-        **{name: getattr(job, name) for name in ("backend", "cann", "recompute", "optimizer", "lora", "fsdp", "tp")},
-    }
+    """Every flag's value, with the defaults worked out that follow from other flags."""
+    settings = {name: getattr(job, name) for name in SETTINGS if name != "memory"}
+    settings |= {"plan": job.plan.name, "device": job.device.name, "reduce_dtype": job.reduced_in}
+    settings |= {"world_size": job.ranks, "expert_fsdp": job.expert_shards, "replicas": job.replicas}
+    settings |= {"micro_batches": job.micro_batches, "global_batch": job.micro_batches * job.batch_size * job.dp}
+    settings |= {"optimizer_kernel": job.update_kernel, "pp_chunks": job.chunks, "ulysses_degree": job.head_groups}
+    settings |= {"grad_sync": "last" if job.defers_reduction else "every"}
+    settings |= {"reshard_after_backward": not job.stays_gathered}
+    if not takes_tokens(source):
+        settings |= {"seq_len": None, "batch_size": None, "global_batch": None}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
 
 
-def _notes(source: ModelSource, job: Job, model: nn.Module, details: RunDetails) -> list[str]:
+def _notes(source: ModelSource, job: Job, run: TracedRun) -> list[str]:
+    model, details = run.model, run.outcome
     notes = [*job.notes, *(source.spec.notes if isinstance(source, FromConfig) else ()), *details.notes]
     if job.plan != STOCK and not details.replaced:
         notes.append("the plan replaces nothing in this model")
@@ -172,9 +168,19 @@ def _notes(source: ModelSource, job: Job, model: nn.Module, details: RunDetails)
         notes.append("--backend is for the modules that a plan replaces, and there are none")
     if job.recompute == "none" and any(getattr(part, "gradient_checkpointing", False) for part in model.modules()):
         notes.append("the model has gradient checkpointing switched on, and is priced with it")
-    if job.gather_dtype not in (None, job.dtype):
-        priced = f"FSDP computes in {job.gather_dtype}" if job.fsdp > 1 else "without FSDP, mix_precision is not priced"
-        notes.append(f"the weights are {job.dtype}; {priced}")
+    sequences = job.micro_batches * job.batch_size * job.dp
+    if job.global_batch not in (None, sequences):
+        notes.append(
+            f"the global batch of {job.global_batch:,} does not divide among the ranks, so {sequences:,} is priced"
+        )
+    if job.pp > 1 and job.global_batch is None:
+        notes.append(f"a step of {job.micro_batches} micro-batches is assumed (--global-batch sets it)")
+    if job.ep > 1 and job.ep_imbalance == 1:
+        notes.append("routing is taken to be balanced; --ep-imbalance prices a rank that gets more than its share")
+    if job.replicas > 1 and not job.uses_fsdp:
+        notes.append("replicas are priced as summing their gradients in place; DDP's buckets would hold another copy")
+    if job.tp == 1 and (job.sequence_parallel or job.loss_parallel):
+        notes.append("sequence and loss parallelism split among the ranks of --tp, and there is only one")
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     if takes_tokens(source) and isinstance(positions, int) and 0 < positions < job.seq_len:
         notes.append(f"{job.seq_len:,} tokens is more than the model's max_position_embeddings, {positions:,}")

@@ -6,31 +6,37 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from hp_census._report import wording
+from hp_census._report.advice import advice
 from hp_census._report.figures import Figures
 from hp_census._report.wording import Breakdown, printable, size
 
 _WIDTH = 80
 _BAR = 10
 _TENSORS = 6
+_COLOURS = {"fits": "green", "tight": "yellow", "unknown": "yellow", "does_not_fit": "red"}
 
 
 def print_report(report: Figures, console: Console) -> None:
     width = min(console.width, _WIDTH)
     columns = wording.columns(report)
-    parts: list[Text | Table | Padding] = [_text(report.model, "bold"), _text(wording.job_line(report), "dim"), Text()]
+    parts: list[Text | Table | Padding] = [_text(report.model, "bold"), _text(wording.job_line(report), "dim")]
+    parts += [_text(line, "yellow") for line in [wording.precision_line(report)] if line] + [Text()]
     labelled = [(f"{name:<7}" if len(columns) > 1 else "", each) for name, each in columns.items()]
     if report.fit is not None:
-        parts += [Text.assemble(label, (wording.fit_answer(each.fit or {}), "bold")) for label, each in labelled]
+        parts += [Text.assemble(label, (wording.fit_answer(each), "bold")) for label, each in labelled]
         parts.append(Text())
     for label, each in labelled:
         answer, figures = wording.verdict(each)
-        parts.append(Text.assemble(label, (answer, "bold red" if each.fits is False else "bold green"), f": {figures}"))
-        parts.append(Padding(_text(wording.peak_location(each), "dim"), (0, 0, 0, len(label) or 2), expand=False))
+        parts.append(Text.assemble(label, (answer, f"bold {_COLOURS[each.verdict]}"), f": {figures}"))
+        for line, style in ((wording.peak_location(each), "dim"), (wording.caveat(each), "yellow")):
+            parts += [Padding(_text(line, style), (0, 0, 0, len(label) or 2), expand=False)] if line else []
+    if stages := wording.stage_rows(report):
+        parts += [Text(), _table(stages)]
     for breakdown in wording.breakdowns(report):
         parts += [Text(), _breakdown(breakdown, list(columns), width, console.options.ascii_only)]
     if report.largest_tensors:
         parts += [Text(), _text("Largest activations where the passes peak", "bold"), _tensors(report)]
-    for title, lines in wording.remarks(report).items():
+    for title, lines in wording.remarks(report, advice(report)).items():
         items = Table.grid(Column(width=3), Column(overflow="fold"))
         for line in lines:
             items.add_row("  -", Padding(_text(line), (0, 0, 0, 1)))
@@ -45,6 +51,15 @@ def print_report(report: Figures, console: Console) -> None:
 
 def _text(text: str, style: str = "") -> Text:
     return Text(printable(text), style, overflow="fold")
+
+
+def _table(rows: list[tuple[str, ...]]) -> Table:
+    """The first row holds the headings."""
+    headings = (Column(heading, justify="right", overflow="fold") for heading in rows[0])
+    table = Table(*headings, box=None, padding=(0, 0, 0, 2), pad_edge=False, header_style="bold")
+    for row in rows[1:]:
+        table.add_row(*map(_text, row))
+    return table
 
 
 def _breakdown(breakdown: Breakdown, names: list[str], width: int, ascii_only: bool) -> Table:

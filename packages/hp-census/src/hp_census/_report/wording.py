@@ -1,14 +1,17 @@
 """The sentences and table rows that the terminal and the HTML page both show."""
 
 import collections
+import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hp_census._report.figures import Figures, module_pattern
 
 _MOST_ROWS = 10
 _OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "sgd": "SGD", "none": "no optimizer"}
 _SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
+_VERDICTS = {"fits": "Fits", "tight": "Tight", "does_not_fit": "Does not fit", "unknown": "Unknown"}
+_RECOMPUTE = {"full": "full recompute", "selective": "selective recompute", "alternate": "alternate recompute"}
 _PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer step"}
 
 
@@ -46,19 +49,35 @@ def columns(report: Figures) -> dict[str, Figures]:
 def job_line(report: Figures) -> str:
     settings, count = report.settings, report.parameters
     scale, suffix = next((s for s in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= s[0]), (1, ""))
+    precision, layers = settings["precision"], settings["recompute_layers"]
+    of_layers = "" if layers is None else f" of {len(layers)} layer{'s' * (len(layers) != 1)}"
     parts = [
         f"{count / scale:.{1 if suffix else 0}f}{suffix} parameters",
         settings["seq_len"] and f"{settings['batch_size']:,} x {settings['seq_len']:,} tokens",
-        settings["dtype"],
+        settings["micro_batches"] > 1 and f"{settings['micro_batches']:,} micro-batches",
+        settings["dtype"] + {"pure": "", "mixed": " on fp32 weights", "master": " with an fp32 main copy"}[precision],
         _OPTIMIZERS[settings["optimizer"]],
-        settings["recompute"] != "none" and f"{settings['recompute']} recompute",
+        settings["recompute"] != "none" and _RECOMPUTE[settings["recompute"]] + of_layers,
         settings["lora"] and f"LoRA rank {settings['lora']}",
-        settings["fsdp"] > 1 and f"FSDP {settings['fsdp']}",
-        settings["tp"] > 1 and f"TP {settings['tp']}",
+        settings["loss_chunk"] and "chunked loss",
+        settings["offload"] and f"{' and '.join(settings['offload'])} offloaded",
+        *(settings[axis] > 1 and f"{axis.upper()} {settings[axis]}" for axis in ("fsdp", "tp", "ep", "cp", "pp")),
+        settings["world_size"] > settings["fsdp"] * settings["tp"] and f"{settings['world_size']:,} ranks",
         settings["plan"] not in ("none", "fused") and f"plan {settings['plan']}",
         f"on {settings['device']}",
     ]
     return ", ".join(part for part in parts if part)
+
+
+def precision_line(report: Figures) -> str | None:
+    """A warning for the report's head, because few people train with half-precision optimizer state."""
+    settings = report.settings
+    if settings["precision"] != "pure" or settings["dtype"] not in ("bfloat16", "float16"):
+        return None
+    if settings["lora"] or not report.optimizer_bytes:
+        return None
+    dtype = _SHORT_DTYPES[settings["dtype"]]
+    return f"Optimizer state is in {dtype}. For the usual mixed precision, add --precision mixed (or master)."
 
 
 def verdict(report: Figures) -> tuple[str, str]:
@@ -67,10 +86,42 @@ def verdict(report: Figures) -> tuple[str, str]:
     if report.capacity_bytes is None or report.headroom_bytes is None:
         return "Capacity unknown", peak
     rest = f"{size(abs(report.headroom_bytes))} {'to spare' if report.fits else 'over'}"
-    return "Fits" if report.fits else "Does not fit", f"{peak} of {size(report.capacity_bytes)}, {rest}"
+    return _VERDICTS[report.verdict], f"{peak} of {size(report.capacity_bytes)}, {rest}"
 
 
-def fit_answer(fit: Mapping[str, Any]) -> str:
+def caveat(report: Figures) -> str | None:
+    """Why a job whose tensors fit is not said to fit."""
+    if report.verdict == "tight":
+        least, most = map(size, report.reserve_bytes)
+        return f"The tensors fit, but the allocator may reserve {least} to {most} beyond them."
+    if report.verdict == "unknown" and report.unpriced:
+        return "What is priced would fit, but the job has settings that are not priced: see below."
+    return None
+
+
+def stage_rows(report: Figures) -> list[tuple[str, ...]]:
+    """A table of the pipeline's stages, with its headings first. It is empty if there is no pipeline."""
+    if len(report.stages) == 1:
+        return []
+    rows: list[tuple[str, ...]] = [("Stage", "layers", "state", "saved x alive", "peak", "")]
+    for stage in report.stages:
+        state = stage["parameter_bytes"] + stage["gradient_bytes"] + stage["optimizer_bytes"]
+        saved = f"{size(stage['saved_bytes'])} x {stage['micro_batches_alive']:.3g}"
+        answer = stage["verdict"].replace("_", " ")
+        rows.append(
+            (str(stage["stage"]), _runs(stage["layers"]), size(state), saved, size(stage["peak_bytes"]), answer)
+        )
+    return rows
+
+
+def _runs(numbers: list[int]) -> str:
+    """Consecutive numbers as ranges: `0-3, 8`."""
+    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda n: n[1] - n[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def fit_answer(report: Figures) -> str:
+    fit = report.fit or {}
     question, unit, hopeless = {
         "seq-len": ("Longest sequence", " tokens", "No sequence length fits"),
         "batch-size": ("Largest batch", "", "No batch size fits"),
@@ -78,15 +129,20 @@ def fit_answer(fit: Mapping[str, Any]) -> str:
     }[fit["what"]]
     if fit["value"] is None:
         return hopeless
-    return f"{question} that fit{'' if fit['what'] == 'devices' else 's'}: {fit['value']:,}{unit}" + (
-        " or more" if fit["at_limit"] else ""
-    )
+    condition = f"that fit{'' if fit['what'] == 'devices' else 's'}"
+    if not fit["leaves_reserve"]:
+        condition = "with its tensors within --memory"
+    if report.unpriced:
+        condition += ", as far as the job is priced"
+    return f"{question} {condition}: {fit['value']:,}{unit}{' or more' if fit['at_limit'] else ''}"
 
 
 def peak_location(report: Figures) -> str:
     peak = report.peak
     where = f" of {peak['module']}" if peak["module"] else ""
-    return f"in the {_PHASES[peak['phase']]}" + (f", at {peak['operator']}{where}" if peak["operator"] else "")
+    fullest = max(report.stages, key=lambda stage: stage["peak_bytes"])["stage"]
+    stage = f"on stage {fullest}, " if len(report.stages) > 1 else ""
+    return f"{stage}in the {_PHASES[peak['phase']]}" + (f", at {peak['operator']}{where}" if peak["operator"] else "")
 
 
 def breakdowns(report: Figures) -> list[Breakdown]:
@@ -148,43 +204,20 @@ def backend_lines(report: Figures) -> list[str]:
     return [f"{backend}: {', '.join(operators)}" for backend, operators in by_backend.items()]
 
 
-def advice(report: Figures) -> list[str]:
-    """Suggestions for lowering the peak of a job that does not fit."""
-    if report.fits is not False or report.capacity_bytes is None:
-        return []
-    settings, parts, lines = report.settings, report.peak["bytes"], []
-    state = report.parameter_bytes + report.gradient_bytes + report.optimizer_bytes
-    if state > report.capacity_bytes / 2:
-        lines.append(
-            f"Weights, gradients and optimizer state take {size(state)}: --fsdp N shards them, --fit devices finds N."
-            + ("" if settings["lora"] else " --lora RANK trains adapters alone.")
-        )
-    if report.peak["phase"] == "optimizer":
-        passes = max(report.phase_peak_bytes["forward"], report.phase_peak_bytes["backward"])
-        lines.append(
-            f"The optimizer's temporaries set the peak. Its fused form has none; the passes reach {size(passes)}."
-        )
-    elif parts["saved_activations"] + parts["temporaries"] > report.peak_bytes / 5:
-        if settings["recompute"] != "full":
-            lines.append(f"--recompute full drops most of the {size(report.saved_bytes)} saved for backward.")
-        if settings["plan"] == "none":
-            lines.append("--plan fused --compare shows what the fused operators would save.")
-        if settings["seq_len"] and report.fit is None:
-            lines.append("--fit seq-len and --fit batch-size find how many tokens do fit.")
-    return lines
-
-
-def remarks(report: Figures) -> dict[str, list[str]]:
+def remarks(report: Figures, advice: list[str]) -> dict[str, list[str]]:
     """The lines of the report's closing sections, by title."""
     notes = [f"{note[0].upper()}{note[1:]}." if note.split()[0].isalpha() else f"{note}." for note in report.notes]
-    if report.fits and report.headroom_bytes is not None and report.headroom_bytes < report.peak_bytes / 10:
-        notes.insert(0, "The headroom is under 10%, and what is not counted may use it up.")
+    if report.host_bytes:
+        notes.insert(0, f"Offloading takes {size(report.host_bytes)} of the host's memory for this rank.")
     if report.accumulating_peak_bytes > 1.01 * report.peak_bytes:
-        notes.insert(0, f"With gradient accumulation the peak is {size(report.accumulating_peak_bytes)}.")
+        notes.insert(
+            0, f"With gradient accumulation the peak is {size(report.accumulating_peak_bytes)} (--global-batch)."
+        )
     if report.settings["device"] != "cpu":
         notes.append("The figures are modelled on the host: nothing ran on the device.")
     sections = {
-        "What to change": advice(report),
+        "Not priced": report.unpriced,
+        "What to change": advice,
         "Back ends": backend_lines(report),
         "Not fused": [f"{module_name(name)}: {reason}" for name, reason in report.left_alone.items()][:_MOST_ROWS],
         "Notes": [*notes, f"Not counted: {', '.join(report.not_counted)}."],

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hp_census._errors import CensusError
+from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
 from hp_census._report import Report
 
@@ -25,31 +25,56 @@ _AXES = {
 }
 
 
-def find_fit(job: Job, what: str, price: Callable[[Job, str], Report], experts: int | None = None) -> Report:
-    """Return the report of the best job that fits or, if none does, of the one that needs the least memory.
+def find_fit(
+    job: Job, what: str, price: Callable[[Job, str], Report], experts: int | None = None
+) -> tuple[Job, Report]:
+    """Return the best job that fits, with its report. If none fits, return the one that needs the least memory.
 
+    On a chip's own memory, a job must leave room for the allocator's reserve. `--memory` is a budget to be filled.
     `experts` bounds the number of ranks. With more ranks than experts, FSDP pads the weights, and memory grows again.
     """
-    axis, capacity = _AXES[what], job.capacity
-    if capacity is None:
+    if job.capacity is None:
         raise CensusError("--fit needs --memory, since this device's memory is not known")
-    if what != "devices":
+    axis = _AXES[what]
+    if what == "devices":
+        job = dataclasses.replace(job, world_size=None)
+        values = axis.values[-experts:] if experts and job.ep == 1 else axis.values
+    else:
         most = MOST_BATCH_TOKENS // (job.batch_size if what == "seq-len" else job.seq_len)
-        axis = axis._replace(values=axis.values[: bisect.bisect_right(axis.values, most)])
-    elif experts is not None:
-        axis = axis._replace(values=axis.values[-experts:])
-    loads = [axis.load(value) for value in axis.values]
+        values = axis.values[: bisect.bisect_right(axis.values, most)]
+    changes: list[dict[str, Any]] = [{axis.setting: value} for value in values]
+    jobs = [each for each in (dataclasses.replace(job, **change) for change in changes) if _is_candidate(each, what)]
+    if not jobs:
+        raise CensusError(f"--fit {what}: no value divides as the job's other settings need")
+    loads = [axis.load(getattr(each, axis.setting)) for each in jobs]
     reports: dict[int, Report] = {}
     fitting, failing = -1, len(loads)  # The last candidate known to fit, and the first known not to.
     index = min(bisect.bisect_left(loads, axis.load(getattr(job, axis.setting))), failing - 1)
     while failing - fitting > 1:
-        trial: dict[str, Any] = {axis.setting: axis.values[index]}
-        reports[index] = price(dataclasses.replace(job, **trial), f"trying {axis.setting} {axis.values[index]}")
-        fitting, failing = (index, failing) if reports[index].fits else (fitting, index)
-        index = min(max(_next_trial(reports, loads, capacity, fitting, failing), fitting + 1), failing - 1)
-    value = None if fitting < 0 else axis.values[fitting] * (job.tp if what == "devices" else 1)
-    at_limit = failing == len(loads) and what != "devices"
-    return dataclasses.replace(reports[max(fitting, 0)], fit={"what": what, "value": value, "at_limit": at_limit})
+        trial, capacity = jobs[index], jobs[index].capacity or 0
+        report = reports[index] = price(trial, f"trying {axis.setting} {getattr(trial, axis.setting)}")
+        limit = capacity if job.memory else job.device.safe_peak(capacity)
+        fits = report.fits and max(report.phase_peak_bytes.values()) <= limit
+        fitting, failing = (index, failing) if fits else (fitting, index)
+        index = min(max(_next_trial(reports, loads, limit, fitting, failing), fitting + 1), failing - 1)
+    best = jobs[max(fitting, 0)]
+    fit = {
+        "what": what,
+        "value": None if fitting < 0 else best.ranks if what == "devices" else getattr(best, axis.setting),
+        "at_limit": failing == len(loads) and what != "devices",
+        "leaves_reserve": not job.memory or job.device.type == "cpu",
+    }
+    return best, dataclasses.replace(reports[max(fitting, 0)], fit=fit)
+
+
+def _is_candidate(job: Job, what: str) -> bool:
+    try:
+        job.check()
+    except LayoutError:
+        return False
+    if what == "devices":  # Otherwise the ranks would not rise with the FSDP degree.
+        return job.ranks == job.pp * job.tp * job.fsdp
+    return what == "seq-len" or job.batch_size == 1 or (job.global_batch or 0) % (job.batch_size * job.dp) == 0
 
 
 def _next_trial(reports: dict[int, Report], loads: list[float], capacity: int, fitting: int, failing: int) -> int:

@@ -1,40 +1,131 @@
 """All of the census's contact with hp-modules and hp-ops. Neither is imported unless the job uses it."""
 
 import contextlib
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from hp_census._errors import CensusError
+from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import STOCK, Job, Plan
+from hp_census._inputs.train_plan import replacement_of
 
 if TYPE_CHECKING:
     from hp_ops.simulation import CustomOp, Observer
 
-# Which factory replaced each module, why each other candidate was left alone, and the plan's notes.
-Outcome = tuple[Mapping[str, str], Mapping[str, str], list[str]]
+# HyperParallel names many of its replacements for one model. Each row gives words of such a name, and our factory.
+_EQUIVALENTS = (
+    (r"rms_?norm$", "RMSNorm"),
+    (r"gqa_?attention$|flash_attention$", "GQAAttention"),
+    (r"grouped_?experts$", "GroupedExperts"),
+    (r"swiglu_?mlp$", "SwiGLUMLP"),
+    (r"gdn$|gated_?delta_?net$", "TritonGDN"),
+)
+
+
+@dataclass
+class Outcome:
+    """What a plan did to a model."""
+
+    replaced: dict[str, str] = field(default_factory=dict)  # The factory that replaced each module.
+    left_alone: dict[str, str] = field(default_factory=dict)  # Why each other candidate was not replaced.
+    notes: list[str] = field(default_factory=list)
+    unpriced: list[str] = field(default_factory=list)
+
+    def add(self, report: Any) -> "Outcome":
+        self.replaced |= report.replaced
+        self.left_alone |= report.skipped
+        self.notes += report.notes
+        return self
 
 
 def load_plan(plan: Plan, backend: str) -> Callable[[nn.Module], Outcome]:
-    """Returns a function that applies the plan to a model. hp-modules reads a plan's file, and alone judges it."""
+    """Returns a function that applies the plan to a model. hp-modules alone judges whether a plan is well formed."""
     if plan == STOCK:
-        return lambda model: ({}, {}, [])
+        return lambda model: Outcome()
     import hp_modules
 
+    entries = read_mapping(plan.path).get("plan_overrides") if plan.path and plan.is_part_of_job else None
+    if isinstance(entries, list) and all(isinstance(entry, Mapping) for entry in entries):
+        return _plan_of_job(plan, entries, backend)
     with _explaining_errors(plan):
         rules = None if plan.path is None else hp_modules.load_plan(plan.path)
 
     def apply(model: nn.Module) -> Outcome:
         with _explaining_errors(plan):
             if rules is None:
-                report = hp_modules.fuse(model, backend, quiet=True)
-            else:
-                report = hp_modules.apply_plan(model, rules, backend=backend, quiet=True)
-        return report.replaced, report.skipped, list(report.notes)
+                return Outcome().add(hp_modules.fuse(model, backend, quiet=True))
+            return Outcome().add(hp_modules.apply_plan(model, rules, backend=backend, quiet=True))
 
     return apply
+
+
+def _plan_of_job(plan: Plan, entries: list[Any], backend: str) -> Callable[[nn.Module], Outcome]:
+    """A train.yaml's own plan. A replacement that we lack is listed as unpriced, and the others are applied."""
+    import hp_modules
+
+    ours: dict[int, Any] = {}
+    lacking = {}
+    for index, entry in enumerate(entries):
+        if (target := replacement_of(entry)) is not None and entry.get("when") is None:
+            lacking[index] = f"plan_overrides[{index}]: {target.get('_target_')}"
+            if (translated := _in_our_terms(entry, target)) is not None:
+                ours[index] = translated
+
+    def apply_entries(model: nn.Module, chosen: Container[int]) -> Any:
+        # The other entries keep their places, so that an error gives the right index.
+        kept = [ours[index] if index in chosen else {"match": "", "params": None} for index in range(len(entries))]
+        try:
+            rules = hp_modules.load_plan({"plan_overrides": kept})
+        except ValueError:
+            hp_modules.load_plan(str(plan.path))  # If it refuses the file too, its message names the file.
+            raise
+        report = hp_modules.apply_plan(model, rules, backend=backend, quiet=True)
+        report.notes = [note for note in report.notes if note not in rules.notes]
+        return report
+
+    def apply(model: nn.Module) -> Outcome:
+        outcome, applied = Outcome(), set(ours)
+        with _explaining_errors(plan):
+            try:
+                outcome.add(apply_entries(model, ours))
+            except TypeError:  # Our factory does not know the class that some entry matches.
+                for index in ours:
+                    try:
+                        outcome.add(apply_entries(model, [index]))
+                    except TypeError:
+                        applied.remove(index)
+        outcome.unpriced = [entry for index, entry in lacking.items() if index not in applied]
+        return outcome
+
+    return apply
+
+
+def _in_our_terms(entry: Mapping[str, Any], target: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The entry as hp-modules can apply it, or None if it names a factory or a model class that we do not have."""
+    import hp_modules
+
+    name, action = str(target.get("_target_")).strip(), entry.get("replace", entry)
+    if name.startswith("hp_modules.") or not re.fullmatch(r"\w+(\.\w+)+", name):
+        return entry
+    if not str(action.get("source_type") or action.get("module_type") or "torch.").startswith(
+        ("torch.", "transformers.")
+    ):
+        return None
+    last = name.rpartition(".")[2].lower() if name.startswith("hyper_parallel.") else ""
+    for candidate in (name, *(f"hp_modules.{ours}" for words, ours in _EQUIVALENTS if re.search(words, last))):
+        # Context parallelism is priced apart from the module that asks for it.
+        options = {key: value for key, value in target.items() if key != "ulysses_degree"} | {"_target_": candidate}
+        with contextlib.suppress(ValueError):
+            hp_modules.load_plan({"plan_overrides": [{"match": "", "replace_module": options}]})
+            if action is entry:
+                return {**entry, "replace_module": options}
+            return {**entry, "replace": {**action, "implementation": options}}
+    return None
 
 
 @contextlib.contextmanager

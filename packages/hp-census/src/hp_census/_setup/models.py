@@ -123,12 +123,16 @@ def example_inputs(source: ModelSource, model: nn.Module, job: Job) -> tuple[tup
     # A padding or image token would send the model down another branch, so the batch repeats an ordinary one.
     special = [value for key, value in vars(model.config).items() if re.search("(token_id|_index)$", key)]
     token = next(token for token in range(5, 100) if token not in special)
-    if job.batch_size * job.seq_len > MOST_BATCH_TOKENS:
-        raise CensusError(f"{job.batch_size:,} x {job.seq_len:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
-    tokens = torch.full((job.batch_size, job.seq_len), token, device="cpu")
+    length = job.seq_len // job.cp
+    if job.batch_size * length > MOST_BATCH_TOKENS:
+        raise CensusError(f"{job.batch_size:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
+    tokens = torch.full((job.batch_size, length), token, device="cpu")
+    batch = {"input_ids": tokens, "labels": tokens}
+    if job.dense_mask:
+        batch["attention_mask"] = torch.empty(job.batch_size, 1, length, length, dtype=torch.bool, device="meta")
     parameters = inspect.signature(type(model).forward).parameters
     caches = "use_cache" in parameters or any(item.kind is item.VAR_KEYWORD for item in parameters.values())
-    return (), {"input_ids": tokens, "labels": tokens, **({"use_cache": False} if caches else {})}
+    return (), {**batch, **({"use_cache": False} if caches else {})}
 
 
 def loss_of(source: ModelSource, output: Any) -> Tensor:

@@ -1,9 +1,14 @@
-"""Finds a model's repeated layers and its stacked experts."""
+"""Finds a model's repeated layers, and the parts of it that parallelism treats apart."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+_MIXER = re.compile(r"(\w+_)?(attn|attention|mixer|mamba)|conv|temporal_block")
+_ENCODER = re.compile(r"vis(ion|ual)|audio")
 
 
 class Layer(NamedTuple):
@@ -28,11 +33,70 @@ def find_layers(model: nn.Module, prefix: str = "") -> Iterator[Layer]:
             yield from find_layers(child, f"{prefix}{name}.")
 
 
-def count_experts(model: nn.Module) -> int | None:
-    """How many experts are stacked in one weight, or None if the model has no such weight.
+def decoder_layers(model: nn.Module) -> list[Layer]:
+    """The list of layers with the most weights. Pipeline stages and --recompute-layers count these."""
+    lists: dict[str, list[Layer]] = {}
+    for layer in find_layers(model):
+        lists.setdefault(layer.name.rpartition(".")[0], []).append(layer)
+    if len(lists) == 1:
+        return next(iter(lists.values()))
 
-    A module of experts declares `num_experts`, as all of Transformers' do, and has `[num_experts, ., .]` weights.
+    def weights(layers: list[Layer]) -> int:
+        return sum(parameter.numel() for layer in layers for parameter in layer.module.parameters())
+
+    # A cropped language model can be smaller than the vision encoder beside it.
+    language = [layers for name, layers in lists.items() if not _ENCODER.search(name)]
+    return max(language or lists.values(), key=weights, default=[])
+
+
+def token_mixers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The parts of the decoder's layers in which tokens see each other, such as attention or a delta net."""
+    for layer in decoder_layers(model):
+        for name, child in layer.module.named_children():
+            if _MIXER.fullmatch(name):
+                yield f"{layer.name}.{name}", child
+
+
+def expert_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The modules that declare `num_experts`, as all of Transformers' do, and have `[num_experts, ., .]` weights."""
+    for name, module in model.named_modules():
+        count = vars(module).get("num_experts")
+        if count and any(weight.dim() == 3 and weight.shape[0] == count for weight in module.parameters(False)):
+            yield name, module
+
+
+def count_experts(model: nn.Module) -> int | None:
+    """How many experts are stacked in one weight, or None if the model has no such weight."""
+    return min((module.num_experts for _, module in expert_modules(model)), default=None)
+
+
+def embedding_and_head(model: nn.Module) -> tuple[Any, Any]:
+    """A Transformers model's input embedding and output head. Either is None if the model does not name it."""
+    getters = (getattr(model, name, lambda: None) for name in ("get_input_embeddings", "get_output_embeddings"))
+    embedding, head = (getter() for getter in getters)
+    return embedding, head
+
+
+def extra_units(model: Any, patterns: Sequence[str]) -> dict[str, nn.Module]:
+    """The modules outside the layers that --fsdp-units names: by `embedding` or `head`, by class or by name.
+
+    A tied embedding and head stay in the root, because FSDP cannot share a weight between two units.
     """
-    stacks = ((module, weight) for module in model.modules() for weight in module.parameters(recurse=False))
-    counts = (w.shape[0] for module, w in stacks if w.dim() == 3 and w.shape[0] == getattr(module, "num_experts", None))
-    return min(counts, default=None)
+    if not patterns:
+        return {}
+    embedding, head = embedding_and_head(model)
+    tied = (embedding, head) if None not in (embedding, head) and embedding.weight is head.weight else ()
+    inside_layers = {part for layer in find_layers(model) for part in layer.module.modules()}
+    roles = {embedding: "embedding", head: "head"}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if name and module not in inside_layers and module not in tied and not isinstance(module, nn.ModuleList)
+        if any(each in (roles.get(module), type(module).__name__) or fnmatchcase(name, each) for each in patterns)
+    }
+
+
+def muon_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """What Muon updates: the layers' weights of two or more dimensions. AdamW takes the rest."""
+    hidden = [parameter for layer in find_layers(model) for parameter in layer.module.parameters()]
+    return {parameter for parameter in hidden or model.parameters() if parameter.dim() >= 2}

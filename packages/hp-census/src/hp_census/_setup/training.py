@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,59 +11,100 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from hp_census import _internals
 from hp_census._contracts.catalog import ATTENTION_CONTRACTS
-from hp_census._errors import CensusError
+from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.job import Job
 from hp_census._setup import hp_packages
-from hp_census._setup.structure import find_layers
+from hp_census._setup.collectives import collective_name
+from hp_census._setup.structure import decoder_layers, find_layers, muon_parameters
+from hp_census._setup.weights import Weight
 
-_COSTLY = (torch.ops.aten.mm, torch.ops.aten.addmm, *_internals.FUSED_ATTENTION)
-
-
-def keep_costly(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """The policy of selective recomputation: keep the results of linear layers and of fused attention."""
-    costly = operator.overloadpacket in _COSTLY or operator in ATTENTION_CONTRACTS or hp_packages.is_attention(operator)
-    return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
+aten = torch.ops.aten
+_LINEAR = (aten.mm, aten.addmm)
+_KEPT_COLLECTIVES = ("all_to_all_single", "reduce_scatter_tensor", "all_reduce")
 
 
-def enable_recompute(model: Any, mode: str) -> None:
-    """Checkpoint each layer. `mode` is "full" or "selective"."""
+def _is_attention(operator: Any) -> bool:
+    fused = operator.overloadpacket in _internals.FUSED_ATTENTION or operator in ATTENTION_CONTRACTS
+    return fused or hp_packages.is_attention(operator)
+
+
+def _policy(keep: bool) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _keep_every_product() -> Any:
+    """The contexts of `selective`, which keeps the results of linear layers and of fused attention."""
+    return create_selective_checkpoint_contexts(
+        lambda context, operator, *args, **kwargs: _policy(
+            operator.overloadpacket in _LINEAR or _is_attention(operator)
+        )
+    )
+
+
+def _keep_every_other_product() -> Any:
+    """The contexts of `alternate`, which keeps a layer's 1st, 3rd, 5th... product, and its attention and exchanges."""
+    products: collections.Counter[bool] = collections.Counter()  # The forward and its recomputation count apart.
+
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        if operator.overloadpacket in (*_LINEAR, aten.bmm) or operator.name() == _internals.GROUPED_MM:
+            products[context.is_recompute] += 1
+            return _policy(products[context.is_recompute] % 2 == 1)
+        return _policy(_is_attention(operator) or collective_name(operator) in _KEPT_COLLECTIVES)
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+def enable_recompute(model: Any, mode: str, numbers: Collection[int] | None = None) -> None:
+    """Checkpoint the decoder's layers with these numbers, or else every layer. `mode` is a value of --recompute."""
     options: dict[str, Any] = {"use_reentrant": False}
-    if mode == "selective":
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, keep_costly)
+    if mode != "full":
+        options["context_fn"] = _keep_every_product if mode == "selective" else _keep_every_other_product
+    decoder = [] if numbers is None else decoder_layers(model)
+    if numbers and max(numbers) >= len(decoder):
+        raise LayoutError(
+            f"--recompute-layers reaches layer {max(numbers)}, and the model's last is {len(decoder) - 1}"
+        )
+    spared = [layer for layer in decoder if numbers is not None and layer.number not in numbers]
     if hasattr(model, "supports_gradient_checkpointing"):
         if not model.supports_gradient_checkpointing:
             raise CensusError(f"--recompute: Transformers cannot checkpoint {type(model).__name__}")
         # Newer releases of Transformers have renamed the method.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(options)
+        for layer in spared:
+            if not getattr(layer.module, "gradient_checkpointing", False):
+                raise CensusError(f"--recompute-layers: {type(model).__name__} checkpoints all of its layers or none")
+            vars(layer.module)["gradient_checkpointing"] = False
         return
     layers = list(find_layers(model))
     if not layers:
         raise CensusError("--recompute: the model has no ModuleList or Sequential of layers to checkpoint")
     for layer in layers:
-        layer.module.forward = functools.partial(checkpoint, layer.module.forward, **options)
+        if layer not in spared:
+            layer.module.forward = functools.partial(checkpoint, layer.module.forward, **options)
 
 
-def make_optimizers(model: nn.Module, job: Job, notes: list[str]) -> list[torch.optim.Optimizer]:
-    """The job's optimizers. Muon takes only the layers' matrices, so it comes with an AdamW for the rest."""
+def has_torch_optimizer(job: Job, weights: list[Weight]) -> bool:
+    """Whether one of torch's optimizers is worth tracing. A fused one has no scratch, and its Muon takes no stacks."""
+    if job.optimizer == "muon" and job.update_kernel != "fused":
+        stacks = any(weight.trainable and weight.for_muon and len(weight.shape) > 2 for weight in weights)
+        return hasattr(torch.optim, "Muon") and not stacks
+    return job.update_kernel != "fused"
+
+
+def make_optimizers(model: nn.Module, job: Job) -> list[torch.optim.Optimizer]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if job.optimizer == "none" or not trained:
         return []
-    # On an accelerator torch updates all parameters at once, with a temporary for each; on a CPU, one by one.
-    foreach = job.device.type != "cpu"
+    foreach = job.update_kernel == "foreach"
     if job.optimizer == "sgd":
-        return [torch.optim.SGD(_groups(trained), foreach=foreach)]
-    if job.optimizer == "adamw":
-        return [torch.optim.AdamW(_groups(trained), foreach=foreach)]
-    muon: Callable[..., torch.optim.Optimizer] | None = getattr(torch.optim, "Muon", None)
-    if muon is None:
-        raise CensusError(f"--optimizer muon needs torch 2.9 or newer, and this is {torch.__version__}")
-    hidden = {parameter for layer in find_layers(model) for parameter in layer.module.parameters()} or set(trained)
-    matrices = [parameter for parameter in trained if parameter.dim() == 2 and parameter in hidden]
-    rest = [parameter for parameter in trained if parameter.dim() != 2 or parameter not in hidden]
-    if any(parameter.dim() > 2 for parameter in rest):
-        notes.append("torch's Muon takes matrices only, so stacked expert weights and filters are priced with AdamW")
-    optimizers = [muon(matrices)] if matrices else []
-    return [*optimizers, torch.optim.AdamW(_groups(rest), foreach=foreach)] if rest else optimizers
+        return [torch.optim.SGD(_groups(trained), momentum=0.9 * job.momentum, foreach=foreach)]
+    matrices = muon_parameters(model) if job.optimizer == "muon" else set()
+    optimizers: list[torch.optim.Optimizer] = []
+    if for_muon := [parameter for parameter in trained if parameter in matrices]:
+        optimizers.append(torch.optim.Muon(for_muon))
+    if rest := [parameter for parameter in trained if parameter not in matrices]:
+        optimizers.append(torch.optim.AdamW(_groups(rest), amsgrad=job.amsgrad, foreach=foreach))
+    return optimizers
 
 
 def _groups(parameters: list[nn.Parameter]) -> list[dict[str, Any]]:

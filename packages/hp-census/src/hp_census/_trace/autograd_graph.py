@@ -3,6 +3,7 @@
 import collections
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -11,11 +12,13 @@ from hp_census import _internals
 from hp_census._trace.tracer import Tracer
 
 
-def index_autograd_graph(tracer: Tracer, loss: Tensor) -> dict[int, str]:
+def index_autograd_graph(
+    tracer: Tracer, loss: Tensor, visit: Callable[[set[Any]], None] | None = None
+) -> dict[int, str]:
     """Return the operator name of each node in the loss's graph, by the node's sequence number.
 
     Where several nodes send a gradient to one input, autograd sums them. Those nodes get a hook that tells the tracer,
-    because a real run adds in place (see `Tracer._is_in_place_in_a_real_run`).
+    because a real run adds in place (see `Tracer._is_in_place_in_a_real_run`). `visit` is given all the nodes.
     """
     names: dict[int, str] = {}
     senders: dict[tuple[Any, int], list[Any]] = collections.defaultdict(list)
@@ -36,6 +39,8 @@ def index_autograd_graph(tracer: Tracer, loss: Tensor) -> dict[int, str]:
 
     for node in {node for nodes in senders.values() if len(nodes) > 1 for node in nodes}:
         node.register_hook(functools.partial(finished, _internals.node_number(node)))
+    if visit is not None:
+        visit(seen)
     return names
 
 

@@ -36,6 +36,8 @@ class Cost(NamedTuple):
     matmul_flops: Mapping[str, int]  # By the operands' precision, such as "bfloat16".
     bytes_moved: int
     is_wait: bool = False
+    group: str | None = None  # For a collective, the group. `bytes_moved` is then the size of its larger side.
+    tick: int = 0  # The memory trace's clock after the launch.
 
 
 class CostCounter:
@@ -45,14 +47,14 @@ class CostCounter:
     `Tensor.cpu()`, are remembered here: computing with them launches nothing, and reading them waits for nothing.
     """
 
-    def __init__(self, site: Callable[[str], CallSite]) -> None:
+    def __init__(self, site: Callable[[str], CallSite], clock: Callable[[], int]) -> None:
         """`site` gives the current call site, from the name of a kernel."""
         self.costs: list[Cost] = []
-        self._site = site
+        self._site, self._clock = site, clock
         self._on_host: Any = WeakIdKeyDictionary()
 
     def launch(self, name: str, matmul_flops: Mapping[str, int], bytes_moved: int, written: Sequence[Tensor]) -> None:
-        self.costs.append(Cost(self._site(name), name, matmul_flops, bytes_moved))
+        self.costs.append(Cost(self._site(name), name, matmul_flops, bytes_moved, tick=self._clock()))
         for tensor in written:
             handle_of(tensor).values = None
 
@@ -64,7 +66,7 @@ class CostCounter:
 
     def _wait(self, name: str, tensor: Tensor) -> None:
         if tensor not in self._on_host:
-            self.costs.append(Cost(self._site(name), name, {}, 0, is_wait=True))
+            self.costs.append(Cost(self._site(name), name, {}, 0, is_wait=True, tick=self._clock()))
 
     def follow_host(self, inputs: Any, result: Any) -> bool:
         """Whether an operator ran on the host, as it did if an input is there. Its results then are there too."""

@@ -157,8 +157,8 @@ class LayerRecorder:
         with recording_index_guards(self._layer) as guards:
             result = self._forward(*call[0], **call[1])
         # A layer can leave state for the next one in a list or dict argument, in an attribute of a tensor argument, or
-        # in a cache that refers to the tensor weakly.
-        if call_signature(call) != before or any(vars(t) or weakref.getweakrefcount(t) for t in copies.values()):
+        # in a cache that has the tensor as a weak key.
+        if call_signature(call) != before or any(vars(t) or _is_weak_key(t) for t in copies.values()):
             raise SharedStateError
         outputs = list(tensors_in(result))
         if len(outputs) != 1 or type(outputs[0]) is not TraceTensor or not outputs[0].requires_grad:
@@ -205,6 +205,11 @@ class LayerRecorder:
         gradient = torch.empty(output.meta.shape, dtype=output.meta.dtype)
         self._grad_output = allocation_of(gradient)
         return gradient
+
+
+def _is_weak_key(tensor: Tensor) -> bool:
+    """A weak dictionary's reference has a callback, which drops the entry. A bare weak reference holds nothing."""
+    return any(reference.__callback__ is not None for reference in weakref.getweakrefs(tensor))
 
 
 def distinct_tensors(value: Any) -> list[Tensor]:

@@ -99,6 +99,7 @@ class LayerReplay:
         tensor = described.allocate(self.tracer)
         allocation, recorded = allocation_of(tensor), described.allocation
         allocation.start, allocation.made_by = offset + recorded.start, layer.rename(recorded.made_by)
+        allocation.finished = recorded.finished and offset + recorded.finished
         return tensor
 
 

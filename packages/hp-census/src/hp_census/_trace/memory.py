@@ -47,6 +47,7 @@ class Allocation:
     category: Category = Category.TEMPORARY
     saved_by: CallSite | None = None  # The first operator that saved it for the backward.
     constant: bool = False  # Whether it depends on no weight and no input, as a causal mask does.
+    finished: int | None = None  # For a gradient, the tick at which autograd hands it to its parameter.
 
     def alive_at(self, tick: int) -> bool:
         return self.start <= tick < self.end

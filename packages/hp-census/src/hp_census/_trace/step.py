@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hp_census import _internals
 from hp_census._tensors import TensorMeta, map_leaves, tensors_in
 from hp_census._trace.autograd_graph import index_autograd_graph
+from hp_census._trace.cuts import Cuts
 from hp_census._trace.layer_replay import LayerReplay
 from hp_census._trace.memory import NEVER, Allocation, CallSite, Category, MemoryTrace
 from hp_census._trace.optimizer import count_copies, trace_optimizer
@@ -26,7 +27,12 @@ class StepTrace:
     backward_start: int
     optimizer_start: int
     saved: list[Allocation]  # What the autograd graph holds after the forward.
-    gradients: list[Allocation]
+    gradients: dict[str, Allocation]  # By the parameter's name. Under FSDP, those of one unit share an allocation.
+    cuts: Cuts
+
+    def finish_of(self, gradient: Allocation) -> int:
+        """The first tick at which a gradient could be added to an earlier micro-batch's, and freed."""
+        return min(max(gradient.finished or NEVER, gradient.start + 1, self.backward_start + 1), self.optimizer_start)
 
 
 def convert_model(tracer: Tracer, model: nn.Module) -> None:
@@ -73,12 +79,15 @@ def trace_step(
     memory = tracer.memory
     tracer.track_modules(model)
     replay = LayerReplay(tracer, model) if replay_layers else None
+    cuts = Cuts(memory, model)
     inputs = _convert_inputs(tracer, examples)
     batch = {allocation_of(tensor) for tensor in tensors_in(inputs)}
     for each in memory.allocations:
         each.category = Category.OTHER
     for parameter in model.parameters():
         allocation_of(parameter).category = Category.PARAMETER
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(tracer.note_gradient)
     weights = {allocation_of(tensor) for tensor in (*model.parameters(), *model.buffers())}
     forward_start = memory.advance(1)
 
@@ -89,7 +98,7 @@ def trace_step(
     # in any case, so we keep them too, and they count as saved only if a hook saw them.
     inputs = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
     backward_start = memory.advance(1)
-    hooked = (replay or tracer).saved_allocations(index_autograd_graph(tracer, loss))
+    hooked = (replay or tracer).saved_allocations(index_autograd_graph(tracer, loss, cuts.watch_backward))
     # After the forward, FSDP leaves the root module's parameters gathered.
     for each in set(map(allocation_of, model.parameters())) - weights:
         each.category = Category.GATHERED
@@ -98,8 +107,9 @@ def trace_step(
     on_phase("backward")
     loss.backward()
     optimizer_start = memory.advance(1)
-    gradients = [allocation_of(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
-    for each in gradients:
+    trained = ((name, parameter.grad) for name, parameter in model.named_parameters())
+    gradients = {name: allocation_of(gradient) for name, gradient in trained if gradient is not None}
+    for each in gradients.values():
         each.category = Category.GRADIENT
     # Some saved tensors pass no hook, such as a checkpoint's keyword arguments and the attributes of a function's ctx.
     # They are recognised by being freed with the graph, which this drops.
@@ -119,7 +129,7 @@ def trace_step(
     _make_steady_state(memory, batch)
     tracer.converted.clear()
     saved += [each for layer in memory.replayed for each in layer.alive_at(backward_start)]
-    return StepTrace(memory, forward_start, backward_start, optimizer_start, saved, list(dict.fromkeys(gradients)))
+    return StepTrace(memory, forward_start, backward_start, optimizer_start, saved, gradients, cuts)
 
 
 def _make_steady_state(memory: MemoryTrace, batch: set[Allocation]) -> None:

@@ -48,7 +48,7 @@ class Tracer(_internals.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.device_type, self._shapes = device_type, shapes
         self.memory = MemoryTrace()
-        self.counter = CostCounter(self._site) if counts_costs else None
+        self.counter = CostCounter(self._site, lambda: self.memory.clock) if counts_costs else None
         self.saved: weakref.WeakSet[SavedTensor] = weakref.WeakSet()  # What live autograd graphs hold.
         self.on_read: Callable[[StorageHandle], None] | None = None  # Is called for each input of each operator.
         self.accumulating_after: int | None = None  # The node whose gradients autograd is now adding to others.
@@ -84,6 +84,11 @@ class Tracer(_internals.DispatchMode):
                 operator = "checkpoint" if saved.by_checkpoint else node_names[numbers[position - 1]]
                 found.setdefault(allocation_of(saved.tensor), CallSite(saved.module, operator))
         return found
+
+    def note_gradient(self, parameter: Tensor) -> None:
+        """A hook that records when a parameter gets its gradient. That of a replayed layer already knows."""
+        if parameter.grad is not None and (allocation := allocation_of(parameter.grad)).finished is None:
+            allocation.finished = self.memory.clock
 
     def track_modules(self, model: nn.Module) -> None:
         """Keep `module` up to date. Forward hooks would not do: a fused module runs its stock code if it has any."""

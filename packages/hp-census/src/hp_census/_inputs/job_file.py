@@ -1,0 +1,104 @@
+"""Reads a trainer's file so that no key is overlooked: each is priced, known to be harmless, or listed as unpriced."""
+
+import fnmatch
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hp_census._errors import CensusError
+from hp_census._inputs import parsing
+from hp_census._inputs.job import read_setting
+
+OFF = ("false", "off", "none", "0")
+
+
+class JobFile:
+    """A document whose keys are ticked off as they are read. Keys are dotted paths, in any letter case.
+
+    A reader calls `read` or `take` for what it prices and `ignore` for what cannot change memory. `finish` then lists
+    every other key in `unpriced`, so a key that a later release of the trainer adds is never passed over.
+    """
+
+    def __init__(self, path: Path, document: Mapping[str, Any], overridden: Mapping[str, Any]) -> None:
+        """`overridden` holds the settings that flags give. The file's values for those are ticked off unread."""
+        self.path, self.overridden = path, overridden
+        self.settings: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self.unpriced: list[str] = []
+        self._document = document
+        self._handled: list[str] = []
+
+    def peek(self, key: str) -> Any:
+        """The key's value, or None if it is missing. The key is not ticked off."""
+        value: Any = self._document
+        parts = key.split(".")
+        for depth, part in enumerate(parts):
+            if value is None:
+                return None
+            if not isinstance(value, Mapping):
+                section = ".".join(parts[:depth])
+                raise CensusError(f"{self.path}: {section} must hold keys such as {part}, not {parsing.shown(value)}")
+            value = value.get(part, next((item for name, item in value.items() if str(name).lower() == part), None))
+        return value
+
+    def take(self, *keys: str) -> Any:
+        """Tick off several spellings of one key, and return the value of the first that the file has."""
+        self.ignore(*keys)
+        return next((value for value in map(self.peek, keys) if value is not None), None)
+
+    def parse(self, setting: str, *keys: str) -> Any:
+        """Like `take`, but checks the value as that of one of `Job`'s fields. "auto" counts as missing."""
+        self.ignore(*keys)
+        for key in keys:
+            value = self.peek(key)
+            if value is not None and str(value).lower() != "auto":
+                return read_setting(setting, value, f"{self.path}: {key}")
+        return None
+
+    def read(self, setting: str, *keys: str) -> None:
+        """Give one of `Job`'s fields the value of the first of the keys that the file has."""
+        self.ignore(*keys)
+        if setting not in self.overridden and (value := self.parse(setting, *keys)) is not None:
+            self.settings[setting] = value
+
+    def is_on(self, key: str) -> bool:
+        """Tick off a switch, and say whether it is on."""
+        value = self.take(key)
+        return value is not None and parsing.boolean(f"{self.path}: {key}", value)
+
+    def ignore(self, *patterns: str) -> None:
+        """Tick off the keys that match a glob, with all keys below them."""
+        self._handled += patterns
+
+    def assume(self, key: str, values: Collection[str] = OFF) -> None:
+        """Tick off a key only if it has one of the values that the census prices."""
+        if str(self.peek(key)).lower() in values:
+            self.ignore(key)
+
+    def leaves(self, section: str = "") -> Iterator[tuple[str, Any]]:
+        """Each key under `section` that has a value and is not ticked off yet, as the file spells it."""
+        for key, value in _leaves(self._document, ""):
+            name = f"{key.lower()}."
+            is_handled = any(fnmatch.fnmatchcase(name, f"{pattern}.*") for pattern in self._handled)
+            if not is_handled and (not section or name.startswith(f"{section}.")):
+                yield key, value
+
+    def finish(self) -> dict[str, Any]:
+        """The fields of `Job` that the file gives."""
+        unpriced = [*self.unpriced, *(f"{key}: {_written(value)}" for key, value in self.leaves())]
+        return {**self.settings, "notes": tuple(self.notes), "unpriced": tuple(unpriced)}
+
+
+def _leaves(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """A section with `enabled: false` has no effect, whatever else it holds."""
+    if prefix and any(str(section.get(switch, True)).lower() in OFF for switch in ("enabled", "enable")):
+        return
+    for name, value in section.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{name}.")
+        elif value not in (None, [], ""):
+            yield f"{prefix}{name}", value
+
+
+def _written(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else parsing.shown(value).strip("'")

@@ -1,0 +1,81 @@
+"""What to change in a job that does not fit, or only just does."""
+
+from collections.abc import Iterator
+
+from hp_census._report.figures import Figures
+from hp_census._report.wording import size
+
+_MOST_LINES = 5
+
+
+def advice(report: Figures) -> list[str]:
+    """Each line names options that the job does not use yet, and that act on a large part of its peak."""
+    if report.verdict not in ("does_not_fit", "tight"):
+        return []
+    parts = report.peak["bytes"]
+    state = parts["parameters"] + parts["gradients"] + parts["optimizer_state"] + parts["gathered_parameters"]
+    in_passes = report.peak["phase"] != "optimizer"
+    groups = [
+        (state, _for_state(report)),
+        (
+            parts["saved_activations"] + parts["temporaries"],
+            _for_activations(report) if in_passes else _for_update(report),
+        ),
+    ]
+    large = [lines for nbytes, lines in sorted(groups, key=lambda group: -group[0]) if nbytes > report.peak_bytes / 10]
+    return [*_for_pipeline(report), *(line for lines in large for line in lines)][:_MOST_LINES]
+
+
+def _for_state(report: Figures) -> Iterator[str]:
+    settings = report.settings
+    state = report.parameter_bytes + report.gradient_bytes + report.optimizer_bytes
+    if state > report.peak_bytes / 5:
+        if settings["replicas"] > 1 and not report.experts:
+            wider = settings["fsdp"] * settings["replicas"]
+            how = f"--fsdp {wider} shards them over the ranks that now replicate them"
+        elif report.experts and settings["ep"] < report.experts:
+            how = f"--ep N splits the {report.experts} experts, and --fsdp N and --pp N the rest"
+        elif report.experts:
+            how = "more ranks for --fsdp and --pp split them further"
+        else:
+            how = "--fsdp N shards them, and --fit devices finds N"
+        yield f"Weights, gradients and optimizer state take {size(state)}: {how}."
+    is_adam = settings["optimizer"] == "adamw" and not settings["offload"]
+    if is_adam and report.optimizer_bytes > report.peak_bytes / 5:
+        yield "--offload optimizer keeps AdamW's moments on the host."
+    if settings["fsdp"] > 1 and not settings["reshard_after_forward"]:
+        yield "--reshard-after-forward frees each layer's gathered weights."
+    if settings["fsdp"] > 1 and settings["grad_sync"] == "last" and settings["micro_batches"] > 1:
+        yield "--grad-sync every --reshard-after-backward keeps weights and gradients sharded between micro-batches."
+
+
+def _for_update(report: Figures) -> Iterator[str]:
+    if report.settings["optimizer"] == "adamw" and report.settings["optimizer_kernel"] != "fused":
+        passes = max(report.phase_peak_bytes["forward"], report.phase_peak_bytes["backward"])
+        yield f"AdamW's temporaries set the peak. --optimizer-kernel fused has none; the passes reach {size(passes)}."
+
+
+def _for_activations(report: Figures) -> Iterator[str]:
+    settings = report.settings
+    in_layers = sum(
+        nbytes for module, nbytes in report.saved_by_module.items() if any(map(str.isdigit, module.split(".")))
+    )
+    if settings["recompute_layers"] is not None and settings["recompute"] == "full":
+        yield "--recompute-layers with more layers drops more of what is saved for backward."
+    elif settings["recompute"] != "full" and in_layers > report.saved_bytes / 5:
+        yield f"--recompute full drops most of the {size(in_layers)} that the layers save for backward."
+    if settings["plan"] == "none":
+        yield "--plan fused --compare shows what the fused operators would save."
+    if settings["tp"] > 1 and not settings["sequence_parallel"]:
+        yield "--sequence-parallel splits the activations that TP's ranks now all hold."
+    if settings["seq_len"] and report.fit is None:
+        yield "--fit seq-len and --fit batch-size find how many tokens do fit."
+
+
+def _for_pipeline(report: Figures) -> Iterator[str]:
+    settings, peaks = report.settings, [stage["peak_bytes"] for stage in report.stages]
+    if settings["pp"] > 1 and settings["pp_schedule"] == "gpipe" and settings["micro_batches"] > settings["pp"]:
+        yield "--pp-schedule 1f1b keeps fewer micro-batches alive."
+    fullest = report.stages[peaks.index(max(peaks))]
+    if min(peaks) < 0.8 * max(peaks) and len(fullest["layers"]) > settings["pp_chunks"]:
+        yield f"The stages are uneven: --pp-split can give stage {fullest['stage']} fewer layers."

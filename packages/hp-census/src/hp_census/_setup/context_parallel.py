@@ -1,0 +1,113 @@
+"""Context parallelism: a rank holds a part of each sequence, and only attention sees the rest.
+
+As HyperParallel's wrappers do, this intercepts `scaled_dot_product_attention`. Within a subgroup, Ulysses trades heads
+for tokens by all-to-all. Across the subgroups, K and V are gathered. Either step can span the whole group.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hp_census import _internals
+from hp_census._errors import LayoutError
+from hp_census._inputs.job import Job
+from hp_census._inputs.layout import must_divide
+from hp_census._setup.collectives import Group, all_gather, all_to_all
+from hp_census._setup.structure import token_mixers
+
+
+@contextlib.contextmanager
+def splitting_context(model: Any, job: Job, unpriced: list[str]) -> Iterator[None]:
+    """Price the model's token mixers as parts of a group. One that has no known scheme is added to `unpriced`."""
+    mixers = list(token_mixers(model))
+    if not mixers or not hasattr(model, "config"):
+        raise LayoutError(f"--cp needs a Transformers model with attention layers, which {type(model).__name__} is not")
+    config = model.config.get_text_config()
+    attention = _SplitAttention(job, getattr(config, "sliding_window", None))
+
+    def call_attention(kind: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = attention.calls
+        result = call(*args, **kwargs)
+        if attention.calls == before:
+            unpriced.append(f"context parallelism in {kind}, which does not call torch's fused attention")
+        return result
+
+    for _, mixer in mixers:
+        kind = type(mixer).__name__
+        if "DeltaNet" in kind:
+            _split_delta_net(mixer, Group("cp", job.cp))
+            continue
+        if any("indexer" in name or "compressor" in name for name, _ in mixer.named_children()):
+            unpriced.append(f"context parallelism in the selection of keys by {kind}")
+        _internals.wrap_call(mixer, functools.partial(call_attention, kind))
+    with _internals.replacing(nn.functional, {"scaled_dot_product_attention": attention}):
+        yield
+
+
+def _split_delta_net(mixer: nn.Module, group: Group) -> None:
+    """Under Ulysses the delta rule sees `cp` times the tokens and 1 / `cp` of the heads, which is as many values.
+
+    So the rule is traced on the rank's own tokens, between the exchanges that Ulysses would make.
+    """
+    for name, child in mixer.named_children():
+        if name.startswith("in_proj"):
+            _internals.wrap_call(child, lambda call, x: all_to_all(call(x), group))
+        elif name == "out_proj":
+            _internals.wrap_call(child, lambda call, x: call(all_to_all(x, group)))
+
+
+class _SplitAttention:
+    """Stands in for `scaled_dot_product_attention`. The query, key and value are `[B, N, S / cp, D]`."""
+
+    def __init__(self, job: Job, window: object) -> None:
+        self.calls = 0
+        self._attend = nn.functional.scaled_dot_product_attention
+        self._heads, self._keys = Group("ulysses", job.head_groups), Group("cp", job.cp // job.head_groups)
+        self._has_window = isinstance(window, int) and 0 < window < job.seq_len
+        self._flag = "--cp" if job.head_groups == job.cp else "--ulysses-degree"
+        self._on_gpu = job.device.type == "cuda"
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **options: Any
+    ) -> Tensor:
+        self.calls += 1
+        if self._heads.size > 1:
+            must_divide(self._flag, self._heads.size, "the attention heads of a rank", query.shape[1])
+            query, key, value = map(self._trade_heads_for_tokens, (query, key, value))
+        if self._keys.size > 1:
+            key, value = (self._gather_tokens(heads) for heads in (key, value))
+        # The kernels' own causal mask fits only a square, and the model made its mask for the rank's tokens alone.
+        if attn_mask is not None or self._keys.size > 1 or self._has_window:
+            shape, dtype = ((), torch.bool) if attn_mask is None else (attn_mask.shape, attn_mask.dtype)
+            leading = [1 if axis == 1 else size for axis, size in enumerate(shape[:-2])]
+            attn_mask = torch.empty(*leading, query.shape[2], key.shape[2], dtype=dtype)
+            options["is_causal"] = False
+            if self._on_gpu:  # With a mask, a GPU's fused kernel needs as many key heads as query heads.
+                key, value = (_repeated(heads, query.shape[1]) for heads in (key, value))
+        options["enable_gqa"] = key.shape[1] != query.shape[1]
+        output = self._attend(query, key, value, attn_mask, *args, **options)
+        return self._trade_tokens_for_heads(output) if self._heads.size > 1 else output
+
+    def _trade_heads_for_tokens(self, heads: Tensor) -> Tensor:
+        """`[B, N, S, D]` to `[B, N / size, size * S, D]`. Too few key heads are repeated first."""
+        size = self._heads.size
+        if size % heads.shape[1] == 0:
+            heads = _repeated(heads, size)
+        must_divide(self._flag, size, "the key and value heads of a rank", heads.shape[1])
+        received = all_to_all(heads.unflatten(1, (size, -1)).transpose(0, 1), self._heads)
+        return received.permute(1, 2, 0, 3, 4).flatten(2, 3)
+
+    def _trade_tokens_for_heads(self, heads: Tensor) -> Tensor:
+        received = all_to_all(heads.unflatten(2, (self._heads.size, -1)).permute(2, 0, 1, 3, 4), self._heads)
+        return received.transpose(0, 1).flatten(1, 2)
+
+    def _gather_tokens(self, heads: Tensor) -> Tensor:
+        return all_gather(heads.movedim(2, 0), self._keys, sums_gradients=True).movedim(0, 2)
+
+
+def _repeated(heads: Tensor, count: int) -> Tensor:
+    return heads if heads.shape[1] == count else heads.repeat_interleave(count // heads.shape[1], 1)

@@ -1,0 +1,133 @@
+"""Applies torch's tensor parallelism by the model's own `tp_plan`, with sequence and loss parallelism."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+
+from hp_census import _internals
+from hp_census._errors import LayoutError
+from hp_census._inputs.layout import Layout
+from hp_census._setup.lora import LoraLinear
+from hp_census._setup.structure import count_experts, decoder_layers, token_mixers
+from hp_census._tensors import local_part
+
+# torch's style for each name in a Transformers `tp_plan`. None leaves the module whole on every rank.
+_STYLES = {
+    "colwise": ColwiseParallel(),
+    "rowwise": RowwiseParallel(),
+    "colwise_gather_output": ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split_input": RowwiseParallel(input_layouts=Replicate()),
+    "embedding_rowwise": RowwiseParallel(input_layouts=Replicate()),
+    "replicated_with_grad_allreduce": None,
+    "mla_kv_a_proj": None,
+}
+# Transformers 4 has other names for two of them.
+_OLD_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+# Under sequence parallelism, a block's last layer leaves each rank with its own tokens.
+_SCATTERING = {
+    "rowwise": RowwiseParallel(output_layouts=Shard(1)),
+    "rowwise_split_input": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+}
+
+
+@contextlib.contextmanager
+def splitting_tensors(model: Any, layout: Layout, mesh: DeviceMesh, notes: list[str]) -> Iterator[None]:
+    """Split the model's weights. The step must run inside the block, where a split loss has its own operators."""
+    styles = _styles_by_module(model, layout)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = head is not None and head.weight is embedding.weight
+    if tied:  # Both are split by vocabulary, and stay tied.
+        styles |= {embedding: "embedding_rowwise", head: "colwise_gather_output"}
+    chosen = {module: _STYLES[style] for module, style in styles.items()}
+    if layout.sequence_parallel:
+        chosen |= _split_sequence(model, styles, mesh)
+    if layout.loss_parallel:
+        chosen[head] = ColwiseParallel(use_local_output=False)
+    for module, style in chosen.items():
+        if isinstance(module, LoraLinear):  # Of the two factors, the one on the split side of the weight is split.
+            parts = [module.base_layer, module.lora_B if isinstance(style, ColwiseParallel) else module.lora_A]
+        else:
+            parts = [module]
+        for part in parts if style is not None else ():
+            parallelize_module(part, mesh, style, src_data_rank=None)
+            _own_shards(part)
+    if tied:
+        head.weight = embedding.weight
+    if count_experts(model) and layout.ep == 1:
+        notes.append("the model's tensor-parallel plan leaves its experts whole on every rank; --ep splits them")
+    with loss_parallel() if layout.loss_parallel else contextlib.nullcontext():
+        yield
+
+
+def _styles_by_module(model: Any, layout: Layout) -> dict[nn.Module, str]:
+    plan = getattr(model, "tp_plan", None)
+    if not plan:
+        raise LayoutError(f"--tp: {type(model).__name__} has no tensor-parallel plan in Transformers")
+    config = model.config.get_text_config()
+    for key in ("num_attention_heads", "num_key_value_heads"):
+        heads = getattr(config, key, None)
+        if isinstance(heads, int) and heads % layout.tp and any(re.search("attn|attention", name) for name in plan):
+            raise LayoutError(f"--tp {layout.tp} does not divide the model's {key}, {heads}")
+    styles = {}
+    for name, module in model.named_modules():
+        style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
+        if style is not None:
+            styles[module] = _OLD_NAMES.get(style, style)
+            if styles[module] not in _STYLES:
+                raise LayoutError(f"--tp: the style {style} of {name} has no counterpart in torch, and is not priced")
+    return styles
+
+
+def _own_shards(module: nn.Module) -> None:
+    """Give each shard a storage of its own, as in a real job. Older torch makes it a view of the whole weight."""
+    for parameter in module.parameters():
+        shard = local_part(parameter)
+        if isinstance(parameter, DTensor) and shard.untyped_storage().nbytes() > shard.numel() * shard.element_size():
+            setattr(parameter, parameter.__tensor_flatten__()[0][0], shard.detach().clone())  # type: ignore[no-untyped-call]
+
+
+def _split_sequence(model: nn.Module, styles: dict[nn.Module, str], mesh: DeviceMesh) -> dict[nn.Module, Any]:
+    """Split the tokens from the first layer to the final norm, but for the blocks that need them all.
+
+    Those are the token mixers, and the modules whose linear layers are split. Returns the styles that change.
+    """
+
+    def moved(tensor: Tensor, source: Any, target: Any) -> Tensor:
+        return DTensor.from_local(tensor, mesh, [source]).redistribute(placements=[target]).to_local()
+
+    gather = functools.partial(moved, source=Shard(1), target=Replicate())
+    split = functools.partial(moved, source=Replicate(), target=Shard(1))
+    layers, mixers = decoder_layers(model), {module for _, module in token_mixers(model)}
+    changed: dict[nn.Module, Any] = {}
+    waiting = [child for layer in layers for child in layer.module.children()]
+    while waiting:
+        block = waiting.pop()
+        if block in mixers or any(child in styles for child in block.children()):
+            last = {child: _SCATTERING[styles[child]] for child in block.children() if styles.get(child) in _SCATTERING}
+            changed |= last
+            _internals.wrap_call(block, functools.partial(_call_between, gather, None if last else split))
+        else:
+            waiting += block.children()
+    _internals.wrap_call(layers[0].module, functools.partial(_call_between, split, None))
+    decoder = model.get_submodule(layers[0].name.rsplit(".", 2)[0])
+    _internals.wrap_call(getattr(decoder, "norm", layers[-1].module), functools.partial(_call_between, None, gather))
+    return changed
+
+
+def _call_between(before: Any, after: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module with `before` applied to its hidden states, and `after` to those that it returns."""
+    if before is not None and args:
+        args = (before(args[0]), *args[1:])
+    elif before is not None:
+        kwargs["hidden_states"] = before(kwargs["hidden_states"])
+    result = call(*args, **kwargs)
+    if after is None:
+        return result
+    return (after(result[0]), *result[1:]) if isinstance(result, tuple) else after(result)

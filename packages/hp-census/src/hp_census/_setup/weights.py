@@ -1,0 +1,65 @@
+"""Describes the weights that one rank has before FSDP shards them."""
+
+import math
+from typing import NamedTuple
+
+from torch import nn
+
+from hp_census._inputs.layout import Layout
+from hp_census._setup.structure import expert_modules, extra_units, find_layers, muon_parameters
+from hp_census._tensors import local_part
+
+
+class Weight(NamedTuple):
+    """One parameter, already split by tensor and expert parallelism."""
+
+    name: str
+    shape: tuple[int, ...]
+    itemsize: int  # In the dtype that the model computes with.
+    trainable: bool
+    for_muon: bool
+    is_expert: bool
+    layer: str | None
+    unit: str  # The module that is its FSDP unit, unless EP makes it part of the layer's experts. "" is the root.
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def shards(self, layout: Layout) -> int:
+        return layout.expert_shards if self.is_expert else layout.fsdp
+
+    def shard_numel(self, layout: Layout) -> int:
+        """FSDP cuts the first dimension, and pads it to a multiple of the ranks."""
+        rows, *rest = self.shape or (1,)
+        return -(-rows // self.shards(layout)) * math.prod(rest)
+
+    def stored_itemsize(self, layout: Layout) -> int:
+        return max(self.itemsize, 4) if layout.precision == "mixed" else self.itemsize
+
+    def updated_itemsize(self, layout: Layout) -> int:
+        """Of the copy that the optimizer updates, and so of its gradient and its state."""
+        return self.itemsize if layout.precision == "pure" else max(self.itemsize, 4)
+
+
+def describe_weights(model: nn.Module, layout: Layout) -> list[Weight]:
+    """In the order of `named_parameters`."""
+    layers = {tensor: layer.name for layer in find_layers(model) for tensor in layer.module.parameters()}
+    units = {
+        tensor: name for name, unit in extra_units(model, layout.fsdp_units).items() for tensor in unit.parameters()
+    }
+    experts = {tensor for _, module in expert_modules(model) for tensor in module.parameters(False) if tensor.dim() > 1}
+    matrices = muon_parameters(model)
+    return [
+        Weight(
+            name,
+            tuple(local_part(tensor).shape),
+            tensor.itemsize,
+            tensor.requires_grad,
+            for_muon=tensor in matrices,
+            is_expert=tensor in experts,
+            layer=layers.get(tensor),
+            unit=layers.get(tensor) or units.get(tensor, ""),
+        )
+        for name, tensor in model.named_parameters()
+    ]

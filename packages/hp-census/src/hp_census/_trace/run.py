@@ -1,0 +1,31 @@
+"""All that the set-up and the trace found out about a job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from hp_census._setup.hp_packages import Outcome
+from hp_census._setup.structure import decoder_layers
+from hp_census._setup.weights import Weight
+from hp_census._trace.costs import Cost
+from hp_census._trace.step import StepTrace
+
+
+@dataclass
+class TracedRun:
+    model: nn.Module
+    step: StepTrace
+    weights: list[Weight]
+    parameters: int  # On all ranks together.
+    outcome: Outcome
+    backends: Mapping[str, set[str]]  # The back ends of hp-ops' operators, and the kernels behind torch's attention.
+    traced_update: bool  # Whether the optimizer's step is part of the trace.
+    costs: list[Cost]
+
+    @property
+    def decoder(self) -> list[str]:
+        return [layer.name for layer in decoder_layers(self.model)]
+
+    def updated_weights(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.name in self.step.gradients]
