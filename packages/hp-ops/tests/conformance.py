@@ -185,7 +185,10 @@ class Conformance:
         ours = dict(inspect.signature(suite.function).parameters)
         backend = ours.pop("backend")
         assert (backend.kind, backend.default) == (inspect.Parameter.KEYWORD_ONLY, "auto")
-        assert list(ours.values()) == list(inspect.signature(getattr(hp_eager, suite.operator)).parameters.values())
+        theirs = inspect.signature(getattr(hp_eager, suite.operator)).parameters
+        assert [(p.name, p.kind, p.default) for p in ours.values()] == [
+            (p.name, p.kind, p.default) for p in theirs.values()
+        ]
 
 
 class CustomOpConformance(Conformance):

@@ -154,7 +154,7 @@ def test_mhc_post_has_other_limits_on_an_a2(n, width, cann, reason):
 
 def test_an_unknown_chip_keeps_the_kernels_that_every_chip_has():
     assert not refusal("unknown", "rms_norm", typical(SUITES["rms_norm"]))
-    with mock.patch("hp_ops._ops.attention_residuals.ascendc_backend.load"):
+    with mock.patch("hp_ops._ops.attention_residuals.ascendc_backend.require"):
         arguments = typical(SUITES["block_attention_residuals"])
         assert not refusal("A2", "block_attention_residuals", arguments)
         assert "not for the 960" in refusal("unknown", "block_attention_residuals", arguments)

@@ -85,7 +85,7 @@ def test_doctor_outlives_a_torch_npu_that_breaks_importing_torch(tmp_path):
     (record / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
     done = subprocess.run(
         [sys.executable, "-c", "import sys, _hp_ops_command; sys.exit(_hp_ops_command.main())", "doctor"],
-        env={**os.environ, "PYTHONPATH": str(tmp_path)},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])},
         capture_output=True,
         text=True,
     )

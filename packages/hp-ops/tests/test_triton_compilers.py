@@ -10,7 +10,7 @@ import torch
 
 import hp_ops
 from hp_ops._cli.main import main
-from hp_ops._core import backends, libraries
+from hp_ops._core import libraries, operator
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.simulation import Simulation, simulate
 
@@ -40,7 +40,7 @@ def install(tmp_path, monkeypatch):
 @pytest.mark.parametrize("absent", COMPILERS)
 def test_auto_moves_on_until_every_compiler_is_there(install, monkeypatch, absent):
     # torch has no "npu" device without torch_npu, so a meta tensor takes its place.
-    monkeypatch.setattr(backends, "require_triton", lambda _: libraries.require_triton("npu"))
+    monkeypatch.setattr(operator, "require_triton", lambda _: libraries.require_triton("npu"))
     x = torch.ones(2, 8, device="meta")
     install(*set(COMPILERS) - {absent})
     with simulate(Simulation(CHIPS["910b3"])):
