@@ -7,6 +7,7 @@ from types import ModuleType
 
 import pytest
 import torch
+import torch._dynamo  # The compiler looks at Triton when it is imported, so it must see the real one.
 
 import hp_ops
 from hp_ops._cli.main import main

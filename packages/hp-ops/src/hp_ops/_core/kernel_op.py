@@ -23,6 +23,10 @@ _Result = TypeVar("_Result")
 
 _FLOATS, _TENSORS = ("float", "Optional[float]"), ("Tensor", "Optional[Tensor]")
 _KERNEL_OPS: dict[object, "KernelOp[..., Any]"] = {}
+# torch 2.7 lacks this test in C++, which takes the host a fraction of the time.
+_any_requires_grad: Callable[..., bool] = getattr(
+    torch._C, "_any_requires_grad", lambda *values: any(getattr(value, "requires_grad", False) for value in values)
+)
 
 
 class KernelOp(Generic[_Parameters, _Result]):
@@ -64,7 +68,7 @@ class KernelOp(Generic[_Parameters, _Result]):
     def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         if not (kwargs or is_compiling()) and self._has_direct_route and is_plain_call(self._tensors_of(args)):
             # Without a formula, only the dispatcher makes the node that refuses a second derivative.
-            direct = self._apply if torch.is_grad_enabled() and torch._C._any_requires_grad(*args) else self._run_below
+            direct = self._apply if torch.is_grad_enabled() and _any_requires_grad(*args) else self._run_below
             if direct is not None:
                 arguments: list[Any] = list(args)
                 for position in self._float_positions:  # The dispatcher would convert an int, and kernels rely on that.
