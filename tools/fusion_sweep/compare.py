@@ -41,13 +41,13 @@ def packing(fused: Any, stock: Any, tokens: Tensor) -> str:
     They stay "apart", are "refused", mix "as in stock", or the result is "WRONG".
     """
     samples = tokens.tensor_split([11], 1)
-    packed = {
-        "position_ids": torch.cat([torch.arange(sample.shape[1]) for sample in samples])[None],
-        "use_cache": False,
-    }
+    positions = [torch.arange(sample.shape[1])[None] for sample in samples]
+    packed = {"position_ids": torch.cat(positions, 1), "use_cache": False}
     masked = packed | {"attention_mask": torch.ones_like(tokens)}
     try:
-        alone = torch.cat([stock(input_ids=sample, use_cache=False).logits for sample in samples], 1)
+        # The positions are passed here too, because some models' own do not begin at 0.
+        each = zip(samples, positions, strict=True)
+        alone = torch.cat([stock(input_ids=ids, position_ids=at, use_cache=False).logits for ids, at in each], 1)
         # A model that scales attention by a token's place in the row gives Transformers' own packed result instead.
         right, mixed = (alone, stock(input_ids=tokens, **packed).logits), stock(input_ids=tokens, **masked).logits
     except Exception:
