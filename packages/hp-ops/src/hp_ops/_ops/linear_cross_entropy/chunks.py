@@ -4,12 +4,14 @@ A chunk holds whole rows of logits, so their gradient is known as soon as they a
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from hp_ops._core.simulation import chip_of, host_integers, is_dry_run
 from hp_ops._core.tiling import ceil_div, previous_power_of_2, spans
+from hp_ops._ops.linear_cross_entropy.vocabulary import Share
 
 # (logits [T, V], targets [T], losses [T], gain, logit_scale, softcap, differentiate) fills `losses`. To differentiate
 # is to overwrite the logits with `gain / logit_scale` times the gradient of their row's loss.
@@ -97,15 +99,18 @@ def _chunks(hidden: Tensor, order: Tensor, size: int, count: int, dtype: torch.d
 def forward(
     softmax: Softmax, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
     gain: Tensor | None, feature_gains: Tensor | None, ignore_index: int, logit_scale: float, softcap: float | None,
-    reduce: bool, predict: bool, wanted: list[bool],
-    loss: Tensor, count: Tensor, hits: Tensor | None,
+    reduce: bool, predict: str, wanted: list[bool], group: str, classes: int,
+    loss: Tensor, count: Tensor, predictions: Tensor | None,
     d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None, d_logits: Tensor | None,
 ) -> None:  # fmt: skip
-    counted = _count_labels(labels, ignore_index, weight.shape[0])
+    share = Share.named(group, classes) if group else None
+    softmax = softmax if share is None else partial(share.softmax, softmax)
+    counted = _count_labels(labels, ignore_index, classes)
     count.fill_(counted)
     targets, losses = labels.index_select(0, order), loss.new_zeros(labels.shape)
-    predictions = None if hits is None else labels.new_empty(counted, dtype=torch.int64)
     size, dtype = _chunk_size(hidden, d_weight), logits_dtype(hidden, weight)
+    if predictions is not None:
+        largest, likeliest = hidden.new_zeros(labels.shape, dtype=dtype), torch.zeros_like(predictions)
     if d_logits is None:
         scratch = hidden.new_empty((size, weight.shape[0]), dtype=dtype)
     if d_bias is not None:
@@ -114,7 +119,7 @@ def forward(
         logits = scratch[: len(states)] if d_logits is None else d_logits[chunk]
         _project(states, weight, bias, logits)
         if predictions is not None:
-            torch.argmax(logits, 1, out=predictions[chunk])
+            torch.max(logits, 1, out=(largest[chunk], likeliest[chunk]))
         softmax(logits, targets[chunk], losses[chunk], gain, logit_scale, softcap, any(wanted))
         if d_hidden is not None:
             _hidden_gradient(logits, weight, d_hidden[chunk])
@@ -124,13 +129,20 @@ def forward(
         if d_bias is not None:
             d_bias += logits.sum(0, dtype=d_bias.dtype)
 
+    if predict == "all":
+        for chunk, states in _chunks(hidden, order[counted:], size, len(labels) - counted, dtype):
+            logits = scratch[: len(states)] if d_logits is None else d_logits[counted:][chunk]
+            _project(states, weight, bias, logits)
+            torch.max(logits, 1, out=(largest[counted:][chunk], likeliest[counted:][chunk]))
+    if predictions is not None:
+        predictions.scatter_(
+            0, order, likeliest if share is None else share.likeliest(largest.to(loss.dtype), likeliest)
+        )
     for rows in (d_hidden, d_logits):
         if rows is not None:
             rows[counted:].zero_()
     if d_weight is not None and counted == 0:
         d_weight.zero_()
-    if hits is not None and predictions is not None:
-        hits.copy_((predictions == targets[:counted]).sum())
     if reduce:
         torch.sum(losses, 0, out=loss)
     else:

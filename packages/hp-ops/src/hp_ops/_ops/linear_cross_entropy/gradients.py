@@ -21,19 +21,21 @@ from hp_ops._ops.moe_routing.slots import inverted
 def linear_cross_entropy_forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
     gain: Tensor | None, feature_gains: Tensor | None, ignore_index: int, logit_scale: float, softcap: float | None,
-    reduce: bool, predict: bool, wanted: list[bool], backend: str,
+    reduce: bool, predict: str, wanted: list[bool], group: str, classes: int, backend: str,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """hidden is `[T, H]`, and `order` lists the tokens with the ignored ones last. The gains are those of `fp16`.
 
-    Returns the losses, or with `reduce` their sum; how many tokens count, on the host; and with `predict` how many of
-    those are predicted. Then come the unscaled gradients that `wanted` asks for: of hidden, weight, bias and the
-    logits. The first and the last have their rows in `order`.
+    Returns the losses, or with `reduce` their sum; how many tokens count, on the host; and the likeliest classes of
+    the tokens that `predict` names: "counted", "all" or "none". Then come the unscaled gradients that `wanted` asks
+    for: of hidden, weight, bias and the logits. The first and the last have their rows in `order`.
+
+    If `group` names a process group, weight and bias are this rank's share of the `classes`, and `reduce` must be set.
     """
     dtype, tokens = compute_dtype(hidden, weight, bias), hidden.shape[0]
     return (
         hidden.new_empty(() if reduce else (tokens,), dtype=dtype),
         torch.empty((), dtype=torch.int64, device="cpu"),
-        hidden.new_empty((), dtype=torch.float32) if predict else None,
+        None if predict == "none" else hidden.new_empty(tokens, dtype=torch.int64),
         gradient_like(hidden, wanted[0]),
         gradient_like(weight, wanted[1]),
         weight.new_empty(weight.shape[0], dtype=dtype) if wanted[2] else None,

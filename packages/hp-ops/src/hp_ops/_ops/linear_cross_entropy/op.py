@@ -1,13 +1,16 @@
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import hp_eager
 from hp_eager.precision import autocast_operand
+from hp_ops._core.backends import OWN_BACKENDS
 from hp_ops._core.operator import Operator
 from hp_ops._ops.linear_cross_entropy import fp16
 from hp_ops._ops.linear_cross_entropy.gradients import linear_cross_entropy_forward, wanted_gradients
+from hp_ops._ops.linear_cross_entropy.vocabulary import Share
 
 
 @overload
@@ -56,10 +59,56 @@ def linear_cross_entropy(
     )  # fmt: skip
 
 
-def _fused(
+def head_loss(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, bias: Tensor | None = None, logit_scale: float = 1.0,
+    softcap: float | None = None, ignore_index: int = -100, reduction: str = "mean", predict: str = "none",
+    group: "dist.ProcessGroup | None" = None, classes: int | None = None, backend: str = "auto",
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """`linear_cross_entropy`, as a mean or a sum, with the likeliest classes and for a head that ranks share.
+
+    Returns `(loss, predictions)`. With `predict="all"` those are `logits.argmax(-1)`. With "counted" they are right
+    only where the label is not ignored, and with "none" they are None.
+
+    With a `group`, weight and bias are this rank's rows of a head of `classes` rows, cut as `torch.chunk` cuts them.
+    hidden and labels are the same on all ranks, and so are the results. The gradient of hidden is this rank's term of
+    a sum over the group, which the caller takes.
+    """
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if predict not in ("none", "counted", "all"):
+        raise ValueError(f"predict must be 'none', 'counted' or 'all', not {predict!r}")
+    if (group is None) != (classes is None):
+        raise ValueError("group and classes must be given together")
+    arguments: dict[str, Any] = {
+        "hidden": hidden, "weight": weight, "labels": labels, "bias": bias, "logit_scale": logit_scale,
+        "softcap": softcap, "ignore_index": ignore_index, "reduction": reduction,
+    }  # fmt: skip
+    chosen = _OPERATOR.resolve(backend, arguments | {"return_accuracy": False})
+    share = None if group is None or classes is None else Share(group, classes)
+    if share is not None and len(weight) != share.size:
+        raise ValueError(f"this rank's share of {classes} classes is {share.size} rows, but weight has {len(weight)}")
+    if chosen in OWN_BACKENDS:
+        _OPERATOR.record(chosen)
+        return _loss_and_predictions(chosen, **arguments, predict=predict, share=share)
+    if share is not None:
+        raise ValueError(f"backend {chosen!r} cannot run linear_cross_entropy on a share of the classes")
+    loss: Any = _OPERATOR.run(chosen, arguments | {"return_accuracy": False})
+    return loss, None if predict == "none" else torch.nn.functional.linear(hidden.detach(), weight, bias).argmax(-1)
+
+
+def _fused(backend: str, *, return_accuracy: bool, **arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+    predict = "counted" if return_accuracy else "none"
+    loss, predictions = _loss_and_predictions(backend, **arguments, predict=predict, share=None)
+    if predictions is None:
+        return loss
+    counted = arguments["labels"] != arguments["ignore_index"]
+    return loss, ((predictions == arguments["labels"]) & counted).sum().float() / counted.sum().clamp_min(1)
+
+
+def _loss_and_predictions(
     backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, logit_scale: float,
-    softcap: float | None, ignore_index: int, reduction: str, return_accuracy: bool,
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    softcap: float | None, ignore_index: int, reduction: str, predict: str, share: Share | None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     hidden, weight = autocast_operand(hidden).reshape(labels.numel(), hidden.shape[-1]), autocast_operand(weight)
     bias = None if bias is None else autocast_operand(bias)
     # In fp32, because Ascend sorts integers on its slow auxiliary CPU.
@@ -67,15 +116,16 @@ def _fused(
     order, wanted = counted.argsort(descending=True, stable=True), wanted_gradients(hidden, weight, bias, reduce)
     gain = fp16.logit_gain(weight) if any(wanted) and torch.float16 in (hidden.dtype, weight.dtype) else None
     feature_gains = fp16.feature_gains(hidden, counted) if gain is not None and wanted[1] else None
-    loss, _, hits, *_ = linear_cross_entropy_forward(
+    group, classes = ("", weight.shape[0]) if share is None else (share.group.group_name, share.classes)
+    loss, _, predictions, *_ = linear_cross_entropy_forward(
         hidden, weight, bias, labels.flatten(), order, gain, feature_gains, ignore_index, logit_scale, softcap,
-        reduce, return_accuracy, wanted, backend,
+        reduce, predict, wanted, group, classes, backend,
     )  # fmt: skip
     if reduction == "mean":
         loss = loss / counted.sum()
     elif reduction == "none":
         loss = loss.view(labels.shape)
-    return loss if hits is None else (loss, hits / counted.sum().clamp_min(1))
+    return loss, None if predictions is None else predictions.view(labels.shape)
 
 
 _OPERATOR = Operator(hp_eager.linear_cross_entropy, _fused)
