@@ -29,6 +29,7 @@ MODEL_LIBRARIES = ("transformers", "peft", "accelerate")
 PEERS, PEER_NEEDS = ("fla-core", "liger-kernel"), ("einops", "matplotlib")
 # The oldest release that we support, and one that a trainer pins. Every other session runs on the newest.
 TRANSFORMERS_RELEASES = ("4.57", "5.9")
+TRAINER_TESTS = "tests-integration/trainers/trainers_test_"
 SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--compare")
 
 nox.options.default_venv_backend = "virtualenv"
@@ -209,6 +210,15 @@ def transformers(session: nox.Session) -> None:
         )
 
 
+@nox.session
+def trl(session: nox.Session) -> None:
+    """TRL's SFT, DPO and GRPO through hp-fuse, against stock."""
+    if sys.version_info < (3, 11):
+        session.skip("TRL needs Python 3.11 or later")
+    _install(session, *_folders(*NEEDS["hp-modules"]), "trl")
+    _pytest(session, f"{TRAINER_TESTS}trl.py")
+
+
 @nox.session(name="hp-omni-compat")
 def omni_compat(session: nox.Session) -> None:
     """hp-omni-compat with only its needs."""
@@ -244,6 +254,41 @@ def census_ranks(session: nox.Session) -> None:
     """The census against two and four real ranks, in more layouts than `all` has time for."""
     _install(session, str(ROOT), *MODEL_LIBRARIES)
     _pytest(session, "tests-integration/ranks_test_census.py")
+
+
+def _install_trainer(session: nox.Session, trainer: str) -> None:
+    """The trainer chooses its own Transformers, PEFT and TRL. Only torch is ours."""
+    torch = next(line for line in CONSTRAINTS.read_text().splitlines() if line.startswith("torch=="))
+    _link_shared_tools(session)
+    session.install(*PIP_INSTALL, torch, trainer)
+    session.install(*PIP_INSTALL, "--no-build-isolation", *_folders(*NEEDS["hp-modules"]))
+
+
+@nox.session(default=False)
+def llamafactory(session: nox.Session) -> None:
+    """LLaMA-Factory's SFT on two ranks, and its DPO, through hp-fuse."""
+    _install_trainer(session, "llamafactory==0.9.5")
+    # PyPI builds these two for CUDA, so they fail to load beside a CPU build of torch. Text needs only that
+    # torchaudio can be imported.
+    session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision")
+    for library in Path(session.virtualenv.location).glob("lib/python*/site-packages/torchaudio/lib/*.so"):
+        library.unlink()
+    _pytest(session, f"{TRAINER_TESTS}llamafactory.py")
+
+
+@nox.session(name="ms-swift", default=False)
+def ms_swift(session: nox.Session) -> None:
+    """ms-swift's SFT through hp-fuse."""
+    _install_trainer(session, "ms-swift==4.6.0")
+    _pytest(session, f"{TRAINER_TESTS}swift.py")
+
+
+@nox.session(default=False)
+def deepspeed(session: nox.Session) -> None:
+    """DeepSpeed's ZeRO stages on two CPU ranks."""
+    _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES, "setuptools", "wheel")
+    session.install(*PIP_INSTALL, "--no-build-isolation", "deepspeed==0.20.3", env={"DS_ACCELERATOR": "cpu"})
+    _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}deepspeed*.py"))))
 
 
 @nox.session(name="fusion-sweep", default=False)

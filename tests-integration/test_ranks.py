@@ -79,8 +79,6 @@ def test_two_ranks_match_one(case, on_each_rank):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_two_ranks_run_the_operators_of_one(case, on_each_rank):
     _, expected = on_one_rank(case._replace(setup="", fuse_first=False))
-    if case.setup == "transformers-tp":  # its plans split lm_head, whose logits are then gathered
-        expected = {name: count for name, count in expected.items() if "cross_entropy" not in name}
     for outcome in on_each_rank:
         operators = outcome["fused"][1]
         if "bf16" in case.setup:

@@ -55,11 +55,12 @@ def _is_private(name: str, in_string: bool, exports: dict[str, set[str]]) -> boo
 def violations(root: Path) -> list[str]:
     sources = {file.parent.name: file.parent for file in root.glob("packages/*/src/*/__init__.py")}
     exports, found = _exports(sources), set()
-    for package, folder in sources.items():
+    for folder in sources.values():
         for file in [*folder.parent.rglob("*.py"), *folder.parents[1].glob("tests/**/*.py")]:
             for line, name, in_string in _dotted_names(ast.parse(file.read_bytes())):
                 owner = re.split(r"[.:]", name)[0]
-                if owner in sources and owner != package and _is_private(name, in_string, exports):
+                is_foreign = owner in sources and sources[owner].parent != folder.parent  # hp-modules has two folders.
+                if is_foreign and _is_private(name, in_string, exports):
                     found.add(f"{file.relative_to(root)}:{line}: {name} is private to {owner}")
     return sorted(found)
 

@@ -13,6 +13,7 @@ from hp_modules._layers.loss.factory import CausalLMLoss
 from hp_modules._layers.rms_norm import RMSNorm
 from hp_modules._layers.sparse_attention.factory import SparseAttention
 from hp_modules._layers.swiglu_mlp import SwiGLUMLP
+from hp_modules._on_load.loaders import fuse_on_load
 from hp_modules._plans.load import load_plan
 from hp_modules._plans.targets import ImportNotAllowed
 
@@ -30,6 +31,7 @@ __all__ = [
     "TritonGDN",
     "apply_plan",
     "fuse",
+    "fuse_on_load",
     "load_plan",
     "module_replacement",
 ]

@@ -12,6 +12,7 @@ from hp_modules._core.factory import Factory, builtins, is_builtin
 from hp_modules._core.forwards import holds_fused_forward
 from hp_modules._core.fusion import apply_in_place, find_fusion, fusion_of, has_lost_forward, install
 from hp_modules._core.swap import all_or_nothing, replaced_by, structure, swap_in
+from hp_modules._core.zero3 import with_torch_linear
 from hp_modules._plans.load import Plan
 from hp_modules._plans.matching import match_rules
 from hp_modules._recognition.attention import may_be_decoder, overrides_decoder
@@ -30,7 +31,7 @@ def fuse(model: nn.Module, backend: str = "auto", *, quiet: bool = False) -> Rep
     _check_arguments(model, backend)
     entries = sorted(builtins().values(), key=lambda entry: entry.last_resort)
     report = Report()
-    with all_or_nothing(model):
+    with all_or_nothing(model), with_torch_linear():
         for name, module in _children_first(model):
             if _repair(name, module, report):
                 continue
@@ -60,7 +61,7 @@ def apply_plan(model: nn.Module, plan: Plan, *, backend: str = "auto", quiet: bo
         raise TypeError(f"plan must come from load_plan, but it is a {type(plan).__name__}")
     rules = match_rules(model, plan)
     report = Report(notes=list(plan.notes))
-    with all_or_nothing(model):
+    with all_or_nothing(model), with_torch_linear():
         for name, module in _children_first(model):
             if module in rules and not _repair(name, module, report):
                 _replace(model, name, module, rules[module].factory, rules[module].options, backend, report)

@@ -14,10 +14,17 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from hp_modules._core import hub_kernels
 from hp_modules._core.errors import LeftAlone, UnknownModule
-from hp_modules._core.forwards import forward_attribute, has_known_forward, runs_class_forward
+from hp_modules._core.forwards import (
+    call_stock,
+    forward_attribute,
+    has_known_forward,
+    runs_class_forward,
+    runs_fused_forward,
+)
 from hp_modules._core.function_copy import unwrap, used_globals, with_globals
 
 Forward = Callable[..., Any]
@@ -42,6 +49,7 @@ class Fusion:
     notes: tuple[str, ...] = field(compare=False)
     request: dict[str, Any] = field(compare=False)  # the factory's `backend` and options, for fusing again
     stock_attributes: dict[str, Any] = field(compare=False)  # the former values of attributes that the factory set
+    before_call: Callable[[nn.Module], None] | None = field(default=None, compare=False)  # It may `uninstall`.
 
     @property
     def has_forward(self) -> bool:
@@ -176,6 +184,16 @@ def install(module: nn.Module, fusion: Fusion) -> None:
         state[name] = MethodType(method, module)
 
 
+def uninstall(module: nn.Module) -> None:
+    """Make the module stock again. A wrapper that still holds the fused forward gets the class's through it."""
+    state = vars(module)
+    if runs_fused_forward(module):
+        state[forward_attribute(module)] = MethodType(type(module).forward, module)
+    state.update(fusion_of(module).stock_attributes)
+    for name in ("_hp_fusion", "_hp_restorer", "_replicate_for_data_parallel", "named_modules"):
+        state.pop(name, None)
+
+
 def fused_function(module: nn.Module) -> Forward:
     """The function to bind as the module's `forward`. All modules of one class and fusion share it."""
     fusion, stock = fusion_of(module), type(module).forward
@@ -199,6 +217,11 @@ def _build_function(
     first = [*signature.parameters, ""][1]
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        fusion = self.__dict__.get("_hp_fusion")
+        if fusion is not None and fusion.before_call is not None and not is_compiling():
+            fusion.before_call(self)
+        if "_hp_fusion" not in self.__dict__:
+            return call_stock(self, *args, **kwargs)
         if not args and first in kwargs:  # Each class has its own name for the first argument; ours have one.
             args = (kwargs.pop(first),)
         return run(self, *args, **kwargs)

@@ -8,6 +8,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as every_module
 
 from hp_modules._core.forwards import has_accelerate_wrapper, has_known_forward, runs_fused_forward
+from hp_modules._core.zero3 import is_zero3_hook
 from hp_modules._recognition.structure import qualified_name
 from hp_ops.simulation import is_dry_run
 
@@ -35,7 +36,12 @@ def has_hooks(module: nn.Module) -> bool:
 def hooks_see_inputs(module: nn.Module) -> bool:
     """Whether this module or one inside it has a forward pre-hook other than FSDP's."""
     tables = (every_module._global_forward_pre_hooks, *(each._forward_pre_hooks for each in module.modules()))
-    return not all(_belongs_to_fsdp(hook) for table in tables for hook in table.values())
+    return not all(belongs_to_fsdp(hook) for table in tables for hook in table.values())
+
+
+def hooks_of(module: nn.Module) -> list[object]:
+    """Every hook that calling the module would run."""
+    return [hook for table in _hook_tables(module) for hook in table.values()]
 
 
 def _hook_tables(module: nn.Module) -> tuple[Mapping[int, object], ...]:
@@ -53,18 +59,23 @@ def _hook_tables(module: nn.Module) -> tuple[Mapping[int, object], ...]:
 
 def can_skip_call(module: nn.Module, kind: type | None) -> bool:
     """Whether a parent may do this module's work itself, because a call would only run the forward of class `kind`."""
-    return (
-        type(module) is kind and has_known_forward(module) and not (has_accelerate_wrapper(module) or has_hooks(module))
-    )
+    if type(module) is not kind or not has_known_forward(module) or has_accelerate_wrapper(module):
+        return False
+    return not has_hooks(module) or _has_idle_hooks(module)
+
+
+def _has_idle_hooks(module: nn.Module) -> bool:
+    """ZeRO-3 hooks every module, but has nothing to gather for one without weights, such as an activation."""
+    return not module._parameters and not module._modules and all(map(is_zero3_hook, hooks_of(module)))
 
 
 def is_linear_with_placement_hooks(module: nn.Module) -> bool:
     """Whether this is a Linear whose call adds only FSDP's gathering and casting, or Accelerate's device moves."""
     kind = type(module)
     return (
-        (kind.__bases__[-1] if _belongs_to_fsdp(kind) else kind) is nn.Linear
+        (kind.__bases__[-1] if belongs_to_fsdp(kind) else kind) is nn.Linear
         and has_known_forward(module)
-        and all(_belongs_to_fsdp(hook) for table in _hook_tables(module) for hook in table.values())
+        and all(belongs_to_fsdp(hook) for hook in hooks_of(module))
         and (not has_accelerate_wrapper(module) or qualified_name(type(module._hf_hook)) == _DEVICE_HOOK)
     )
 
@@ -107,9 +118,9 @@ def hooks_see_keywords(module: nn.Module) -> bool:
     if module._forward_hooks_with_kwargs or every_module._global_forward_hooks_with_kwargs:
         return True
     return not all(
-        _belongs_to_fsdp(module._forward_pre_hooks[number]) for number in module._forward_pre_hooks_with_kwargs
+        belongs_to_fsdp(module._forward_pre_hooks[number]) for number in module._forward_pre_hooks_with_kwargs
     )
 
 
-def _belongs_to_fsdp(hook_or_class: object) -> bool:
+def belongs_to_fsdp(hook_or_class: object) -> bool:
     return getattr(hook_or_class, "__module__", "").startswith("torch.distributed.fsdp")

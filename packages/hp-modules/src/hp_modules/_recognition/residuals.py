@@ -12,6 +12,7 @@ import hp_ops
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.fusion import HOOK_TABLES
 from hp_modules._recognition.probe import on_the_host
+from hp_modules._recognition.structure import shape_of
 
 _LAYOUTS: dict[str, Callable[[list[Tensor]], Any]] = {
     "[..., N, H]": lambda blocks: torch.stack(blocks, -2),
@@ -62,7 +63,7 @@ class Form(NamedTuple):
 
 def discover_form(module: nn.Module, norm_eps: float | None) -> Form:
     """The form that agrees with the module's own forward on random host tensors. Its weights are not read."""
-    shapes = [parameter.shape for parameter in module.parameters()]
+    shapes = [shape_of(parameter) for parameter in module.parameters()]
     width = shapes[0].numel() if shapes else 0
     if len(shapes) not in (1, 2) or any(shape.numel() != width or width not in shape for shape in shapes):
         kind = UnknownModule if not shapes else LeftAlone
@@ -92,7 +93,7 @@ def _trial_copy(module: nn.Module, width: int) -> nn.Module:
         vars(trial).pop(name, None)
     # Weights of this size give scores of about 1, at which a wrong formula changes the softmax most.
     trial._parameters = {
-        name: None if old is None else nn.Parameter(torch.randn(old.shape, dtype=torch.float32) * width**-0.25)
+        name: None if old is None else nn.Parameter(torch.randn(shape_of(old), dtype=torch.float32) * width**-0.25)
         for name, old in module._parameters.items()
     }
     trial._modules = {name: None if old is None else _trial_copy(old, width) for name, old in module._modules.items()}

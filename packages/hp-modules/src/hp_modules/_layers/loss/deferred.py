@@ -4,16 +4,18 @@ So all else that the forward does, such as adding a router's auxiliary loss, sta
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-import hp_ops
 from hp_modules._core.fusion import fusion_of
-from hp_modules._core.guards import are_plain, can_skip_call
+from hp_modules._core.guards import are_plain
+from hp_modules._layers.loss.heads import loss_in_head
+from hp_modules._layers.loss.lazy import Defer, Demand, Need, Source
+from hp_modules._layers.loss.product import HeadProduct
+from hp_ops.layers import head_loss
 
 
 class DeferredLogits:
@@ -27,8 +29,7 @@ class DeferredLogits:
         self.device, self.dtype, self.shape = hidden.device, hidden.dtype, (*hidden.shape[:-1], head.out_features)
 
     def finish(self, logits: Tensor) -> Tensor:
-        logits = logits if self.inner is None else torch.tanh(logits * self.inner)
-        return logits if self.outer is None else logits * self.outer
+        return _scaled_and_capped(self.outer, self.inner, logits)
 
     def computed(self) -> Tensor:
         return self.finish(self.head(self.hidden))
@@ -84,10 +85,14 @@ class _DeferringHead:
 
 
 class WithoutLogits:
-    """Goes to the model's forward as `self`. `path` leads to the head, perhaps through an inner language model."""
+    """Goes to the model's forward as `self`. `path` leads to the head, perhaps through an inner language model.
 
-    def __init__(self, model: Any, path: tuple[str, ...], wants_accuracy: bool) -> None:
-        self._model, self._path, self._wants_accuracy = model, path, wants_accuracy
+    With a `demand`, the call leaves logits in `logits`, which are lazy unless the forward had to compute them.
+    """
+
+    def __init__(self, model: Any, path: tuple[str, ...], wants_accuracy: bool, demand: Demand | None = None) -> None:
+        self._model, self._path, self._wants_accuracy, self._demand = model, path, wants_accuracy, demand
+        self.logits: Tensor | None = None
         self.accuracy: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -100,42 +105,60 @@ class WithoutLogits:
 
     def loss_function(self, logits: Any, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
         if not isinstance(logits, DeferredLogits):
-            return self._stock_loss(logits, labels, vocab_size, options)
-        head, loss_of = logits.head, functools.partial(self._loss, logits, labels, vocab_size, options)
-        if can_skip_call(head, nn.Linear):
-            return loss_of(logits.hidden, head.weight, head.bias)
-        # torch.compile stops at FSDP's hooks in any case.
-        return torch.compiler.disable(_LossForLinear(loss_of).call)(head, logits.hidden)  # type: ignore[no-any-return]
-
-    def _stock_loss(self, logits: Tensor, labels: Tensor, vocab_size: int, options: Mapping[str, Any]) -> Tensor:
-        self.accuracy = accuracy_of(logits, labels, options) if self._wants_accuracy else None
-        loss: Tensor = self._model.loss_function(logits, labels, vocab_size, **options)
+            return self._stock_loss(logits, labels, vocab_size, options)[0]
+        loss_of = functools.partial(self._loss, logits, labels, vocab_size, options)
+        loss, *kept = loss_in_head(logits.head, logits.hidden, loss_of)
+        self.logits = kept[0] if kept else None
         return loss
+
+    def _stock_loss(
+        self, logits: Tensor, labels: Tensor, vocab_size: int, options: Mapping[str, Any]
+    ) -> tuple[Tensor, ...]:
+        self.accuracy = accuracy_of(logits.argmax(-1), labels, options) if self._wants_accuracy else None
+        loss = self._model.loss_function(logits, labels, vocab_size, **options)
+        self.logits = None if self._demand is None else logits
+        return (loss,) if self._demand is None else (loss, logits)
 
     def _loss(
         self, logits: DeferredLogits, labels: Tensor, vocab_size: int, options: Mapping[str, Any], hidden: Tensor,
-        weight: Tensor, bias: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        """What the model's loss function gives for `logits`, whose head computes `linear(hidden, weight, bias)`."""
-        if not are_plain(hidden, weight, bias, labels, options.get("shift_labels")):
-            return self._stock_loss(
-                logits.finish(nn.functional.linear(hidden, weight, bias)), labels, vocab_size, options
-            )
+        weight: Tensor, bias: Tensor | None, mesh: Any,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        """What the model's loss function gives for `logits`, and then lazy logits if the caller may want them.
+
+        The head computes `linear(hidden, weight, bias)`. With a device `mesh`, those are this rank's rows of the head.
+        """
+        if mesh is None and not are_plain(hidden, weight, bias, labels, options.get("shift_labels")):
+            whole = logits.finish(nn.functional.linear(hidden, weight, bias))
+            return self._stock_loss(whole, labels, vocab_size, options)
         (targets, ignore_index), count = _targets(labels, options), options.get("num_items_in_batch")
-        head_options: dict[str, Any] = {**logits.loss_options(), **({} if bias is None else {"bias": bias})}
-        result: Any = hp_ops.linear_cross_entropy(
+        demand, training = self._demand, self._model.training
+        predicts_all = demand is not None and demand.needs[training] is Need.PREDICTIONS
+        classes = weight.shape[0] if mesh is None else logits.shape[-1]
+        loss, predictions = head_loss(
             hidden.flatten(0, -2),
             weight,
             targets.to(hidden.device),
-            **head_options,
+            bias=bias,
+            **logits.loss_options(),
+            group=None if mesh is None else mesh.get_group(),
+            classes=None if mesh is None else classes,
             ignore_index=ignore_index,
             reduction="mean" if count is None else "sum",
-            return_accuracy=self._wants_accuracy,
+            predict="all" if predicts_all else "counted" if self._wants_accuracy else "none",
             backend=fusion_of(self._model).backends["linear_cross_entropy"],
         )
-        loss: Tensor
-        loss, self.accuracy = result if self._wants_accuracy else (result, None)
-        return loss if count is None else torch.div(loss, count.to(loss.device) if isinstance(count, Tensor) else count)
+        if predictions is not None and self._wants_accuracy:
+            self.accuracy = accuracy_of(predictions, labels, options)
+        if count is not None:
+            loss = torch.div(loss, count.to(loss.device) if isinstance(count, Tensor) else count)
+        if demand is None:
+            return (loss,)
+        first_row = 0 if mesh is None else mesh.get_local_rank() * -(-classes // mesh.size())
+        finish = functools.partial(_scaled_and_capped, logits.outer, logits.inner)
+        product = HeadProduct(logits.head, hidden, weight, bias, first_row, classes, finish)
+        known = predictions.view(hidden.shape[:-1]) if predictions is not None and predicts_all else None
+        source = Source(product, known, functools.partial(demand.raise_to, training))
+        return loss, Defer.apply(source, hidden, weight, bias)  # type: ignore[no-untyped-call]
 
 
 class _DeferringModel(WithoutLogits):
@@ -148,20 +171,9 @@ class _DeferringModel(WithoutLogits):
         return type(self._model).forward(self, *args, **kwargs)
 
 
-class _LossForLinear(TorchFunctionMode):
-    """Makes a Linear return the loss, for a head whose weight is whole and on the device only during its own call."""
-
-    def __init__(self, loss_of: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self._loss_of = loss_of
-
-    def call(self, head: nn.Module, hidden: Tensor) -> Tensor:
-        with self:
-            loss: Tensor = head(hidden)
-        return loss.to(torch.promote_types(loss.dtype, torch.float32))  # FSDP may have cast it, as it would the logits.
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._loss_of if func is nn.functional.linear else func)(*args, **(kwargs or {}))
+def _scaled_and_capped(outer: float | None, inner: float | None, logits: Tensor) -> Tensor:
+    logits = logits if inner is None else torch.tanh(logits * inner)
+    return logits if outer is None else logits * outer
 
 
 def _targets(labels: Tensor, options: Mapping[str, Any]) -> tuple[Tensor, int]:
@@ -172,8 +184,8 @@ def _targets(labels: Tensor, options: Mapping[str, Any]) -> tuple[Tensor, int]:
     return targets.flatten(), ignore_index
 
 
-def accuracy_of(logits: Tensor, labels: Tensor, options: Mapping[str, Any]) -> Tensor:
+def accuracy_of(predictions: Tensor, labels: Tensor, options: Mapping[str, Any]) -> Tensor:
     targets, ignore_index = _targets(labels, options)
-    targets = targets.to(logits.device)
+    targets = targets.to(predictions.device)
     counted = targets != ignore_index
-    return ((logits.argmax(-1).flatten() == targets) & counted).sum() / counted.sum().clamp_min(1)
+    return ((predictions.flatten() == targets) & counted).sum() / counted.sum().clamp_min(1)

@@ -1,0 +1,175 @@
+"""Logits for a trainer that was not written for a fused model: a tensor that is computed only if it is read.
+
+Reading them costs the head's product a second time. So the model remembers what was read, and later calls give that
+at once: the likeliest tokens from within the fused loss, or real logits from the stock forward.
+"""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from hp_modules._core.fusion import find_fusion
+from hp_modules._layers.loss.product import HeadProduct
+from hp_modules._report import Report
+
+NO_LOGITS = (
+    "in training, a call with labels returns no logits: pass skip_logits=False to get them, or "
+    "return_token_accuracy=True for the accuracy alone"
+)
+_LAZY_LOGITS = "a call with labels computes its logits only if the trainer reads them"
+_ATTRIBUTE = "_hp_logits_demand"
+
+aten = torch.ops.aten
+# Wrappers call these on every tensor of an output, and none needs a value.
+_NEED_NO_VALUES = frozenset(
+    "shape dtype device layout ndim requires_grad grad_fn is_leaf is_cuda is_cpu is_npu is_meta is_sparse is_nested "  # noqa: SIM905
+    "size dim numel element_size is_floating_point is_complex is_contiguous get_device __len__ __hash__ register_hook "
+    "detach clone contiguous float half bfloat16 to view_as _version _base".split()
+)
+
+
+class Need(enum.IntEnum):
+    NOTHING, PREDICTIONS, LOGITS = range(3)
+
+
+@dataclass
+class Demand:
+    """What a model's callers have read of its logits so far, in training (True) and in evaluation (False)."""
+
+    note: Callable[[str], None]
+    needs: dict[bool, Need] = field(default_factory=dict)
+
+    def raise_to(self, training: bool, need: Need) -> None:
+        self.needs[training] = max(self.needs.get(training, need), need)
+        if need is Need.LOGITS and training:
+            self.note("the trainer reads the logits, so from now on they are computed and the loss is not fused")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Demand":
+        return Demand(self.note, dict(self.needs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names nothing private of ours, so a stored model is as `fuse` leaves it."""
+        return tuple, ()
+
+
+def give_lazy_logits(model: nn.Module, report: Report, note: Callable[[str], None]) -> None:
+    for module in model.modules():
+        if (fusion := find_fusion(module)) and fusion.factory == "CausalLMLoss":
+            vars(module)[_ATTRIBUTE] = Demand(note)
+    report.notes = [_LAZY_LOGITS if text == NO_LOGITS else text for text in report.notes]
+
+
+def demand_on(model: nn.Module) -> Demand | None:
+    """None unless `fuse_on_load` fused the model."""
+    demand = model.__dict__.get(_ATTRIBUTE)
+    return demand if isinstance(demand, Demand) else None
+
+
+def has_fused_loss_trained(model: nn.Module) -> bool:
+    demand = demand_on(model)
+    return demand is not None and True in demand.needs
+
+
+@dataclass
+class Source:
+    """What one call's lazy logits share with their casts and copies."""
+
+    product: HeadProduct
+    predictions: Tensor | None
+    on_read: Callable[[Need], None]
+
+    def values(self) -> Tensor:
+        self.on_read(Need.LOGITS)
+        return self.product.compute()
+
+    def argmax(self) -> Tensor:
+        self.on_read(Need.PREDICTIONS)
+        if self.predictions is None:
+            self.predictions = self.product.argmax()
+        return self.predictions.clone()
+
+
+class LazyLogits(Tensor):
+    """A tensor with no storage but with a place in the graph, so DDP, FSDP and ZeRO hook it like real logits."""
+
+    _source: Source
+    _real: Tensor | None
+
+    @staticmethod
+    def __new__(cls: Any, source: Source, dtype: torch.dtype) -> "LazyLogits":
+        product = source.product
+        lazy: LazyLogits = Tensor._make_wrapper_subclass(cls, product.shape, dtype=dtype, device=product.device)  # type: ignore[assignment,attr-defined,unused-ignore]
+        lazy._source, lazy._real = source, None
+        return lazy
+
+    def _computed(self) -> Tensor:
+        if self._real is None:
+            with torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
+                self._real = _Compute.apply(self)  # type: ignore[no-untyped-call]
+        assert self._real is not None
+        return self._real
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name  # This is a property.
+        if args and isinstance(args[0], cls) and args[0]._real is None:
+            last_axis = (-1, len(args[0]._source.product.shape) - 1)
+            axis = [*args[1:], *kwargs.values()] if kwargs.keys() <= {"dim", "axis"} else []
+            if name == "argmax" and len(axis) == 1 and axis[0] in last_axis:
+                return args[0]._source.argmax()
+            if name in _NEED_NO_VALUES:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+        args, kwargs = tree_map_only(cls, cls._computed, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override,unused-ignore]
+        kwargs, first = kwargs or {}, args[0]
+        if isinstance(first, cls) and first._real is None:
+            is_copy = func in (aten.detach.default, aten.alias.default, aten.clone.default)
+            is_cast = (
+                func in (aten._to_copy.default, aten.to.dtype) and kwargs.get("device", first.device) == first.device
+            )
+            if is_copy or is_cast or (func is aten.view.default and tuple(args[1]) == first.shape):
+                return cls(first._source, args[1] if func is aten.to.dtype else kwargs.get("dtype") or first.dtype)
+        args, kwargs = tree_map_only(cls, _values, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _values(lazy: LazyLogits) -> Tensor:
+    return lazy._source.values().to(lazy.dtype) if lazy._real is None else lazy._real.detach()
+
+
+class _Compute(torch.autograd.Function):
+    """From lazy logits to an ordinary tensor, whose gradient goes back through theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, lazy: LazyLogits) -> Tensor:
+        return _values(lazy)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class Defer(torch.autograd.Function):
+    """`Defer.apply(source, hidden, weight, bias)` gives lazy logits that depend on those three tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Source, *operands: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.product = source.product
+        return LazyLogits(source, source.product.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_logits: Tensor | None) -> tuple[Tensor | None, ...]:
+        if d_logits is None:
+            return None, None, None, None
+        return None, *ctx.product.gradients(d_logits, list(ctx.needs_input_grad[1:]))

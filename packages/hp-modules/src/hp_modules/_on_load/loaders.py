@@ -1,0 +1,139 @@
+"""The one place where we hook Transformers: its three ways to make a model."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from _hp_fuse import after_import
+from hp_modules._fuse import fuse
+from hp_modules._layers.loss.lazy import give_lazy_logits
+from hp_modules._on_load.first_call import watch_first_calls
+from hp_modules._on_load.journal import Journal
+from hp_ops.backends import check_backend_name
+
+_MODULE = "transformers.modeling_utils"
+_requests: list["_Request"] = []  # The last one is in force.
+_hooked: dict[str, tuple[Any, Any]] = {}  # a method's name -> (Transformers' function, ours)
+_thread = threading.local()
+
+
+def fuse_on_load(backend: str = "auto") -> contextlib.AbstractContextManager[None]:
+    """From this call on, or inside it as a `with` block, fuse each model that Transformers loads or builds.
+
+    A model that cannot be fused stays stock. Unlike after `fuse`, a call with labels still returns logits, which are
+    computed only if they are read. Rank 0 prints the report.
+    """
+    check_backend_name(backend)
+    request = _Request(backend)
+    _requests.append(request)
+    after_import(_MODULE, _hook)
+    return request
+
+
+class _Request(contextlib.AbstractContextManager[None]):
+    def __init__(self, backend: str) -> None:
+        self.backend, self.journal = backend, Journal()
+
+    def __enter__(self) -> None:
+        if self not in _requests:
+            _requests.append(self)
+            after_import(_MODULE, _hook)
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ValueError):
+            _requests.remove(self)
+        if not _requests:
+            _unhook()
+
+    def fuse(self, model: nn.Module) -> None:
+        try:
+            with _making_a_model():
+                report = fuse(model, self.backend, quiet=True)
+        except Exception as error:  # `fuse` has left the model as it was.
+            self.journal.note(f"{type(model).__name__} stays stock, because fusing it failed: {error!r}")
+            return
+        give_lazy_logits(model, report, self.journal.note)
+        watch_first_calls(model, self.journal)
+        self.journal.fused(model, report)
+
+
+def _hook() -> None:
+    base = sys.modules[_MODULE].PreTrainedModel
+    for name, wrap in (("from_pretrained", _loader), ("_from_config", _loader), ("post_init", _initialiser)):
+        if _requests and name not in _hooked:
+            stock = _function(base, name)
+            _hooked[name] = stock, wrap(stock)
+            _set_function(base, name, _hooked[name][1])
+
+
+def _unhook() -> None:
+    """A hook that another library has since wrapped stays where it is, and does nothing without a request."""
+    for name, (stock, ours) in list(_hooked.items()):
+        base = sys.modules[_MODULE].PreTrainedModel
+        if _function(base, name) is ours:
+            _set_function(base, name, stock)
+        del _hooked[name]
+
+
+def _function(base: type, name: str) -> Any:
+    return getattr(vars(base)[name], "__func__", vars(base)[name])
+
+
+def _set_function(base: type, name: str, function: Callable[..., Any]) -> None:
+    setattr(base, name, classmethod(function) if isinstance(vars(base)[name], classmethod) else function)
+
+
+def _loader(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        with _making_a_model():
+            result = stock(*args, **kwargs)
+        _fuse_if_outermost(result[0] if isinstance(result, tuple) else result)  # Loading info may come with it.
+        return result
+
+    return load
+
+
+def _initialiser(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Every model's constructor ends with `post_init`, which so serves `LlamaForCausalLM(config)`."""
+
+    @functools.wraps(stock)
+    def post_init(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        stock(model, *args, **kwargs)
+        _fuse_if_outermost(model)
+
+    return post_init
+
+
+@contextlib.contextmanager
+def _making_a_model() -> Iterator[None]:
+    before, _thread.is_making = getattr(_thread, "is_making", False), True
+    try:
+        yield
+    finally:
+        _thread.is_making = before
+
+
+def _fuse_if_outermost(model: nn.Module) -> None:
+    """A part, such as a vision tower or a decoder, waits for the whole model and its weights."""
+    if _requests and not getattr(_thread, "is_making", False) and not _is_inside_another_constructor(model):
+        _requests[-1].fuse(model)
+
+
+def _is_inside_another_constructor(model: nn.Module) -> bool:
+    """Whether the caller is a model's `__init__` that has yet to reach its own `post_init`."""
+    base = sys.modules[_MODULE].PreTrainedModel
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and "post_init" in frame.f_code.co_names:
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, base) and owner is not model:
+                return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,164 @@
+"""One of two gloo ranks: `python head_ranks.py RANK FOLDER`. Runs the loss with a head that the ranks share.
+
+Each check compares with plain torch or the stock model on this rank alone. The file saves each one's failure, or None.
+"""
+
+import datetime
+import functools
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from modules_support import RecordShapes, assert_same_results, batch, kernel_calls, tiny_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+import hp_eager
+import hp_modules
+from hp_ops.layers import head_loss
+
+CLASSES = 101  # The ranks' shares differ in size.
+INPUTS = batch(length=40)
+INPUTS["labels"] = INPUTS["labels"].masked_fill(INPUTS["labels"] % 5 == 0, -100)
+
+
+def operator(folder, tokens=150, dtype=torch.float32, tolerance=1e-5, backend="torch", ignored=4, spread=1, **options):
+    torch.manual_seed(0)
+    whole = [
+        each.to(dtype)
+        for each in (torch.randn(tokens, 24), spread * torch.randn(CLASSES, 24) / 5, torch.randn(CLASSES))
+    ]
+    whole[1][70], whole[2][70] = whole[1][3], whole[2][3]  # This is a tie across the ranks.
+    labels = torch.randint(CLASSES, (tokens,))
+    labels[::ignored] = -100
+    exact = [each.double().requires_grad_() for each in whole]
+    expected = hp_eager.linear_cross_entropy(*exact[:2], labels, bias=exact[2], reduction="sum", **options)
+    expected.backward()
+
+    def share(tensor):
+        return tensor.chunk(2)[dist.get_rank()]
+
+    hidden, weight, bias = (each.clone().requires_grad_() for each in (whole[0], *map(share, whole[1:])))
+    options |= {"group": dist.group.WORLD, "classes": CLASSES, "predict": "all", "backend": backend}
+    loss, predictions = head_loss(hidden, weight, labels, bias=bias, reduction="sum", **options)
+    loss.backward()
+    d_hidden = hidden.grad.float()
+    dist.all_reduce(d_hidden)
+    assert_same_results(
+        {"loss": loss.detach(), "hidden": d_hidden, "weight": weight.grad, "bias": bias.grad},
+        {
+            "loss": expected.detach(),
+            "hidden": exact[0].grad,
+            "weight": share(exact[1].grad),
+            "bias": share(exact[2].grad),
+        },
+        tolerance,
+    )
+    assert torch.equal(predictions, torch.nn.functional.linear(*exact).argmax(-1))
+
+
+def shared_head(folder, layout, on_load=False):
+    """The stock model, and a fused one whose head is laid out across the ranks."""
+    stock, mesh = tiny_model(vocab_size=CLASSES), init_device_mesh("cpu", (2,))
+    stock.save_pretrained(folder / "model")
+    dist.barrier()
+    options = {"distributed_config": DistributedConfig(tp_size=2)} if layout == "transformers" else {}
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, folder / "model", **options)
+    if on_load:
+        with hp_modules.fuse_on_load():
+            model = load().train()
+    else:
+        hp_modules.fuse(model := load().train(), quiet=True)
+    dist.barrier()
+    if layout.startswith("fsdp"):
+        for unit in (*model.model.layers, *([model.lm_head] if layout == "fsdp head" else []), model):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    elif layout != "transformers":
+        gathers = layout == "gathered"
+        style = ColwiseParallel(output_layouts=Replicate() if gathers else Shard(-1), use_local_output=gathers)
+        parallelize_module(model.lm_head, mesh, style)
+    return stock, model
+
+
+def results(model, loss):
+    model.zero_grad()
+    loss.backward()
+    gradients = {name: each.grad for name, each in model.named_parameters()}
+    return {"loss": loss.detach()} | {
+        name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in gradients.items()
+    }
+
+
+def split_model(folder, layout):
+    stock, model = shared_head(folder, layout)
+    labels = torch.where(INPUTS["labels"] % 2 == 1, stock(**INPUTS).logits.argmax(-1).roll(1, 1), INPUTS["labels"])
+    inputs = INPUTS | {"labels": labels}
+    with RecordShapes() as seen:
+        output = model(**inputs, return_token_accuracy=True)
+    assert not any(shape[-1:] == (CLASSES,) and shape.numel() >= 40 * CLASSES for shape in seen.seen)
+    assert_same_results(results(model, output.loss), results(stock, stock(**inputs).loss))
+    hp_modules.fuse(stock, quiet=True)
+    assert 0 < output.token_accuracy == stock(**inputs, return_token_accuracy=True).token_accuracy
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(**inputs, skip_logits=True).loss, output.loss)
+
+
+def hooked_head(folder):
+    stock, model = shared_head(folder, "gathered")
+    for each in (stock, model):
+        each.lm_head.register_forward_hook(lambda _, __, logits: -logits)
+    assert_same_results(results(model, model(**INPUTS).loss), results(stock, stock(**INPUTS).loss))
+
+
+def lazy_logits(folder, layout):
+    stock, model = shared_head(folder, layout, on_load=True)
+    for _ in range(2):
+        output = model(**INPUTS)
+        assert torch.equal(output.logits.argmax(-1), stock(**INPUTS).logits.argmax(-1))
+        assert_same_results(results(model, output.loss), results(stock, stock(**INPUTS).loss))
+    outputs = []
+    assert "linear_cross_entropy_forward" in dict(kernel_calls(lambda: outputs.append(model(**INPUTS))))
+    for _ in range(2):
+        ours, theirs = outputs.pop() if outputs else model(**INPUTS), stock(**INPUTS)
+        assert_same_results(results(model, ours.logits.square().mean()), results(stock, theirs.logits.square().mean()))
+
+
+CHECKS = {
+    "several chunks": operator,
+    "few tokens": functools.partial(operator, tokens=5),
+    "all ignored": functools.partial(operator, ignored=1),
+    "confident": functools.partial(operator, spread=40),
+    "capped": functools.partial(operator, spread=4, logit_scale=1.5, softcap=3.0),
+    "bf16": functools.partial(operator, dtype=torch.bfloat16, tolerance=6e-3),
+    "fp16": functools.partial(operator, dtype=torch.float16, tolerance=1e-3),
+    "triton": functools.partial(operator, tokens=20, backend="triton", softcap=3.0),
+    **{
+        f"split: {each}": functools.partial(split_model, layout=each)
+        for each in ("gathered", "left split", "transformers")
+    },
+    "a hook on a split head": hooked_head,
+    **{
+        f"lazy logits: {each}": functools.partial(lazy_logits, layout=each)
+        for each in ("gathered", "transformers", "fsdp root", "fsdp head")
+    },
+}
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(minutes=2))
+    failures = dict.fromkeys(CHECKS)
+    for name, check in CHECKS.items():
+        try:
+            check(folder)
+        except Exception:
+            failures[name] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()

@@ -1,0 +1,40 @@
+"""A user's own `sitecustomize`. It appends each training run's logs, and its last step's fused operators, to a file."""
+
+import json
+import os
+import sys
+from collections import Counter
+
+from _hp_fuse import after_import
+
+counts, last_step = Counter(), {}
+
+
+def before(owner, name, action):
+    method = getattr(owner, name)
+
+    def wrapper(*args, **kwargs):
+        action(*args)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def write(handler, arguments, state, *_):
+    with open(f"{os.environ['PROBE_FILE']}.{os.environ.get('RANK', '0')}", "a") as file:
+        print(json.dumps({"logs": state.log_history, "operators": last_step}), file=file)
+
+
+def watch_operators():
+    before(sys.modules["hp_ops._core.kernel_op"].KernelOp, "run", lambda op, *_: counts.update([op._name]))
+
+
+def watch_trainers():
+    handler = sys.modules["transformers.trainer_callback"].CallbackHandler
+    before(handler, "on_step_begin", lambda *_: (counts.clear(), last_step.clear()))
+    before(handler, "on_step_end", lambda *_: last_step.update(counts))
+    before(handler, "on_train_end", write)
+
+
+after_import("hp_ops._core.kernel_op", watch_operators)
+after_import("transformers.trainer_callback", watch_trainers)
