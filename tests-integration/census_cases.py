@@ -40,11 +40,12 @@ def run_ranks(count, cases, folder):
 
 
 def assert_as_real(real, model_type, changes, **options):
-    """Compares the first rank of each pipeline stage."""
+    """Compares the memory of the first rank of each pipeline stage, and the traffic of the fullest."""
     options = {"seq_len": census_ranks.SEQ_LEN, "world_size": len(real), **options}
     report = census_support.small_census(model_type, changes, **options)
     firsts = real[:: len(real) // len(report.stages)]
-    print([f"{ours['peak_bytes'] / theirs['peak_bytes'] - 1:+.2%}" for ours, theirs in zip(report.stages, firsts)])  # noqa: B905
     for key, tolerance in (("parameter_bytes", 0), ("peak_bytes", 0.03)):
         expected = pytest.approx([rank[key] for rank in firsts], rel=tolerance)
         assert [stage[key] for stage in report.stages] == expected
+    fullest = max(report.stages, key=lambda stage: stage["peak_bytes"])["stage"]
+    assert report.cost["collective_bytes"] == firsts[fullest]["collective_bytes"]

@@ -4,12 +4,14 @@ A case holds keywords of `census`. Here they are carried out with torch's and Tr
 the census's.
 """
 
+import collections
 import contextlib
 import datetime
 import functools
 import itertools
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +27,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import hp_modules
 
@@ -148,6 +152,33 @@ def pipeline(model, job, meshes, tokens):
     return nn.ModuleList(modules.values()), passes, buffers
 
 
+class Traffic(TorchDispatchMode):
+    """Sums the larger side of each collective that reaches the process group, by its kind."""
+
+    KINDS = {"all_?gather": "all_gather", "reduce_scatter": "reduce_scatter", "all_?reduce": "all_reduce"}  # noqa: RUF012
+    KINDS |= {"all_?to_?all": "all_to_all", "send": "send"}
+
+    def __init__(self):
+        super().__init__()
+        self.bytes = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        for pattern, kind in self.KINDS.items():
+            if "c10d" in func.namespace and re.search(pattern, func.name()):
+                self.bytes[kind] += max(each.nbytes for each in tree_leaves((args, result)) if torch.is_tensor(each))
+        return result
+
+
+def sum_over_replicas(model, mesh):
+    """What DDP does, without its buckets. In these cases no two ranks have the same experts."""
+    for name, weight in model.named_parameters():
+        if mesh.size() > 1 and weight.grad is not None and ".experts." not in name:
+            dist.all_reduce(local(weight.grad), group=mesh.get_group())
+
+
 def measure(model_type, changes, **options):
     job, ranks = SimpleNamespace(**{**DEFAULTS, **options}), dist.get_world_size()
     stage_ranks = ranks // job.pp
@@ -183,7 +214,12 @@ def measure(model_type, changes, **options):
         if job.loss_parallel:
             stack.enter_context(loss_parallel())
         peak = peak_of(model, passes, lambda: [tokens, *buffers()], job.precision == "master")
-    return {"peak_bytes": peak, "parameter_bytes": sum(local(weight).nbytes for weight in model.parameters())}
+        with Traffic() as traffic:
+            passes()
+            if job.fsdp == 1:
+                sum_over_replicas(model, dense["replicas"])
+    parameter_bytes = sum(local(weight).nbytes for weight in model.parameters())
+    return {"peak_bytes": peak, "parameter_bytes": parameter_bytes, "collective_bytes": traffic.bytes}
 
 
 def peak_of(model, passes, inputs, has_main_copies):

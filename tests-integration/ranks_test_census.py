@@ -45,5 +45,5 @@ def real(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks in CASES for name in CASES[ranks]])
-def test_a_rank_peaks_within_3_percent_of_a_real_one(ranks, name, real):
+def test_a_rank_peaks_within_3_percent_of_a_real_one_and_sends_the_same_bytes(ranks, name, real):
     assert_as_real(real(ranks)[name], **CASES[ranks][name])

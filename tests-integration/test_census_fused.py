@@ -131,7 +131,7 @@ def test_the_largest_models_trace_few_layers_whatever_the_depth_and_length(model
 
     def cost(**options):
         calls.clear()
-        return census(model_type, **options), len(calls)
+        return census(model_type, remedy=False, **options), len(calls)
 
     base, operators = cost()
     assert base.parameters > 79e9
@@ -173,7 +173,8 @@ def test_hp_ops_first_imported_in_a_forward_is_not_priced_as_on_a_cpu(monkeypatc
 
 
 def test_the_census_knows_the_chips_and_back_ends_of_hp_ops():
-    assert {name: device.type for name, device in DEVICES.items()} == {n: c.device_type for n, c in CHIPS.items()}
+    known = {"cuda" if device.type == "cuda" else name: device.type for name, device in DEVICES.items()}
+    assert known == {name: chip.device_type for name, chip in CHIPS.items()}
     assert ("auto", *names()) == job.BACKENDS
 
 

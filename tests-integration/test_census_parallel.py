@@ -25,5 +25,5 @@ def real(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_rank_peaks_within_3_percent_of_a_real_one(name, real):
+def test_a_rank_peaks_within_3_percent_of_a_real_one_and_sends_the_same_bytes(name, real):
     assert_as_real(real[name], **CASES[name])

@@ -33,7 +33,7 @@ def _price(model_type: str, options: dict[str, Any], seconds: int, parent: Conne
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     try:
-        report = hp_census.census(model_type, **options)
+        report = hp_census.census(model_type, remedy=False, **options)
         parent.send(("priced", f"peak {report.peak_bytes / 2**30:.2f} GiB, {time.process_time():.1f} CPU seconds"))
     except hp_census.CensusError as error:
         parent.send(("unbuilt" if isinstance(error, BuildError) else "refused", str(error)))

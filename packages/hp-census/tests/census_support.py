@@ -47,7 +47,7 @@ SMALL_MODELS = {
 
 
 def small_census(model_type, changes=None, **options):
-    options = {"device": "cpu", "plan": "none", "dtype": "float32", **options}
+    options = {"device": "cpu", "plan": "none", "dtype": "float32", "remedy": False, **options}
     return census(model_type, set={**SMALL_MODELS.get(model_type, {}), **(changes or {})}, **options)
 
 

@@ -21,6 +21,8 @@ GLM4 = sizes("glm4", 4096, 13696, 40, 32, 2, 151552, head_dim=128, attention_bia
 QWEN25_CROP = sizes("qwen2", 5120, 27648, 16, 40, 8, 152064)
 QWEN35 = sizes("qwen3_5_text", 4096, 12288, 32, 16, 4, 248320, head_dim=256, linear_num_value_heads=32)
 QWEN3 = sizes("qwen3", 4096, 12288, 36, 32, 8, 151936, head_dim=128)
+LLAMA32 = sizes("llama", 3072, 8192, 28, 24, 8, 128256, tie_word_embeddings=True)
+LLAMA3 = sizes("llama", 4096, 14336, 32, 32, 8, 128256)
 
 
 def hyper_parallel(folder, config, ranks, recompute, stored="bfloat16"):
@@ -39,7 +41,7 @@ def hyper_parallel(folder, config, ranks, recompute, stored="bfloat16"):
     }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "train.yaml").write_text(yaml.safe_dump(train))
-    return census(folder / "train.yaml")
+    return census(folder / "train.yaml", remedy=False)
 
 
 def mindspeed(folder, seq_len):
@@ -78,3 +80,25 @@ def test_the_job_that_ran_out_of_memory_is_not_said_to_fit(tmp_path):
     assert round(report.parameters / 1e9) == 9
     assert report.verdict in ("tight", "does_not_fit")
     assert "Fits" not in str(report) + report.to_html()
+
+
+@pytest.mark.parametrize(("name", "seconds"), {"smollm2": 0.459, "glm4": 2.56, "qwen2.5": 2.16, "qwen3": 1.77}.items())
+def test_an_ascend_step_is_within_30_percent(reports, name, seconds):
+    assert reports[name].cost["step_seconds"] == pytest.approx(seconds, rel=0.3)
+
+
+TORCHTITAN = {"device": "h100", "seq_len": 8192, "precision": "mixed", "recompute": "alternate"}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "tokens_per_second"),
+    [
+        (LLAMA32, {"device": "a100", "seq_len": 4096, "optimizer_kernel": "fused"}, 7075),
+        (LLAMA3, {**TORCHTITAN, "fsdp": 8}, 5762),
+        (LLAMA3, {**TORCHTITAN, "fsdp": 128}, 5605),
+    ],
+)
+def test_a_gpu_step_is_within_30_percent(tmp_path, config, options, tokens_per_second):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    cost = census(tmp_path, plan="none", batch_size=2, remedy=False, **options).cost
+    assert 1 / cost["tokens_per_second"] == pytest.approx(1 / tokens_per_second, rel=0.3)

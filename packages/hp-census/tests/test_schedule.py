@@ -106,7 +106,7 @@ def test_a_few_micro_batches_stand_for_a_long_step(schedule, monkeypatch):
     options = {"plan": "none", "seq_len": 64, "pp": 4, "fsdp": 2, "global_batch": 64, "pp_schedule": schedule}
     source, job = from_config("llama", options, {**SMALL_MODELS["llama"], "num_hidden_layers": 9}, False, print)
     short = Runner(source, print).price(job, "")
-    monkeypatch.setattr(compose, "enough_micro_batches", lambda layout, micro_batches: micro_batches)
+    monkeypatch.setattr(compose, "enough_micro_batches", lambda layout, rank, micro_batches: micro_batches)
     assert Runner(source, print).price(job, "").stages == short.stages
     alive = {"1f1b": [4, 3, 2, 1], "gpipe": [32] * 4, "interleaved": [5.5, 4.5, 3.5, 2.5]}
     assert [stage["micro_batches_alive"] for stage in short.stages] == alive[schedule]

@@ -1,7 +1,7 @@
-"""The memory of a training step, counted on fake tensors.
+"""The memory and the time of a training step, counted on fake tensors.
 
-A census passes through five stages, each a folder: `_inputs`, `_setup`, `_trace`, `_schedule` and `_report`. `_run`
-takes one job through them, and `_search` prices several. `_contracts` stands in for vendor kernels.
+A census passes through six stages, each a folder: `_inputs`, `_setup`, `_trace`, `_schedule`, `_cost` and `_report`.
+`_run` takes one job through them, and `_search` prices several. `_contracts` stands in for vendor kernels.
 """
 
 import importlib

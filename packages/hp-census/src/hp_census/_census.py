@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hp_census._errors import CensusError
+from hp_census._inputs import parsing
 from hp_census._inputs.job import SETTINGS, STOCK, Job, read_setting
 from hp_census._inputs.locate import locate, read_flags, read_job
 from hp_census._report import Report
-from hp_census._search.fit import find_fit
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +33,8 @@ def census(
     device: str | None = None,
     cann: str | None = None,
     memory: int | str | None = None,
+    node_size: int | None = None,
+    speed: Mapping[str, object] | str | Sequence[str] | None = None,
     recompute: str | None = None,
     optimizer: str | None = None,
     lora: int | None = None,
@@ -69,13 +71,18 @@ def census(
     pp_chunks: int | None = None,
     pp_buffers: str | None = None,
     config: str | os.PathLike[str] | None = None,
+    comm_fusion: bool | None = None,
     fit: str | None = None,
+    search: bool = False,
+    remedy: bool = True,
+    measured_step: float | str | None = None,
     trust_remote_code: bool = False,
     loss: "Callable[[Any], torch.Tensor] | None" = None,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
-    """The memory of one rank in a steady training step. The keywords are the flags of `hp-census`.
+    """The memory of one rank in a steady training step, and its modelled time.
 
+    The keywords are the flags of `hp-census`.
     `model` is a Hub id, a folder, a config.json, a Transformers model type, a train.yaml, or a module. A module is
     left unchanged, and is priced as it is unless `plan` or `dtype` is given. `inputs` are its example arguments: a
     tensor, a tuple or a dict; a Transformers language model needs none. `loss` turns its output into the loss, by
@@ -86,6 +93,15 @@ def census(
     flags = {name: value for name, value in locals().items() if name in SETTINGS and value is not None}
     fit = None if fit is None else read_setting("fit", fit)
     progress = progress or (lambda stage: None)
+    if search and fit:
+        raise CensusError("--search and --fit ask different questions: give one of them")
+    if measured_step is not None:
+        measured_step = parsing.number("--measured-step", measured_step, least=0.000001, most=1_000_000)
+    given = tuple(flags)
+    # The global batch has to divide among the ranks of the layouts that are searched, and not of the one given.
+    global_batch = (
+        read_setting("global_batch", flags.pop("global_batch")) if search and "global_batch" in flags else None
+    )
     if set is not None and not isinstance(set, Mapping):
         raise CensusError(f'set must be a dict, as in {{"num_hidden_layers": 4}}, not a {type(set).__name__}')
     if isinstance(model, str | os.PathLike):
@@ -99,26 +115,14 @@ def census(
             raise CensusError("the example inputs fix the sequence length and the batch size")
         source, job = from_module(model, inputs, loss, flags)
 
-    from hp_census._run import Runner
-
-    runner = Runner(source, progress)
-
-    def answer(job: Job) -> tuple[Job, Report]:
-        if fit is None:
-            return job, runner.price(job, "stock" if job.plan == STOCK else "fused")
-        return find_fit(job, fit, runner.price, runner.count_experts(job) if fit == "devices" else None)
-
     if compare and job.plan == STOCK:
         raise CensusError("--compare sets a plan beside the stock model, but there is no plan: add --plan fused")
-    found, report = answer(job)
-    if not compare:
-        return report
-    stock = dataclasses.replace(job, plan=STOCK)
-    if fit is None:
-        return dataclasses.replace(report, stock=answer(stock)[1])
-    # Both columns show the job that the search found for the plan. The stock model's own best job goes in its `fit`.
-    beside = runner.price(dataclasses.replace(found, plan=STOCK), "stock")
-    return dataclasses.replace(report, stock=dataclasses.replace(beside, fit=answer(stock)[1].fit))
+    job = dataclasses.replace(job, global_batch=global_batch or job.global_batch)
+
+    from hp_census._questions import Question, answer
+    from hp_census._run import Runner
+
+    return answer(Runner(source, progress), job, Question(given, fit, search, compare, remedy, measured_step))
 
 
 def from_config(

@@ -26,6 +26,7 @@ _EXAMPLES = """examples:
   hp-census HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 1k --compare
   hp-census qwen3_moe --fsdp 8 --recompute full --fit seq-len
   hp-census deepseek_v3 --precision master --world-size 1024 --fsdp 128 --ep 64 --pp 8
+  hp-census qwen3_moe --precision master --world-size 16 --global-batch 64 --search
   hp-census train.yaml --device 910b4 --html census.html
 
 The exit status is 0 when the job was priced, whether or not it fits; else 2."""
@@ -42,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="hp-census",
         usage="%(prog)s MODEL [options]",
-        description="The memory of one rank in a training step, counted without weights or a device.",
+        description="The memory and the modelled time of a training step, found without weights or a device.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -66,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("device").add_argument
     add("--device", help=_choices(list(DEVICES)))
     add("--memory", metavar="SIZE", help="the memory for tensors, as 58GiB (default: what a job can use of the chip's)")
+    add("--node-size", metavar="N", help="devices that the fast links join (default: the chip's usual server)")
+    add("--speed", metavar="KEY=VALUE", action="append", help="change a figure of the chip, as network_gbps=50")
+    add("--measured-step", metavar="SECONDS", help="scale all times so that the job as given takes this long")
     add("--cann", metavar="VERSION", help="the CANN release (default: installed, else 9.0.0)")
 
     add = parser.add_argument_group("training").add_argument
@@ -95,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--reshard-after-backward", action=_Switch, help="free them between micro-batches (default: on without --pp)")
     add("--grad-sync", metavar="WHEN", help="reduce after every micro-batch (default), or the last (default with --pp)")
     add("--prefetch", metavar="N", help="units that FSDP gathers ahead (default 1)")
+    add("--comm-fusion", action=_Switch, help="one collective for a unit, not for each weight (default: on)")
     add("--reduce-dtype", metavar="DTYPE", help="of FSDP's reduction (default: that of the gradients)")
     add("--sequence-parallel", action=_Switch, help="split the tokens between TP's blocks")
     add("--loss-parallel", action=_Switch, help="leave the logits split over TP's ranks")
@@ -110,6 +115,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("answer").add_argument
     add("--compare", action="store_true", help="show the stock model beside the plan")
     add("--fit", metavar="WHAT", help="find the longest seq-len, the largest batch-size or the fewest devices")
+    add("--search", action="store_true", help="find the fastest layouts that fit on --world-size ranks")
+    add("--remedy", action=_Switch, default=True, help="find the cheapest change for a job that does not fit")
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--html", metavar="FILE", help="also write a page with the memory timeline")
     return parser

@@ -1,4 +1,4 @@
-"""Counts a step's launches, host waits, FLOPs and bytes. The benchmarks use this; no report shows the counts yet."""
+"""Lists a step's launches and host waits one by one, for the benchmarks. A report has only their sums."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

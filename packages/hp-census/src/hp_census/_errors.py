@@ -23,6 +23,10 @@ class UnknownValuesError(CensusError):
         super().__init__(message)
 
 
+class UnknownCostError(CensusError):
+    """A step's launches cannot all be counted. Its memory can still be priced."""
+
+
 def describe(error: BaseException, limit: int = 300) -> str:
     """Shorten another library's error to fit into a message of one line."""
     text = " ".join(str(error).split())

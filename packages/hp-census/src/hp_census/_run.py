@@ -1,10 +1,11 @@
-"""Takes one job through the stages after the inputs: set-up, trace, schedule and report."""
+"""Takes one job through the stages after the inputs: set-up, trace, schedule, cost and report."""
 
 import contextlib
 import dataclasses
 import functools
 import gc
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,24 +15,28 @@ import torch
 from torch import Tensor
 
 from hp_census import _internals
-from hp_census._errors import CensusError, LayoutError, UnknownValuesError, describe
+from hp_census._cost.step import StepTimer
+from hp_census._errors import CensusError, LayoutError, UnknownCostError, UnknownValuesError, describe
 from hp_census._inputs.job import Job
 from hp_census._report import Report
+from hp_census._report.cost import describe_cost
 from hp_census._report.summary import summarize
 from hp_census._schedule.compose import compose, needs_composing
 from hp_census._schedule.full_trace import read_full_trace
-from hp_census._schedule.profile import make_profile
+from hp_census._schedule.profile import Profile, make_profile
 from hp_census._schedule.update import price_update
 from hp_census._setup import hp_packages, preparing, training
 from hp_census._setup.device_kernels import kernels_of
-from hp_census._setup.models import ModelSource, example_inputs, loss_of
-from hp_census._setup.structure import count_experts
+from hp_census._setup.models import ModelSource, example_inputs, loss_of, takes_tokens
+from hp_census._setup.structure import Outline, outline_of
 from hp_census._trace.costs import Cost
 from hp_census._trace.layer_recorder import SharedStateError
 from hp_census._trace.run import TracedRun
 from hp_census._trace.shapes import ShapeCache
 from hp_census._trace.step import convert_model, trace_step
 from hp_census._trace.tracer import Tracer
+
+_MOST_LAUNCHES = 100_000  # In hp-ops' loops, of one trace. Counting more would take minutes.
 
 
 class Runner:
@@ -40,50 +45,92 @@ class Runner:
     def __init__(self, source: ModelSource, progress: Callable[[str], None], *, replay_layers: bool = True) -> None:
         self._source, self._progress, self._replay_layers = source, progress, replay_layers
         self._shapes, self._load_plan = ShapeCache(), functools.cache(hp_packages.load_plan)
+        self._outline: Outline | None = None
+        self._last: tuple[Job, Profile] | None = None  # A search for a remedy starts from this one.
 
-    def price(self, job: Job, label: str, *, composed: bool | None = None) -> Report:
-        """`label` names the job in progress messages. `composed` overrides `needs_composing`, to compare the two."""
+    def progress(self, stage: str) -> None:
+        self._progress(stage)
+
+    def price(self, job: Job, label: str, *, composed: bool | None = None, timed: bool = True) -> Report:
+        """`label` names the job in progress messages. `composed` overrides `needs_composing`, to compare the two.
+
+        Without `timed` the report has no `cost`, which saves time where only the memory matters.
+        """
         job.check()
         composed = needs_composing(job) if composed is None else composed
-        run = self.trace(job, label, whole_step=not composed)
-        if not composed:
+        # FSDP's own kernels are in a full trace. The time is modelled from one without them, as a search's is.
+        has_profile = composed or not job.uses_fsdp
+        run = self.trace(job, label, whole_step=not composed, timed=timed and has_profile)
+        profile = ranks = None
+        if composed:
+            ranks = accumulating = compose(profile := _profile_of(run, job), job)
+            if job.micro_batches == 1:
+                accumulating = compose(profile, dataclasses.replace(job, global_batch=2 * job.batch_size * job.dp))
+            described, accumulating_peak = [rank.describe() for rank in ranks], max(rank.peak for rank in accumulating)
+        else:
             update = price_update([] if run.traced_update else run.updated_weights(), job)
             rank, accumulating_peak = read_full_trace(run.step, job, update, len(run.decoder))
-            return summarize(self._source, job, run, [rank], accumulating_peak)
-        profile = make_profile(run.step, run.weights, run.decoder, job.device.rounded)
-        ranks = accumulating = compose(profile, job)
-        if job.micro_batches == 1:
-            accumulating = compose(profile, dataclasses.replace(job, global_batch=2 * job.batch_size * job.dp))
-        described = [rank.describe() for rank in ranks]
-        return summarize(self._source, job, run, described, max(rank.peak for rank in accumulating))
+            described = [rank]
+        report = summarize(self._source, job, run, described, accumulating_peak)
+        if not timed:
+            return report
+        if not has_profile:
+            run = self.trace(job, label, whole_step=False, timed=True)
+        if run.uncounted:
+            return dataclasses.replace(report, notes=[*report.notes, f"no time is modelled, because {run.uncounted}"])
+        profile = profile or _profile_of(run, job)
+        self._last = _as_traced(job), profile
+        time = StepTimer(job.speeds).time(profile, job)
+        return dataclasses.replace(
+            report, cost=describe_cost(report, job, profile, ranks or compose(profile, job), time)
+        )
+
+    def profile(self, job: Job, label: str) -> Profile:
+        """The profile with its costs, for a search."""
+        if self._last is not None and self._last[0] == _as_traced(job):
+            return self._last[1]
+        run = self.trace(job, label, whole_step=False, timed=True)
+        if run.uncounted:
+            raise UnknownCostError(f"no time is modelled, because {run.uncounted}")
+        return _profile_of(run, job)
 
     def count(self, job: Job) -> list[Cost]:
-        """The step's launches and waits. This is slower than `price`, as hp-ops then runs its loops in full."""
-        return self.trace(job, "counting", whole_step=True, counts_costs=True).costs
+        """The step's launches and waits, however many they are."""
+        return self._trace_replaying(job, "counting", True, math.inf).costs
 
-    def count_experts(self, job: Job) -> int | None:
-        with _isolated(), _libraries_quiet():
-            return count_experts(self._source.build(job))
+    def outline(self, job: Job) -> Outline:
+        if self._outline is None:
+            with _isolated(), _libraries_quiet():
+                self._outline = outline_of(self._source.build(job), takes_tokens(self._source))
+        return self._outline
 
-    def trace(self, job: Job, label: str, *, whole_step: bool, counts_costs: bool = False) -> TracedRun:
+    def trace(self, job: Job, label: str, *, whole_step: bool, timed: bool = False) -> TracedRun:
         """Trace one micro-batch. FSDP and the optimizer run too if `whole_step`; else the schedule adds them."""
+        try:
+            return self._trace_replaying(job, label, whole_step, _MOST_LAUNCHES * timed)
+        except UnknownCostError as error:
+            reason = str(error)
+        return dataclasses.replace(self._trace_replaying(job, label, whole_step, 0), uncounted=reason)
+
+    def _trace_replaying(self, job: Job, label: str, whole_step: bool, most_launches: float) -> TracedRun:
         with _isolated(), _libraries_quiet():
             try:
-                return self._trace(job, label, whole_step, counts_costs)
+                return self._trace(job, label, whole_step, most_launches)
             except SharedStateError:
                 self._replay_layers = False
-            return self._trace(job, f"{label}, every layer", whole_step, counts_costs)
+            return self._trace(job, f"{label}, every layer", whole_step, most_launches)
 
-    def _trace(self, job: Job, label: str, whole_step: bool, counts_costs: bool) -> TracedRun:
+    def _trace(self, job: Job, label: str, whole_step: bool, most_launches: float) -> TracedRun:
         source, apply_plan = self._source, self._load_plan(job.plan, job.backend)
-        self._progress(f"{label}: building the model")
+        self.progress(f"{label}: building the model")
         # Under FSDP the layers see only the gathered weights, which are in the dtype that they compute with.
         built = dataclasses.replace(job, dtype=job.dtype if job.uses_fsdp and not whole_step else job.weight_dtype)
         model = source.build(built)
+        self._outline = self._outline or outline_of(model, takes_tokens(source))
         outcome = apply_plan(model)
         parameters = preparing.prepare_model(model, job, outcome.notes)
         examples = example_inputs(source, model, built)
-        tracer = Tracer(job.device.type, self._shapes, counts_costs=counts_costs)
+        tracer = Tracer(job.device.type, self._shapes, most_launches=most_launches)
         autocasts = job.weight_dtype != job.dtype and not job.uses_fsdp
         # Autocast's cache holds each cast weight to the end of the forward. That shows only where autograd does not
         # save them anyway, and a replayed layer could not leave them behind.
@@ -96,7 +143,7 @@ class Runner:
                 return loss_of(source, model(*inputs[0], **inputs[1]))
 
         def on_phase(phase: str) -> None:
-            self._progress(f"{label}: {phase}")
+            self.progress(f"{label}: {phase}")
 
         with contextlib.ExitStack() as stack:
             meshes = stack.enter_context(preparing.meshes_of(job, with_fsdp=whole_step))
@@ -120,7 +167,7 @@ class Runner:
         """Turn an error in the trace into a CensusError that names the module in which it happened."""
         try:
             yield
-        except SharedStateError:
+        except (SharedStateError, UnknownCostError):
             raise
         except Exception as error:
             if isinstance(error, LayoutError):
@@ -133,6 +180,16 @@ class Runner:
                 reason = str(error) if isinstance(error, CensusError) else f"it fails with {describe(error)}"
             where = f" at {tracer.failed_in}" if tracer.failed_in else ""
             raise CensusError(f"cannot price {self._source.name}{where}: {reason}") from error
+
+
+def _as_traced(job: Job) -> Job:
+    """The job without two settings that a search for a remedy changes, and that no profile depends on."""
+    return dataclasses.replace(job, global_batch=None, optimizer_kernel="auto")
+
+
+def _profile_of(run: TracedRun, job: Job) -> Profile:
+    profile = make_profile(run.step, run.weights, run.decoder, job.device.rounded, run.costs)
+    return dataclasses.replace(profile, unpriced=frozenset(run.outcome.unpriced))
 
 
 @contextlib.contextmanager

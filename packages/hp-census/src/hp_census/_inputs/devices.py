@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from hp_census._inputs.speeds import SPEEDS, Speed
+
 GIB = 1 << 30
 _ALLOCATOR_STEP = 512
 # What the caching allocator reserves beyond its tensors: the least and the most of the published jobs, in bytes and
@@ -20,6 +22,10 @@ class Device:
     total: float | None  # The GiB that torch reports. None means this computer's memory.
     padding: int = 0  # The bytes that the allocator adds to a request before it rounds up.
     capacity_note: str | None = None
+
+    @property
+    def speed(self) -> Speed:
+        return SPEEDS["h100" if self.name == "cuda" else self.name]
 
     def rounded(self, nbytes: int) -> int:
         """The bytes that the device's caching allocator takes for a request of `nbytes`."""
@@ -55,7 +61,9 @@ DEVICES = {
         Device("910b4", "npu", 29.50, padding=32),
         Device("910c", "npu", 61.27, padding=32, capacity_note="a rank on a 910C has one die, of 64 GB"),
         Device("950", "npu", 92.0, capacity_note="950 boards have 84 to 144 GB, and 96 GB is assumed"),
-        Device("cuda", "cuda", 79.1, capacity_note="a GPU of 80 GB is assumed"),
+        Device("cuda", "cuda", 79.1, capacity_note="an H100 of 80 GB is assumed"),
+        Device("h100", "cuda", 79.1),
+        Device("a100", "cuda", 79.1, capacity_note="an A100 of 80 GB is assumed"),
         Device("cpu", "cpu", None, capacity_note="the capacity is this computer's memory"),
     )
 }

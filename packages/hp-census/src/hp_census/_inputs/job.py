@@ -1,17 +1,19 @@
 """The settings of a job. Nothing here imports torch, so a mistake in a flag is reported at once."""
 
+import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
 from hp_census._inputs.devices import DEVICES, Device
 from hp_census._inputs.layout import MOST_RANKS, Layout, must_divide
+from hp_census._inputs.speeds import Speed, read_overrides
 
 DTYPES = ("bfloat16", "float16", "float32")
 BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "omni")
@@ -27,6 +29,7 @@ MOST_TOKENS = 1 << 24
 MOST_BATCH_TOKENS = 1 << 26  # The input ids take real memory on this computer.
 MOST_ROWS = 1 << 16
 MOST_LAYERS = 4096
+MOST_MICRO_BATCHES = 4096
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 
@@ -42,9 +45,16 @@ class Plan:
 STOCK = Plan("none")
 
 
+class Trainer(NamedTuple):
+    """What a search may change in a job that a trainer's file describes."""
+
+    keys: Mapping[str, str]  # The file's key for each of `Job`'s fields that may change.
+    spell: Callable[[str, Any], Any]  # Gives a field's value as the file writes it.
+
+
 @dataclass(frozen=True)
 class Job(Layout):
-    """One training set-up, without the model. The fields, but for the last two, are the flags of `hp-census`."""
+    """One training set-up, without the model. The fields, but for the last three, are the flags of `hp-census`."""
 
     seq_len: int = 4096
     batch_size: int = 1
@@ -54,6 +64,8 @@ class Job(Layout):
     device: Device = DEVICES["910b3"]
     cann: str | None = None
     memory: int | None = None
+    node_size: int | None = None
+    speed: tuple[tuple[str, Any], ...] = ()
     recompute: str = "none"
     recompute_layers: tuple[int, ...] | None = None
     optimizer: str = "adamw"
@@ -67,10 +79,16 @@ class Job(Layout):
     vision: bool = False
     notes: tuple[str, ...] = field(default=(), compare=False)
     unpriced: tuple[str, ...] = field(default=(), compare=False)  # What a job's file asks for and no field holds.
+    trainer: Trainer | None = field(default=None, compare=False)
 
     @property
     def capacity(self) -> int | None:
         return self.memory or self.device.usable(self.process_groups)
+
+    @property
+    def speeds(self) -> Speed:
+        """The device's row of the table, with what --speed and --node-size change in it."""
+        return _overridden(self.device.speed, self.node_size, self.speed)
 
     @property
     def micro_batches(self) -> int:
@@ -96,12 +114,22 @@ class Job(Layout):
         if self.sequence_parallel:
             tokens = "a rank's tokens, which --sequence-parallel splits"
             must_divide("--tp", self.tp, tokens, self.seq_len // self.cp)
+        if self.pp > 1 and self.micro_batches > MOST_MICRO_BATCHES:
+            raise LayoutError(
+                f"--global-batch makes {self.micro_batches:,} micro-batches, "
+                f"and a pipeline is priced with at most {MOST_MICRO_BATCHES:,}"
+            )
         if self.chunks > 1:  # torch's interleaved schedule runs the micro-batches in equal rounds.
             rounds = max(1, self.micro_batches // self.pp)
             if self.micro_batches % rounds:
                 must_divide("--pp", self.pp, "the micro-batches of an interleaved step", self.micro_batches)
         if self.loss_chunk and self.tp > 1:
             raise LayoutError("--loss-chunk needs the whole output head, which --tp splits: use --loss-parallel")
+
+
+@functools.lru_cache(maxsize=16)
+def _overridden(speed: Speed, node_size: int | None, overrides: tuple[tuple[str, Any], ...]) -> Speed:
+    return dataclasses.replace(speed, node_size=node_size or speed.node_size, **dict(overrides))
 
 
 def read_setting(setting: str, value: object, origin: str | None = None) -> Any:
@@ -155,7 +183,7 @@ def _offload(name: str, value: object) -> tuple[str, ...]:
 
 
 _DEGREES = ("world_size", "fsdp", "tp", "ep", "expert_fsdp", "cp", "ulysses_degree", "pp", "pp_chunks")
-_SWITCHES = ("sequence_parallel", "loss_parallel", "reshard_after_forward", "reshard_after_backward")
+_SWITCHES = ("sequence_parallel", "loss_parallel", "reshard_after_forward", "reshard_after_backward", "comm_fusion")
 _READERS: dict[str, Callable[[str, object], Any]] = {
     **dict.fromkeys(_DEGREES, functools.partial(parsing.count, most=MOST_RANKS)),
     **dict.fromkeys((*_SWITCHES, "momentum", "amsgrad", "dense_mask", "vision"), parsing.boolean),
@@ -165,6 +193,8 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "prefetch": functools.partial(parsing.count, most=MOST_LAYERS),
     "ep_imbalance": functools.partial(parsing.number, least=1, most=MOST_RANKS),
     "memory": parsing.size,
+    "node_size": functools.partial(parsing.count, most=MOST_RANKS),
+    "speed": read_overrides,
     "dtype": _dtype,
     "reduce_dtype": _dtype,
     "device": _device,

@@ -28,6 +28,7 @@ class Layout:
     reshard_after_backward: bool | None = None
     grad_sync: str | None = None
     prefetch: int = 1
+    comm_fusion: bool = True
 
     tp: int = 1
     sequence_parallel: bool = False

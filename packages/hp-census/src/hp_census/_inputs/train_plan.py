@@ -21,7 +21,8 @@ _IN_A_MULTIMODAL_CLASS = re.compile(r"\b(language_model|visual|vision_tower|visi
 _ALL_TO_ALL_EXPERTS = re.compile(r"(?!.*(deepep|moonep|mega|chunk)).*_ep_compute_fn")
 
 
-def read_plan(file: JobFile, document: Mapping[str, Any]) -> None:
+def read_plan(file: JobFile, document: Mapping[str, Any]) -> set[str]:
+    """Returns the conditions, such as "cp", for which the plan has entries that the census prices."""
     # Anything but an empty plan goes to hp-modules to be judged, a misspelt key included.
     similar_keys = difflib.get_close_matches("plan_overrides", [str(key).lower() for key in document], 1, 0.8)
     file.ignore(*similar_keys)
@@ -29,9 +30,10 @@ def read_plan(file: JobFile, document: Mapping[str, Any]) -> None:
     file.settings["plan"] = STOCK if entries in (None, []) else Plan(file.path.name, file.path, is_part_of_job=True)
     file.settings["cp_scheme"] = "gather"  # Where the file names no scheme, the one that needs more is priced.
     if not isinstance(entries, list) or not all(isinstance(entry, Mapping) for entry in entries):
-        return
+        return set()
     if not any(map(replacement_of, entries)) and importlib.util.find_spec("hp_modules") is None:
         file.settings["plan"] = STOCK
+    priced: dict[str, bool] = {}
     for index, entry in enumerate(entries):
         if _IN_A_MULTIMODAL_CLASS.search(str(entry.get("match"))):
             file.settings["vision"] = True
@@ -41,11 +43,14 @@ def read_plan(file: JobFile, document: Mapping[str, Any]) -> None:
         if (replacement := replacement_of(entry)) is not None:
             if str(replacement.get("ulysses_degree", 1)) != "1":
                 _use_ulysses(file, replacement)
-        elif _is_active(file, when):
+        else:
             target = _target(entry.get("inner_wrapper") or entry.get("local_compute_fn") or _implementation(entry))
-            if not _read_sharding(file, when, target):
+            is_priced = _read_sharding(file, when, target)
+            priced[when] = is_priced and priced.get(when, True)
+            if not is_priced and _is_active(file, when):
                 what = target.get("_target_") or f"the sharding of {entry.get('match')}"
                 file.unpriced.append(f"plan_overrides[{index}]: {what}")
+    return {when for when, is_priced in priced.items() if is_priced}
 
 
 def replacement_of(entry: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -3,13 +3,13 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
-from hp_census._inputs.job import read_setting
+from hp_census._inputs.job import Trainer, read_setting
 from hp_census._inputs.job_file import OFF, JobFile
 from hp_census._inputs.train_plan import read_plan
 
@@ -28,6 +28,7 @@ KEYS = {
         "activation_checkpoint.layers",
     ),
     "fsdp": ("fsdp_config.dp_shard_size",),
+    "comm_fusion": ("fsdp_config.comm_fusion",),
     "expert_fsdp": ("fsdp_config.edp_shard_size",),
     "reshard_after_forward": ("fsdp_config.reshard_after_forward",),
     **{degree: (f"accelerator.{degree}_size",) for degree in ("tp", "ep", "cp", "pp")},
@@ -47,7 +48,7 @@ _HARMLESS = (
     *(f"training.{key}" for key in ("*_iters", "*_steps", "*_epochs", "train_samples", "backend", "init_device")),
     *(f"training.{key}" for key in ("seed", "max_grad_norm", "loss_aggregation", "enable_full_determinism")),
     "training.empty_cache_before_backward",
-    *(f"fsdp_config.{key}" for key in ("comm_fusion", "comm_fusion_zero_copy", "mix_precision.cast_forward_inputs")),
+    *(f"fsdp_config.{key}" for key in ("comm_fusion_zero_copy", "mix_precision.cast_forward_inputs")),
     *(f"pipeline.{key}" for key in ("enabled", "p2p_*", "dynamic_shape")),
     *(
         f"optimizer.*{key}"
@@ -80,14 +81,30 @@ def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Mapping
         f"{key}: {value}" for key, value in file.leaves("training") if "accum" in key.lower() and value != 1
     ]
     file.ignore(*_HARMLESS)
-    file.settings |= {"expert_fsdp": 1, "pp_buffers": "in-flight"}  # These defaults differ from the flags'.
+    # These defaults differ from the flags'.
+    file.settings |= {"expert_fsdp": 1, "pp_buffers": "in-flight", "comm_fusion": False}
     for setting, keys in KEYS.items():
         file.read(setting, *keys)
     for read in (_length, _precision, _optimizer, _fsdp, _pipeline, _recompute_and_swap, _loss, _data):
         read(file)
-    read_plan(file, document)
+    file.settings["trainer"] = _trainer(file, read_plan(file, document))
     changes = _config_changes(file)
     return TrainYaml(_model(file), changes, file.finish())
+
+
+def _trainer(file: JobFile, planned: Collection[str]) -> Trainer:
+    """What HyperParallel can run of this file. It needs an entry of the plan for CP and for EP: `planned` has those."""
+    settings = {**file.settings, **file.overridden}
+    names = {"fsdp", "expert_fsdp", "tp", "sequence_parallel", "loss_parallel", "batch_size", "global_batch"}
+    names |= {degree for degree in ("cp", "ep") if degree in planned or settings.get(degree, 1) > 1}
+    swaps_attention = "attention" in settings["offload"]
+    if not swaps_attention and not settings.get("loss_chunk"):
+        names |= {"pp", "pp_split"}
+    if not swaps_attention and "recompute_layers" not in settings:  # Only some of its releases can choose the layers.
+        names.add("recompute")
+    modes = {"none": "off", "alternate": "selective"}
+    keys = {name: spellings[0] for name, spellings in KEYS.items() if name in names}
+    return Trainer(keys, lambda name, value: modes.get(value, value) if name == "recompute" else value)
 
 
 def _model(file: JobFile) -> str | None:

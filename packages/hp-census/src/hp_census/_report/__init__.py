@@ -1,4 +1,4 @@
-"""Stage 5: sums a trace up as a `Report`, and shows that as JSON, as tables or as an HTML page."""
+"""Stage 6: sums a trace up as a `Report`, and shows that as JSON, as tables or as an HTML page."""
 
 import dataclasses
 import io

@@ -40,6 +40,10 @@ class Figures:
     timeline: dict[str, list[int]]
     stock: Any = None  # Under --compare, the figures of the stock model.
     fit: dict[str, Any] | None = None
+    cost: dict[str, Any] | None = None
+    search: list[dict[str, Any]] | None = None
+    tried: list[dict[str, Any]] | None = None
+    remedy: dict[str, Any] | None = None
 
 
 def module_pattern(name: str) -> str:

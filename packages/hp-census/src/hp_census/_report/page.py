@@ -4,30 +4,36 @@ import html
 import importlib.resources
 import math
 
-from hp_census._report import wording
+from hp_census._report import planning, wording
 from hp_census._report.advice import advice
 from hp_census._report.figures import Figures
+from hp_census._report.frontier import render_frontier
 from hp_census._report.wording import Breakdown, size
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 80, 870, 26, 290  # The edges of the timeline's plot area, in SVG units.
-_PHASE_WIDTHS = {"forward": 3, "backward": 4, "optimizer": 1.5}
+_PHASE_WIDTHS = {"forward": 3, "backward": 4, "optimizer": 1.5}  # For a timeline that has no clock.
+_ON_THE_CLOCK = "The horizontal axis is modelled time. Of several micro-batches, each pass shows the one that peaks."
+_BY_ALLOCATIONS = "Within a phase, the horizontal axis counts allocations, not time."
 
 
 def render_page(report: Figures) -> str:
     columns = wording.columns(report)
+    peak, *saved = wording.breakdowns(report)
     style = importlib.resources.files("hp_census._report").joinpath("page.css").read_text(encoding="utf-8")
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<title>Memory census of {_escape(report.model)}</title><link rel="icon" href="data:,">',
+        f'<title>Census of {_escape(report.model)}</title><link rel="icon" href="data:,">',
         f"<style>{style}</style></head><body><main>",
         f'<h1>{_escape(report.model)}</h1><p class="faint">{_escape(wording.job_line(report))}</p>',
         _warning(wording.precision_line(report)),
         f'<div class="cards">{"".join(_card(name, each, report) for name, each in columns.items())}</div>',
+        *(f'<p class="remedy">{_escape(line)}</p>' for line in [planning.remedy_line(report)] if line),
+        _search(report),
         _table("Pipeline stages", wording.stage_rows(report)),
         f'<h2>Memory through one step</h2><div class="scroll">{_timeline(report)}</div>',
-        '<p class="faint">Within a phase, the horizontal axis counts allocations, not time.</p>',
-        *(_breakdown(breakdown, report) for breakdown in wording.breakdowns(report)),
+        f'<p class="faint">{_ON_THE_CLOCK if _is_timed(report) else _BY_ALLOCATIONS}</p>',
+        *(_breakdown(breakdown, report) for breakdown in (peak, *planning.time_breakdowns(report), *saved)),
         _tensors(report),
     ]
     for title, lines in wording.remarks(report, advice(report)).items():
@@ -54,6 +60,25 @@ def _table(title: str, rows: list[tuple[str, ...]]) -> str:
     )
 
 
+def _search(report: Figures) -> str:
+    if report.search is None:
+        return ""
+    title, changes = planning.search_title(report), (_escape(planning.how_to(entry)) for entry in report.search)
+    table = _table(title, planning.search_rows(report)) or f"<h2>{title}</h2>"
+    return f"{table}<ol>{''.join(f'<li><code>{line}</code></li>' for line in changes)}</ol>{render_frontier(report)}"
+
+
+def _is_timed(report: Figures) -> bool:
+    return all(each.cost for each in wording.columns(report).values())
+
+
+def _phases(each: Figures, report: Figures) -> dict[str, tuple[float, list[int]]]:
+    """Each phase's length, and the bytes alive in equal parts of it."""
+    if each.cost is None or not _is_timed(report):
+        return {phase: (_PHASE_WIDTHS[phase], levels) for phase, levels in each.timeline.items()}
+    return {phase: (part["seconds"], part["bytes"]) for phase, part in each.cost["timeline"].items()}
+
+
 def _series(each: Figures, report: Figures) -> str:
     """The CSS class that colours a column: "beside" is the stock model under --compare."""
     return "main" if each is report else "beside"
@@ -62,10 +87,13 @@ def _series(each: Figures, report: Figures) -> str:
 def _card(name: str, each: Figures, report: Figures) -> str:
     answer, figures = wording.verdict(each)
     fit = f"<p><b>{wording.fit_answer(each)}</b></p>" if each.fit else ""
+    time = planning.time_line(each) or ""
+    if each.fit and "flags" in each.fit:
+        fit += f"<p><code>{_escape(planning.how_to(each.fit))}</code></p>"
     return (
         f'<section class="card {_series(each, report)}"><h2>{name}</h2>'
         f'<p class="answer {each.verdict}">{answer}</p>{fit}<p>{figures}</p>{_warning(wording.caveat(each))}'
-        f'<p class="faint">{_escape(wording.peak_location(each))}</p></section>'
+        f'<p class="faint">{_escape(wording.peak_location(each))}</p><p>{time}</p></section>'
     )
 
 
@@ -85,22 +113,26 @@ def _timeline(report: Figures) -> str:
         parts.append(f'<line class="grid" x1="{_LEFT}" x2="{_RIGHT}" y1="{y(level)}" y2="{y(level)}"/>')
         label = size(level).replace(".00 ", " ").replace(".0 ", " ")
         parts.append(f'<text x="{_LEFT - 8}" y="{y(level) + 4}" text-anchor="end">{label}</text>')
-    spans, left = {}, float(_LEFT)
-    for phase in report.timeline:
-        width = (_RIGHT - _LEFT) * _PHASE_WIDTHS[phase] / sum(map(_PHASE_WIDTHS.__getitem__, report.timeline))
-        spans[phase], left = (left, width), left + width
-        parts.append(f'<line class="grid" x1="{left:.1f}" x2="{left:.1f}" y1="{_TOP}" y2="{_BOTTOM + 24}"/>')
-        parts.append(f'<text x="{left - width / 2:.1f}" y="{_BOTTOM + 20}" text-anchor="middle">{phase}</text>')
+    # The columns share one clock, so the faster curve ends sooner. The phases that are named are the main column's.
+    longest = max(sum(length for length, _ in _phases(each, report).values()) for each in columns.values())
+    scale, left = (_RIGHT - _LEFT) / (longest or 1), float(_LEFT)
+    for phase, (length, _) in _phases(report, report).items():
+        left += scale * length
+        parts.append(f'<line class="grid" x1="{left:.1f}" x2="{left:.1f}" y1="{_TOP}" y2="{_BOTTOM + 40}"/>')
+        place = f'x="{min(left - scale * length / 2, _RIGHT - 22):.1f}" text-anchor="middle"'
+        parts.append(f'<text {place} y="{_BOTTOM + 20}">{phase}</text>')
+        if _is_timed(report):
+            parts.append(f'<text {place} y="{_BOTTOM + 37}">{planning.duration(length)}</text>')
     if capacity:
         parts.append(f'<line class="capacity" x1="{_LEFT}" x2="{_RIGHT}" y1="{y(capacity)}" y2="{y(capacity)}"/>')
         parts.append(f'<text class="limit" x="{_LEFT + 6}" y="{y(capacity) - 6}">capacity {size(capacity)}</text>')
     labelled: list[tuple[float, float]] = []
     for name, each in columns.items():
-        points = [
-            (round(spans[phase][0] + spans[phase][1] * (index + 0.5) / len(values), 1), y(value))
-            for phase, values in each.timeline.items()
-            for index, value in enumerate(values)
-        ]
+        points, left = [], _LEFT
+        for length, levels in _phases(each, report).values():
+            width = scale * length / len(levels)
+            points += [(round(left + width * (index + 0.5), 1), y(level)) for index, level in enumerate(levels)]
+            left += scale * length
         line = " ".join(f"{x},{height}" for x, height in points)
         x, height = min(points, key=lambda point: point[1])
         crowded = any(abs(x - other[0]) < 140 and abs(height - other[1]) < 18 for other in labelled)
@@ -113,15 +145,18 @@ def _timeline(report: Figures) -> str:
             f'text-anchor="middle">{name} {size(each.peak_bytes)}</text></g>'
         )
     label = "Bytes alive through the forward pass, the backward pass and the optimizer step"
-    return f'<svg viewBox="0 0 880 {_BOTTOM + 28}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+    return f'<svg viewBox="0 0 880 {_BOTTOM + 44}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
 
 
 def _breakdown(breakdown: Breakdown, report: Figures) -> str:
     series = {name: _series(each, report) for name, each in wording.columns(report).items()}
     longest = max((max(row.values) for row in breakdown.rows), default=1)
+    unit = "bytes" if breakdown.show is size else "seconds"
 
     def cells(row: wording.Row) -> str:
-        numbers = (f'<td class="number" title="{n:,} bytes">{size(n) if n else "-"}</td>' for n in row.values)
+        numbers = (
+            f'<td class="number" title="{n:,} {unit}">{breakdown.show(n) if n else "-"}</td>' for n in row.values
+        )
         return f'<th scope="row" class="name">{_escape(row.label)}</th>{"".join(numbers)}'
 
     def bars(row: wording.Row) -> str:

@@ -154,6 +154,7 @@ def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
     settings |= {"optimizer_kernel": job.update_kernel, "pp_chunks": job.chunks, "ulysses_degree": job.head_groups}
     settings |= {"grad_sync": "last" if job.defers_reduction else "every"}
     settings |= {"reshard_after_backward": not job.stays_gathered}
+    settings |= {"node_size": job.speeds.node_size, "speed": dict(job.speed)}
     if not takes_tokens(source):
         settings |= {"seq_len": None, "batch_size": None, "global_batch": None}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}

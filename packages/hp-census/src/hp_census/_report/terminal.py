@@ -5,10 +5,10 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from hp_census._report import wording
+from hp_census._report import planning, wording
 from hp_census._report.advice import advice
 from hp_census._report.figures import Figures
-from hp_census._report.wording import Breakdown, printable, size
+from hp_census._report.wording import Breakdown, printable
 
 _WIDTH = 80
 _BAR = 10
@@ -20,19 +20,28 @@ def print_report(report: Figures, console: Console) -> None:
     width = min(console.width, _WIDTH)
     columns = wording.columns(report)
     parts: list[Text | Table | Padding] = [_text(report.model, "bold"), _text(wording.job_line(report), "dim")]
+    if report.search is not None:  # The rest of the report describes the first of these layouts.
+        parts[1:1] = [Text(), *_search(report), Text()]
     parts += [_text(line, "yellow") for line in [wording.precision_line(report)] if line] + [Text()]
     labelled = [(f"{name:<7}" if len(columns) > 1 else "", each) for name, each in columns.items()]
     if report.fit is not None:
-        parts += [Text.assemble(label, (wording.fit_answer(each), "bold")) for label, each in labelled]
+        for label, each in labelled:
+            parts.append(Text.assemble(label, (wording.fit_answer(each), "bold")))
+            if each.fit and "flags" in each.fit:
+                parts.append(Padding(_text(planning.how_to(each.fit)), (0, 0, 0, len(label) or 2), expand=False))
         parts.append(Text())
     for label, each in labelled:
         answer, figures = wording.verdict(each)
         parts.append(Text.assemble(label, (answer, f"bold {_COLOURS[each.verdict]}"), f": {figures}"))
-        for line, style in ((wording.peak_location(each), "dim"), (wording.caveat(each), "yellow")):
+        details = (wording.peak_location(each), "dim"), (wording.caveat(each), "yellow"), (planning.time_line(each), "")
+        for line, style in details:
             parts += [Padding(_text(line, style), (0, 0, 0, len(label) or 2), expand=False)] if line else []
+    if remedy := planning.remedy_line(report):
+        parts += [Text(), _text(remedy, "bold")]
     if stages := wording.stage_rows(report):
         parts += [Text(), _table(stages)]
-    for breakdown in wording.breakdowns(report):
+    peak, *saved = wording.breakdowns(report)
+    for breakdown in (peak, *planning.time_breakdowns(report), *saved):
         parts += [Text(), _breakdown(breakdown, list(columns), width, console.options.ascii_only)]
     if report.largest_tensors:
         parts += [Text(), _text("Largest activations where the passes peak", "bold"), _tensors(report)]
@@ -47,6 +56,16 @@ def print_report(report: Figures, console: Console) -> None:
             text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             text.rstrip()
             console.print(text, soft_wrap=True)
+
+
+def _search(report: Figures) -> list[Text | Table]:
+    title = _text(planning.search_title(report), "bold")
+    if not report.search:
+        return [title]
+    changes = Table.grid(Column(width=3), Column(overflow="fold"))
+    for number, entry in enumerate(report.search, 1):
+        changes.add_row(str(number), _text(planning.how_to(entry)))
+    return [title, _table(planning.search_rows(report)), Text(), changes]
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -75,13 +94,13 @@ def _breakdown(breakdown: Breakdown, names: list[str], width: int, ascii_only: b
         if len(names) > 1:
             relative = f"{last / first:.2f}" if first and last < 100 * first else ""
         else:
-            relative = f"{last / max(breakdown.total.values[0], 1):.0%}"
+            relative = f"{last / (breakdown.total.values[0] or 1):.0%}"
         bar = Text(" ")
         if row is not breakdown.total and width > 70:
             filled, before = round(_BAR * last / longest), round(_BAR * first / longest)
             bar.append(("#" if ascii_only else "■") * filled, "cyan")
             bar.append(("." if ascii_only else "·") * (before - filled), "dim")
-        sizes = [size(value) if value else "-" for value in row.values]
+        sizes = [breakdown.show(value) if value else "-" for value in row.values]
         table.add_row(_text(f"  {row.label}"), *sizes, relative, bar, style="bold" if row is breakdown.total else "")
     return table
 

@@ -15,19 +15,6 @@ _RECOMPUTE = {"full": "full recompute", "selective": "selective recompute", "alt
 _PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer step"}
 
 
-class Row(NamedTuple):
-    label: str
-    values: tuple[int, ...]  # One value for each of the report's `columns`.
-
-
-class Breakdown(NamedTuple):
-    """A table that splits a total into parts."""
-
-    title: str
-    rows: list[Row]
-    total: Row
-
-
 def printable(text: str) -> str:
     """Escape control characters. Names come from users' files, and must not be able to control the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
@@ -38,6 +25,20 @@ def size(nbytes: float) -> str:
         if nbytes >= 1 << power:
             return f"{nbytes / (1 << power):.{2 if power >= 30 else 1}f} {unit}"
     return f"{nbytes:.0f} B"
+
+
+class Row(NamedTuple):
+    label: str
+    values: tuple[float, ...]  # One value for each of the report's `columns`.
+
+
+class Breakdown(NamedTuple):
+    """A table that splits a total into parts."""
+
+    title: str
+    rows: list[Row]
+    total: Row
+    show: Callable[[float], str] = size
 
 
 def columns(report: Figures) -> dict[str, Figures]:
@@ -108,16 +109,14 @@ def stage_rows(report: Figures) -> list[tuple[str, ...]]:
         state = stage["parameter_bytes"] + stage["gradient_bytes"] + stage["optimizer_bytes"]
         saved = f"{size(stage['saved_bytes'])} x {stage['micro_batches_alive']:.3g}"
         answer = stage["verdict"].replace("_", " ")
-        rows.append(
-            (str(stage["stage"]), _runs(stage["layers"]), size(state), saved, size(stage["peak_bytes"]), answer)
-        )
+        rows.append((str(stage["stage"]), runs(stage["layers"]), size(state), saved, size(stage["peak_bytes"]), answer))
     return rows
 
 
-def _runs(numbers: list[int]) -> str:
+def runs(numbers: list[int]) -> str:
     """Consecutive numbers as ranges: `0-3, 8`."""
-    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda n: n[1] - n[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    groups = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda n: n[1] - n[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in groups)
 
 
 def fit_answer(report: Figures) -> str:
@@ -215,6 +214,8 @@ def remarks(report: Figures, advice: list[str]) -> dict[str, list[str]]:
         )
     if report.settings["device"] != "cpu":
         notes.append("The figures are modelled on the host: nothing ran on the device.")
+    elif report.cost and not report.settings["speed"]:
+        notes.append("Times are modelled for a nominal CPU, not for this one (--speed).")
     sections = {
         "Not priced": report.unpriced,
         "What to change": advice,

@@ -3,7 +3,7 @@
 import itertools
 
 from hp_census._inputs.job import Job
-from hp_census._schedule.ledger import Ledger, Peak
+from hp_census._schedule.ledger import Ledger, Moment, Peak
 from hp_census._schedule.pipeline import Stage, enough_micro_batches, order_of_passes, stages_by_rank
 from hp_census._schedule.profile import Profile, Segment
 from hp_census._schedule.rank_memory import RankMemory
@@ -75,7 +75,7 @@ class RankStep:
     def _play(self, rank: int) -> None:
         job, ledger, state = self._job, self._ledger, self._state
         bases = [self._bases(stage) for stage in self._stages]
-        passes = order_of_passes(job, rank, enough_micro_batches(job, job.micro_batches))
+        passes = order_of_passes(job, rank, enough_micro_batches(job, rank, job.micro_batches))
         alive, skipped = 0, job.micro_batches - len(passes) // (2 * job.chunks)
         # torch's 1F1B waits for each send in turn. Its other schedules hold what they have sent to the step's end.
         holds_sent = job.pp_buffers == "all" and job.pp_schedule != "1f1b"
@@ -83,6 +83,13 @@ class RankStep:
         for position, (phase, chunk) in enumerate(passes):
             stage, is_forward = self._stages[chunk], phase == "forward"
             waiting = bases[chunk][-1] + stage.segments[-1].waiting
+            kept = self._profile.step.cuts.logit_bytes * (stage.is_last and job.pp > 1)  # A stage keeps its output.
+            if job.chunks == 1 and passes[max(position - 2, 0) : position + 2] == [(phase, chunk)] * 4:
+                # In a run of like passes, the peak is at one of its ends. Those between only add or free their own.
+                alive += 1 if is_forward else -1
+                ledger.add(Category.SAVED, (waiting + kept) * (1 if is_forward else -1))
+                ledger.add(Category.OTHER, self._crossing(stage) * (holds_sent and not is_forward))
+                continue
             alive += is_forward
             ledger.begin(phase, alive / job.chunks)
             held = 0 if is_forward else waiting  # What the ledger has of this micro-batch.
@@ -94,8 +101,7 @@ class RankStep:
                 held = self._play_segment(segment, base, held, is_forward=is_forward)
             ledger.add(Category.SAVED, (waiting if is_forward else 0) - held)
             state.end_pass()
-            if stage.is_last and job.pp > 1:  # A stage keeps its output until the end of its backward.
-                ledger.add(Category.SAVED, self._profile.step.cuts.logit_bytes * (1 if is_forward else -1))
+            ledger.add(Category.SAVED, kept if is_forward else -kept)
             if holds_sent and not is_forward:
                 ledger.add(Category.OTHER, self._crossing(stage))
             ledger.add(Category.TEMPORARY, -received)
@@ -108,23 +114,21 @@ class RankStep:
 
     def _play_segment(self, segment: Segment, base: int, held: int, *, is_forward: bool) -> int:
         """`held` is what the ledger counts for this micro-batch. Returns the same for the end of the segment."""
-        ledger = self._ledger
-
-        def hold(level: int) -> None:
-            nonlocal held
-            ledger.add(Category.SAVED, base + level - held)
-            held = base + level
-
-        hold(0 if is_forward else segment.waiting)
-        self._state.enter(segment)
+        ledger, state = self._ledger, self._state
+        level = 0 if is_forward else segment.waiting  # What the ledger counts beyond `base`.
+        ledger.add(Category.SAVED, base + level - held)
+        state.enter(segment)
         for span in [segment.forward] if is_forward else segment.backward:
-            hold(0)
-            ledger.run(span)
-            hold(span.after)
+            ledger.run(span, level)
+            level = span.after
             for weight in span.finished:
-                self._state.receive_gradient(weight)
-        self._state.leave(segment)
-        return held
+                state.receive_gradient(weight)
+        state.leave(segment)
+        return base + level
+
+    def moments(self, phase: str) -> list[Moment]:
+        """The pass in which a phase peaks."""
+        return self._ledger.peaks[phase].moments
 
     def describe(self) -> RankMemory:
         job, peaks = self._job, self._ledger.peaks

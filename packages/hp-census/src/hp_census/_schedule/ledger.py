@@ -37,9 +37,10 @@ class Ledger:
         self.held[category] += nbytes
         self._total += nbytes
 
-    def run(self, span: Span) -> None:
-        """Play a span. The ledger must count, for its micro-batch, what that held when the span's segment began."""
-        self._observe(Category.SAVED, 0, span, ("", ""))
+    def run(self, span: Span, level: int) -> None:
+        """Play a span, which takes the micro-batch from `level`, as the ledger counts it now, to `span.after`."""
+        self._observe(Category.SAVED, -level, span, ("", ""))
+        self.add(Category.SAVED, span.after - level)
 
     def touch(self, site: tuple[str, str], scratch: int = 0) -> None:
         """Take note of the present total, with `scratch` bytes that are freed again at once."""

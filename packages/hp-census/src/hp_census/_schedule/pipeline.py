@@ -51,12 +51,12 @@ def order_of_passes(layout: Layout, rank: int, micro_batches: int) -> list[Pass]
     return [*forwards[:warm_up], *in_turn, *backwards[total - warm_up :]]
 
 
-def enough_micro_batches(layout: Layout, micro_batches: int) -> int:
+def enough_micro_batches(layout: Layout, rank: int, micro_batches: int) -> int:
     """The fewest micro-batches that reach the same peak as these. A longer step only repeats its steady state."""
     if layout.pp == 1:
         return min(micro_batches, 3)
     if layout.pp_schedule == "gpipe":
         return micro_batches
     if layout.pp_schedule == "1f1b":
-        return min(micro_batches, layout.pp + 2)
+        return min(micro_batches, layout.pp - rank + 2)
     return micro_batches if micro_batches % layout.pp else min(micro_batches, 4 * layout.pp)

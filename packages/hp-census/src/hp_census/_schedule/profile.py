@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hp_census._setup.weights import Weight
+from hp_census._trace.costs import Cost
 from hp_census._trace.memory import Allocation, Category
 from hp_census._trace.step import StepTrace
 
@@ -26,7 +27,7 @@ class Span(NamedTuple):
     finished: tuple[Weight, ...] = ()  # The weights whose gradients are complete at the end, and leave `levels`.
 
 
-@dataclass
+@dataclass(eq=False)
 class Segment:
     """One layer's part of the step, or the part before the first layer or after the last."""
 
@@ -40,6 +41,7 @@ class Segment:
     saves_input: bool
     weights: list[Weight] = field(default_factory=list)
     saved: list[Allocation] = field(default_factory=list)
+    costs: dict[str, list[Cost]] = field(default_factory=dict)  # The launches of its "forward" and its "backward".
 
     def offloaded(self, offload: Sequence[str]) -> int:
         """The saved bytes that wait on the host between the passes. Only what passes a saved-tensor hook can move."""
@@ -63,6 +65,7 @@ class Profile:
     idle: list[Weight]  # The weights of layers that were not called, such as a vision encoder's.
     updated: frozenset[str]  # The names of the weights that get a gradient.
     resident: int  # The bytes of buffers, inputs and caches.
+    unpriced: frozenset[str] = frozenset()  # What the set-up could not apply.
 
     @property
     def depth(self) -> int:
@@ -70,7 +73,11 @@ class Profile:
 
 
 def make_profile(
-    step: StepTrace, weights: list[Weight], decoder: Sequence[str], rounded: Callable[[int], int]
+    step: StepTrace,
+    weights: list[Weight],
+    decoder: Sequence[str],
+    rounded: Callable[[int], int],
+    costs: Sequence[Cost] = (),
 ) -> Profile:
     """`decoder` names the decoder's layers, and `rounded` gives the bytes that the allocator takes for a request."""
     levels, finishing = _activation_levels(step, weights, rounded)
@@ -88,6 +95,10 @@ def make_profile(
         # The tick `stop` may allocate. What is left before it is no more than the level at either side.
         return Span(start, relative, max(relative), min(relative[-1], levels[stop] - base), finished)
 
+    def launched(start: int, stop: int) -> list[Cost]:
+        first, last = (bisect.bisect_right(costs, tick, key=lambda cost: cost.tick) for tick in (start, stop))
+        return list(costs[first:last])
+
     segments = []
     for index, (cut, (start, stop)) in enumerate(zip(cuts, itertools.pairwise(starts), strict=True)):
         base, backward = levels[start], []
@@ -102,6 +113,10 @@ def make_profile(
         segments.append(
             Segment(cut.layer, number, span(start, stop, base), backward, growth, waiting, nbytes, is_saved)
         )
+        segments[-1].costs = {
+            "forward": launched(start, stop),
+            "backward": launched(*backward_ticks.get(index, (0, 0))),
+        }
     idle = _deal_out(segments, weights, step)
     resident = sum(rounded(each.nbytes) for each in step.memory.alive_at(step.forward_start) if _is_resident(each))
     return Profile(step, segments, idle, frozenset(step.gradients), resident)

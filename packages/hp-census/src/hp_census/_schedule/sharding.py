@@ -50,7 +50,9 @@ class Unit:
     def __init__(self, name: str, weights: list[Weight], updated: frozenset[str], job: Job) -> None:
         rounded, trained = job.device.rounded, [weight for weight in weights if weight.name in updated]
         self.name, self.shards, self.trained = name, weights[0].shards(job), len(trained)
-        self.replicas = job.expert_replicas if weights[0].is_expert else job.replicas
+        self.size, self.is_expert = len(weights), weights[0].is_expert
+        self.replicas = job.expert_replicas if self.is_expert else job.replicas
+        self.gradient_bytes = sum(weight.numel * weight.itemsize for weight in trained)
         shard_sizes = [weight.shard_numel(job) * weight.itemsize for weight in weights]
         self.gathered = sum(rounded(self.shards * nbytes) for nbytes in shard_sizes)
         self.gather_bytes = self.shards * sum(shard_sizes)

@@ -1,1 +1,1 @@
-"""Searches that price several variants of a job and pick one."""
+"""Prices several jobs to answer one question: --fit, --search, or how to make a job fit."""

@@ -39,7 +39,7 @@ def splitting_context(model: Any, job: Job, unpriced: list[str]) -> Iterator[Non
     for _, mixer in mixers:
         kind = type(mixer).__name__
         if "DeltaNet" in kind:
-            _split_delta_net(mixer, Group("cp", job.cp))
+            _split_delta_net(mixer, Group("delta net", job.cp))
             continue
         if any("indexer" in name or "compressor" in name for name, _ in mixer.named_children()):
             unpriced.append(f"context parallelism in the selection of keys by {kind}")

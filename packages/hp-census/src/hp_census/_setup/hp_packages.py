@@ -148,7 +148,8 @@ def operators_as_on(job: Job, observer: "Observer | None" = None) -> Iterator[di
     if sys.modules.get("hp_ops"):
         from hp_ops.simulation import simulate
 
-        with simulate(job.device.name, dry_run=True, cann=job.cann, observer=observer) as record:
+        chip = "cuda" if job.device.type == "cuda" else job.device.name
+        with simulate(chip, dry_run=True, cann=job.cann, observer=observer) as record:
             yield record.choices
         return
     yield {}

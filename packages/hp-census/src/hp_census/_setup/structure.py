@@ -70,6 +70,31 @@ def count_experts(model: nn.Module) -> int | None:
     return min((module.num_experts for _, module in expert_modules(model)), default=None)
 
 
+class Outline(NamedTuple):
+    """What limits the degrees of a model's layouts, known without a trace."""
+
+    depth: int
+    experts: int | None
+    heads: tuple[int, ...]  # Of the attention's queries, and of its keys. Empty if the model has no config that tells.
+    has_tp_plan: bool
+    is_tied: bool
+    takes_tokens: bool
+
+
+def outline_of(model: Any, takes_tokens: bool) -> Outline:
+    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    counts = (getattr(config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    embedding, head = embedding_and_head(model)
+    return Outline(
+        len(decoder_layers(model)),
+        count_experts(model),
+        tuple(count for count in counts if isinstance(count, int)),
+        bool(getattr(model, "tp_plan", None)),
+        None not in (embedding, head) and embedding.weight is head.weight,
+        takes_tokens,
+    )
+
+
 def embedding_and_head(model: nn.Module) -> tuple[Any, Any]:
     """A Transformers model's input embedding and output head. Either is None if the model does not name it."""
     getters = (getattr(model, name, lambda: None) for name in ("get_input_embeddings", "get_output_embeddings"))

@@ -11,11 +11,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hp_census import _internals
 from hp_census._contracts import stand_ins
-from hp_census._errors import CensusError
+from hp_census._errors import UnknownCostError
+from hp_census._setup.collectives import GROUP_NAMES, collective_name
 from hp_census._tensors import tensors_in
 from hp_census._trace import values
 from hp_census._trace.memory import CallSite
-from hp_census._trace.products import matmul_flops
+from hp_census._trace.products import is_attention, matmul_flops
 from hp_census._trace.tensor import TraceTensor, handle_of
 
 aten = torch.ops.aten
@@ -25,6 +26,7 @@ _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, 
 _GATHERS = (aten.index, aten.index_select, aten.gather, aten.embedding, aten.take)
 # These change only as much of their first argument as their largest other argument holds.
 _SCATTERS = (aten.index_add_, aten.index_copy_, aten.index_put_, aten.scatter_, aten.scatter_add_, aten.scatter_reduce_)
+_COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 _MAKES_CONSTANTS = (aten.scalar_tensor, aten.lift_fresh_copy)
 
 
@@ -37,6 +39,8 @@ class Cost(NamedTuple):
     bytes_moved: int
     is_wait: bool = False
     group: str | None = None  # For a collective, the group. `bytes_moved` is then the size of its larger side.
+    is_fused: bool = False  # The kernel does other arithmetic between its products, as attention does.
+    is_recomputed: bool = False  # A checkpoint is running the forward again.
     tick: int = 0  # The memory trace's clock after the launch.
 
 
@@ -47,14 +51,14 @@ class CostCounter:
     `Tensor.cpu()`, are remembered here: computing with them launches nothing, and reading them waits for nothing.
     """
 
-    def __init__(self, site: Callable[[str], CallSite], clock: Callable[[], int]) -> None:
-        """`site` gives the current call site, from the name of a kernel."""
+    def __init__(self, stamp: Callable[[Cost], Cost]) -> None:
+        """`stamp` fills in where and when a cost arises."""
         self.costs: list[Cost] = []
-        self._site, self._clock = site, clock
+        self._stamp = stamp
         self._on_host: Any = WeakIdKeyDictionary()
 
     def launch(self, name: str, matmul_flops: Mapping[str, int], bytes_moved: int, written: Sequence[Tensor]) -> None:
-        self.costs.append(Cost(self._site(name), name, matmul_flops, bytes_moved, tick=self._clock()))
+        self._add(name, matmul_flops, bytes_moved, is_fused=True)
         for tensor in written:
             handle_of(tensor).values = None
 
@@ -66,7 +70,10 @@ class CostCounter:
 
     def _wait(self, name: str, tensor: Tensor) -> None:
         if tensor not in self._on_host:
-            self.costs.append(Cost(self._site(name), name, {}, 0, is_wait=True, tick=self._clock()))
+            self._add(name, {}, 0, is_wait=True)
+
+    def _add(self, kernel: str, matmul_flops: Mapping[str, int], bytes_moved: int, **details: Any) -> None:
+        self.costs.append(self._stamp(Cost(CallSite("", kernel), kernel, matmul_flops, bytes_moved, **details)))
 
     def follow_host(self, inputs: Any, result: Any) -> bool:
         """Whether an operator ran on the host, as it did if an input is there. Its results then are there too."""
@@ -80,8 +87,12 @@ class CostCounter:
         inputs, packet = list(tensors_in((args, kwargs))), func.overloadpacket
         if self.follow_host(inputs, result) or packet in values.UNFILLED or packet in _MAKES_CONSTANTS:
             return
+        if kind := next((kind for kind in _COLLECTIVES if kind in (collective_name(func) or "")), None):
+            group = args[-1] if isinstance(args[-1], str) and args[-1] in GROUP_NAMES else "tp"
+            self._add(kind, {}, max(sum(map(_size, tensors_in(side))) for side in (args[0], result)), group=group)
+            return
         if moved := _bytes_moved(func, args, kwargs, result):
-            self.launch(packet.__name__, matmul_flops(func, args, kwargs, result), moved, ())
+            self._add(packet.__name__, matmul_flops(func, args, kwargs, result), moved, is_fused=is_attention(func))
         if _waits(func, args):
             self._wait(packet.__name__, inputs[0])
 
@@ -109,7 +120,7 @@ class CostCounter:
             return Tensor.to(tensor, *args, **kwargs)
 
         def refuse(kernel: str) -> None:
-            raise CensusError(f"the cost of {kernel} is not known")
+            raise UnknownCostError(f"the cost of {kernel} is not known")
 
         methods = {"tolist": waiting(TraceTensor.tolist), "numpy": waiting(TraceTensor.numpy), "cpu": cpu, "to": to}
         with (

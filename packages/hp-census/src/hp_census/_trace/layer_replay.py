@@ -7,7 +7,7 @@ FSDP's, therefore runs unchanged and decides how long they live. All that the la
 
 import collections
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hp_census import _internals
 from hp_census._setup.structure import Layer, find_layers
 from hp_census._tensors import map_leaves
+from hp_census._trace.costs import Cost
 from hp_census._trace.layer_kinds import LayerKinds, call_signature
 from hp_census._trace.layer_recorder import (
     BoundaryTensor,
@@ -94,6 +95,13 @@ class LayerReplay:
         """Like `Tracer.saved_allocations`, but names the operators inside a replayed layer, not the replaying node."""
         return {**self.tracer.saved_allocations(node_names, self._replay_nodes), **self.saved}
 
+    def count(self, costs: Iterable[Cost], layer: ReplayedLayer, offset: int) -> None:
+        """Add a recorded pass's costs to the step's. `offset` converts the recording's ticks to the step's."""
+        if self.tracer.counter is not None:
+            self.tracer.counter.costs += [
+                each._replace(site=layer.rename(each.site), tick=each.tick + offset) for each in costs
+            ]
+
     def allocate(self, described: BoundaryTensor, layer: ReplayedLayer, offset: int) -> Tensor:
         """Make an output or a gradient of a replayed layer. `offset` converts the recording's ticks to the step's."""
         tensor = described.allocate(self.tracer)
@@ -112,8 +120,7 @@ class _Replay(torch.autograd.Function):
         memory = replay.tracer.memory
         layer = ReplayedLayer(trace.memory, name, memory.advance(trace.memory.backward_start))
         memory.replayed.append(layer)
-        if (counter := replay.tracer.counter) is not None:
-            counter.costs += [cost._replace(site=layer.rename(cost.site)) for cost in trace.costs]
+        replay.count((cost for cost in trace.costs if cost.tick <= trace.memory.backward_start), layer, layer.forward)
         output = replay.allocate(trace.output, layer, layer.forward)
         boundary = [*zip(trace.inputs, tensors, strict=False), (trace.output, output)]
         kept = [(each.allocation, tensor) for each, tensor in boundary if each.allocation.category is Category.SAVED]
@@ -133,6 +140,7 @@ class _Replay(torch.autograd.Function):
         trace, layer, memory = ctx.trace, ctx.layer, ctx.replay.tracer.memory
         layer.backward = memory.advance(trace.memory.length - trace.memory.backward_start)
         offset = layer.backward - trace.memory.backward_start
+        ctx.replay.count((cost for cost in trace.costs if cost.tick > trace.memory.backward_start), layer, offset)
         pairs = zip(trace.gradients, ctx.wrappers, strict=True)
         gradients = [None if each is None else wrap(ctx.replay.allocate(each, layer, offset)) for each, wrap in pairs]
         # This node holds its saved tensors and `grad_output` to its end, but the real layer frees them on the way.

@@ -26,6 +26,8 @@ class Category(enum.Enum):
     TEMPORARY = "temporaries"
     OTHER = "buffers_and_inputs"
 
+    __hash__ = object.__hash__  # An enum's own hash is Python code, and a search takes it millions of times.
+
 
 class CallSite(NamedTuple):
     """An operator, and the qualified name of the module that called it."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from hp_census import _internals
-from hp_census._errors import CensusError, UnknownValuesError
+from hp_census._errors import UnknownCostError, UnknownValuesError
 from hp_census._trace.tensor import TraceTensor, to_real
 
 # A formula gets the kernel's arguments as attributes, and its result as `result`. It returns the operands' dtype too.
@@ -30,7 +30,7 @@ _VENDORS_WITHOUT_PRODUCTS = re.compile(r"rms_norm|swiglu|rotary_mul|moe_token|si
 
 
 def matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, int]:
-    """The FLOPs of one call, by the name of the operands' dtype. Raises CensusError if they are not known."""
+    """The FLOPs of one call, by the name of the operands' dtype. Raises UnknownCostError if they are not known."""
     formula = _formula_of(func)
     if formula is None:
         return {}
@@ -39,6 +39,10 @@ def matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, in
     named |= dict(zip(named, args, strict=False)) | kwargs
     dtype, flops = formula(SimpleNamespace(**named, result=result))
     return {str(dtype).removeprefix("torch."): flops} if flops else {}
+
+
+def is_attention(func: Any) -> bool:
+    return _formula_of(func) in (_sdpa, _flash, _memory_efficient, _npu_attention, _omni_sparse_attention)
 
 
 @functools.cache
@@ -50,7 +54,7 @@ def _formula_of(func: Any) -> Formula | None:
         return None
     if func.namespace.startswith("hp_contract") and _VENDORS_WITHOUT_PRODUCTS.search(name):
         return None
-    raise CensusError(f"the cost of {func.name()} is not known")
+    raise UnknownCostError(f"the cost of {func.name()} is not known")
 
 
 def _product(left: Tensor, right: Tensor) -> tuple[torch.dtype, int]:
@@ -83,7 +87,12 @@ def visible_pairs(queries: int, keys: int, before: int | None, after: int | None
 
     def up_to(reach: int) -> int:
         first = (keys - queries if bottom_right else 0) + reach + 1  # The keys that the first query has up to there.
-        return sum(min(max(first + query, 0), keys) for query in range(queries))
+        return first_queries(first + queries) - first_queries(first)
+
+    def first_queries(count: int) -> int:
+        """The sum of 0, 1, ... `count - 1`, with no term above `keys`."""
+        rising = min(max(count, 0), keys)
+        return rising * (rising - 1) // 2 + max(count - keys, 0) * keys
 
     return (queries * keys if after is None else up_to(after)) - (0 if before is None else up_to(-before - 1))
 
@@ -141,7 +150,7 @@ def _npu_attention(call: Any) -> tuple[torch.dtype, int]:
     bands = {0: (*limits, False), 1: everything, 2: (None, 0, False), 3: (None, 0, True), 4: (*limits, True)}
     band = everything if call.atten_mask is None else bands.get(call.sparse_mode)
     if band is None:
-        raise CensusError(f"the cost of npu_fusion_attention with sparse_mode {call.sparse_mode} is not known")
+        raise UnknownCostError(f"the cost of npu_fusion_attention with sparse_mode {call.sparse_mode} is not known")
     width = query.get("D") or query["H"] // call.head_num
     widths = width, value.get("D") or width * value["H"] // key["H"]
     return _attention(call, call.head_num, sum(visible_pairs(*sizes, *band) for sizes in lengths), widths)

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from hp_census import _internals
+from hp_census._errors import UnknownCostError
 from hp_census._setup.hp_packages import implementation_of
 from hp_census._tensors import TensorMeta, map_leaves, tensors_in
 from hp_census._trace import values
-from hp_census._trace.costs import CostCounter
+from hp_census._trace.costs import Cost, CostCounter
 from hp_census._trace.cpu_scratch import scratch_bytes
 from hp_census._trace.memory import Allocation, CallSite, Category, MemoryTrace
 from hp_census._trace.shapes import ReturnedInput, ShapeCache
@@ -44,11 +45,13 @@ class SavedTensor:
 class Tracer(_internals.DispatchMode):
     """While this mode is active, operators compute nothing. They return trace tensors, which `memory` records."""
 
-    def __init__(self, device_type: str, shapes: ShapeCache, *, counts_costs: bool = False) -> None:
+    def __init__(self, device_type: str, shapes: ShapeCache, *, most_launches: float = 0) -> None:
+        """Costs are counted if `most_launches` is above 0. It bounds those in hp-ops' loops, which then run in full."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.device_type, self._shapes = device_type, shapes
         self.memory = MemoryTrace()
-        self.counter = CostCounter(self._site, lambda: self.memory.clock) if counts_costs else None
+        self.counter = CostCounter(self._stamp) if most_launches else None
+        self._launches_left = most_launches
         self.saved: weakref.WeakSet[SavedTensor] = weakref.WeakSet()  # What live autograd graphs hold.
         self.on_read: Callable[[StorageHandle], None] | None = None  # Is called for each input of each operator.
         self.accumulating_after: int | None = None  # The node whose gradients autograd is now adding to others.
@@ -56,6 +59,7 @@ class Tracer(_internals.DispatchMode):
         # The trace tensor for each plain storage. An entry keeps its allocation alive as long as the plain storage.
         self.converted: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
         self._module_stack = [""]
+        self._recomputing = 0  # How many of those modules the backward has called.
         # The module _node_modules[i] created the autograd nodes that are numbered from _first_nodes[i] on.
         self._first_nodes, self._node_modules = [-1], [""]
         self._custom_op: str | None = None  # The operator of hp-ops whose implementation is running.
@@ -96,6 +100,8 @@ class Tracer(_internals.DispatchMode):
             _internals.wrap_call(module, functools.partial(self._call_module, name))
 
     def _call_module(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_recomputed = _internals.running_node() is not None
+        self._recomputing += is_recomputed
         self._module_stack.append(name)
         self._mark_nodes()
         try:
@@ -104,6 +110,7 @@ class Tracer(_internals.DispatchMode):
             self.failed_in = self.failed_in or name
             raise
         finally:
+            self._recomputing -= is_recomputed
             self._module_stack.pop()
             self._mark_nodes()
 
@@ -122,6 +129,12 @@ class Tracer(_internals.DispatchMode):
 
     def _site(self, operator: str) -> CallSite:
         return CallSite(self.module, self._custom_op or operator)
+
+    def _stamp(self, cost: Cost) -> Cost:
+        self._launches_left -= self._custom_op is not None
+        if self._launches_left < 0:
+            raise UnknownCostError(f"{self._custom_op} has too many launches at this size to count them")
+        return cost._replace(site=self._site(cost.kernel), is_recomputed=self._recomputing > 0, tick=self.memory.clock)
 
     def allocate(self, meta: TensorMeta, site: CallSite) -> Tensor:
         """Make a trace tensor with a new storage, and record the allocation."""
@@ -196,6 +209,10 @@ class Tracer(_internals.DispatchMode):
         try:
             with self:
                 return implementation(*args)
+        except NotImplementedError as error:
+            if self.counter is None:
+                raise
+            raise UnknownCostError(f"the cost of {self._custom_op} is not known") from error
         finally:
             self._custom_op = outer
 

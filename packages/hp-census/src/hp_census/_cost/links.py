@@ -1,0 +1,62 @@
+"""The time of a collective, from the links that its group crosses."""
+
+import math
+from typing import NamedTuple
+
+from hp_census._inputs.job import Job
+from hp_census._inputs.speeds import Speed
+
+
+class Ranks(NamedTuple):
+    """A communication group: how many ranks it has, and how far apart their numbers are."""
+
+    size: int
+    stride: int
+
+
+def groups_of(job: Job) -> dict[str, Ranks]:
+    """A rank's groups, by name. Consecutive ranks share a node, so the innermost axis gets the fastest links."""
+    groups = {
+        "tp": Ranks(job.tp, 1),
+        "ulysses": Ranks(job.head_groups, job.tp),
+        "cp": Ranks(job.cp // job.head_groups, job.tp * job.head_groups),
+        "delta net": Ranks(job.cp, job.tp),
+        "ep": Ranks(job.ep, 1),
+        "pp": Ranks(job.pp, job.ranks // job.pp),
+    }
+    stride = job.tp if job.ep == 1 else job.ep
+    return groups | {
+        "shards": Ranks(job.fsdp, job.tp),
+        "replicas": Ranks(job.replicas, job.tp * job.fsdp),
+        "expert shards": Ranks(job.expert_shards, stride),
+        "expert replicas": Ranks(job.expert_replicas, stride * job.expert_shards),
+    }
+
+
+def collective_seconds(speed: Speed, kind: str, nbytes: float, group: Ranks) -> float:
+    """`nbytes` is the size of the collective's larger side. `kind` may also be "send", to the group's next rank."""
+    if group.size == 1 or not nbytes:
+        return 0.0
+    local = min(max(speed.node_size // group.stride, 1), group.size)  # The members in one node.
+    nodes = -(-group.size // local)
+    peers = 1 if kind == "send" else max(local - 1, 1)
+    share = min(peers / max(speed.node_size - 1, 1), 1) if speed.full_mesh else 1
+    inside, between = (1e9 * speed.link_efficiency * gbps for gbps in (share * speed.node_gbps, speed.network_gbps))
+    latency = speed.latency_us * 1e-6
+    if kind == "send":
+        return latency + nbytes / (inside if nodes == 1 else between)
+    latency *= math.ceil(math.log2(group.size))
+    if kind == "all_to_all":  # Every peer gets an equal part, and both kinds of link work at once.
+        return latency + nbytes / group.size * max((local - 1) / inside, (group.size - local) / between)
+    # A gather or a reduction has a phase within the nodes, and one between them in which each member carries a part.
+    once = latency + nbytes / local * ((local - 1) / inside + (nodes - 1) / nodes / between)
+    return 2 * once if kind == "all_reduce" else once
+
+
+def host_seconds(speed: Speed, nbytes: float) -> float:
+    return nbytes / (speed.host_gbps * 1e9 * speed.link_efficiency)
+
+
+def exposed(speed: Speed, transfer: float, kernels: float) -> float:
+    """The seconds that a transfer adds to the step, if it runs beside kernels that take `kernels` seconds."""
+    return transfer - speed.overlap * min(transfer, kernels)

@@ -1,0 +1,97 @@
+"""The sentences and table rows about time and about other layouts, for the terminal and the page."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from hp_census._report.figures import Figures
+from hp_census._report.wording import Breakdown, Row, columns, size
+
+_PARTS = {
+    "matmul": "Matrix products",
+    "attention": "Attention",
+    "memory_bound": "Memory-bound kernels",
+    "launch_bound": "Small kernels and host waits",
+    "recompute": "Recomputation",
+    "optimizer": "Optimizer",
+    "data_parallel": "FSDP and replicas, exposed",
+    "tensor_parallel": "TP's collectives",
+    "expert_parallel": "EP's collectives",
+    "context_parallel": "CP's collectives",
+    "pipeline": "Pipeline bubble",
+    "offload": "Offload, exposed",
+}
+_DEGREES = ("fsdp", "tp", "ep", "cp", "pp")
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.{2 if seconds < 100 else 0}f} s"
+    return f"{1000 * seconds:.{0 if seconds >= 0.01 else 2}f} ms"
+
+
+def time_line(report: Figures) -> str | None:
+    if (cost := report.cost) is None:
+        return None
+    tokens = cost["tokens_per_second"] and f"{cost['tokens_per_second']:,.0f} tokens/s a device"
+    scaled = cost["scale"] != 1 and f"scaled by {cost['scale']:.3g}"
+    parts = (f"Modelled step: {duration(cost['step_seconds'])}", tokens, f"MFU {cost['mfu']:.0%}", scaled)
+    return ", ".join(part for part in parts if part)
+
+
+def time_breakdowns(report: Figures) -> list[Breakdown]:
+    costs = [each.cost for each in columns(report).values() if each.cost is not None]
+    if len(costs) < len(columns(report)):
+        return []
+    rows = [Row(label, tuple(cost["seconds"][part] for cost in costs)) for part, label in _PARTS.items()]
+    total = Row("Step", tuple(cost["step_seconds"] for cost in costs))
+    return [Breakdown("Where the time goes (modelled)", [row for row in rows if any(row.values)], total, duration)]
+
+
+def search_title(report: Figures) -> str:
+    ranks = f"{report.settings['world_size']:,} device{'s' * (report.settings['world_size'] > 1)}"
+    if not report.search:
+        return f"No layout that was tried fits on {ranks}. This one needs about the least."
+    priced = ", as far as the job is priced" * bool(report.unpriced)
+    return f"The fastest layouts that fit on {ranks}{priced} (modelled)"
+
+
+def search_rows(report: Figures) -> list[tuple[str, ...]]:
+    """A table of the layouts that the search lists, with its headings first."""
+    if not report.search:
+        return []
+    rows: list[tuple[str, ...]] = [
+        ("", *map(str.upper, _DEGREES), "batch", "recomputed", "step", "MFU", "peak", "headroom")
+    ]
+    for number, entry in enumerate(report.search, 1):
+        layout = entry["layout"]
+        count, mode = layout["recomputed_layers"], layout["recompute"]
+        recomputed = "-" if not count else f"{count} layer{'s' * (count > 1)}" if mode == "full" else mode
+        degrees = (str(layout[name]) for name in (*_DEGREES, "batch_size"))
+        figures = duration(entry["step_seconds"]), f"{entry['mfu']:.0%}", size(entry["peak_bytes"])
+        rows.append((str(number), *degrees, recomputed, *figures, size(entry["headroom_bytes"])))
+    return rows
+
+
+def how_to(entry: Mapping[str, Any]) -> str:
+    """The flags that give a layout or, for a job from a trainer's file, the keys to change in that."""
+    flags = entry["flags"]
+    if entry["keys"] is None:
+        return " ".join(flags) or "the job as it is"
+    changes = [f"{key}: {json.dumps(value)}" for key, value in entry["keys"].items()]
+    ranks = [f"launch {flags[flags.index('--world-size') + 1]} ranks"] if "--world-size" in flags else []
+    return "; ".join([*ranks, *changes]) or "the file as it is"
+
+
+def remedy_line(report: Figures) -> str | None:
+    if (remedy := report.remedy) is None:
+        return None
+    ranks = remedy["layout"]["world_size"]
+    if report.search is not None:
+        head = f"The fewest devices that were found to fit are {ranks:,}"
+    else:
+        head = "The cheapest change that was found to fit"
+        head += f" needs {ranks:,} devices" * (ranks != report.settings["world_size"])
+    head += ", as far as the job is priced" * bool(report.unpriced)
+    figures = f"peak {size(remedy['peak_bytes'])}, modelled step {duration(remedy['step_seconds'])}"
+    return f"{head} ({figures}): {how_to(remedy)}"

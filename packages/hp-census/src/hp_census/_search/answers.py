@@ -1,0 +1,130 @@
+"""The questions that are answered by searching layouts: --search, --fit devices, and how to make a job fit."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from hp_census._errors import CensusError, LayoutError
+from hp_census._inputs.job import Job
+from hp_census._inputs.layout import MOST_RANKS
+from hp_census._report import Report
+from hp_census._search.changes import describe_trial
+from hp_census._search.layouts import Budget, Search, Trial
+from hp_census._search.profiles import Pricer
+from hp_census._search.space import DEGREES, SEARCHED, Space
+
+_LISTED, _SLOWEST_LISTED = 5, 2  # How many layouts are listed, and at most how many times slower than the best.
+_RELIEVING = {"recompute", "recompute_layers", "batch_size", "fsdp", "expert_fsdp", "grad_sync", "pp_split"}
+_BRIEF = Budget(traces=4, layouts=8)
+_ONE_NODE = 8
+
+
+def _free(settings: Collection[str], given: Collection[str]) -> set[str]:
+    """The settings that no flag fixes. Of two that go together, either one fixes both."""
+    pairs = ({"recompute", "recompute_layers"}, {"grad_sync", "reshard_after_backward"})
+    fixed = {*given, *(name for pair in pairs if pair & set(given) for name in pair)}
+    return set(settings) - fixed - ({"pp"} if "pp_split" in given else set())
+
+
+def _sizes(job: Job, free: Collection[str], above: int, most: int = MOST_RANKS) -> list[int]:
+    """Clusters come in powers of two, or three times those. Each size is a multiple of what the fixed degrees need."""
+    degrees = {name: 1 for name in ("fsdp", "tp", "ep", "cp", "pp", "expert_fsdp") if name in free}
+    least = dataclasses.replace(job, world_size=None, **degrees).ranks  # type: ignore[arg-type]
+    sizes = {math.lcm(least, factor << power) for factor in (1, 3) for power in range(15)}
+    return sorted(size for size in sizes if above < size <= most)
+
+
+def _first_size(search: Search, sizes: Iterable[int]) -> Trial | None:
+    """The fastest layout on the first of these numbers of ranks on which one fits."""
+    found = (search.confirm(search.run(size, 1, _BRIEF), 1, with_report=False)[0] for size in sizes)
+    return next((trials[0] for trials in found if trials), None)
+
+
+def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Job, Report]:
+    """The best layout with its report, which lists the runners-up. If none fits, the one that needs the least memory.
+
+    `given` names the settings that flags fix.
+    """
+    if own.capacity is None:
+        raise CensusError("--search needs --memory, since this device's memory is not known")
+    outline = pricer.outline(own)
+    # Layouts can be compared only on the same work, so each gets the global batch that plain FSDP would have.
+    job = dataclasses.replace(own, global_batch=own.global_batch or own.ranks * own.batch_size)
+    search, depth = Search(pricer, Space(job, _free(SEARCHED, given), outline)), max(outline.depth, 1)
+    # A shallow model is quick to trace and to compose, so more of its layouts are tried.
+    trials = search.run(job.ranks, _LISTED, Budget(traces=max(8, 300 // depth), layouts=max(16, 800 // depth)))
+    trials = [trial for trial in trials if trial.seconds <= _SLOWEST_LISTED * trials[0].seconds]
+    listed, report = search.confirm(trials, _LISTED, with_report=True)
+    tried, remedy = list(search.tried.values()), None
+    if report is not None:
+        best = listed[0].job
+    else:
+        candidates = [search.smallest, *(trial.job for trial in sorted(tried, key=lambda trial: trial.peak))]
+        if (smallest := next(filter(None, candidates), None)) is None:
+            raise LayoutError(
+                f"--search: no layout of {job.ranks:,} ranks divides the model and --global-batch, {job.global_batch:,}"
+            )
+        best = smallest
+        if "recompute" in search.space.free:
+            best = dataclasses.replace(best, recompute="full", recompute_layers=None)
+        report = pricer.price(best, "the layout that needs the least")
+        for size in _sizes(job, search.space.free, job.ranks):
+            search.space.job = dataclasses.replace(own, global_batch=own.global_batch or size * own.batch_size)
+            if found := _first_size(search, [size]):
+                remedy = describe_trial(own, found, depth)
+                break
+    notes = ["the search was interrupted, so these are the best layouts so far"] * search.interrupted
+    if own.global_batch is None:
+        notes.append(f"the search is for a global batch of {job.global_batch:,} (--global-batch sets it)")
+    return best, dataclasses.replace(
+        report,
+        search=[describe_trial(own, trial, depth) for trial in listed],
+        tried=[describe_trial(own, trial, depth) for trial in tried],
+        remedy=remedy,
+        notes=[*notes, *report.notes],
+    )
+
+
+def fewer_devices(pricer: Pricer, own: Job, given: Collection[str], report: Report) -> tuple[Job, Report] | None:
+    """Improve on the report of --fit devices, which raised FSDP alone, with the other degrees. None if they do not."""
+    assert report.fit is not None
+    most = (report.fit["value"] or MOST_RANKS + 1) - 1
+    if most < _ONE_NODE:  # No other degree is worth its traffic to save a part of one node.
+        return None
+    free, outline = _free(DEGREES, {*given} - {"fsdp"}), pricer.outline(own)
+    search = Search(pricer, Space(own, free, outline), fills_memory=own.memory is not None)
+    try:
+        trial = _first_size(search, _sizes(own, search.space.free, 1, most))
+    except CensusError:  # The model can be priced as it is, but not timed or split.
+        return None
+    if trial is None:
+        return None
+    described = describe_trial(own, trial, max(outline.depth, 1))
+    fit = {**report.fit, "value": trial.job.ranks, "flags": described["flags"], "keys": described["keys"]}
+    return trial.job, dataclasses.replace(pricer.price(trial.job, "the layout that was found"), fit=fit)
+
+
+def find_remedy(pricer: Pricer, own: Job, report: Report) -> dict[str, Any] | None:
+    """The change that makes a job fit at the least cost: on its own ranks if any does, and else on the fewest more.
+
+    Among those, it is the fastest. The global batch stays, and so do TP and CP, which --search would vary too.
+    """
+    assert own.capacity is not None
+    outline, job = pricer.outline(own), own
+    if report.phase_peak_bytes.get("optimizer", 0) > own.device.safe_peak(own.capacity):
+        may_fuse = own.optimizer == "adamw" and own.update_kernel != "fused" and own.trainer is None
+        job = dataclasses.replace(own, optimizer_kernel="fused") if may_fuse else own
+    free = _RELIEVING - ({"recompute"} if (own.recompute, own.recompute_layers) == ("full", None) else set())
+    same_work = dataclasses.replace(job, global_batch=own.micro_batches * own.batch_size * own.dp)
+    search = Search(pricer, Space(same_work, free, outline, only_relieves=True))
+    try:
+        if (found := _first_size(search, [own.ranks])) is None:
+            search.space = Space(job, free | {"ep"}, outline, only_relieves=True)
+            doublings = range(1, (MOST_RANKS // own.ranks).bit_length())
+            found = _first_size(search, (own.ranks << doubling for doubling in doublings))
+        if found is not None and job is not own:  # With the other changes, the job's own optimizer may fit too.
+            found = search.with_changes(found, optimizer_kernel=own.optimizer_kernel) or found
+    except CensusError:  # The job's own report stands, whatever another layout fails with.
+        return None
+    return None if found is None else describe_trial(own, found, max(outline.depth, 1))

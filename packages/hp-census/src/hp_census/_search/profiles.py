@@ -1,0 +1,74 @@
+"""The traces that a search has made, and how many more it may make."""
+
+from collections.abc import Hashable
+from typing import Protocol
+
+from hp_census._errors import CensusError, LayoutError
+from hp_census._inputs.job import Job
+from hp_census._report import Report
+from hp_census._schedule.profile import Profile
+from hp_census._setup.structure import Outline
+
+
+class Pricer(Protocol):
+    """What a search needs of `Runner`."""
+
+    def price(self, job: Job, label: str, *, timed: bool = True) -> Report: ...
+
+    def profile(self, job: Job, label: str) -> Profile: ...
+
+    def outline(self, job: Job) -> Outline: ...
+
+    def progress(self, stage: str) -> None: ...
+
+
+class Profiles:
+    """Layouts that differ only in FSDP, replication or the pipeline share a trace."""
+
+    def __init__(self, pricer: Pricer, is_tied: bool) -> None:
+        self.traces_left = 0
+        self._pricer, self._is_tied = pricer, is_tied
+        self._known: dict[Hashable, Profile | CensusError] = {}
+        self._working: set[str] = set()  # The kinds of parallelism that some trace has had.
+        self._failing: list[set[str]] = []
+        self._unpriced: frozenset[str] | None = None  # That of the first trace, which no layout is to blame for.
+
+    def key(self, job: Job) -> Hashable:
+        splits = (job.tp, job.sequence_parallel, job.loss_parallel, job.ep, job.cp, job.head_groups, job.batch_size)
+        autocasts = job.precision == "mixed" and not job.uses_fsdp
+        return *splits, job.recompute, job.recompute_layers, autocasts, self._is_tied and job.pp > 1
+
+    def has(self, job: Job) -> bool:
+        return self.key(job) in self._known
+
+    def is_hopeless(self, job: Job) -> bool:
+        """Whether the model has failed under the job's kinds of parallelism, as one without a TP style does."""
+        failed = isinstance(self._known.get(self.key(job)), CensusError)
+        return failed or any(kinds <= _kinds(job) for kinds in self._failing)
+
+    def of(self, job: Job, label: str) -> Profile:
+        """Raises CensusError if the model cannot be priced in this layout."""
+        key = self.key(job)
+        if key not in self._known:
+            self.traces_left -= 1
+            try:
+                self._known[key] = self._trace(job, label)
+                self._working |= _kinds(job)
+            except CensusError as error:
+                self._known[key] = error
+                self._failing += filter(None, [_kinds(job) - self._working])
+        if isinstance(found := self._known[key], CensusError):
+            raise found
+        return found
+
+    def _trace(self, job: Job, label: str) -> Profile:
+        profile = self._pricer.profile(job, label)
+        self._unpriced = profile.unpriced if self._unpriced is None else self._unpriced
+        if unpriced := profile.unpriced - self._unpriced:
+            raise LayoutError(f"{min(unpriced)} is not priced")
+        return profile
+
+
+def _kinds(job: Job) -> set[str]:
+    used = {"tp": job.tp > 1, "sp": job.sequence_parallel, "ep": job.ep > 1, "cp": job.cp > 1, "pp": job.pp > 1}
+    return {kind for kind, is_used in used.items() if is_used}
