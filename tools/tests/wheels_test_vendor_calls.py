@@ -22,7 +22,8 @@ each_release = pytest.mark.parametrize("cann", RELEASES)
 
 
 def vendor_op(operator):
-    return {"attention": "npu_fusion_attention", "sinkhorn": "npu_mhc_sinkhorn"}.get(operator, f"npu_{operator}")
+    names = {"attention": "fusion_attention", "sinkhorn": "mhc_sinkhorn", "rotary_mul_qk": "rotary_mul"}
+    return f"npu_{names.get(operator, operator)}"
 
 
 @contextmanager
