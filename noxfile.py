@@ -261,12 +261,12 @@ def _install_trainer(session: nox.Session, trainer: str) -> None:
     torch = next(line for line in CONSTRAINTS.read_text().splitlines() if line.startswith("torch=="))
     _link_shared_tools(session)
     session.install(*PIP_INSTALL, torch, trainer)
-    session.install(*PIP_INSTALL, "--no-build-isolation", *_folders(*NEEDS["hp-modules"]))
+    session.install(*PIP_INSTALL, "--no-build-isolation", *_folders(*NEEDS["hp-modules"], "hp-census"))
 
 
 @nox.session(default=False)
 def llamafactory(session: nox.Session) -> None:
-    """LLaMA-Factory's SFT on two ranks, and its DPO, through hp-fuse."""
+    """LLaMA-Factory's SFT on two ranks, and its DPO, through hp-fuse. The census against its peaks."""
     _install_trainer(session, "llamafactory==0.9.5")
     # PyPI builds these two for CUDA, so they fail to load beside a CPU build of torch. Text needs only that
     # torchaudio can be imported.
@@ -278,14 +278,14 @@ def llamafactory(session: nox.Session) -> None:
 
 @nox.session(name="ms-swift", default=False)
 def ms_swift(session: nox.Session) -> None:
-    """ms-swift's SFT through hp-fuse."""
+    """ms-swift's SFT through hp-fuse, and the census against its peaks."""
     _install_trainer(session, "ms-swift==4.6.0")
     _pytest(session, f"{TRAINER_TESTS}swift.py")
 
 
 @nox.session(default=False)
 def deepspeed(session: nox.Session) -> None:
-    """DeepSpeed's ZeRO stages on two CPU ranks."""
+    """DeepSpeed's ZeRO stages on two CPU ranks: fused against stock, and the census against their peaks."""
     _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES, "setuptools", "wheel")
     session.install(*PIP_INSTALL, "--no-build-isolation", "deepspeed==0.20.3", env={"DS_ACCELERATOR": "cpu"})
     _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}deepspeed*.py"))))

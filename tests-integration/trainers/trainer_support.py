@@ -15,12 +15,16 @@ import torch
 import transformers
 
 HERE = Path(__file__).parent
+CENSUS_PATHS = (HERE.parent, HERE.parents[1] / "packages/hp-census/tests")  # For importing `census_ranks`.
 LAYERS = 2
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 SUMS = [(f"Add {a} and {a * 7 % 23}.", f"It is {a + a * 7 % 23}{'!' * (a % 5)}", f"No idea {a}") for a in range(16)]
+# For the census: a model in which weights, layers and logits all count, and answers that overrun the length limit.
+SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "vocab_size": 2048}
+LONG_SUMS = [(question, answer * 80, worse * 80) for question, answer, worse in SUMS] * 2
 _VARIES = re.compile(r"runtime|per_second|time|speed|memory|flos|mfu")
 _PRIVATE = {
     **dict.fromkeys(
@@ -35,7 +39,7 @@ _PRIVATE = {
 }
 
 
-def save_tiny_model(folder):
+def save_tiny_model(folder, dtype=torch.float32, **changes):
     """A Qwen3 with a tokenizer of bytes and a chat template."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
@@ -45,13 +49,13 @@ def save_tiny_model(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<|endoftext|>", eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
     )
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "vocab_size": len(tokenizer)}
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "vocab_size": len(tokenizer)} | changes
     config = transformers.Qwen3Config(
         **sizes, num_hidden_layers=LAYERS, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.1,
         pad_token_id=tokenizer.pad_token_id, eos_token_id=tokenizer.eos_token_id,
     )  # fmt: skip
     torch.manual_seed(0)
-    transformers.Qwen3ForCausalLM(config).save_pretrained(folder)
+    transformers.Qwen3ForCausalLM(config).to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
@@ -73,11 +77,11 @@ class Run(NamedTuple):
     ranks: list  # for each rank, a list with the probe's record of each training run
 
 
-def run(command, folder, name, **variables):
+def run(command, folder, name, paths=(), **variables):
     environment = os.environ | _PRIVATE | variables
     environment |= {"PROBE_FILE": str(folder / name), "MASTER_PORT": free_port()}
     environment |= {"HF_HOME": str(folder / "cache"), "MODELSCOPE_CACHE": str(folder / "cache")}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE / "probe"), variables.get("PYTHONPATH")]))
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, [HERE / "probe", *paths]))
     # The sessions share one torch, so its `torchrun` is not among their own commands.
     (folder / "torchrun").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m torch.distributed.run "$@"\n')
     (folder / "torchrun").chmod(0o755)
@@ -112,3 +116,15 @@ def assert_fused(record, *, passes, losses):
     assert operators["silu_mul_backward"] > 0
     assert operators["rms_norm_backward"] > 0
     assert operators.get("linear_cross_entropy_forward", 0) == losses
+
+
+def assert_same_peak(report, records, label, surplus=0):
+    """The census against the fullest rank. `records` has each rank's record of one training run.
+
+    `surplus` is what the census is known to count and this run does not hold.
+    """
+    # The profiler misses a buffer that gloo's own thread frees, so a step can only seem too large.
+    real = max(min(record["peaks"]) for record in records)
+    print(f"{label}: {report.peak_bytes:,} against {real:,}, {report.peak_bytes / real - 1:+.1%}")
+    assert report.unpriced == []
+    assert report.peak_bytes - surplus == pytest.approx(real, rel=0.05)

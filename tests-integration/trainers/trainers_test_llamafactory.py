@@ -3,8 +3,12 @@
 import json
 
 import pytest
+import torch
+import trainer_support as support
 import yaml
 from trainer_support import SUMS, assert_fused, assert_same_logs, save_tiny_model, stock_and_fused, write_lines
+
+from hp_census import census
 
 JOB = {
     "model_name_or_path": "model", "do_train": True, "template": "qwen3_nothink", "dataset_dir": ".", "cutoff_len": 128,
@@ -14,6 +18,12 @@ JOB = {
 COLUMNS = {"prompt": "instruction", "chosen": "output", "rejected": "worse"}
 
 
+def write_data(folder, rows):
+    write_lines(folder / "sums.jsonl", [dict(zip(COLUMNS.values(), row, strict=True), input="") for row in rows])
+    pairs = {"file_name": "sums.jsonl", "ranking": True, "columns": COLUMNS}
+    (folder / "dataset_info.json").write_text(json.dumps({"sums": {"file_name": "sums.jsonl"}, "pairs": pairs}))
+
+
 @pytest.fixture
 def train(tmp_path):
     def train(job, **variables):
@@ -21,9 +31,7 @@ def train(tmp_path):
         return stock_and_fused(["llamafactory-cli", "train", "job.yaml"], tmp_path, **variables)
 
     save_tiny_model(tmp_path / "model")
-    write_lines(tmp_path / "sums.jsonl", [dict(zip(COLUMNS.values(), row, strict=True), input="") for row in SUMS])
-    pairs = {"file_name": "sums.jsonl", "ranking": True, "columns": COLUMNS}
-    (tmp_path / "dataset_info.json").write_text(json.dumps({"sums": {"file_name": "sums.jsonl"}, "pairs": pairs}))
+    write_data(tmp_path, SUMS)
     return train
 
 
@@ -43,3 +51,47 @@ def test_dpo_with_lora_gets_its_logits(train):
     assert_same_logs(stock.ranks[0][0], fused.ranks[0][0], "rewards/margins", "logits/chosen")
     assert_fused(fused.ranks[0][0], passes=3, losses=0)
     assert "the trainer computes the loss itself" in fused.printed
+
+
+FULL = {"finetuning_type": "full"}
+PRICED = {
+    "lora": ({}, "none", 1),
+    "lora-fused": ({"lora_target": "q_proj,v_proj"}, "fused", 1),
+    "full-accumulating": (FULL | {"gradient_accumulation_steps": 2, "ddp_backend": "gloo"}, "none", 2),
+    "full-fused": (FULL, "fused", 1),
+    "no-checkpoints": (FULL | {"disable_gradient_checkpointing": True}, "none", 1),
+    "dpo": (FULL | {"stage": "dpo", "dataset": "pairs", "per_device_train_batch_size": 1}, "none", 1),
+}
+
+
+def write_long_job(folder, job):
+    save_tiny_model(folder / "model", torch.bfloat16, **support.SIZES)
+    write_data(folder, support.LONG_SUMS)
+    job = JOB | {"dataset": "sums", "bf16": True, "cutoff_len": 255, "max_steps": 4} | job
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+
+
+@pytest.mark.parametrize("name", PRICED)
+def test_the_census_of_the_same_file_gives_its_peak(tmp_path, name):
+    job, plan, ranks = PRICED[name]
+    write_long_job(tmp_path, job)
+    command = [*["hp-fuse"] * (plan == "fused"), "llamafactory-cli", "train", "job.yaml"]
+    launch = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"} if ranks > 1 else {}
+    real = support.run(command, tmp_path, "probe", PROBE_PEAKS="1", **launch)
+    report = census(tmp_path / "job.yaml", device="cpu", plan=plan, world_size=ranks)
+    support.assert_same_peak(report, [records[0] for records in real.ranks], name)
+
+
+@pytest.mark.parametrize("name", ["lora", "full-accumulating", "dpo"])
+def test_the_census_with_an_accelerate_config_gives_the_peak_under_fsdp2(tmp_path, name):
+    write_long_job(tmp_path, PRICED[name][0] | {"ddp_backend": "gloo"})
+    sharding = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+    config = {"distributed_type": "FSDP", "num_processes": 2, "mixed_precision": "bf16", "fsdp_config": sharding}
+    (tmp_path / "fsdp.yaml").write_text(yaml.safe_dump(config))
+    command = support.torchrun(str(support.HERE / "llamafactory_fsdp.py"), "job.yaml")
+    real = support.run(command, tmp_path, "probe", support.CENSUS_PATHS, PROBE_PEAKS="1")
+    report = census(tmp_path / "job.yaml", accelerate=tmp_path / "fsdp.yaml", device="cpu")
+    # This release of accelerate frees the root unit after the forward, and later ones keep the head. The census keeps
+    # the policy's and the reference's root, each with two tables in bf16. Only DPO peaks between the passes.
+    roots = 2 * 2 * 2 * support.SIZES["vocab_size"] * support.SIZES["hidden_size"] if name == "dpo" else 0
+    support.assert_same_peak(report, [records[0] for records in real.ranks], f"{name} under FSDP2", roots)

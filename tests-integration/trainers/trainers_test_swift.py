@@ -1,8 +1,12 @@
 """Run by `nox -s ms-swift`."""
 
 import pytest
+import torch
+import trainer_support as support
 import yaml
 from trainer_support import SUMS, assert_fused, assert_same_logs, save_tiny_model, stock_and_fused, write_lines
+
+from hp_census import census
 
 JOB = {
     "model": "model", "model_type": "qwen3", "template": "qwen3_nothinking", "dataset": "sums.jsonl",
@@ -28,3 +32,26 @@ def test_sft_keeps_its_token_accuracy_and_the_fused_loss(tmp_path, job):
     assert_same_logs(stock, fused, "token_acc")
     assert any(entry.get("token_acc") for entry in stock["logs"])
     assert_fused(fused, passes=2, losses=1)  # Its checkpointing runs the forward again.
+
+
+PRICED = {
+    "lora": ("sft", {"per_device_train_batch_size": 2}, "none"),
+    "full": ("sft", {"tuner_type": "full", "gradient_accumulation_steps": 2}, "none"),
+    "full-fused": ("sft", {"tuner_type": "full", "per_device_train_batch_size": 4}, "fused"),
+    "dpo": ("rlhf", {"tuner_type": "full", "beta": 0.1}, "none"),
+}
+
+
+@pytest.mark.parametrize("name", PRICED)
+def test_the_census_of_the_same_file_gives_its_peak(tmp_path, name):
+    action, job, plan = PRICED[name]
+    save_tiny_model(tmp_path / "model", torch.bfloat16, **support.SIZES)
+    columns = ("query", "response", "rejected_response")[: 2 + (action == "rlhf")]
+    write_lines(tmp_path / "sums.jsonl", [dict(zip(columns, row, strict=False)) for row in support.LONG_SUMS])
+    job = JOB | {"max_length": 256, "truncation_strategy": "left", "max_steps": 4} | job
+    del job["torch_dtype"]
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    command = [*["hp-fuse"] * (plan == "fused"), "swift", action, "job.yaml"]
+    real = support.run(command, tmp_path, "probe", PROBE_PEAKS="1")
+    report = census(tmp_path / "job.yaml", device="cpu", plan=plan, world_size=1)
+    support.assert_same_peak(report, real.ranks[0], name)

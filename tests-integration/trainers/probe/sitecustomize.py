@@ -1,4 +1,7 @@
-"""A user's own `sitecustomize`. It appends each training run's logs, and its last step's fused operators, to a file."""
+"""A user's own `sitecustomize`. It appends each training run's logs, and its last step's fused operators, to a file.
+
+With PROBE_PEAKS set, it adds the peak of each steady step.
+"""
 
 import json
 import os
@@ -7,7 +10,7 @@ from collections import Counter
 
 from _hp_fuse import after_import
 
-counts, last_step = Counter(), {}
+counts, last_step, measured = Counter(), {}, {}
 
 
 def before(owner, name, action):
@@ -22,7 +25,7 @@ def before(owner, name, action):
 
 def write(handler, arguments, state, *_):
     with open(f"{os.environ['PROBE_FILE']}.{os.environ.get('RANK', '0')}", "a") as file:
-        print(json.dumps({"logs": state.log_history, "operators": last_step}), file=file)
+        print(json.dumps({"logs": state.log_history, "operators": last_step, **measured}), file=file)
 
 
 def watch_operators():
@@ -34,6 +37,12 @@ def watch_trainers():
     before(handler, "on_step_begin", lambda *_: (counts.clear(), last_step.clear()))
     before(handler, "on_step_end", lambda *_: last_step.update(counts))
     before(handler, "on_train_end", write)
+    if os.environ.get("PROBE_PEAKS"):
+        from step_peaks import StepPeaks
+
+        peaks = measured["peaks"] = StepPeaks()
+        before(handler, "on_step_begin", peaks.begin)
+        before(handler, "on_step_end", peaks.end)
 
 
 after_import("hp_ops._core.kernel_op", watch_operators)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.job import SETTINGS, STOCK, Job, read_setting
-from hp_census._inputs.locate import locate, read_flags, read_job
+from hp_census._inputs.locate import launch_settings, locate, read_flags, read_job
+from hp_census._inputs.trainer_yaml import NO_FILES, Launch
 from hp_census._report import Report
 
 if TYPE_CHECKING:
@@ -70,6 +71,16 @@ def census(
     pp_split: str | Sequence[int] | None = None,
     pp_chunks: int | None = None,
     pp_buffers: str | None = None,
+    zero: int | None = None,
+    fp32_frozen: bool | None = None,
+    lora_targets: str | Sequence[str] | None = None,
+    lora_dropout: float | None = None,
+    dpo: bool | None = None,
+    images: int | None = None,
+    image_pixels: int | str | None = None,
+    freeze: str | Sequence[str] | None = None,
+    deepspeed: str | os.PathLike[str] | None = None,
+    accelerate: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | None = None,
     comm_fusion: bool | None = None,
     fit: str | None = None,
@@ -83,7 +94,7 @@ def census(
     """The memory of one rank in a steady training step, and its modelled time.
 
     The keywords are the flags of `hp-census`.
-    `model` is a Hub id, a folder, a config.json, a Transformers model type, a train.yaml, or a module. A module is
+    `model` is a Hub id, a folder, a config.json, a Transformers model type, a job's file, or a module. A module is
     left unchanged, and is priced as it is unless `plan` or `dtype` is given. `inputs` are its example arguments: a
     tensor, a tuple or a dict; a Transformers language model needs none. `loss` turns its output into the loss, by
     default the output's `loss`, or else the sum of its first tensor. `progress` is called with each stage's name.
@@ -104,16 +115,17 @@ def census(
     )
     if set is not None and not isinstance(set, Mapping):
         raise CensusError(f'set must be a dict, as in {{"num_hidden_layers": 4}}, not a {type(set).__name__}')
+    launch = Launch(os.fspath(deepspeed) if deepspeed else None, os.fspath(accelerate) if accelerate else None)
     if isinstance(model, str | os.PathLike):
         if inputs is not None or loss is not None:
             raise CensusError("inputs and loss go with a module, not with a model's name")
-        source, job = from_config(os.fspath(model), flags, set or {}, trust_remote_code, progress, config)
+        source, job = from_config(os.fspath(model), flags, set or {}, trust_remote_code, progress, config, launch)
     else:
         if set or config:
             raise CensusError("set and config apply before the model is built, so they cannot go with a module")
         if inputs is not None and (seq_len or batch_size or fit in ("seq-len", "batch-size")):
             raise CensusError("the example inputs fix the sequence length and the batch size")
-        source, job = from_module(model, inputs, loss, flags)
+        source, job = from_module(model, inputs, loss, flags, launch)
 
     if compare and job.plan == STOCK:
         raise CensusError("--compare sets a plan beside the stock model, but there is no plan: add --plan fused")
@@ -132,11 +144,12 @@ def from_config(
     trusted: bool,
     progress: Callable[[str], None],
     other_model: str | os.PathLike[str] | None = None,
+    launch: Launch = NO_FILES,
 ) -> "tuple[ModelSource, Job]":
     """Read the files first, so that a mistake in one is reported before the slow imports."""
     progress("reading the config")
     try:
-        config, job = locate(model, flags, None if other_model is None else os.fspath(other_model))
+        config, job = locate(model, flags, None if other_model is None else os.fspath(other_model), launch)
         progress(IMPORTING)
         from hp_census._inputs.config import load_model_spec
         from hp_census._setup.models import FromConfig
@@ -146,7 +159,9 @@ def from_config(
         raise CensusError(f"{model} is nested too deeply") from None
 
 
-def from_module(module: object, inputs: Any, loss: Any, flags: Mapping[str, object]) -> "tuple[ModelSource, Job]":
+def from_module(
+    module: object, inputs: Any, loss: Any, flags: Mapping[str, object], launch: Launch = NO_FILES
+) -> "tuple[ModelSource, Job]":
     from torch import nn
 
     from hp_census._setup.models import FromModule
@@ -156,9 +171,10 @@ def from_module(module: object, inputs: Any, loss: Any, flags: Mapping[str, obje
     largest = max(module.parameters(), key=lambda parameter: parameter.numel(), default=None)
     dtype = "float32" if largest is None else str(largest.dtype).removeprefix("torch.")
     given = read_flags(flags)
+    launched = launch_settings(launch, given)
     if dtype == "float32" and given.get("precision", "pure") != "pure":
         dtype = "bfloat16"  # The module's dtype is that of the fp32 weights, and not the one to compute in.
-    job = read_job(given, {"plan": STOCK, "dtype": dtype})
-    if inputs is not None and (job.cp > 1 or job.dense_mask):
-        raise CensusError("cp and dense_mask change the batch that the census makes up, so they cannot go with inputs")
+    job = read_job(given, {"plan": STOCK, "dtype": dtype, **launched})
+    if inputs is not None and (job.cp > 1 or job.dense_mask or job.dpo or job.images):
+        raise CensusError("cp, dense_mask, dpo and images change the census's own batch, so they cannot go with inputs")
     return FromModule(module, inputs, loss, cast="dtype" in given or job.precision != "pure"), job

@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub id, folder, config.json, model type or train.yaml")
+    add("model", metavar="MODEL", help="a Hub id, folder, config.json, model type, or a trainer's YAML")
     add("--version", action="version", version=f"%(prog)s {_version()}")
 
     add = parser.add_argument_group("model").add_argument
@@ -59,8 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="change the config; may be repeated")
     add("--plan", help="fused (default), none, or a file with plan_overrides")
     add("--backend", help=_choices(job.BACKENDS))
-    add("--config", metavar="MODEL", help="the model to price in place of the one that a train.yaml names")
+    add("--config", metavar="MODEL", help="the model to price in place of the one that a job's file names")
     add("--vision", action=_Switch, help="train a multimodal model's encoders too")
+    add("--freeze", metavar="PARTS", help=f"of a multimodal model, do not train: {', '.join(job.PARTS)}")
+    add("--images", metavar="N", help="images in each sequence (default 0)")
+    add("--image-pixels", metavar="N", help="pixels in an image (default 262144, which is 512 x 512)")
     add("--dense-mask", action=_Switch, help="the batch brings a mask of every token by every token")
     add("--trust-remote-code", action="store_true", help="run the code that the config's auto_map names")
 
@@ -84,10 +87,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--loss-chunk", metavar="N", help="build the logits of N positions at a time")
     add("--offload", metavar="WHAT", action="append", help=f"keep on the host: {', '.join(job.OFFLOADS)}")
     add("--lora", metavar="RANK", help="freeze the model, and train adapters on its linear layers")
+    add("--lora-targets", metavar="LIST", help="adapt only these, such as q_proj,v_proj")
+    add("--lora-dropout", metavar="P", help="dropout before each adapter (default 0)")
+    add("--fp32-frozen", action=_Switch, help="--precision mixed keeps frozen weights in fp32 too (default: on)")
+    add("--dpo", action=_Switch, help="each sample is a pair, and a frozen reference model scores it too")
 
     add = parser.add_argument_group("parallelism").add_argument
     add("--world-size", metavar="N", help="all ranks (default: the fewest that the degrees need)")
     add("--fsdp", metavar="N", help="shard over N ranks with FSDP2; the ranks left over replicate")
+    add("--zero", metavar="STAGE", help="shard over all ranks with DeepSpeed's ZeRO: 1, 2 or 3")
+    add("--deepspeed", metavar="FILE", help="read ZeRO's settings from this JSON")
+    add("--accelerate", metavar="FILE", help="read the ranks and their sharding from this accelerate config")
     add("--tp", metavar="N", help="split the weights over N ranks with tensor parallelism")
     add("--ep", metavar="N", help="split the experts over N ranks")
     add("--cp", metavar="N", help="split each sequence over N ranks")

@@ -28,6 +28,7 @@ from hp_census._schedule.update import price_update
 from hp_census._setup import hp_packages, preparing, training
 from hp_census._setup.device_kernels import kernels_of
 from hp_census._setup.models import ModelSource, example_inputs, loss_of, takes_tokens
+from hp_census._setup.preferences import paired_loss
 from hp_census._setup.structure import Outline, outline_of
 from hp_census._trace.costs import Cost
 from hp_census._trace.layer_recorder import SharedStateError
@@ -107,6 +108,8 @@ class Runner:
     def trace(self, job: Job, label: str, *, whole_step: bool, timed: bool = False) -> TracedRun:
         """Trace one micro-batch. FSDP and the optimizer run too if `whole_step`; else the schedule adds them."""
         try:
+            if timed and job.zero and {"optimizer", "parameters"} & set(job.offload):
+                raise UnknownCostError("ZeRO's offload updates on the host, whose speed is not known")
             return self._trace_replaying(job, label, whole_step, _MOST_LAUNCHES * timed)
         except UnknownCostError as error:
             reason = str(error)
@@ -128,7 +131,7 @@ class Runner:
         model = source.build(built)
         self._outline = self._outline or outline_of(model, takes_tokens(source))
         outcome = apply_plan(model)
-        parameters = preparing.prepare_model(model, job, outcome.notes)
+        parameters = preparing.prepare_model(model, job, outcome)
         examples = example_inputs(source, model, built)
         tracer = Tracer(job.device.type, self._shapes, most_launches=most_launches)
         autocasts = job.weight_dtype != job.dtype and not job.uses_fsdp
@@ -136,10 +139,22 @@ class Runner:
         # save them anyway, and a replayed layer could not leave them behind.
         caches_casts = autocasts and job.recompute != "none"
 
+        def casting() -> contextlib.AbstractContextManager[object]:
+            caches = caches_casts and torch.is_grad_enabled()  # DPO's reference has no weights to cast.
+            return (
+                torch.autocast("cpu", getattr(torch, job.dtype), cache_enabled=caches)
+                if autocasts
+                else contextlib.nullcontext()
+            )
+
+        def forward(batch: Any) -> Any:
+            with casting():
+                return model(**batch)
+
         def compute_loss(inputs: Any) -> Tensor:
-            with contextlib.ExitStack() as stack:
-                if autocasts:
-                    stack.enter_context(torch.autocast("cpu", getattr(torch, job.dtype), cache_enabled=caches_casts))
+            if job.dpo:
+                return paired_loss(forward, inputs[1], selective=job.selective_log_softmax)
+            with casting():
                 return loss_of(source, model(*inputs[0], **inputs[1]))
 
         def on_phase(phase: str) -> None:

@@ -70,6 +70,8 @@ class StageTimer:
             transfers, beside = leaving, kernels.total
             leaving = self._reduce(units, work) if duties.reduces else Work()
         self._overlap(work, transfers, beside)
+        if is_forward and self._job.dpo and self._job.uses_fsdp:  # The reference's forward is in the last segment.
+            self._overlap(work, self._gather([unit for unit in self._units if unit.name], work), beside)
         work.add(leaving)
         if duties.reduces:
             work.add(self._reduce(self._root, work))
@@ -79,6 +81,8 @@ class StageTimer:
         return work
 
     def _overlap(self, work: Work, transfers: Work, kernels: float) -> None:
+        if self._job.zero and not self._job.zero_config.overlap_comm:
+            kernels = 0
         if total := transfers.total:
             share = exposed(self._speed, total, kernels) / total
             transfers.seconds.update({part: seconds * share for part, seconds in transfers.seconds.items()})

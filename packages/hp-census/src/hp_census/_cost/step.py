@@ -1,6 +1,7 @@
 """The time of a whole step: each rank's passes in the schedule's order, and then its update."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,6 +37,8 @@ class StepTimer:
         return self._known[segment, phase]
 
     def time(self, profile: Profile, job: Job) -> StepTime:
+        job = job.with_zero_as_fsdp() if job.zero == 3 else job
+        job = dataclasses.replace(job, reduce_dtype=job.dtype) if job.zero else job
         groups, by_rank = groups_of(job), stages_by_rank(profile, job)
         played = _played_micro_batches(job)
         ranks, phases, orders, endings, repeats = [], [], [], [], []
@@ -87,8 +90,11 @@ def _played_micro_batches(job: Job) -> int:
 
 
 def _reduces_once(job: Job) -> bool:
-    """Replicas without FSDP, as under DDP's `no_sync`, sum their gradients only after the last micro-batch."""
-    return job.defers_reduction or not job.uses_fsdp
+    """Replicas without FSDP, as under DDP's `no_sync`, sum their gradients only after the last micro-batch.
+
+    ZeRO-2 keeps no whole gradients, so it cannot wait.
+    """
+    return job.zero != 2 and (job.defers_reduction or not job.uses_fsdp)
 
 
 def _duties(job: Job, rank: int, micro_batches: int) -> Iterator[tuple[int, Duties]]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from hp_census._cost.links import Ranks, host_seconds
+from hp_census._cost.links import Ranks, groups_of, host_seconds
 from hp_census._cost.work import Work
 from hp_census._inputs.job import Job
 from hp_census._schedule.update import price_update
@@ -26,6 +26,11 @@ def time_update(weights: Sequence[Weight], job: Job, groups: Mapping[str, Ranks]
     work, speed = Work(), job.speeds
     if job.optimizer == "none" or not weights:
         return work
+    if job.zero:  # In stages 1 and 2, each rank updates its partition, and then sends that to the others.
+        sharded = job.with_zero_as_fsdp()
+        nbytes = sum(weight.numel * weight.itemsize for weight in weights)
+        work.transfer(speed, "data_parallel", "all_gather", nbytes, groups["replicas"])
+        return work.add(time_update(weights, sharded, groups_of(sharded)))
     matrices = [weight for weight in weights if weight.for_muon] if job.optimizer == "muon" else []
     tensors, kernels = update_traffic(job)
     nbytes = 0

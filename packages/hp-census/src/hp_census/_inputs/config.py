@@ -83,7 +83,7 @@ def load_model_spec(
         config = _load(raw, keys, own_config)
         _check_taken(config, overrides)
     if model_class is None:
-        config, model_class = _with_encoders(config, notes) if with_encoders else _causal_lm(raw, config, notes)
+        config, model_class = _with_encoders(config) if with_encoders else _causal_lm(raw, config, notes)
     return ModelSpec(config, model_class, chosen, tuple(dict.fromkeys(notes)), tuple(unpriced))
 
 
@@ -237,13 +237,12 @@ def _check_taken(config: Any, overrides: Mapping[str, Any]) -> None:
             raise CensusError(f"--set {key} has no effect: the config works it out from other keys, as {result}")
 
 
-def _with_encoders(config: Any, notes: list[str]) -> tuple[Any, Any]:
+def _with_encoders(config: Any) -> tuple[Any, Any]:
     model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     if model_class is None:
-        raise CensusError(f"--vision needs a vision-language model, and {config.model_type} is none")
-    notes.append(
-        "the encoders' weights, gradients and optimizer state are priced, but the batch is text without images"
-    )
+        raise CensusError(
+            f"--vision needs a vision-language model, as --images and --freeze do, and {config.model_type} is none"
+        )
     return config, model_class
 
 

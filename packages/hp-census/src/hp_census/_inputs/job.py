@@ -14,6 +14,7 @@ from hp_census._inputs import parsing
 from hp_census._inputs.devices import DEVICES, Device
 from hp_census._inputs.layout import MOST_RANKS, Layout, must_divide
 from hp_census._inputs.speeds import Speed, read_overrides
+from hp_census._inputs.zero import ZeroConfig
 
 DTYPES = ("bfloat16", "float16", "float32")
 BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "omni")
@@ -23,6 +24,7 @@ OPTIMIZER_KERNELS = ("auto", "fused", "foreach", "loop")
 OFFLOADS = ("optimizer", "parameters", "activations", "attention")
 CP_SCHEMES = ("ulysses", "gather")
 PP_SCHEDULES = ("1f1b", "gpipe", "interleaved")
+PARTS = ("tower", "projector", "language")
 OPTIMIZERS = ("adamw", "muon", "sgd", "none")
 FITS = ("seq-len", "batch-size", "devices")
 MOST_TOKENS = 1 << 24
@@ -50,11 +52,18 @@ class Trainer(NamedTuple):
 
     keys: Mapping[str, str]  # The file's key for each of `Job`'s fields that may change.
     spell: Callable[[str, Any], Any]  # Gives a field's value as the file writes it.
+    name: str = "hyperparallel"
+    shards_over_all: bool = False  # Whether its FSDP degree is always the number of ranks.
+
+    @property
+    def is_data_parallel(self) -> bool:
+        """Whether it is built on Transformers' `Trainer`, with no other degree and no selective recomputation."""
+        return self.name != "hyperparallel"
 
 
 @dataclass(frozen=True)
 class Job(Layout):
-    """One training set-up, without the model. The fields, but for the last three, are the flags of `hp-census`."""
+    """One training set-up, without the model. The fields before `zero_config` are the flags of `hp-census`."""
 
     seq_len: int = 4096
     batch_size: int = 1
@@ -73,10 +82,21 @@ class Job(Layout):
     momentum: bool = False
     amsgrad: bool = False
     lora: int | None = None
+    lora_targets: tuple[str, ...] = ()
+    lora_dropout: float = 0.0
+    dpo: bool = False
     loss_chunk: int | None = None
     offload: tuple[str, ...] = ()
     dense_mask: bool = False
     vision: bool = False
+    freeze: tuple[str, ...] = ()
+    images: int = 0
+    image_pixels: int = 512 * 512
+    zero_config: ZeroConfig = field(default_factory=ZeroConfig)
+    accumulation: int | None = None  # The micro-batches of a step, where a file gives those and no global batch.
+    ddp_buckets: bool = False  # Whether replicas sum their gradients in a second copy, as under `Trainer`.
+    selective_log_softmax: bool = False  # How DPO gets its log-probabilities.
+    padded_from: int | None = None  # The fewest rows of a batch that comes with padding, and so with a mask.
     notes: tuple[str, ...] = field(default=(), compare=False)
     unpriced: tuple[str, ...] = field(default=(), compare=False)  # What a job's file asks for and no field holds.
     trainer: Trainer | None = field(default=None, compare=False)
@@ -94,12 +114,22 @@ class Job(Layout):
     def micro_batches(self) -> int:
         """How many a rank runs in one step. Without a global batch, a pipeline gets enough to reach a steady state."""
         if self.global_batch is None:
-            return 1 if self.pp == 1 else 2 * self.pp
+            return self.accumulation or (1 if self.pp == 1 else 2 * self.pp)
         return -(-self.global_batch // (self.batch_size * self.dp))
 
     @property
     def uses_fsdp(self) -> bool:
-        return self.fsdp > 1 or self.expert_shards > 1 or "parameters" in self.offload
+        return self.fsdp > 1 or self.expert_shards > 1 or ("parameters" in self.offload and not self.zero)
+
+    @property
+    def has_ddp_buckets(self) -> bool:
+        return self.ddp_buckets and self.replicas > 1 and not self.uses_fsdp and not self.zero
+
+    def with_zero_as_fsdp(self) -> "Job":
+        """The job under an FSDP that shards the optimizer as ZeRO does, and moves as many bytes as its stage 3."""
+        sharding: dict[str, Any] = {"zero": 0, "world_size": self.ranks, "fsdp": self.ranks, "comm_fusion": False}
+        passes: dict[str, Any] = {"grad_sync": "every", "reshard_after_forward": True, "reshard_after_backward": True}
+        return dataclasses.replace(self, reduce_dtype=self.dtype, **sharding, **passes)
 
     @property
     def update_kernel(self) -> str:
@@ -123,6 +153,17 @@ class Job(Layout):
             rounds = max(1, self.micro_batches // self.pp)
             if self.micro_batches % rounds:
                 must_divide("--pp", self.pp, "the micro-batches of an interleaved step", self.micro_batches)
+        for name, others in (
+            ("dpo", ("cp", "pp", "loss_chunk", "loss_parallel")),
+            ("images", ("cp", "pp", "dense_mask")),
+        ):
+            for other in others if getattr(self, name) else ():
+                if getattr(self, other) != getattr(Job, other):
+                    raise LayoutError(f"--{name} is not priced with --{other.replace('_', '-')}")
+        if self.zero and self.optimizer == "muon":
+            raise LayoutError("--zero is not priced with Muon")
+        if self.zero in (1, 2) and "parameters" in self.offload:
+            raise LayoutError("--offload parameters needs --zero 3")
         if self.loss_chunk and self.tp > 1:
             raise LayoutError("--loss-chunk needs the whole output head, which --tp splits: use --loss-parallel")
 
@@ -182,16 +223,33 @@ def _offload(name: str, value: object) -> tuple[str, ...]:
     return tuple(what for what in OFFLOADS if what in chosen)
 
 
+def _parts(name: str, value: object) -> tuple[str, ...]:
+    chosen = {parsing.choice(name, item, (*PARTS, "none")) for item in parsing.items(value)}
+    return tuple(part for part in PARTS if part in chosen)
+
+
+def _targets(name: str, value: object) -> tuple[str, ...]:
+    """No names stand for every linear layer."""
+    names = tuple(word for item in parsing.items(value) for word in item.split())
+    return () if len(names) == 1 and names[0].lower() in ("all", "all-linear") else names
+
+
 _DEGREES = ("world_size", "fsdp", "tp", "ep", "expert_fsdp", "cp", "ulysses_degree", "pp", "pp_chunks")
 _SWITCHES = ("sequence_parallel", "loss_parallel", "reshard_after_forward", "reshard_after_backward", "comm_fusion")
 _READERS: dict[str, Callable[[str, object], Any]] = {
     **dict.fromkeys(_DEGREES, functools.partial(parsing.count, most=MOST_RANKS)),
-    **dict.fromkeys((*_SWITCHES, "momentum", "amsgrad", "dense_mask", "vision"), parsing.boolean),
+    **dict.fromkeys((*_SWITCHES, "momentum", "amsgrad", "dense_mask", "vision", "dpo", "fp32_frozen"), parsing.boolean),
     **dict.fromkeys(("seq_len", "global_batch", "loss_chunk"), functools.partial(parsing.count, most=MOST_TOKENS)),
     "batch_size": functools.partial(parsing.count, most=MOST_ROWS),
     "lora": functools.partial(parsing.count, most=MOST_ROWS),
     "prefetch": functools.partial(parsing.count, most=MOST_LAYERS),
     "ep_imbalance": functools.partial(parsing.number, least=1, most=MOST_RANKS),
+    "zero": functools.partial(parsing.count, least=0, most=3),
+    "lora_targets": _targets,
+    "lora_dropout": functools.partial(parsing.number, least=0, most=1),
+    "freeze": _parts,
+    "images": functools.partial(parsing.count, least=0, most=MOST_LAYERS),
+    "image_pixels": functools.partial(parsing.count, most=MOST_BATCH_TOKENS),
     "memory": parsing.size,
     "node_size": functools.partial(parsing.count, most=MOST_RANKS),
     "speed": read_overrides,

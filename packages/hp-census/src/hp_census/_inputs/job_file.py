@@ -25,6 +25,7 @@ class JobFile:
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
         self.unpriced: list[str] = []
+        self.search_keys: dict[str, str] = {}  # The key of each setting that a search may change.
         self._document = document
         self._handled: list[str] = []
 
@@ -39,7 +40,7 @@ class JobFile:
                 section = ".".join(parts[:depth])
                 raise CensusError(f"{self.path}: {section} must hold keys such as {part}, not {parsing.shown(value)}")
             value = value.get(part, next((item for name, item in value.items() if str(name).lower() == part), None))
-        return value
+        return value.strip() if isinstance(value, str) else value
 
     def take(self, *keys: str) -> Any:
         """Tick off several spellings of one key, and return the value of the first that the file has."""
@@ -65,6 +66,11 @@ class JobFile:
         """Tick off a switch, and say whether it is on."""
         value = self.take(key)
         return value is not None and parsing.boolean(f"{self.path}: {key}", value)
+
+    def switch(self, key: str) -> bool | None:
+        """Like `is_on`, but None for a switch that is missing or "auto"."""
+        value = self.take(key)
+        return None if value is None or str(value).lower() == "auto" else self.is_on(key)
 
     def ignore(self, *patterns: str) -> None:
         """Tick off the keys that match a glob, with all keys below them."""

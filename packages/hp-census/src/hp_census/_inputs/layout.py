@@ -20,6 +20,7 @@ class Layout:
     dtype: str = "bfloat16"
     precision: str = "pure"
     reduce_dtype: str | None = None
+    fp32_frozen: bool = True
 
     world_size: int | None = None
     fsdp: int = 1
@@ -29,6 +30,7 @@ class Layout:
     grad_sync: str | None = None
     prefetch: int = 1
     comm_fusion: bool = True
+    zero: int = 0
 
     tp: int = 1
     sequence_parallel: bool = False
@@ -115,6 +117,9 @@ class Layout:
         """Raise LayoutError unless the degrees divide the ranks. The set-up checks what depends on the model."""
         if self.ranks > MOST_RANKS:
             raise LayoutError(f"the degrees need {self.ranks:,} ranks, and at most {MOST_RANKS:,} are priced")
+        for name in ("fsdp", "tp", "ep", "pp") if self.zero else ():
+            if getattr(self, name) > 1:
+                raise LayoutError(f"--zero shards over all of --world-size, and is not priced with --{name}")
         must_divide("--pp", self.pp, "--world-size", self.ranks)
         stage = self.ranks // self.pp
         of_stage = "--world-size" if self.pp == 1 else "the ranks of a pipeline stage"

@@ -1,5 +1,6 @@
 """Finds the config that MODEL names, and gathers the job's settings, without importing torch or Transformers."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -11,8 +12,12 @@ from typing import Any
 from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
 from hp_census._inputs.files import read_mapping
-from hp_census._inputs.job import STOCK, Job, read_setting
+from hp_census._inputs.job import DTYPES, STOCK, Job, read_setting
+from hp_census._inputs.job_file import JobFile
+from hp_census._inputs.llamafactory import is_llamafactory, read_llamafactory
+from hp_census._inputs.swift import is_swift, read_swift
 from hp_census._inputs.train_yaml import no_model_error, read_train_yaml
+from hp_census._inputs.trainer_yaml import NO_FILES, Checkpoint, Launch, read_launch
 
 _FILE_ENDINGS = (".json", ".yaml", ".yml")
 
@@ -33,7 +38,7 @@ def read_flags(flags: Mapping[str, object]) -> dict[str, Any]:
 
 def read_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
     """The job in which the settings from `read_flags` override `defaults`, which are a file's."""
-    job = Job(**{**defaults, **given})
+    job = _with_implied_settings(Job(**{**defaults, **given}), given)
     job.check()
     # A train.yaml does not state its world size, so its global batch is rounded up where it does not divide.
     if "global_batch" in given and given["global_batch"] % (job.batch_size * job.dp):
@@ -55,24 +60,74 @@ def read_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
     return job
 
 
-def locate(model: str, flags: Mapping[str, object], config: str | None = None) -> tuple[RawConfig, Job]:
-    """`model` is a Hub id, a folder, a config file, a model type, or a train.yaml that names one of those.
+def _with_implied_settings(job: Job, given: Mapping[str, Any]) -> Job:
+    if (given.get("lora_targets") or given.get("lora_dropout")) and not job.lora:
+        raise CensusError("--lora-targets and --lora-dropout need --lora RANK")
+    if job.zero and given.get("precision", "master") != "master":
+        raise CensusError(f"--zero always keeps an fp32 main copy, so it cannot go with --precision {job.precision}")
+    if given.get("vision") is False and (given.get("images") or given.get("freeze")):
+        raise CensusError("--images and --freeze need the encoders that --no-vision leaves out")
+    if given.get("vision") is False:
+        job = replace(job, images=0, freeze=())
+    vision = job.vision or bool(job.images or job.freeze)
+    return replace(job, vision=vision, precision="master" if job.zero else job.precision)
 
-    `config` takes the place of the model that a train.yaml names.
+
+def launch_settings(launch: Launch, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Job` that --deepspeed and --accelerate give, where no trainer's file goes with them."""
+    if launch == NO_FILES:
+        return {}
+    file = JobFile(Path(), {}, given)
+    read_launch(file, launch)
+    return file.finish()
+
+
+def locate(
+    model: str, flags: Mapping[str, object], config: str | None = None, launch: Launch = NO_FILES
+) -> tuple[RawConfig, Job]:
+    """`model` is a Hub id, a folder, a config file, a model type, or a job's file that names one of those.
+
+    `config` takes the place of the model that a job's file names.
     """
     given, document = read_flags(flags), _read_local(model)
+    keys, path = {str(key).lower(): value for key, value in (document or {}).items()}, Path(model).expanduser()
+    if document is not None and (is_llamafactory(keys) or is_swift(keys)):
+        read = functools.partial(read_swift if is_swift(keys) else read_llamafactory, path, document, given, launch)
+        name, changes, settings = read(Checkpoint())
+        read_job(given, settings)  # A mistake in the job is reported before any download.
+        raw = _named_config(model, str(name), config)
+        return replace(raw, changes=changes), read_job(given, read(_checkpoint(raw)).settings)
     if document is None or "model_type" in document or "auto_map" in document:
         if config is not None:
             raise CensusError("--config replaces the model that a train.yaml names, but MODEL is no train.yaml")
-        job = read_job(given, {})
+        job = read_job(given, launch_settings(launch, given))
         return _raw_config(model, document), job
-    name, changes, settings = read_train_yaml(Path(model).expanduser(), document, given)
+    if launch != NO_FILES:
+        raise CensusError(f"--deepspeed and --accelerate go with a model or a Trainer's job, and {model} is neither")
+    name, changes, settings = read_train_yaml(path, document, given)
     name = config or name
     if name is None:
         raise no_model_error(model, document)
     job = read_job(given, settings)
+    return replace(_named_config(model, name, config), changes=changes), job
+
+
+def _checkpoint(raw: RawConfig) -> Checkpoint:
+    if raw.location is None:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+        return Checkpoint(has_vision=raw.name.lower().replace("-", "_") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    parts = [part for part in (raw.keys, raw.keys.get("text_config")) if isinstance(part, Mapping)]
+    dtypes = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    dtype = next((each for each in dtypes if each in DTYPES), Checkpoint().dtype)
+    vision, audio = (isinstance(raw.keys.get(key), Mapping) for key in ("vision_config", "audio_config"))
+    return Checkpoint(str(dtype), vision, audio)
+
+
+def _named_config(model: str, name: str, config: str | None) -> RawConfig:
+    """The config of the model that the job's file, `model`, names. `config` takes its place."""
     try:
-        return replace(_raw_config(name, _read_local(name)), changes=changes), job
+        return _raw_config(config or name, _read_local(config or name))
     except CensusError as error:  # A train.yaml often names a path that exists only on the cluster.
         if config is not None:
             raise

@@ -30,14 +30,22 @@ def advice(report: Figures) -> list[str]:
 def _for_state(report: Figures) -> Iterator[str]:
     settings = report.settings
     state = report.parameter_bytes + report.gradient_bytes + report.optimizer_bytes
+    has_degrees = settings["trainer"] in (None, "hyperparallel") and not (settings["dpo"] or settings["images"])
+    splits_experts = report.experts if has_degrees else None
     if state > report.peak_bytes / 5:
-        if settings["replicas"] > 1 and not report.experts:
+        if settings["zero"]:
+            how = "--zero 3 shards them all" if settings["zero"] < 3 else "--fit devices finds enough ranks"
+        elif settings["replicas"] > 1 and not splits_experts:
             wider = settings["fsdp"] * settings["replicas"]
             how = f"--fsdp {wider} shards them over the ranks that now replicate them"
-        elif report.experts and settings["ep"] < report.experts:
+        elif splits_experts and settings["ep"] < splits_experts:
             how = f"--ep N splits the {report.experts} experts, and --fsdp N and --pp N the rest"
-        elif report.experts:
+        elif splits_experts:
             how = "more ranks for --fsdp and --pp split them further"
+        elif settings["fsdp"] > 1:
+            how = "more ranks shard them further, and --fit devices finds how many"
+        elif settings["trainer"] not in (None, "hyperparallel"):
+            how = "--zero 3 with --world-size N shards them, and so does --fsdp N"
         else:
             how = "--fsdp N shards them, and --fit devices finds N"
         yield f"Weights, gradients and optimizer state take {size(state)}: {how}."

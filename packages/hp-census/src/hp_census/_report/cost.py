@@ -15,6 +15,7 @@ def rates(job: Job, time: StepTime) -> dict[str, float]:
     """The step's seconds, one rank's share of its tokens in a second, and its MFU."""
     speed = job.speeds
     seconds, tokens = time.seconds * speed.scale, job.micro_batches * job.batch_size * job.dp * job.seq_len
+    tokens *= 2 if job.dpo else 1
     flops = sum(work.counts["model_flops"] for work in time.ranks) / len(time.ranks)
     peak = speed.fp32_tflops if job.dtype == "float32" else speed.tflops
     return {

@@ -153,7 +153,8 @@ def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
     settings |= {"micro_batches": job.micro_batches, "global_batch": job.micro_batches * job.batch_size * job.dp}
     settings |= {"optimizer_kernel": job.update_kernel, "pp_chunks": job.chunks, "ulysses_degree": job.head_groups}
     settings |= {"grad_sync": "last" if job.defers_reduction else "every"}
-    settings |= {"reshard_after_backward": not job.stays_gathered}
+    settings |= {"reshard_after_backward": not job.stays_gathered, "trainer": job.trainer and job.trainer.name}
+    settings |= {"reduce_dtype": job.dtype} if job.zero else {}
     settings |= {"node_size": job.speeds.node_size, "speed": dict(job.speed)}
     if not takes_tokens(source):
         settings |= {"seq_len": None, "batch_size": None, "global_batch": None}
@@ -178,8 +179,10 @@ def _notes(source: ModelSource, job: Job, run: TracedRun) -> list[str]:
         notes.append(f"a step of {job.micro_batches} micro-batches is assumed (--global-batch sets it)")
     if job.ep > 1 and job.ep_imbalance == 1:
         notes.append("routing is taken to be balanced; --ep-imbalance prices a rank that gets more than its share")
-    if job.replicas > 1 and not job.uses_fsdp:
+    if job.replicas > 1 and not (job.uses_fsdp or job.zero or job.ddp_buckets):
         notes.append("replicas are priced as summing their gradients in place; DDP's buckets would hold another copy")
+    if job.zero and job.ranks == 1:
+        notes.append("--zero shards over the ranks of --world-size, and there is only one")
     if job.tp == 1 and (job.sequence_parallel or job.loss_parallel):
         notes.append("sequence and loss parallelism split among the ranks of --tp, and there is only one")
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)

@@ -3,17 +3,21 @@
 import itertools
 
 from hp_census._inputs.job import Job
+from hp_census._schedule.copies import copied_bytes
 from hp_census._schedule.ledger import Ledger, Moment, Peak
 from hp_census._schedule.pipeline import Stage, enough_micro_batches, order_of_passes, stages_by_rank
 from hp_census._schedule.profile import Profile, Segment
 from hp_census._schedule.rank_memory import RankMemory
 from hp_census._schedule.sharding import Sharded, Whole
 from hp_census._schedule.update import price_update
+from hp_census._schedule.zero import Zero
 from hp_census._trace.memory import Allocation, CallSite, Category
 
 
 def needs_composing(job: Job) -> bool:
     """Whether the step is more than a full trace runs, which is one micro-batch under torch's own FSDP2."""
+    if job.dpo or job.has_ddp_buckets:
+        return True
     repeats = job.pp > 1 or job.micro_batches > 1
     return repeats or job.ep > 1 or job.precision == "master" or bool(job.offload) or job.vision or job.prefetch > 1
 
@@ -35,8 +39,12 @@ class RankStep:
         # With images in the data, the encoders that text alone leaves idle get gradients too.
         unseen = [w for w in self._weights if job.vision and w.trainable and w.name not in profile.updated]
         self._updated = [*(weight for weight in called if weight.name in profile.updated), *unseen]
-        self._update = price_update(self._updated, job)
         self._state = Sharded(job, ledger, self._segments, profile.updated) if job.uses_fsdp else Whole(job, ledger)
+        if job.zero:
+            self._state = Zero(job, ledger, self._segments, self._updated)
+            self._update, unseen = self._state.price_update(), []
+        else:
+            self._update = price_update(self._updated, job)
 
         rounded, self._on_device = job.device.rounded, "parameters" not in job.offload
         if self._on_device:
@@ -46,6 +54,7 @@ class RankStep:
             ledger.add(Category.GRADIENT, sum(rounded(w.shard_numel(job) * w.updated_itemsize(job)) for w in unseen))
         ledger.add(Category.OPTIMIZER, sum(map(rounded, self._update.state)))
         ledger.add(Category.OTHER, profile.resident + sum(map(self._pipeline_buffers, stages)))
+        ledger.add(Category.OTHER, copied_bytes(self._weights, self._updated, job))
         self._play(rank)
         self.peak = max(peak.total for peak in ledger.peaks.values())
 
@@ -143,7 +152,7 @@ class RankStep:
             held[Category.SAVED] -= min(in_span, held[Category.SAVED])
         waiting = saved * (round(busiest.micro_batches) - 1)
         parameter_bytes = sum(weight.shard_numel(job) * weight.stored_itemsize(job) for weight in self._weights)
-        gradient_bytes = sum(weight.shard_numel(job) * weight.updated_itemsize(job) for weight in self._updated)
+        gradient_bytes = self._state.gradient_bytes(self._updated)
         alive = max(each.micro_batches for each in peaks.values())
         offloaded = round(alive * sum(segment.offloaded(job.offload) for segment in self._segments))
         return RankMemory(

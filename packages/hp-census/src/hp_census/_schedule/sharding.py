@@ -35,6 +35,9 @@ class Whole:
 
     def end_step(self) -> None: ...
 
+    def gradient_bytes(self, updated: Sequence[Weight]) -> int:
+        return sum(weight.shard_numel(self._job) * weight.updated_itemsize(self._job) for weight in updated)
+
     def receive_gradient(self, weight: Weight) -> None:
         if weight.name not in self._with_gradient:
             self._with_gradient.add(weight.name)

@@ -41,6 +41,10 @@ def _first_size(search: Search, sizes: Iterable[int]) -> Trial | None:
     return next((trials[0] for trials in found if trials), None)
 
 
+def _with_global_batch(job: Job, ranks: int) -> Job:
+    return dataclasses.replace(job, global_batch=job.global_batch or ranks * job.batch_size * (job.accumulation or 1))
+
+
 def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Job, Report]:
     """The best layout with its report, which lists the runners-up. If none fits, the one that needs the least memory.
 
@@ -50,7 +54,7 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
         raise CensusError("--search needs --memory, since this device's memory is not known")
     outline = pricer.outline(own)
     # Layouts can be compared only on the same work, so each gets the global batch that plain FSDP would have.
-    job = dataclasses.replace(own, global_batch=own.global_batch or own.ranks * own.batch_size)
+    job = _with_global_batch(own, own.ranks)
     search, depth = Search(pricer, Space(job, _free(SEARCHED, given), outline)), max(outline.depth, 1)
     # A shallow model is quick to trace and to compose, so more of its layouts are tried.
     trials = search.run(job.ranks, _LISTED, Budget(traces=max(8, 300 // depth), layouts=max(16, 800 // depth)))
@@ -70,12 +74,12 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
             best = dataclasses.replace(best, recompute="full", recompute_layers=None)
         report = pricer.price(best, "the layout that needs the least")
         for size in _sizes(job, search.space.free, job.ranks):
-            search.space.job = dataclasses.replace(own, global_batch=own.global_batch or size * own.batch_size)
+            search.space.job = _with_global_batch(own, size)
             if found := _first_size(search, [size]):
                 remedy = describe_trial(own, found, depth)
                 break
     notes = ["the search was interrupted, so these are the best layouts so far"] * search.interrupted
-    if own.global_batch is None:
+    if own.global_batch is None and own.accumulation is None:
         notes.append(f"the search is for a global batch of {job.global_batch:,} (--global-batch sets it)")
     return best, dataclasses.replace(
         report,
@@ -94,6 +98,8 @@ def fewer_devices(pricer: Pricer, own: Job, given: Collection[str], report: Repo
         return None
     free, outline = _free(DEGREES, {*given} - {"fsdp"}), pricer.outline(own)
     search = Search(pricer, Space(own, free, outline), fills_memory=own.memory is not None)
+    if not search.space.free:
+        return None
     try:
         trial = _first_size(search, _sizes(own, search.space.free, 1, most))
     except CensusError:  # The model can be priced as it is, but not timed or split.

@@ -65,6 +65,8 @@ def describe_trial(own: Job, trial: Trial, depth: int) -> dict[str, Any]:
     keys = None
     if own.trainer is not None:
         known = {name: value for name, value in changes.items() if name in own.trainer.keys}
+        if "accumulation" in own.trainer.keys and job.micro_batches != own.micro_batches:
+            known["accumulation"] = job.micro_batches
         keys = {own.trainer.keys[name]: own.trainer.spell(name, value) for name, value in known.items()}
     return {
         "flags": as_flags(changes),

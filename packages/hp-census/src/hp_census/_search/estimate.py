@@ -139,6 +139,10 @@ class Estimator:
                 reducing += collective_seconds(speed, "reduce_scatter", held * weights.reduced, shards)
                 reducing += collective_seconds(speed, "all_reduce", held * shard * weights.reduced, replicas)
                 passes += uses_fsdp * share * 4 * weights.gathered / speed.bytes_per_second
+        if job.zero:  # Stage 1 shards the optimizer, stage 2 the gradients too, and stage 3 the weights too.
+            whole = sum(weights.gathered for weights, *_ in groups)
+            state = whole / (job.ranks if job.zero == 3 else 1) + (state - whole) / job.ranks
+            gradients, scratch, update = gradients / 2 / (job.ranks if job.zero > 1 else 1), 0, update / job.ranks
 
         scale = sketch.tokens(job) * sketch.job.tp / job.tp
         alive = (count if job.pp_schedule == "gpipe" else min(pp, count)) / pp  # In units of the whole model's layers.

@@ -37,7 +37,11 @@ def find_fit(
         raise CensusError("--fit needs --memory, since this device's memory is not known")
     axis = _AXES[what]
     if what == "devices":
-        job = dataclasses.replace(job, world_size=None)
+        if job.trainer is not None and job.trainer.is_data_parallel and not (job.zero or job.defers_reduction):
+            raise CensusError("--fit devices needs a job that shards: give --accelerate, --deepspeed, --zero or --fsdp")
+        job = dataclasses.replace(job, world_size=job.ranks if job.zero else None)
+        if job.zero:  # ZeRO has no degree of its own, and pads no expert.
+            axis, experts = axis._replace(setting="world_size"), None
         values = axis.values[-experts:] if experts and job.ep == 1 else axis.values
     else:
         most = MOST_BATCH_TOKENS // (job.batch_size if what == "seq-len" else job.seq_len)
@@ -72,9 +76,9 @@ def _is_candidate(job: Job, what: str) -> bool:
         job.check()
     except LayoutError:
         return False
-    if what == "devices":  # Otherwise the ranks would not rise with the FSDP degree.
+    if what == "devices" and not job.zero:  # Otherwise the ranks would not rise with the FSDP degree.
         return job.ranks == job.pp * job.tp * job.fsdp
-    return what == "seq-len" or job.batch_size == 1 or (job.global_batch or 0) % (job.batch_size * job.dp) == 0
+    return what != "batch-size" or job.batch_size == 1 or (job.global_batch or 0) % (job.batch_size * job.dp) == 0
 
 
 def _next_trial(reports: dict[int, Report], loads: list[float], capacity: int, fitting: int, failing: int) -> int:

@@ -240,7 +240,8 @@ class Search:
         recomputing = self._profiles.of(everything, self._label())
         if "recompute_layers" not in self.space.free:
             trial, lighter = self._trial(everything, recomputing, limit), _with_mode(job, "alternate")
-            if trial.fits and (self._profiles.traces_left > 0 or self._profiles.has(lighter)):
+            has_lighter = job.trainer is None or not job.trainer.is_data_parallel
+            if trial.fits and has_lighter and (self._profiles.traces_left > 0 or self._profiles.has(lighter)):
                 other = self._trial(lighter, self._profiles.of(lighter, self._label()), limit)
                 return other if other.fits and other.seconds < trial.seconds else trial
             return trial

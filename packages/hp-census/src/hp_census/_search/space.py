@@ -39,6 +39,8 @@ class Space:
         }
         offered = SEARCHED if job.trainer is None else job.trainer.keys
         self.free = {name for name in free if name in offered and possible.get(name, True)}
+        if job.zero:  # It shards over all ranks, and goes with no other degree.
+            self.free -= DEGREES
 
     def meshes(self, world_size: int) -> Iterator[Job]:
         """Each is sharded as widely as it can be."""
@@ -102,6 +104,8 @@ class Space:
         """The choices of --fsdp and of --expert-fsdp, in rising order. Beyond one expert a rank, FSDP only pads."""
         job, experts = self.job, self.outline.experts
         dense = self._options("fsdp", divisors(stage // tp)) or [job.fsdp]
+        if job.trainer is not None and job.trainer.shards_over_all:
+            dense = [stage]
         if ep == 1 and experts and "fsdp" in self.free:
             dense = [each for each in dense if each <= experts] or dense[:1]
         if ep == 1 or "expert_fsdp" not in self.free:

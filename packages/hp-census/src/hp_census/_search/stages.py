@@ -10,7 +10,7 @@ from hp_census._cost.step import StepTimer
 from hp_census._inputs.job import Job
 from hp_census._schedule.compose import RankStep
 from hp_census._schedule.pipeline import stages_by_rank
-from hp_census._schedule.profile import Profile
+from hp_census._schedule.profile import Profile, Segment
 
 _FEW_SPLITS = 10
 
@@ -18,7 +18,11 @@ _FEW_SPLITS = 10
 def splice(plain: Profile, recomputing: Profile, layers: Collection[int]) -> Profile:
     """The profile in which only these layers are recomputed. A segment holds wherever it runs, so it can be swapped."""
     pairs = zip(plain.segments, recomputing.segments, strict=True)
-    return dataclasses.replace(plain, segments=[other if own.number in layers else own for own, other in pairs])
+
+    def is_recomputed(segment: Segment) -> bool:  # An encoder's layers are recomputed whenever any layer is.
+        return segment.layer is not None and (segment.number is None or segment.number in layers)
+
+    return dataclasses.replace(plain, segments=[other if is_recomputed(own) else own for own, other in pairs])
 
 
 def peak_of(profile: Profile, job: Job, rank: int) -> int:

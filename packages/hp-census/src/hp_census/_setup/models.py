@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hp_census import _internals
 from hp_census._errors import BuildError, CensusError, describe
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
+from hp_census._setup.images import add_images
 from hp_census._tensors import TensorMeta, map_leaves, tensors_in
 
 if TYPE_CHECKING:  # That module imports Transformers, which a census of a plain module does not need.
@@ -126,10 +127,13 @@ def example_inputs(source: ModelSource, model: nn.Module, job: Job) -> tuple[tup
     length = job.seq_len // job.cp
     if job.batch_size * length > MOST_BATCH_TOKENS:
         raise CensusError(f"{job.batch_size:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
-    tokens = torch.full((job.batch_size, length), token, device="cpu")
-    batch = {"input_ids": tokens, "labels": tokens}
+    tokens = torch.full((job.batch_size * (1 + job.dpo), length), token, device="cpu")
+    batch = {"input_ids": tokens, "labels": tokens, **(add_images(model, tokens, job) if job.images else {})}
     if job.dense_mask:
-        batch["attention_mask"] = torch.empty(job.batch_size, 1, length, length, dtype=torch.bool, device="meta")
+        batch["attention_mask"] = torch.empty(len(tokens), 1, length, length, dtype=torch.bool, device="meta")
+    elif job.padded_from is not None and len(tokens) >= job.padded_from:
+        batch["attention_mask"] = torch.ones_like(tokens)
+        batch["attention_mask"][-1, -1] = 0
     parameters = inspect.signature(type(model).forward).parameters
     caches = "use_cache" in parameters or any(item.kind is item.VAR_KEYWORD for item in parameters.values())
     return (), {**batch, **({"use_cache": False} if caches else {})}

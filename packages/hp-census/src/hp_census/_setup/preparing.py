@@ -13,16 +13,30 @@ from hp_census._setup.chunked_loss import chunk_loss
 from hp_census._setup.context_parallel import splitting_context
 from hp_census._setup.expert_parallel import split_experts
 from hp_census._setup.hp_packages import Outcome
+from hp_census._setup.images import freeze_parts
 from hp_census._setup.lora import add_adapters
 from hp_census._setup.structure import count_experts, decoder_layers, embedding_and_head, extra_units, find_layers
 from hp_census._setup.training import enable_recompute
 from hp_census._setup.weights import Weight, describe_weights
+from hp_census._setup.zero_modules import hook_as_zero_3
 
 
-def prepare_model(model: Any, job: Job, notes: list[str]) -> int:
+def prepare_model(model: Any, job: Job, outcome: Outcome) -> int:
     """The steps that come before the trace, on the meta device. Returns the number of parameters on all ranks."""
+    notes = outcome.notes
     if job.lora:
-        add_adapters(model, job.lora, notes)
+        add_adapters(model, job, outcome)
+    if job.freeze:
+        freeze_parts(model, job.freeze)
+    if job.vision and not job.images:
+        notes.append(
+            "the encoders' weights are priced, with the state of those that train, but the batch is text alone"
+        )
+    if job.precision == "mixed" and not job.fp32_frozen:
+        for frozen in (parameter for parameter in model.parameters() if not parameter.requires_grad):
+            frozen.data = frozen.data.to(getattr(torch, job.dtype))
+    if job.zero == 3:
+        hook_as_zero_3(model)
     if job.recompute != "none":
         enable_recompute(model, job.recompute, job.recompute_layers)
     parameters = sum(parameter.numel() for parameter in model.parameters())

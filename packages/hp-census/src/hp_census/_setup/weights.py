@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from hp_census._inputs.layout import Layout
-from hp_census._setup.structure import expert_modules, extra_units, find_layers, muon_parameters
+from hp_census._setup.structure import embedding_and_head, expert_modules, extra_units, find_layers, muon_parameters
 from hp_census._tensors import local_part
 
 
@@ -21,6 +21,8 @@ class Weight(NamedTuple):
     is_expert: bool
     layer: str | None
     unit: str  # The module that is its FSDP unit, unless EP makes it part of the layer's experts. "" is the root.
+    is_embedding: bool = False
+    is_head: bool = False
 
     @property
     def numel(self) -> int:
@@ -31,11 +33,17 @@ class Weight(NamedTuple):
 
     def shard_numel(self, layout: Layout) -> int:
         """FSDP cuts the first dimension, and pads it to a multiple of the ranks."""
+        if layout.zero == 3:  # DeepSpeed cuts the flattened weight.
+            return -(-self.numel // layout.ranks)
         rows, *rest = self.shape or (1,)
         return -(-rows // self.shards(layout)) * math.prod(rest)
 
     def stored_itemsize(self, layout: Layout) -> int:
-        return max(self.itemsize, 4) if layout.precision == "mixed" else self.itemsize
+        return (
+            max(self.itemsize, 4)
+            if layout.precision == "mixed" and (self.trainable or layout.fp32_frozen)
+            else self.itemsize
+        )
 
     def updated_itemsize(self, layout: Layout) -> int:
         """Of the copy that the optimizer updates, and so of its gradient and its state."""
@@ -50,6 +58,7 @@ def describe_weights(model: nn.Module, layout: Layout) -> list[Weight]:
     }
     experts = {tensor for _, module in expert_modules(model) for tensor in module.parameters(False) if tensor.dim() > 1}
     matrices = muon_parameters(model)
+    embedding, head = (getattr(end, "weight", None) for end in embedding_and_head(model))
     return [
         Weight(
             name,
@@ -60,6 +69,8 @@ def describe_weights(model: nn.Module, layout: Layout) -> list[Weight]:
             is_expert=tensor in experts,
             layer=layers.get(tensor),
             unit=layers.get(tensor) or units.get(tensor, ""),
+            is_embedding=tensor is embedding,
+            is_head=tensor is head,
         )
         for name, tensor in model.named_parameters()
     ]

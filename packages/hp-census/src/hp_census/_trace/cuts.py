@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from hp_census import _internals
@@ -43,6 +44,8 @@ class Cuts:
 
     def _call(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _internals.running_node() is not None:  # The backward is recomputing the layer.
+            return call(*args, **kwargs)
+        if not torch.is_grad_enabled() and any(cut.layer == name for cut in self.all):  # This is DPO's reference.
             return call(*args, **kwargs)
         if len(self.all) > 1:
             self.all.pop()  # The layer before this one was not the last.

@@ -1,0 +1,106 @@
+"""Reads a job from a LLaMA-Factory YAML, with the defaults of release 0.9.5."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hp_census._errors import CensusError
+from hp_census._inputs import parsing, trainer_yaml
+from hp_census._inputs.files import read_mapping
+from hp_census._inputs.job_file import JobFile
+from hp_census._inputs.launch_files import find_file
+from hp_census._inputs.train_yaml import TrainYaml
+from hp_census._inputs.trainer_yaml import Checkpoint, Launch
+
+_HARMLESS = (
+    *("trust_remote_code", "cache_dir", "use_fast_tokenizer", "low_cpu_mem_usage", "train_from_scratch", "use_cache"),
+    *("use_kv_cache", "infer_backend", "create_new_adapter", "split_special_tokens", "*profile*"),
+    *("dataset", "dataset_dir", "media_dir", "max_samples", "overwrite_cache", "preprocessing_*", "val_size"),
+    *("buffer_size", "mix_strategy", "interleave_probs", "tokenized_path", "train_on_prompt", "mask_history"),
+    *("default_system", "tool_format", "*_thinking", "ignore_pad_token_for_loss", "data_shared_file_system"),
+    *("packing", "disable_shuffling", "plot_loss", "compute_accuracy", "early_stopping_steps", "print_param_status"),
+    *("use_reentrant_gc", "rope_scaling", "loraplus_*", "pissa_*", "ray_*", "master_*", "image_min_pixels", "video_*"),
+    *("pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "ld_alpha"),
+)
+_OFF_BY_DEFAULT = (
+    *("use_v1_kernels", "enable_liger_kernel", "use_unsloth", "use_unsloth_gc", "shift_attn", "resize_vocab", "fp8"),
+    *("upcast_layernorm", "upcast_lmhead_output", "use_badam", "use_apollo", "use_muon", "use_adam_mini"),
+    *("use_llama_pro", "use_dft_loss", "use_asft_loss", "use_eaft_loss", "neat_packing"),
+)
+_ATTENTION = {"auto": None, "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+_FREEZES = {
+    "tower": "freeze_vision_tower",
+    "projector": "freeze_multi_modal_projector",
+    "language": "freeze_language_model",
+}
+
+
+def is_llamafactory(keys: Mapping[str, Any]) -> bool:
+    return "model_name_or_path" in keys and "model_type" not in keys
+
+
+def read_llamafactory(
+    path: Path, document: Mapping[str, Any], given: Mapping[str, Any], launch: Launch, checkpoint: Checkpoint
+) -> TrainYaml:
+    file = trainer_yaml.open_trainer_file(path, document, given)
+    if all(file.peek(key) is None for key in ("dataset", "tokenized_path", "stage")):
+        raise CensusError(f"{path} is no training job of LLaMA-Factory: it has neither dataset nor stage")
+    file.ignore(*_HARMLESS)
+    for key in _OFF_BY_DEFAULT:
+        file.assume(key)
+    # Its collator pads to a multiple of 8, so even a batch of one has padding.
+    file.settings = {"seq_len": 2048, "batch_size": 8, "padded_from": 1} | file.settings
+    file.read("seq_len", "cutoff_len")
+    has_data = bool(file.peek("eval_dataset")) or str(file.peek("val_size") or 0) not in ("0", "0.0")
+    trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=8)
+    checkpoints = file.is_on("gradient_checkpointing") | (not file.is_on("disable_gradient_checkpointing"))
+    file.settings["recompute"] = "full" if checkpoints else "none"
+    if not file.is_on("gradient_checkpointing"):
+        file.search_keys["recompute"] = "disable_gradient_checkpointing"
+
+    file.assume("stage", ["sft", "pt", "dpo"])
+    file.assume("pref_loss", ["sigmoid", "hinge", "ipo", "kto_pair"])
+    file.settings["dpo"] = str(file.peek("stage")).lower() == "dpo"
+    file.assume("finetuning_type", ["full", "lora"])
+    is_lora = str(file.peek("finetuning_type") or "lora").lower() == "lora"
+    if is_lora:
+        trainer_yaml.read_lora(file, "lora_target", dropout=0.0)
+    else:
+        file.ignore("lora_*")
+    _read_precision(file, checkpoint.dtype, is_lora)
+
+    attention = parsing.choice(f"{path}: flash_attn", file.take("flash_attn") or "auto", _ATTENTION)
+    if attention.startswith("fa"):  # Without flash attention, its packed samples get a square mask.
+        file.ignore("neat_packing")
+    pixels = file.parse("image_pixels", "image_max_pixels") or 768 * 768
+    file.ignore(*_FREEZES.values())
+    if checkpoint.has_vision:
+        trainer_yaml.read_encoders(file, _FREEZES, pixels, _has_images(file))
+    trainer_yaml.read_launch(file, launch)
+    if "fsdp" in file.settings:  # The releases of accelerate that it allows widen the whole model, frozen or not.
+        file.settings["fp32_frozen"] = True
+    changes = {"attn_implementation": _ATTENTION[attention]}
+    return trainer_yaml.finish(file, "llamafactory", checkpoint, "model_name_or_path", changes)
+
+
+def _read_precision(file: JobFile, stored: str, is_lora: bool) -> None:
+    """Weights are loaded in the checkpoint's dtype. Those that train are then widened to fp32, but for `pure_bf16`."""
+    dtype, is_pure = trainer_yaml.half_dtype(file), file.is_on("pure_bf16")
+    is_wide = stored == "float32" or not (is_pure or is_lora)
+    if dtype is None:
+        file.settings |= {"dtype": "float32" if is_wide else stored, "precision": "pure"}
+    else:
+        file.settings |= {"dtype": dtype, "precision": "mixed" if is_wide or not is_pure else "pure"}
+    file.settings["fp32_frozen"] = stored == "float32"
+
+
+def _has_images(file: JobFile) -> bool | None:
+    """What dataset_info.json says of the job's data sets, or None if it does not describe them all."""
+    path = find_file(f"{file.peek('dataset_dir') or 'data'}/dataset_info.json", file.path)
+    info = {} if path is None else read_mapping(path)
+    entries = [info.get(name) for name in parsing.items(file.peek("dataset") or ())]
+    columns = [entry.get("columns") or {} for entry in entries if isinstance(entry, Mapping)]
+    if not entries or len(columns) < len(entries) or not all(isinstance(each, Mapping) for each in columns):
+        return None
+    file.unpriced += [f"the data's {kind}" for kind in ("videos", "audios") if any(kind in each for each in columns)]
+    return any("images" in each for each in columns)

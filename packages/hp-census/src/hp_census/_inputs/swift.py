@@ -1,0 +1,129 @@
+"""Reads a job from an ms-swift YAML or JSON, with the defaults of release 4.6."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hp_census._errors import CensusError
+from hp_census._inputs import launch_files, trainer_yaml
+from hp_census._inputs.files import read_mapping
+from hp_census._inputs.job_file import JobFile
+from hp_census._inputs.layout import MOST_RANKS
+from hp_census._inputs.parsing import count, shown
+from hp_census._inputs.train_yaml import TrainYaml
+from hp_census._inputs.trainer_yaml import Checkpoint, Launch
+from hp_census._inputs.zero import ZeroConfig
+
+_HARMLESS = (
+    *("model_type", "model_name", "model_author", "use_hf", "check_model", "system", "add_version"),
+    *("load_from_cache_file", "agent_template", "response_prefix", "max_shard_size"),
+    *("*dataset", "dataset_*", "split_dataset_ratio", "columns", "strict", "lazy_tokenize", "custom_dataset_info"),
+    *("truncation_strategy", "padding_side", "padding_free", "packing", "packing_num_proc", "*_shuffle", "*_thinking"),
+    *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio", "beta", "rpo_alpha", "ld_alpha"),
+    *("early_stop_interval", "create_checkpoint_symlink", "resume_only_model", "rope_scaling", "max_model_len"),
+    *(f"env.{key}" for key in ("*_visible_devices", "*_alloc_conf", "master_*", "node_rank", "omp_num_threads")),
+)
+_ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2"}
+_ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
+_FREEZES = {"tower": "freeze_vit", "projector": "freeze_aligner", "language": "freeze_llm"}
+# Each preset's stage, and what it keeps on the host.
+_PRESETS = {f"zero{stage}": (stage, ()) for stage in (1, 2, 3)}
+_PRESETS_WITH_OFFLOAD = {"zero2_offload": (2, ("optimizer",)), "zero3_offload": (3, ("parameters",))}
+
+
+def is_swift(keys: Mapping[str, Any]) -> bool:
+    has_data = any(isinstance(keys.get(key), str | list) for key in ("dataset", "cached_dataset", "train_dataset"))
+    return isinstance(keys.get("model"), str) and has_data
+
+
+def read_swift(
+    path: Path, document: Mapping[str, Any], given: Mapping[str, Any], launch: Launch, checkpoint: Checkpoint
+) -> TrainYaml:
+    file = trainer_yaml.open_trainer_file(path, document, given)
+    if file.peek("train_dataset") is not None:
+        raise CensusError(f"{path} is a job of LLaMA-Factory's v1 trainer, whose files are not read")
+    file.ignore(*_HARMLESS)
+    for key in ("enable_dft_loss", "enable_channel_loss", "use_ray", "load_args", "load_data_args"):
+        file.assume(key)
+    for key, usual in (("sequence_parallel_size", "1"), ("loss_scale", "default"), ("lora_bias", "none")):
+        file.assume(key, [usual])
+    file.settings["padded_from"] = None if file.is_on("padding_free") else 2
+    has_data = bool(file.peek("val_dataset") or file.peek("cached_val_dataset"))
+    has_data |= str(file.peek("split_dataset_ratio") or 0) not in ("0", "0.0")
+    trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=1)
+    file.read("seq_len", "packing_length", "max_length")
+    if "seq_len" not in file.settings and "seq_len" not in given:
+        file.unpriced.append("the sequence length, which the file does not give (--seq-len)")
+    if "accumulation" not in file.settings:
+        file.settings["global_batch"] = 16
+    file.settings["recompute"] = "none" if file.switch("gradient_checkpointing") is False else "full"
+    file.search_keys["recompute"] = "gradient_checkpointing"
+    file.assume("rlhf_type", ["dpo"])
+    # The command is not in the file. DPO is the default of `swift rlhf`, and only that command takes these keys.
+    is_rlhf = any(file.peek(key) is not None for key in ("beta", "rpo_alpha", "ld_alpha", "ref_model"))
+    file.settings["dpo"] = str(file.peek("rlhf_type") or "dpo" * is_rlhf).lower() == "dpo"
+    file.settings["selective_log_softmax"] = True
+    if not (is_rlhf or file.peek("rlhf_type") or "dpo" in given):
+        file.notes.append("the job is taken to be for swift sft or swift pt; --dpo prices it for swift rlhf")
+
+    for key in ("tuner_type", "train_type"):
+        file.assume(key, ["full", "lora"])
+    is_lora = str(file.peek("tuner_type") or file.peek("train_type") or "lora").lower() == "lora"
+    if is_lora:
+        trainer_yaml.read_lora(file, "target_modules", dropout=0.05)
+    else:
+        file.ignore("lora_*", "target_modules")
+    _read_precision(file, checkpoint.dtype, is_lora)
+
+    pixels = file.parse("image_pixels", "max_pixels", "env.max_pixels")
+    file.ignore(*_FREEZES.values())
+    if checkpoint.has_vision:
+        trainer_yaml.read_encoders(file, _FREEZES, pixels, has_images=None)
+    trainer_yaml.read_launch(file, _read_sharding(file, launch))
+    file.assume("attn_impl", _ATTENTION)
+    changes = {"attn_implementation": _ATTENTION.get(str(file.peek("attn_impl")).lower())}
+    changes["experts_implementation"] = file.take("experts_impl")
+    return trainer_yaml.finish(file, "ms-swift", checkpoint, "model", changes)
+
+
+def _read_precision(file: JobFile, checkpoint_dtype: str, is_lora: bool) -> None:
+    """Weights in bf16 are trained as they are. Adapters, and trained weights in fp16, are widened to fp32."""
+    stored = file.parse("dtype", "torch_dtype") or checkpoint_dtype
+    autocasts = file.peek("fp16" if stored != "bfloat16" else "bf16") is None
+    dtype = trainer_yaml.half_dtype(file) or (
+        ("bfloat16" if stored == "bfloat16" else "float16") if autocasts else None
+    )
+    is_mixed = dtype is not None and (is_lora or stored != "bfloat16")
+    file.settings |= {"dtype": dtype or stored, "precision": "mixed" if is_mixed else "pure"}
+    file.settings["fp32_frozen"] = stored == "float32"
+
+
+def _read_sharding(file: JobFile, launch: Launch) -> Launch:
+    """The ranks, and the presets that stand for a DeepSpeed or an FSDP file."""
+    per_node, nodes = file.take("env.nproc_per_node"), file.take("env.nnodes") or 1
+    if per_node is not None:
+        counts = [count(f"{file.path}: ENV", each, most=MOST_RANKS) for each in (per_node, nodes)]
+        file.settings["world_size"] = counts[0] * counts[1]
+    preset = str(launch.deepspeed or file.peek("deepspeed")).strip().lower()
+    if preset in (presets := _PRESETS | _PRESETS_WITH_OFFLOAD):
+        stage, offload = presets[preset]
+        sizes = ZeroConfig(None, None, None) if stage == 3 else ZeroConfig(reduce_bucket_size=200_000_000)
+        file.settings |= {"zero": stage, "offload": offload, "zero_config": sizes}
+        launch = launch._replace(is_preset=True)
+    elif preset == "zero0":
+        file.unpriced.append("deepspeed: zero0")
+        launch = launch._replace(is_preset=True)
+    name = file.take("fsdp")
+    if str(name).strip().lower() == "fsdp2":
+        launch_files.read_fsdp(file, default_version=2)
+        file.settings["recompute"] = "full"
+        del file.search_keys["recompute"]
+    elif name:
+        path = launch_files.find_file(name, file.path)
+        if path is None:
+            raise CensusError(f"{file.path}: fsdp must be fsdp2 or a file, and there is no file {shown(name)}")
+        with launch_files.part_of(file, path, read_mapping(path)) as part:
+            part.ignore("_*", *launch_files.HARMLESS_IN_ACCELERATE, "distributed_type", "mixed_precision", "num_*")
+            part.assume("fsdp", ["full_shard auto_wrap"])
+            launch_files.read_fsdp(part, default_version=2)
+    return launch

@@ -1,0 +1,159 @@
+"""What LLaMA-Factory's and ms-swift's files share: the arguments of Transformers' `Trainer`, LoRA and images."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hp_census._errors import CensusError
+from hp_census._inputs import launch_files, parsing
+from hp_census._inputs.job import STOCK, Trainer
+from hp_census._inputs.job_file import JobFile
+from hp_census._inputs.train_yaml import TrainYaml
+
+# These keys leave the memory of a steady training step as it is. `read_evaluation` looks at those of evaluation.
+_HARMLESS = (
+    *("output_dir", "overwrite_output_dir", "run_name", "report_to", "logging_*", "log_*", "disable_tqdm", "save_*"),
+    *("seed", "data_seed", "num_train_epochs", "max_steps", "learning_rate", "lr_scheduler_*", "warmup_*"),
+    *("weight_decay", "adam_*", "max_grad_norm", "dataloader_*", "ddp_timeout", "ddp_backend", "ddp_find_unused_*"),
+    *("do_eval", "do_predict", "eval_*", "evaluation_strategy", "per_device_eval_batch_size", "predict_with_generate"),
+    *("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "resume_from_checkpoint", "*hub_*"),
+    *(
+        "push_to_hub",
+        "remove_unused_columns",
+        "group_by_length",
+        "include_*_second",
+        "include_num_*",
+        "skip_memory_metrics",
+    ),
+    *("average_tokens_across_devices", "label_names", "local_rank", "enable_jit_checkpoint", "project", "trackio_*"),
+    *("full_determinism", "use_cpu", "tf32", "swanlab_*", "use_swanlab", "model_revision", "template", "streaming"),
+    *("lora_alpha", "use_rslora", "gradient_checkpointing_kwargs.use_reentrant", "ignore_data_skip"),
+)
+_OFF_BY_DEFAULT = ("use_dora", "use_galore", "use_liger_kernel", "torch_compile", "auto_find_batch_size")
+_OPTIMIZERS = {"adamw_torch_fused": "fused", "adamw_torch_npu_fused": "fused", "adamw_torch": "auto"}
+
+
+class Launch(NamedTuple):
+    """The files that --deepspeed and --accelerate name."""
+
+    deepspeed: str | None = None
+    accelerate: str | None = None
+    is_preset: bool = False  # Whether the job's DeepSpeed settings are a trainer's preset, and so are read already.
+
+
+NO_FILES = Launch()
+
+
+class Checkpoint(NamedTuple):
+    """What the model's config says that a trainer's defaults depend on."""
+
+    dtype: str = "bfloat16"
+    has_vision: bool = False
+    has_audio: bool = False
+
+
+def open_trainer_file(path: Path, document: Mapping[str, Any], overridden: Mapping[str, Any]) -> JobFile:
+    """Read `Trainer`'s own arguments."""
+    file = JobFile(path, document, overridden)
+    file.ignore(*_HARMLESS)
+    for key in _OFF_BY_DEFAULT:
+        file.assume(key)
+    file.assume("label_smoothing_factor", ["0", "0.0"])
+    if file.peek("do_train") is not None and not file.is_on("do_train"):
+        raise CensusError(f"{path} trains nothing: do_train is false")
+    file.settings |= {"plan": STOCK, "fp32_frozen": False}
+    if "plan" not in overridden:
+        file.notes.append("the stock model is priced; --plan fused prices the job as hp-fuse runs it")
+    file.notes.append("a batch is priced at the full length, and evaluation is not priced")
+    file.read("batch_size", "per_device_train_batch_size")
+    launch_files.read_accumulation(file, "gradient_accumulation_steps")
+    file.search_keys |= {"batch_size": "per_device_train_batch_size", "accumulation": "gradient_accumulation_steps"}
+    file.assume("optim", _OPTIMIZERS)
+    if file.peek("optim") is None and "optimizer_kernel" not in overridden:
+        file.notes.append("Trainer's AdamW is fused from torch 2.8; for an older one, give --optimizer-kernel foreach")
+    file.settings["optimizer_kernel"] = _OPTIMIZERS.get(str(file.peek("optim")).lower(), "fused")
+    return file
+
+
+def half_dtype(file: JobFile) -> str | None:
+    """The dtype in which `Trainer` autocasts, if the file asks for one."""
+    bf16, fp16 = file.is_on("bf16"), file.is_on("fp16")
+    if bf16 and fp16:
+        raise CensusError(f"{file.path}: bf16 and fp16 cannot both be true")
+    return "bfloat16" if bf16 else "float16" if fp16 else None
+
+
+def read_evaluation(file: JobFile, *, has_data: bool, default_batch: int) -> None:
+    """An evaluation saves nothing for a backward. It can still set the peak, with more logits or with a cache."""
+    if not has_data:
+        return
+    batch = file.parse("batch_size", "per_device_eval_batch_size") or default_batch
+    if batch > file.overridden.get("batch_size", file.settings.get("batch_size", 1)):
+        file.unpriced.append(f"evaluation, whose per_device_eval_batch_size of {batch} is above that of training")
+    if file.is_on("predict_with_generate"):
+        file.unpriced.append("evaluation with predict_with_generate")
+
+
+def read_lora(file: JobFile, targets_key: str, *, dropout: float) -> None:
+    file.settings |= {"lora": 8, "lora_dropout": dropout}
+    for setting, key in (("lora", "lora_rank"), ("lora_dropout", "lora_dropout"), ("lora_targets", targets_key)):
+        file.read(setting, key)
+
+
+def read_encoders(file: JobFile, frozen: Mapping[str, str], pixels: int | None, has_images: bool | None) -> None:
+    """`frozen` has the key that freezes each part, and `has_images` is None where the data cannot be seen."""
+    is_frozen = {part: file.switch(key) for part, key in frozen.items()}
+    parts = (part for part, value in is_frozen.items() if (part != "language" if value is None else value))
+    file.settings |= {"vision": True, "freeze": tuple(parts), "image_pixels": pixels or 512 * 512}
+    if "images" not in file.overridden and has_images is not False:
+        file.settings["images"] = int(bool(has_images))
+        priced = "one is priced" if has_images else "text alone is priced"
+        file.unpriced.append(f"the images in a sample, which the file does not count (--images N); {priced}")
+    elif file.overridden.get("images") and pixels is None and "image_pixels" not in file.overridden:
+        file.unpriced.append(
+            "the size of an image, which the file does not limit (--image-pixels); 512 x 512 is priced"
+        )
+
+
+def finish(
+    file: JobFile, trainer: str, checkpoint: Checkpoint, model_key: str, changes: Mapping[str, Any]
+) -> TrainYaml:
+    """`changes` are those to the model's config, with None for no change."""
+
+    def spell(name: str, value: Any) -> Any:
+        return (value == "none") == file.search_keys[name].startswith("disable") if name == "recompute" else value
+
+    shards_over_all = "fsdp" in file.settings and "fsdp" not in file.overridden
+    file.settings["trainer"] = Trainer(file.search_keys, spell, trainer, shards_over_all)
+    for degree in ("tp", "ep", "cp", "pp"):
+        if file.overridden.get(degree, 1) > 1:
+            raise CensusError(f"--{degree} is not priced for a file of {trainer}: give its model in place of the file")
+    if str(changes["attn_implementation"]).startswith("flash") or file.is_on("packing"):
+        file.settings["padded_from"] = None
+    if checkpoint.has_audio and not checkpoint.has_vision:
+        file.unpriced.append("the audio encoder")
+    units = file.overridden.get("fsdp_units", file.settings.get("fsdp_units"))
+    if checkpoint.has_vision and units and not any("vis" in unit.lower() for unit in units):
+        file.unpriced.append("the vision blocks in FSDP's root unit, for which units of their own are priced")
+    name = file.take(model_key)
+    if not isinstance(name, str) or not name.strip():
+        raise CensusError(f"{file.path}: {model_key} must name a model, not {parsing.shown(name)}")
+    beside = file.path.parent / os.path.expanduser(name.strip().replace("\\", "/"))
+    model = str(beside) if os.path.exists(beside) else name.strip()
+    return TrainYaml(model, {key: value for key, value in changes.items() if value is not None}, file.finish())
+
+
+def read_launch(file: JobFile, launch: Launch) -> None:
+    """Read the launcher's files, whose settings override the job's."""
+    if launch.accelerate is not None:
+        precision = file.settings.get("precision")
+        launch_files.read_accelerate_file(file, launch.accelerate)
+        if precision == "pure":  # Autocast leaves half-precision weights as they are.
+            file.settings["precision"] = precision
+    own = file.take("deepspeed")
+    if launch.deepspeed is None and isinstance(own, Mapping):
+        launch_files.read_deepspeed(file, file.path, own)
+    elif (launch.deepspeed or own) and not launch.is_preset:
+        launch_files.read_deepspeed_file(file, launch.deepspeed or own)
+    launch_files.settle_ranks(file)

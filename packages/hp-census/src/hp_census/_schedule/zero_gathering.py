@@ -1,0 +1,93 @@
+"""Which weights ZeRO-3 holds whole, as it fetches each module's, fetches ahead, and keeps those that it soon needs."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hp_census._inputs.job import Job
+from hp_census._schedule.profile import Segment
+from hp_census._setup.weights import Weight
+
+
+class Gathering(NamedTuple):
+    """The bytes of whole weights during one segment's pass, and at its end."""
+
+    most: int
+    after: int
+
+
+class _Call(NamedTuple):
+    key: tuple[int, str]  # The segment's id, and the phase.
+    weights: list[Weight]  # The module's own. A module that only holds others has none, but fetches ahead too.
+
+
+def gathered_by_segment(segments: Sequence[Segment], job: Job, width: int) -> dict[tuple[int, str], Gathering]:
+    """By the segment's id and the phase. `width` is the model's, from which Transformers sets an "auto" size."""
+    config, calls = job.zero_config, list(_calls(segments, job))
+    ahead = int(0.9 * width**2) if config.prefetch_bucket_size is None else config.prefetch_bucket_size
+    small = 10 * width if config.param_persistence_threshold is None else config.param_persistence_threshold
+    uses = [(number, weight) for number, call in enumerate(calls) for weight in call.weights]
+    passed = list(itertools.accumulate((sum(weight.numel for weight in call.weights) for call in calls), initial=0))
+    next_use, upcoming = {}, dict[str, int]()
+    for number, weight in reversed(uses):
+        next_use[number, weight.name], upcoming[weight.name] = upcoming.get(weight.name), number
+    whole = {weight.name for _, weight in uses if weight.numel <= small}
+    persistent = [weight for weight in {weight.name: weight for _, weight in uses}.values() if weight.name in whole]
+    elements, nbytes = sum(each.numel for each in persistent), sum(each.numel * each.itemsize for each in persistent)
+
+    def move(weight: Weight, direction: int) -> int:
+        """Gather the weight, or with a direction of -1 release it. Returns the elements that this took."""
+        nonlocal elements, nbytes
+        if (weight.name in whole) == (direction > 0):
+            return 0
+        whole.symmetric_difference_update([weight.name])
+        elements, nbytes = elements + direction * weight.numel, nbytes + direction * weight.numel * weight.itemsize
+        return weight.numel
+
+    found: dict[tuple[int, str], Gathering] = {}
+    queued = 0  # The first use that nothing has been fetched for.
+    for number, call in enumerate(calls):
+        while queued < len(uses) and uses[queued][0] <= number:
+            queued += 1
+        for weight in call.weights:
+            move(weight, 1)
+        budget = min(config.max_live_parameters - elements, ahead)
+        while queued < len(uses) and budget > 0:
+            budget -= move(uses[queued][1], 1)
+            queued += 1
+        most = max(nbytes, found[call.key].most if call.key in found else 0)
+        for weight in call.weights:
+            later = next_use[number, weight.name]
+            is_soon = later is not None and passed[later] - passed[number + 1] < config.max_reuse_distance
+            is_fetched = later is not None and later <= uses[queued - 1][0]
+            if weight.numel > small and not is_soon and not is_fetched:
+                move(weight, -1)
+        found[call.key] = Gathering(most, nbytes)
+    return found
+
+
+def _calls(segments: Sequence[Segment], job: Job) -> Iterator[_Call]:
+    """The modules of one micro-batch, in the order in which they run."""
+    weights = [weight for segment in segments for weight in segment.weights]
+    modules = {id(segment): _modules([w for w in segment.weights if not w.is_embedding]) for segment in segments}
+    # The embedding runs just before the decoder's first layer. A head that is tied to it runs last.
+    first = next((index for index, segment in enumerate(segments) if segment.number is not None), 1)
+    modules[id(segments[max(first - 1, 0)])] += [[weight] for weight in weights if weight.is_embedding]
+    modules[id(segments[-1])] += [[weight] for weight in weights if weight.is_embedding and weight.is_head]
+    for segment in segments:
+        yield from (_Call((id(segment), "forward"), own) for own in modules[id(segment)])
+    for segment in (segment for segment in reversed(segments) if segment.backward):
+        chosen = job.recompute_layers is None or segment.number in job.recompute_layers
+        again = modules[id(segment)] if job.recompute != "none" and segment.layer and chosen else []
+        yield from (_Call((id(segment), "backward"), own) for own in (*again, *reversed(modules[id(segment)])))
+
+
+def _modules(weights: list[Weight]) -> list[list[Weight]]:
+    """The weights of each module, with every parent before its children."""
+    modules: dict[str, list[Weight]] = {}
+    for weight in weights:
+        *path, _ = weight.name.split(".")
+        for depth in range((weight.layer or "").count(".") + 1, len(path)):
+            modules.setdefault(".".join(path[:depth]), [])
+        modules.setdefault(".".join(path), []).append(weight)
+    return list(modules.values())

@@ -1,0 +1,65 @@
+"""Vision-language models: which of their parts train, and a made-up batch with images."""
+
+import inspect
+import math
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hp_census._errors import CensusError
+from hp_census._inputs.job import Job
+
+_PROJECTOR = re.compile(r"(^|\.)(merger|\w*projector|connector|embed_vision|embed_audio)(\.|$)")
+_TOWER = re.compile(r"vis(ion|ual)|audio")
+
+
+def part_of(name: str) -> str:
+    """The value of --freeze that covers the module or the parameter with this name."""
+    return "projector" if _PROJECTOR.search(name) else "tower" if _TOWER.search(name) else "language"
+
+
+def freeze_parts(model: nn.Module, parts: tuple[str, ...]) -> None:
+    for name, parameter in model.named_parameters():
+        if part_of(name) in parts:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise CensusError(f"--freeze {','.join(parts)} leaves nothing to train")
+
+
+def add_images(model: Any, tokens: Tensor, job: Job) -> dict[str, Tensor]:
+    """Put each image's placeholders into `tokens`, `[B, S]`. Returns the other inputs that a processor would make.
+
+    This is the scheme of Qwen's and GLM's models, in which an image's size decides its number of patches.
+    """
+    config, accepted = model.config, inspect.signature(type(model).forward).parameters
+    if "image_grid_thw" not in accepted:
+        raise CensusError(
+            f"--images cannot make up the inputs of {type(model).__name__}, which takes no image_grid_thw: use "
+            "--images 0, or give hp_census.census the module and a batch from its processor"
+        )
+    vision = config.vision_config
+    patch, merge = vision.patch_size, vision.spatial_merge_size
+    most = max(job.image_pixels // (patch * merge) ** 2, 1)
+    height = math.isqrt(most)
+    width = most // height
+    stride = height * width + 2  # A token before and one after mark each image.
+    if job.images * stride >= tokens.shape[1]:
+        raise CensusError(
+            f"--images {job.images} of {job.image_pixels:,} pixels take {job.images * stride:,} tokens, which leaves "
+            f"no text in --seq-len {tokens.shape[1]:,}"
+        )
+    for start in range(0, job.images * stride, stride):
+        tokens[:, start] = getattr(config, "vision_start_token_id", None) or tokens[0, -1]
+        tokens[:, start + 1 : start + stride - 1] = config.image_token_id
+    count, features = len(tokens) * job.images, vision.in_channels * vision.temporal_patch_size * patch**2
+    inputs = {
+        "pixel_values": torch.empty(count * height * width * merge**2, features, dtype=torch.float32, device="meta"),
+        "image_grid_thw": torch.tensor([[1, height * merge, width * merge]] * count, device="cpu"),
+        # A trainer's collator gives each token a position in time, height and width. Their values change no size.
+        "position_ids": torch.arange(tokens.shape[1], device="cpu").repeat(3, len(tokens), 1),
+    }
+    if "mm_token_type_ids" in accepted:
+        inputs["mm_token_type_ids"] = (tokens == config.image_token_id).long()
+    return inputs

@@ -1,0 +1,70 @@
+"""ZeRO's shares, time and searches. `nox -s deepspeed` holds its peaks to real DeepSpeed."""
+
+import functools
+
+import pytest
+from census_support import small_census
+
+from hp_census import CensusError
+
+price = functools.partial(small_census, "llama", seq_len=64, dtype="bf16", device="910b3", world_size=4)
+
+
+@pytest.mark.parametrize(("stage", "expected"), [(1, (2, 2, 3)), (2, (2, 0.5, 3)), (3, (0.5, 0.5, 3))])
+def test_the_bytes_for_each_parameter_on_four_ranks(stage, expected):
+    report = price(zero=stage)
+    held = report.parameter_bytes, report.gradient_bytes, report.optimizer_bytes
+    assert tuple(nbytes / report.parameters for nbytes in held) == expected
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        (1, {"all_reduce": 1, "all_gather": 1}),
+        (2, {"all_reduce": 3, "all_gather": 1}),
+        (3, {"reduce_scatter": 3, "all_gather": 6}),
+    ],
+)
+def test_how_often_the_model_is_sent_in_three_micro_batches(stage, expected):
+    report = price(zero=stage, global_batch=12)
+    sent = {kind: nbytes / (2 * report.parameters) for kind, nbytes in report.cost["collective_bytes"].items()}
+    if stage == 3:  # What lies outside the layers, which is two tables and a norm, stays gathered for the backward.
+        sent["all_gather"] += 3 * (2 * 512 * 64 + 64) / report.parameters
+    assert sent == pytest.approx(expected)
+
+
+def test_offload_has_a_peak_and_no_time():
+    report = price(zero=3, offload="parameters")
+    assert (report.parameter_bytes, report.optimizer_bytes, report.cost) == (0, 0, None)
+    assert any("no time is modelled" in note for note in report.notes)
+    with pytest.raises(CensusError, match="no time is modelled"):
+        price(zero=3, offload="parameters", search=True)
+
+
+@pytest.mark.parametrize("job", [{"zero": 2}, {"zero": 3}, {"zero": 3, "dpo": True}], ids=str)
+def test_a_search_changes_only_the_batch_and_the_recomputation(job):
+    peak = price(batch_size=2, **job).peak_bytes
+    found = price(search=True, global_batch=16, memory=2 * peak, **job).search
+    assert found
+    for entry in found:
+        assert {entry["layout"][degree] for degree in ("fsdp", "tp", "cp", "pp")} == {1}
+    best = price(global_batch=16, **{name: found[0]["layout"][name] for name in ("batch_size", "recompute")}, **job)
+    assert (best.peak_bytes, best.cost["step_seconds"]) == (found[0]["peak_bytes"], found[0]["step_seconds"])
+
+
+def test_fit_devices_raises_the_world_size():
+    peak = price(zero=3, world_size=6).peak_bytes
+    assert price(zero=3, world_size=None, fit="devices", memory=peak + 1).fit["value"] == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"zero": 2, "fsdp": 2}, "is not priced with --fsdp"),
+        ({"zero": 2, "offload": "parameters"}, "needs --zero 3"),
+        ({"zero": 3, "precision": "pure"}, "always keeps an fp32 main copy"),
+    ],
+)
+def test_what_zero_does_not_go_with(options, message):
+    with pytest.raises(CensusError, match=message):
+        price(**options)

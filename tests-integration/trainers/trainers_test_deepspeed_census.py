@@ -1,0 +1,55 @@
+"""Run by `nox -s deepspeed`: the census of a DeepSpeed JSON against real DeepSpeed on two CPU ranks."""
+
+import json
+
+import census_support
+import pytest
+from trainer_support import CENSUS_PATHS, HERE, SIZES, assert_same_peak, run, torchrun
+
+from hp_census import census
+
+JOB = {"seq_len": 16, "global_batch": 2, "dtype": "bfloat16", "recompute": "none", "plan": "none", "lora": None}
+JOB |= {"optimizer_kernel": "fused"}
+# The limits bear the ratio to this model that DeepSpeed's own bear to one of a few billion parameters.
+BUCKET = {"reduce_bucket_size": 150_000}
+LIMITS = {f"stage3_{key}": 300_000 for key in ("max_live_parameters", "max_reuse_distance")}
+AUTO = dict.fromkeys(
+    ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"), "auto"
+)
+STAGES = {1: BUCKET, 2: BUCKET, 3: AUTO | LIMITS | {"sub_group_size": 300_000}}
+JOBS = {
+    "weights": {},  # The update sets the peak.
+    "activations": {"seq_len": 256, "global_batch": 4},
+    "fused-recompute": {"seq_len": 256, "global_batch": 4, "plan": "fused", "recompute": "full"},
+    "fused": {"seq_len": 256, "plan": "fused"},
+    "fused-lora": {"seq_len": 256, "plan": "fused", "lora": 8},
+    "lora": {"seq_len": 64, "lora": 8},
+    "fp32-loop": {"dtype": "float32", "optimizer_kernel": "loop"},
+}
+CASES = {f"zero{n}-{name}": (STAGES[n] | {"stage": n}, JOB | job) for n in STAGES for name, job in JOBS.items()}
+CASES |= {
+    f"zero{n}-overlap": (STAGES[n] | {"stage": n, "overlap_comm": True}, JOB | JOBS["activations"]) for n in STAGES
+}
+# With these limits the whole model is one bucket, and stays gathered from the forward to the backward.
+CASES |= {f"zero{n}-one-bucket": ({"stage": n, "reduce_bucket_size": 2_000_000}, JOB) for n in (2, 3)}
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zero")
+    census_support.real_model("llama", **SIZES).save_pretrained(folder / "model")
+    auto = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto")
+    for name, (zero, _) in CASES.items():
+        config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, **auto}
+        (folder / f"{name}.json").write_text(json.dumps(config))
+    (folder / "cases.json").write_text(json.dumps({name: job for name, (_, job) in CASES.items()}))
+    command = torchrun(str(HERE / "deepspeed_peaks.py"))
+    ranks = run(command, folder, "probe", CENSUS_PATHS, DS_ACCELERATOR="cpu", PROBE_PEAKS="1").ranks
+    return folder, dict(zip(CASES, zip(*ranks, strict=True), strict=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_peak_is_within_5_percent(measured, name):
+    folder, records = measured
+    report = census(folder / "model", deepspeed=folder / f"{name}.json", world_size=2, device="cpu", **CASES[name][1])
+    assert_same_peak(report, records[name], name)
