@@ -21,7 +21,7 @@ def train(name, case):
         optim="adamw_torch_fused" if case["optimizer_kernel"] == "fused" else "adamw_torch", deepspeed=f"{name}.json",
         save_strategy="no", report_to="none", disable_tqdm=True,
     )  # fmt: skip
-    model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=case["dtype"], use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(case["model"], dtype=case["dtype"], use_cache=False)
     if case["plan"] == "fused":
         hp_modules.fuse(model, quiet=True)
     if case["lora"]:

@@ -9,7 +9,8 @@ from trainer_support import CENSUS_PATHS, HERE, SIZES, assert_same_peak, run, to
 from hp_census import census
 
 JOB = {"seq_len": 16, "global_batch": 2, "dtype": "bfloat16", "recompute": "none", "plan": "none", "lora": None}
-JOB |= {"optimizer_kernel": "fused"}
+JOB |= {"optimizer_kernel": "fused", "model": "llama"}
+MODELS = {"llama": ("llama", {}), "tied": ("llama", {"tie_word_embeddings": True}), "experts": ("qwen3_moe", {})}
 # The limits bear the ratio to this model that DeepSpeed's own bear to one of a few billion parameters.
 BUCKET = {"reduce_bucket_size": 150_000}
 LIMITS = {f"stage3_{key}": 300_000 for key in ("max_live_parameters", "max_reuse_distance")}
@@ -23,6 +24,8 @@ JOBS = {
     "fused-recompute": {"seq_len": 256, "global_batch": 4, "plan": "fused", "recompute": "full"},
     "fused": {"seq_len": 256, "plan": "fused"},
     "fused-lora": {"seq_len": 256, "plan": "fused", "lora": 8},
+    "tied": {"seq_len": 64, "model": "tied"},
+    "experts": {"seq_len": 256, "model": "experts", "plan": "fused"},
     "lora": {"seq_len": 64, "lora": 8},
     "fp32-loop": {"dtype": "float32", "optimizer_kernel": "loop"},
 }
@@ -37,7 +40,8 @@ CASES |= {f"zero{n}-one-bucket": ({"stage": n, "reduce_bucket_size": 2_000_000},
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
-    census_support.real_model("llama", **SIZES).save_pretrained(folder / "model")
+    for name, (model_type, changes) in MODELS.items():
+        census_support.real_model(model_type, **SIZES, **changes).save_pretrained(folder / name)
     auto = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto")
     for name, (zero, _) in CASES.items():
         config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, **auto}
@@ -51,5 +55,6 @@ def measured(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_the_peak_is_within_5_percent(measured, name):
     folder, records = measured
-    report = census(folder / "model", deepspeed=folder / f"{name}.json", world_size=2, device="cpu", **CASES[name][1])
+    job = CASES[name][1] | {"model": folder / CASES[name][1]["model"]}
+    report = census(deepspeed=folder / f"{name}.json", world_size=2, device="cpu", **job)
     assert_same_peak(report, records[name], name)

@@ -189,6 +189,14 @@ def test_a_job_with_an_unpriced_key_is_not_said_to_fit(write):
     assert verdicts == ["fits", "unknown"]
 
 
+def test_lora_targets_that_stand_for_several_modules(write):
+    plain, more = (
+        census(write(SWIFT | {"target_modules": ["all-linear", *others]})) for others in ([], ["lm_head", "all-router"])
+    )
+    assert more.parameters - plain.parameters == 8 * (64 + 512)
+    assert more.unpriced == ["LoRA on all-router, which names no linear layer"]
+
+
 @pytest.mark.parametrize("launch", [{"deepspeed": "ds.json", "world_size": 2}, {"accelerate": "fsdp.yaml"}], ids=str)
 def test_the_keys_of_a_remedy_give_the_peak_that_it_names(write, launch):
     job = FACTORY | FULL | {"disable_gradient_checkpointing": True, "gradient_accumulation_steps": 2}
@@ -208,5 +216,6 @@ def test_fit_keeps_the_accumulation_of_the_file(write):
     assert census(path, fit="batch-size", memory=peak + 1, **options).fit["value"] == 11
     found = census(path, fit="devices", memory=peak, batch_size=11, **options)
     assert (found.fit["value"], found.settings["micro_batches"]) == (5, 2)
+    assert census(path, fit="devices", zero=2).verdict == "fits"  # The number of ranks is no longer unknown.
     with pytest.raises(CensusError, match="--fit devices needs a job that shards"):
         census(path, fit="devices")

@@ -41,6 +41,13 @@ def test_offload_has_a_peak_and_no_time():
         price(zero=3, offload="parameters", search=True)
 
 
+def test_offload_widens_the_largest_gradient_on_the_device():
+    """DeepSpeed holds a buffer of its size, and an fp64 copy for its norm."""
+    report = price({"vocab_size": 1 << 16}, zero=2, offload="optimizer", world_size=1, seq_len=8)
+    bucket, table = 2 * 500_000_000, (1 << 16) * 64
+    assert report.peak_bytes >= report.parameter_bytes + bucket + table * (2 + 8)
+
+
 @pytest.mark.parametrize("job", [{"zero": 2}, {"zero": 3}, {"zero": 3, "dpo": True}], ids=str)
 def test_a_search_changes_only_the_batch_and_the_recomputation(job):
     peak = price(batch_size=2, **job).peak_bytes

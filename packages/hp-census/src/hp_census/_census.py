@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.job import SETTINGS, STOCK, Job, read_setting
+from hp_census._inputs.launch_files import UNKNOWN_RANKS
 from hp_census._inputs.locate import launch_settings, locate, read_flags, read_job
 from hp_census._inputs.trainer_yaml import NO_FILES, Launch
 from hp_census._report import Report
@@ -130,6 +131,8 @@ def census(
     if compare and job.plan == STOCK:
         raise CensusError("--compare sets a plan beside the stock model, but there is no plan: add --plan fused")
     job = dataclasses.replace(job, global_batch=global_batch or job.global_batch)
+    if fit == "devices":  # The answer is what the job's files left out.
+        job = dataclasses.replace(job, unpriced=tuple(each for each in job.unpriced if UNKNOWN_RANKS not in each))
 
     from hp_census._questions import Question, answer
     from hp_census._run import Runner

@@ -16,6 +16,7 @@ from hp_census._inputs.job import MOST_ROWS, read_setting
 from hp_census._inputs.job_file import OFF, JobFile
 from hp_census._inputs.zero import ZeroConfig
 
+UNKNOWN_RANKS = "the number of ranks"
 _MOST_ELEMENTS = 10**15
 _HARMLESS_IN_DEEPSPEED = (
     *("gradient_clipping", "steps_per_print", "wall_clock_breakdown", "scheduler", "zero_allow_untested_optimizer"),
@@ -194,11 +195,11 @@ def settle_ranks(file: JobFile) -> None:
         settings["fsdp"] = None
     ranks = given.get("world_size") or settings.get("world_size") or given.get("fsdp")
     if ranks is None and ("fsdp" in settings or given.get("zero", settings.get("zero"))):
-        file.unpriced.append("the number of ranks, which the files do not give (--world-size); one is priced")
+        file.unpriced.append(f"{UNKNOWN_RANKS}, which the files do not give (--world-size); one is priced")
     elif ranks is None and given.get("lora", settings.get("lora")):
         file.notes.append("one device is priced; --world-size N prices DDP, and --accelerate FILE reads its config")
     elif ranks is None:  # DDP's buckets are as large as the gradients.
-        file.unpriced.append("the number of ranks (--world-size, or --accelerate FILE); one is priced, without DDP")
+        file.unpriced.append(f"{UNKNOWN_RANKS} (--world-size, or --accelerate FILE); one is priced, without DDP")
     if "fsdp" in settings:
         settings["fsdp"] = max((ranks or 1) // given.get("tp", 1) // given.get("pp", 1), 1)
         settings["grad_sync"] = "last"  # `Trainer` runs the other micro-batches under `no_sync`.

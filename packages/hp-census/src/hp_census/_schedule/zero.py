@@ -40,9 +40,11 @@ class Zero(Whole):
         self._has_new_copy = False
         if job.zero == 3:
             ledger.add(GRADIENT, (self._bucket_size + self._kept * (not self._on_host)) * self._itemsize)
+        elif self._on_host:  # Gradients come back from the host through one buffer, to be accumulated.
+            ledger.add(GRADIENT, max(weight.numel for weight in updated) * self._itemsize)
 
     def gradient_bytes(self, updated: Sequence[Weight]) -> int:
-        if self._job.zero == 1 and not self._on_host:
+        if self._job.zero == 1:
             return sum(weight.numel for weight in updated) * self._itemsize
         return 0 if self._on_host and "parameters" not in self._job.offload else self._partition * self._itemsize
 
@@ -117,6 +119,9 @@ class Zero(Whole):
         job, nbytes, site = self._job, sum(self._bucket) * self._itemsize, ("", "reduce")
         # The gradients are copied into one tensor, in stage 3 only if there are several. Gloo copies that once more.
         self._ledger.touch(site, nbytes * (1 if job.zero < 3 else (len(self._bucket) > 1) + (job.device.type == "cpu")))
+        if self._on_host:  # The norm of a rank's piece of each gradient is taken in fp64, before the piece leaves.
+            piece = -(-max(self._bucket) // job.ranks) if job.zero == 3 else min(max(self._bucket), self._partition)
+            self._ledger.touch(("", "gradient norm"), piece * (_FP64 + self._itemsize * (job.zero == 3)))
         if job.zero < 3 and not self._on_host and not self._has_new_copy:
             self._copies, self._has_new_copy = self._copies + 1, True
             self._ledger.add(GRADIENT, self._kept * self._itemsize)

@@ -53,12 +53,12 @@ def add_adapters(model: nn.Module, job: Job, outcome: Outcome) -> None:
     # FSDP's mixed precision casts the adapters along with the model, and so does DeepSpeed below stage 3.
     is_cast = job.zero in (1, 2) or (job.uses_fsdp and job.precision == "mixed")
     model.requires_grad_(False)
-    adapted, named = set(), set()
+    adapted = set()
     for name, module in list(model.named_modules()):
         targets = {target for target in job.lora_targets if f".{name}".endswith(f".{target}")}
+        targets |= {"all-linear"} & set(job.lora_targets) if module is not head else set()
         if not name or part_of(name) in job.freeze or not (targets if job.lora_targets else module is not head):
             continue
-        named |= targets
         if type(module) is nn.Linear or isinstance(module, transposed):
             weight = module.get_parameter("weight")
             widths = weight.shape if isinstance(module, transposed) else weight.shape[::-1]
@@ -72,9 +72,7 @@ def add_adapters(model: nn.Module, job: Job, outcome: Outcome) -> None:
     for target in job.lora_targets:
         if count_experts(model) and target in _EXPERTS_NAMES:
             outcome.unpriced.append(f"LoRA on {target}, which PEFT may take to mean the stacked experts too")
-        elif target in named - adapted:
-            outcome.unpriced.append(f"LoRA on {target}, which is no linear layer")
-        elif target not in adapted:
-            outcome.notes.append(f"the LoRA target {target} names no module")
+        elif target not in adapted:  # PEFT adapts embeddings too, and ms-swift has names for groups of modules.
+            outcome.unpriced.append(f"LoRA on {target}, which names no linear layer")
     if count_experts(model):
         outcome.notes.append("LoRA adapts the linear layers; the stacked expert weights stay frozen, without adapters")
