@@ -85,9 +85,18 @@ def real_saved_bytes(model, compute_loss):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda alias: alias):
         loss = compute_loss()
     own = [*model.parameters(), *model.buffers()]
-    saved = storage_bytes([*own, *(alias() for alias in aliases if alias() is not None)]) - storage_bytes(own)
-    del loss
-    return saved
+    held = [*(alias() for alias in aliases if alias() is not None), *group_offsets(loss)]
+    return storage_bytes([*own, *held]) - storage_bytes(own)
+
+
+def group_offsets(loss):
+    """What Transformers' stand-in for a grouped product, on older torch, keeps on its nodes and passes to no hook."""
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += (following for following, _ in node.next_functions)
+    return [node.offs for node in nodes if hasattr(node, "offs")]
 
 
 def allocations(run):

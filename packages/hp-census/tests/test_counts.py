@@ -67,7 +67,7 @@ def test_products_equal_those_that_torch_counts_in_a_real_step(model_type, recom
     with FlopCounterMode(display=False) as counter:
         model(**inputs).loss.backward()
     real = {operator.__name__: flops for operator, flops in counter.get_flop_counts()["Global"].items()}
-    assert counted["mm"] + counted["_grouped_mm"] == real["mm"]
+    assert counted["mm"] + sum(flops for kernel, flops in counted.items() if "grouped_mm" in kernel) == real["mm"]
     assert counted["bmm"] == real["bmm"]
     # torch's formula for a convolution's backward overlooks its groups. Each gradient costs what the forward does.
     assert counted["convolution"] == real.get("convolution", 0)

@@ -39,7 +39,9 @@ MIXED = {"precision": "mixed", "dtype": "bfloat16"}
 def test_composing_gives_what_the_full_trace_does(model_type, changes, options):
     options = {"plan": "none", "seq_len": 64, **options}
     source, job = from_config(model_type, options, {**SMALL_MODELS[model_type], **changes}, False, print)
-    traced, composed = (Runner(source, print).price(job, "", composed=each) for each in (False, True))
+    if not compose.torch_can_shard(job):
+        pytest.skip("this torch's FSDP2 cannot run the job, so a census composes it")
+    traced, composed = (Runner(source, print).price(job, "", composed=each, timed=False) for each in (False, True))
     assert composed.phase_peak_bytes == pytest.approx(traced.phase_peak_bytes, rel=0.01)
     assert composed.saved_bytes == traced.saved_bytes
     for key in ("parameter_bytes", "gradient_bytes", "optimizer_bytes"):

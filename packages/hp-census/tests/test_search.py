@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import json
+import re
+import subprocess
 
 import pytest
 import yaml
@@ -12,6 +14,7 @@ from census_support import SMALL_MODELS, small_census
 from hp_census import CensusError, census
 from hp_census._cli import _parser, main
 from hp_census._report.frontier import frontier
+from hp_census._report.planning import how_to_lines
 from hp_census._search.stages import _balanced
 
 # A slow chip with fast launches, on which a toy model's products and traffic matter as a large one's do.
@@ -68,7 +71,7 @@ def test_each_listed_layout_runs_again_by_its_flags_and_given_degrees_stay():
         assert_runs_again(entry, price)
     page = report.to_html()
     assert page.count("<title>") - 1 == len(report.tried) > len(report.search)
-    assert " ".join(report.search[0]["flags"]) in page
+    assert " ".join(report.search[0]["flags"]) in re.sub("</?span>", "", page)
     assert max(map(len, str(report).splitlines())) <= 80
 
 
@@ -87,6 +90,7 @@ def test_a_train_yaml_is_offered_only_what_hyperparallel_runs_of_it(tmp_path):
     train = {
         "model": {"config_path": "config.json"},
         "training": {"global_batch_size": 2},
+        "fsdp_config": {"dp_shard_size": 2},
         "dataset": {"seq_len": 256},
         "loss_fn": {"_target_": "ChunkedCausalLMLoss", "chunk_size": 32},
         "plan_overrides": [{"match": "*.mlp", "when": "ep", "local_compute_fn": "recipes.qwen3moe_ep_compute_fn"}],
@@ -96,7 +100,9 @@ def test_a_train_yaml_is_offered_only_what_hyperparallel_runs_of_it(tmp_path):
         (tmp_path / "train.yaml").write_text(yaml.safe_dump(train))
         return census(tmp_path / "train.yaml", device="cpu", plan="none", world_size=2, remedy=False, **options)
 
-    report = price(search=True, memory=int(0.75 * price().peak_bytes))
+    memory = int(0.85 * price().peak_bytes)
+    train["fsdp_config"]["dp_shard_size"] = 8  # The file may have been written for a larger cluster.
+    report = price(search=True, memory=memory)
     layouts = [entry["layout"] for entry in report.tried]
     # The chunked loss rules TP and PP out, the plan has no entry for CP, and layers cannot be chosen.
     assert {name: {each[name] for each in layouts} for name in ("tp", "pp", "cp", "ep", "recomputed_layers")} == {
@@ -124,11 +130,22 @@ def test_ctrl_c_keeps_the_best_so_far():
     assert "interrupted" in report.notes[0]
 
 
+def test_ctrl_c_ends_a_census_that_is_no_search():
+    def progress(stage):
+        if "the best takes" in stage:
+            raise KeyboardInterrupt
+
+    memory = int(0.8 * small_census("llama", seq_len=256).peak_bytes)
+    with pytest.raises(KeyboardInterrupt):
+        small_census("llama", seq_len=256, world_size=2, memory=memory, remedy=True, progress=progress)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--fit", "devices"], "give one of them"),
         (["--world-size", "7", "--global-batch", "3"], "no layout of 7 ranks divides"),
+        (["--world-size", "8", "--pp", "8"], "more than the model's 4 layers"),
     ],
 )
 def test_a_search_that_cannot_be_made_gets_one_line(arguments, message, capsys):
@@ -145,6 +162,7 @@ def test_a_search_that_cannot_be_made_gets_one_line(arguments, message, capsys):
         ({"seq_len": 4, "world_size": 4}, 0.6, {"fsdp"}),
         ({"seq_len": 4, "optimizer_kernel": "foreach"}, 0.9, {"optimizer_kernel"}),
         ({"seq_len": 4, "optimizer_kernel": "fused"}, 0.6, {"world_size", "fsdp"}),
+        ({"seq_len": 4, "optimizer_kernel": "fused", "global_batch": 3}, 0.7, {"world_size", "fsdp", "global_batch"}),
     ],
     ids=str,
 )
@@ -164,6 +182,15 @@ def test_fit_devices_turns_to_the_other_degrees_where_fsdp_fails():
     again = price(**keywords(report.fit["flags"]))
     assert (again.verdict, again.peak_bytes) == ("fits", report.peak_bytes)
     assert again.settings["world_size"] == report.fit["value"]
+
+
+@pytest.mark.parametrize("stages", [2, 25, 27, 80])
+def test_flags_can_be_pasted_into_a_shell_from_80_columns(stages):
+    flags = ["--pp", str(stages), "--pp-split", ",".join(map(str, range(1, stages))), "--reshard-after-backward"]
+    flags += ["--recompute", "full", "--recompute-layers", "0-16,31-32"]
+    lines = how_to_lines({"flags": flags, "keys": None}, "   ", 80)
+    assert max(map(len, lines)) <= 80
+    assert subprocess.check_output("echo" + "\n".join(lines), shell=True, text=True).split() == flags
 
 
 def test_the_frontier_leaves_out_what_another_layout_beats_in_both():

@@ -17,6 +17,7 @@ from hp_census._schedule.pipeline import order_of_passes
 from hp_census._setup.training import enable_recompute
 
 EAGER = {"attn_implementation": "eager"}  # torch's counter has no formula for the CPU's fused attention.
+NEEDS_MUON = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9")
 IDEAL = {"launch_us": 0, "wait_us": 0, "collective_us": 0, "latency_us": 0}
 
 
@@ -26,7 +27,7 @@ IDEAL = {"launch_us": 0, "wait_us": 0, "collective_us": 0, "latency_us": 0}
         ("llama", {"global_batch": 3}),
         ("llama", {"recompute": "alternate"}),
         ("llama", {"fsdp": 2, "recompute": "full", "recompute_layers": [1, 2]}),
-        ("llama", {"optimizer": "muon"}),
+        pytest.param("llama", {"optimizer": "muon"}, marks=NEEDS_MUON),
         ("qwen3_moe", {"recompute": "full"}),
     ],
     ids=str,

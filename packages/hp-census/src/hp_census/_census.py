@@ -120,7 +120,8 @@ def census(
     if isinstance(model, str | os.PathLike):
         if inputs is not None or loss is not None:
             raise CensusError("inputs and loss go with a module, not with a model's name")
-        source, job = from_config(os.fspath(model), flags, set or {}, trust_remote_code, progress, config, launch)
+        name = os.fspath(model)
+        source, job = from_config(name, flags, set or {}, trust_remote_code, progress, config, launch, search)
     else:
         if set or config:
             raise CensusError("set and config apply before the model is built, so they cannot go with a module")
@@ -148,11 +149,12 @@ def from_config(
     progress: Callable[[str], None],
     other_model: str | os.PathLike[str] | None = None,
     launch: Launch = NO_FILES,
+    search: bool = False,
 ) -> "tuple[ModelSource, Job]":
     """Read the files first, so that a mistake in one is reported before the slow imports."""
     progress("reading the config")
     try:
-        config, job = locate(model, flags, None if other_model is None else os.fspath(other_model), launch)
+        config, job = locate(model, flags, None if other_model is None else os.fspath(other_model), launch, search)
         progress(IMPORTING)
         from hp_census._inputs.config import load_model_spec
         from hp_census._setup.models import FromConfig

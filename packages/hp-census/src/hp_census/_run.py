@@ -44,7 +44,9 @@ class Runner:
     """Prices jobs for one model. The jobs share inferred shapes, loaded plans, and whether layers can be replayed."""
 
     def __init__(self, source: ModelSource, progress: Callable[[str], None], *, replay_layers: bool = True) -> None:
-        self._source, self._progress, self._replay_layers = source, progress, replay_layers
+        self._source, self._progress = source, progress
+        # By whether FSDP runs in the trace. Its units within a layer rule replay out, and a profile has none.
+        self._replay_layers = {False: replay_layers, True: replay_layers}
         self._shapes, self._load_plan = ShapeCache(), functools.cache(hp_packages.load_plan)
         self._outline: Outline | None = None
         self._last: tuple[Job, Profile] | None = None  # A search for a remedy starts from this one.
@@ -120,7 +122,7 @@ class Runner:
             try:
                 return self._trace(job, label, whole_step, most_launches)
             except SharedStateError:
-                self._replay_layers = False
+                self._replay_layers |= {True: False, whole_step and job.uses_fsdp: False}
             return self._trace(job, f"{label}, every layer", whole_step, most_launches)
 
     def _trace(self, job: Job, label: str, whole_step: bool, most_launches: float) -> TracedRun:
@@ -172,7 +174,7 @@ class Runner:
             weights = stack.enter_context(preparing.distributed(model, job, meshes, outcome))
             traces_update = whole_step and training.has_torch_optimizer(job, weights)
             optimizers = training.make_optimizers(model, job) if traces_update else []
-            replays = self._replay_layers and not caches_casts
+            replays = self._replay_layers[whole_step and job.uses_fsdp] and not caches_casts
             step = trace_step(tracer, model, examples, compute_loss, optimizers, replays, on_phase)
         costs = [] if tracer.counter is None else tracer.counter.costs
         return TracedRun(model, step, weights, parameters, outcome, {**kernels, **backends}, traces_update, costs)
@@ -223,6 +225,8 @@ def _isolated() -> Iterator[None]:
             # do in mid-trace, where the tensors that it makes on import would be counted.
             torch.compiler.set_stance("force_eager"),
             torch.random.fork_rng(devices=[]),
+            # The optimizers of torch 2.7 make their step counters on the default device, and then read them.
+            contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"),
         ):
             yield
     finally:

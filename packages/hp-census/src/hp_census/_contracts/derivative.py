@@ -89,7 +89,8 @@ class _Node(torch.autograd.Function):
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"the contract of {call.name} saves {unknown[0]}, but has only {len(results)} results")
         saved = [(name, leaf) for name in names for leaf in pytree.tree_leaves(known[name]) if _is_tensor(leaf)]
-        ctx.save_for_backward(*(tensor for _, tensor in saved))
+        # If a checkpoint stops its recomputation in this call, torch 2.7 leaves ctx and a saved result in a cycle.
+        ctx.save_for_backward(*(tensor.detach() if name.startswith("result") else tensor for name, tensor in saved))
         ctx.saved_names = [name for name, _ in saved]
         # No tensor may be an attribute of ctx: it would outlive the backward, unseen by hooks and checkpoints.
         ctx.settings = dict.fromkeys(names) | {key: known[key] for key in call.arguments if key not in call.owners}

@@ -83,7 +83,7 @@ def launch_settings(launch: Launch, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def locate(
-    model: str, flags: Mapping[str, object], config: str | None = None, launch: Launch = NO_FILES
+    model: str, flags: Mapping[str, object], config: str | None = None, launch: Launch = NO_FILES, search: bool = False
 ) -> tuple[RawConfig, Job]:
     """`model` is a Hub id, a folder, a config file, a model type, or a job's file that names one of those.
 
@@ -108,8 +108,18 @@ def locate(
     name = config or name
     if name is None:
         raise no_model_error(model, document)
-    job = read_job(given, settings)
+    job = (_read_searched_job if search else read_job)(given, settings)
     return replace(_named_config(model, name, config), changes=changes), job
+
+
+def _read_searched_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
+    """A search replaces the degrees of a train.yaml, so only those of the flags have to divide --world-size."""
+    try:
+        return read_job(given, defaults)
+    except LayoutError:
+        Job(**given).check_degrees()
+        job = read_job({name: value for name, value in given.items() if name != "world_size"}, defaults)
+        return replace(job, world_size=given.get("world_size"))
 
 
 def _checkpoint(raw: RawConfig) -> Checkpoint:

@@ -3,6 +3,8 @@
 import html
 import importlib.resources
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from hp_census._report import planning, wording
 from hp_census._report.advice import advice
@@ -28,7 +30,7 @@ def render_page(report: Figures) -> str:
         f'<h1>{_escape(report.model)}</h1><p class="faint">{_escape(wording.job_line(report))}</p>',
         _warning(wording.precision_line(report)),
         f'<div class="cards">{"".join(_card(name, each, report) for name, each in columns.items())}</div>',
-        *(f'<p class="remedy">{_escape(line)}</p>' for line in [planning.remedy_line(report)] if line),
+        _remedy(report),
         _search(report),
         _table("Pipeline stages", wording.stage_rows(report)),
         f'<h2>Memory through one step</h2><div class="scroll">{_timeline(report)}</div>',
@@ -60,12 +62,26 @@ def _table(title: str, rows: list[tuple[str, ...]]) -> str:
     )
 
 
+def _changes(entry: Mapping[str, Any]) -> str:
+    """Each flag is a box of its own, so that no line breaks at one of its hyphens."""
+    between = " " if entry["keys"] is None else "<br>"
+    return f"<code>{between.join(f'<span>{_escape(change)}</span>' for change in planning.changes(entry))}</code>"
+
+
+def _remedy(report: Figures) -> str:
+    if report.remedy is None:
+        return ""
+    return f'<p class="remedy">{_escape(planning.remedy_line(report, report.remedy))}<br>{_changes(report.remedy)}</p>'
+
+
 def _search(report: Figures) -> str:
     if report.search is None:
         return ""
-    title, changes = planning.search_title(report), (_escape(planning.how_to(entry)) for entry in report.search)
+    title = planning.search_title(report)
     table = _table(title, planning.search_rows(report)) or f"<h2>{title}</h2>"
-    return f"{table}<ol>{''.join(f'<li><code>{line}</code></li>' for line in changes)}</ol>{render_frontier(report)}"
+    return (
+        f"{table}<ol>{''.join(f'<li>{_changes(entry)}</li>' for entry in report.search)}</ol>{render_frontier(report)}"
+    )
 
 
 def _is_timed(report: Figures) -> bool:
@@ -89,7 +105,7 @@ def _card(name: str, each: Figures, report: Figures) -> str:
     fit = f"<p><b>{wording.fit_answer(each)}</b></p>" if each.fit else ""
     time = planning.time_line(each) or ""
     if each.fit and "flags" in each.fit:
-        fit += f"<p><code>{_escape(planning.how_to(each.fit))}</code></p>"
+        fit += f"<p>{_changes(each.fit)}</p>"
     return (
         f'<section class="card {_series(each, report)}"><h2>{name}</h2>'
         f'<p class="answer {each.verdict}">{answer}</p>{fit}<p>{figures}</p>{_warning(wording.caveat(each))}'
@@ -130,8 +146,9 @@ def _timeline(report: Figures) -> str:
     for name, each in columns.items():
         points, left = [], _LEFT
         for length, levels in _phases(each, report).values():
-            width = scale * length / len(levels)
-            points += [(round(left + width * (index + 0.5), 1), y(level)) for index, level in enumerate(levels)]
+            drawn = levels if len(levels) > 1 else levels * 20  # A lone level, as a timed update has, spans its phase.
+            width = scale * length / len(drawn)
+            points += [(round(left + width * (index + 0.5), 1), y(level)) for index, level in enumerate(drawn)]
             left += scale * length
         line = " ".join(f"{x},{height}" for x, height in points)
         x, height = min(points, key=lambda point: point[1])

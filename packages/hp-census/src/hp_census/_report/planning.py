@@ -1,7 +1,8 @@
 """The sentences and table rows about time and about other layouts, for the terminal and the page."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hp_census._report.figures import Figures
@@ -73,19 +74,44 @@ def search_rows(report: Figures) -> list[tuple[str, ...]]:
     return rows
 
 
-def how_to(entry: Mapping[str, Any]) -> str:
-    """The flags that give a layout or, for a job from a trainer's file, the keys to change in that."""
+def changes(entry: Mapping[str, Any]) -> list[str]:
+    """The flags that give a layout, each with its value, or the keys to change in a trainer's file."""
     flags = entry["flags"]
     if entry["keys"] is None:
-        return " ".join(flags) or "the job as it is"
-    changes = [f"{key}: {json.dumps(value)}" for key, value in entry["keys"].items()]
+        return re.split(" (?=--)", " ".join(flags)) if flags else ["the job as it is"]
+    keys = [f"{key}: {json.dumps(value)}" for key, value in entry["keys"].items()]
     ranks = [f"launch {flags[flags.index('--world-size') + 1]} ranks"] if "--world-size" in flags else []
-    return "; ".join([*ranks, *changes]) or "the file as it is"
+    return [*ranks, *keys] or ["the file as it is"]
 
 
-def remedy_line(report: Figures) -> str | None:
-    if (remedy := report.remedy) is None:
-        return None
+def how_to(entry: Mapping[str, Any]) -> str:
+    return (" " if entry["keys"] is None else "; ").join(changes(entry))
+
+
+def how_to_lines(entry: Mapping[str, Any], label: str, width: int) -> list[str]:
+    """For a terminal: a line for each key, or the flags with a shell's line breaks, so that they can be pasted."""
+    first, *others = changes(entry)
+    lines, indent = [label + first], " " * len(label)
+    if entry["keys"] is not None:
+        return lines + [indent + change for change in others]
+    for change in others:
+        if len(f"{lines[-1]} {change} \\") <= width:
+            lines[-1] += f" {change}"
+        else:
+            lines[-1:] = [f"{lines[-1]} \\", indent + change]
+    return [part for line in lines for part in _broken_at_commas(line, width)]
+
+
+def _broken_at_commas(line: str, width: int) -> Iterator[str]:
+    """A long list goes on at the margin, because the shell would split it at an indent."""
+    while len(line) > width and (end := line.rfind(",", 0, width - 1) + 1):
+        yield f"{line[:end]}\\"
+        line = line[end:]
+    yield line
+
+
+def remedy_line(report: Figures, remedy: Mapping[str, Any]) -> str:
+    """The sentence that introduces the remedy's `changes`."""
     ranks = remedy["layout"]["world_size"]
     if report.search is not None:
         head = f"The fewest devices that were found to fit are {ranks:,}"
@@ -94,4 +120,4 @@ def remedy_line(report: Figures) -> str | None:
         head += f" needs {ranks:,} devices" * (ranks != report.settings["world_size"])
     head += ", as far as the job is priced" * bool(report.unpriced)
     figures = f"peak {size(remedy['peak_bytes'])}, modelled step {duration(remedy['step_seconds'])}"
-    return f"{head} ({figures}): {how_to(remedy)}"
+    return f"{head} ({figures}):"

@@ -21,14 +21,14 @@ def print_report(report: Figures, console: Console) -> None:
     columns = wording.columns(report)
     parts: list[Text | Table | Padding] = [_text(report.model, "bold"), _text(wording.job_line(report), "dim")]
     if report.search is not None:  # The rest of the report describes the first of these layouts.
-        parts[1:1] = [Text(), *_search(report), Text()]
+        parts[1:1] = [Text(), *_search(report, width), Text()]
     parts += [_text(line, "yellow") for line in [wording.precision_line(report)] if line] + [Text()]
     labelled = [(f"{name:<7}" if len(columns) > 1 else "", each) for name, each in columns.items()]
     if report.fit is not None:
         for label, each in labelled:
             parts.append(Text.assemble(label, (wording.fit_answer(each), "bold")))
             if each.fit and "flags" in each.fit:
-                parts.append(Padding(_text(planning.how_to(each.fit)), (0, 0, 0, len(label) or 2), expand=False))
+                parts += map(_text, planning.how_to_lines(each.fit, " " * (len(label) or 2), width))
         parts.append(Text())
     for label, each in labelled:
         answer, figures = wording.verdict(each)
@@ -36,8 +36,9 @@ def print_report(report: Figures, console: Console) -> None:
         details = (wording.peak_location(each), "dim"), (wording.caveat(each), "yellow"), (planning.time_line(each), "")
         for line, style in details:
             parts += [Padding(_text(line, style), (0, 0, 0, len(label) or 2), expand=False)] if line else []
-    if remedy := planning.remedy_line(report):
-        parts += [Text(), _text(remedy, "bold")]
+    if report.remedy is not None:
+        parts += [Text(), _text(planning.remedy_line(report, report.remedy), "bold")]
+        parts += map(_text, planning.how_to_lines(report.remedy, "  ", width))
     if stages := wording.stage_rows(report):
         parts += [Text(), _table(stages)]
     peak, *saved = wording.breakdowns(report)
@@ -58,14 +59,12 @@ def print_report(report: Figures, console: Console) -> None:
             console.print(text, soft_wrap=True)
 
 
-def _search(report: Figures) -> list[Text | Table]:
+def _search(report: Figures, width: int) -> list[Text | Table]:
     title = _text(planning.search_title(report), "bold")
     if not report.search:
         return [title]
-    changes = Table.grid(Column(width=3), Column(overflow="fold"))
-    for number, entry in enumerate(report.search, 1):
-        changes.add_row(str(number), _text(planning.how_to(entry)))
-    return [title, _table(planning.search_rows(report)), Text(), changes]
+    changes = (planning.how_to_lines(entry, f"{number}  ", width) for number, entry in enumerate(report.search, 1))
+    return [title, _table(planning.search_rows(report)), Text(), *(_text(line) for lines in changes for line in lines)]
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -2,6 +2,8 @@
 
 import itertools
 
+import torch
+
 from hp_census._inputs.job import Job
 from hp_census._schedule.copies import copied_bytes
 from hp_census._schedule.ledger import Ledger, Moment, Peak
@@ -16,10 +18,15 @@ from hp_census._trace.memory import Allocation, CallSite, Category
 
 def needs_composing(job: Job) -> bool:
     """Whether the step is more than a full trace runs, which is one micro-batch under torch's own FSDP2."""
-    if job.dpo or job.has_ddp_buckets:
+    if job.dpo or job.has_ddp_buckets or not torch_can_shard(job):
         return True
     repeats = job.pp > 1 or job.micro_batches > 1
     return repeats or job.ep > 1 or job.precision == "master" or bool(job.offload) or job.vision or job.prefetch > 1
+
+
+def torch_can_shard(job: Job) -> bool:
+    """The FSDP2 of older torch takes no replicas on a CPU, and no fp32 adapters beside half-precision weights."""
+    return torch.__version__ >= "2.9" or not job.uses_fsdp or (job.replicas == 1 and not job.lora)
 
 
 def compose(profile: Profile, job: Job) -> list["RankStep"]:

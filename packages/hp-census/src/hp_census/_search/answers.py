@@ -37,8 +37,23 @@ def _sizes(job: Job, free: Collection[str], above: int, most: int = MOST_RANKS) 
 
 def _first_size(search: Search, sizes: Iterable[int]) -> Trial | None:
     """The fastest layout on the first of these numbers of ranks on which one fits."""
-    found = (search.confirm(search.run(size, 1, _BRIEF), 1, with_report=False)[0] for size in sizes)
-    return next((trials[0] for trials in found if trials), None)
+    for size in sizes:
+        trials = search.confirm(search.run(size, 1, _BRIEF), 1, with_report=False)[0]
+        if search.interrupted:  # Only the list of --search is of use when it is cut short.
+            raise KeyboardInterrupt
+        if trials:
+            return trials[0]
+    return None
+
+
+def _on_more_ranks(search: Search, job: Job, size: int) -> Trial | None:
+    """The fastest layout with the job's global batch or, if none fits, with the next that gives each rank a share."""
+    share = job.batch_size * max(size // (job.tp * job.cp * job.pp), 1)
+    for global_batch in dict.fromkeys([job.global_batch, job.global_batch and -(-job.global_batch // share) * share]):
+        search.space.job = dataclasses.replace(job, global_batch=global_batch)
+        if found := _first_size(search, [size]):
+            return found
+    return None
 
 
 def _with_global_batch(job: Job, ranks: int) -> Job:
@@ -53,6 +68,8 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
     if own.capacity is None:
         raise CensusError("--search needs --memory, since this device's memory is not known")
     outline = pricer.outline(own)
+    if "pp" in given:
+        own.stage_layers(max(outline.depth, 1))  # It names the cause if the model has too few layers.
     # Layouts can be compared only on the same work, so each gets the global batch that plain FSDP would have.
     job = _with_global_batch(own, own.ranks)
     search, depth = Search(pricer, Space(job, _free(SEARCHED, given), outline)), max(outline.depth, 1)
@@ -73,11 +90,12 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
         if "recompute" in search.space.free:
             best = dataclasses.replace(best, recompute="full", recompute_layers=None)
         report = pricer.price(best, "the layout that needs the least")
-        for size in _sizes(job, search.space.free, job.ranks):
-            search.space.job = _with_global_batch(own, size)
-            if found := _first_size(search, [size]):
-                remedy = describe_trial(own, found, depth)
-                break
+        sizes = _sizes(job, search.space.free, job.ranks)
+        larger = (_on_more_ranks(search, _with_global_batch(own, size), size) for size in sizes)
+        try:
+            remedy = next((describe_trial(own, found, depth) for found in larger if found), None)
+        except KeyboardInterrupt:
+            search.interrupted = True
     notes = ["the search was interrupted, so these are the best layouts so far"] * search.interrupted
     if own.global_batch is None and own.accumulation is None:
         notes.append(f"the search is for a global batch of {job.global_batch:,} (--global-batch sets it)")
@@ -114,7 +132,7 @@ def fewer_devices(pricer: Pricer, own: Job, given: Collection[str], report: Repo
 def find_remedy(pricer: Pricer, own: Job, report: Report) -> dict[str, Any] | None:
     """The change that makes a job fit at the least cost: on its own ranks if any does, and else on the fewest more.
 
-    Among those, it is the fastest. The global batch stays, and so do TP and CP, which --search would vary too.
+    Among those, it is the fastest. TP, CP and PP stay, which --search would vary too.
     """
     assert own.capacity is not None
     outline, job = pricer.outline(own), own
@@ -128,7 +146,7 @@ def find_remedy(pricer: Pricer, own: Job, report: Report) -> dict[str, Any] | No
         if (found := _first_size(search, [own.ranks])) is None:
             search.space = Space(job, free | {"ep"}, outline, only_relieves=True)
             doublings = range(1, (MOST_RANKS // own.ranks).bit_length())
-            found = _first_size(search, (own.ranks << doubling for doubling in doublings))
+            found = next(filter(None, (_on_more_ranks(search, job, own.ranks << each) for each in doublings)), None)
         if found is not None and job is not own:  # With the other changes, the job's own optimizer may fit too.
             found = search.with_changes(found, optimizer_kernel=own.optimizer_kernel) or found
     except CensusError:  # The job's own report stands, whatever another layout fails with.

@@ -29,7 +29,8 @@ def changed_settings(own: Job, job: Job, depth: int) -> dict[str, Any]:
     inherited = dataclasses.replace(job, pp_split=own.pp_split if own.pp == job.pp else ())
     if (stages := job.stage_layers(depth)) != inherited.stage_layers(depth):
         changes["pp_split"] = [layers.start for layers in stages[1:]]
-    if job.micro_batches != inheriting("global_batch").micro_batches:
+    has_grown = own.global_batch is not None and job.global_batch != own.global_batch and job.ranks != own.ranks
+    if has_grown or job.micro_batches != inheriting("global_batch").micro_batches:
         changes["global_batch"] = job.global_batch
     changes |= differing(*_DETAILS, "recompute")
     if job.recompute != "none" and job.recompute_layers != own.recompute_layers:

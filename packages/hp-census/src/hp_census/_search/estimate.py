@@ -5,27 +5,31 @@ They decide only which layouts are worth tracing and composing, and in what orde
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from hp_census._cost.links import collective_seconds, exposed, groups_of
+from hp_census._cost.links import Ranks, collective_seconds, exposed, groups_of
 from hp_census._cost.step import StepTimer
 from hp_census._cost.update import time_update
+from hp_census._cost.work import kernel_seconds
 from hp_census._inputs.job import Job
+from hp_census._inputs.speeds import Speed
 from hp_census._schedule.profile import Profile
 from hp_census._schedule.update import price_update
 from hp_census._setup.weights import Weight
 
 # Until a trace has shown a group's collectives, a layer is taken to have these: their kind, and how many of them.
 _USUAL_COLLECTIVES = {
-    "tp": ("all_reduce", 4),
+    "tp": ("all_reduce", 7),  # One for each linear layer.
     "ep": ("all_to_all", 4),
     "ulysses": ("all_to_all", 4),
     "cp": ("all_gather", 1),
 }
+_AROUND_BLOCKS = 4  # The hidden states that a layer saves outside TP's blocks: its two norms' inputs and outputs.
 
 
 class Estimate(NamedTuple):
@@ -55,6 +59,40 @@ class _Weights:
         self.update_seconds = time_update(trained, alone, groups_of(alone)).total
 
 
+class _Kernels:
+    """One micro-batch's kernels, in a form that can be timed for other numbers of tokens and of weights."""
+
+    def __init__(self, speed: Speed, profile: Profile) -> None:
+        unhindered = dataclasses.replace(speed, launch_us=0)
+        self._speed, self._busy = speed, collections.Counter[float]()  # The other kernels, counted by their seconds.
+        self._waits = self._products = self._product_flops = self._product_bytes = self._product_count = 0.0
+        for cost in (cost for segment in profile.segments for each in segment.costs.values() for cost in each):
+            if cost.group is not None:
+                continue
+            seconds, part = kernel_seconds(unhindered, cost)
+            if cost.is_wait:
+                self._waits += seconds
+            elif part == "matmul":
+                self._products += seconds
+                self._product_flops += kernel_seconds(unhindered, cost._replace(bytes_moved=0))[0]
+                self._product_bytes += cost.bytes_moved
+                self._product_count += 1
+            else:
+                self._busy[seconds] += 1
+
+    def seconds(self, scale: float, traced_weights: float, weights: float) -> float:
+        """With `scale` times the work. The products pass over the weights three times, however few the tokens."""
+
+        def products(scale: float, weights: float) -> float:
+            moved = 3 * weights + scale * max(self._product_bytes - 3 * traced_weights, 0)
+            return max(scale * self._product_flops, moved / self._speed.bytes_per_second)
+
+        launch = self._speed.launch_us * 1e-6
+        scaled = self._products and self._products * products(scale, weights) / products(1, traced_weights)
+        others = sum(count * max(scale * seconds, launch) for seconds, count in self._busy.items())
+        return self._waits + max(scaled, launch * self._product_count) + others
+
+
 class Sketch:
     """The sums over one traced profile that an estimate scales."""
 
@@ -70,16 +108,15 @@ class Sketch:
         self.saved = sum(max(segment.growth, 0) for segment in layers)
         spans = (span for segment in profile.segments for span in (segment.forward, *segment.backward))
         self.working = max(span.peak for span in spans)
-        self.seconds = self.launch_bound = self.launches = self.layers_forward = self.last_segment = 0.0
-        self.attention = 0.0
+        self.seconds = self.layers_forward = self.last_segment = self.attention = 0.0
+        self.kernels = _Kernels(job.speeds, profile)
+        self.slowest_stage = functools.cache(self._slowest_stage)
         self.collectives: dict[str, collections.Counter[tuple[str, int]]] = collections.defaultdict(collections.Counter)
         for segment in profile.segments:
             for phase in segment.costs:
                 work = timer.work_of(segment, phase)
                 self.seconds += work.kernels.total
-                self.launch_bound += work.kernels.seconds.get("launch_bound", 0)
                 self.attention += work.kernels.seconds.get("attention", 0)
-                self.launches += work.kernels.counts.get("launches", 0)
                 self.layers_forward += work.kernels.total * (phase == "forward" and segment.number is not None)
                 self.last_segment += work.kernels.total * (segment is profile.segments[-1])
                 for (group, kind, nbytes), calls in work.collectives.items():
@@ -95,6 +132,19 @@ class Sketch:
     def tokens(self, job: Job) -> float:
         """The job's tokens in a micro-batch on one rank, over this sketch's."""
         return job.batch_size / job.cp / (self.job.batch_size / self.job.cp)
+
+    def hidden_of(self, job: Job) -> float:
+        """The bytes of the job's hidden states between two layers. TP cuts them only with sequence parallelism."""
+        theirs, ours = (each.tp if each.sequence_parallel else 1 for each in (self.job, job))
+        return self.hidden * self.tokens(job) * theirs / ours
+
+    def _slowest_stage(self, stages: int) -> float:
+        """Its share of a micro-batch's time under the best cut. Layers are whole, and the last stage has the loss."""
+        head = self.last_segment / (self.seconds or 1)
+        layer = (1 - head) / max(self.depth, 1)
+        lasts = range(1, self.depth - stages + 2) if stages > 1 else ()
+        shares = (max(head + last * layer, math.ceil((self.depth - last) / (stages - 1)) * layer) for last in lasts)
+        return min(shares, default=1)
 
 
 class Estimator:
@@ -145,13 +195,18 @@ class Estimator:
             gradients, scratch, update = gradients / 2 / (job.ranks if job.zero > 1 else 1), 0, update / job.ranks
 
         scale = sketch.tokens(job) * sketch.job.tp / job.tp
+        hidden = sketch.hidden_of(job)
         alive = (count if job.pp_schedule == "gpipe" else min(pp, count)) / pp  # In units of the whole model's layers.
+        buffers += (pp > 1 and job.pp_buffers == "all") * min(pp - 1, 2) * count * hidden
         fixed = state + scale * sketch.working + gradients * (count > 1) + buffers
-        most = alive * scale * sketch.saved * ("activations" not in job.offload)
-        least = min(alive * scale * sketch.hidden * sketch.depth, most) if self._may_recompute else most
+        saved = scale * sketch.saved + _AROUND_BLOCKS * sketch.depth * (hidden - scale * sketch.hidden)
+        most = alive * max(saved, 0) * ("activations" not in job.offload)
+        least = min(alive * hidden * sketch.depth, most) if self._may_recompute else most
         recomputed = min(max((fixed + most - limit) / (most - least), 0), 1) if most > least else 0
         passes *= 1 + recomputed * sketch.layers_forward / sketch.seconds
-        slowest = passes * max(-(-sketch.depth // pp) / sketch.depth, sketch.last_segment / sketch.seconds)
+        slowest = passes * sketch.slowest_stage(pp) + (count > 1) * 3 * gradients / speed.bytes_per_second
+        if pp > 1:  # In the steady state, a stage waits for a send in each direction.
+            slowest += 2 * collective_seconds(speed, "send", hidden, Ranks(pp, job.ranks // pp)) * (pp - 1) / pp
         reduces_once = job.defers_reduction or not uses_fsdp
         traffic = gathering * (1 if job.stays_gathered else 2) + reducing * (not reduces_once)
         seconds = passes + (count - 1) * slowest + count * exposed(speed, traffic, slowest) + update
@@ -162,10 +217,11 @@ class Estimator:
         """The nearest sketch, its distance, and the seconds of one micro-batch through all layers, without FSDP."""
         sketch = min(self._sketches, key=lambda each: each.distance(job))
         speed, scale = job.speeds, sketch.tokens(job) * sketch.job.tp / job.tp
-        kernels = (sketch.seconds - sketch.launch_bound) * scale + sketch.launch_bound * min(scale, 1)
+        dense, experts = sketch.dense.gathered, sketch.experts.gathered
+        weights = dense * sketch.job.tp / job.tp + experts * sketch.job.ep / job.ep
+        seconds = sketch.kernels.seconds(scale, dense + experts, weights)
         if job.cp > job.head_groups and sketch.job.cp == sketch.job.head_groups:
-            kernels += sketch.attention * scale  # With gathered keys, attention cannot skip what the mask hides.
-        seconds = max(kernels, sketch.launches * speed.launch_us * 1e-6)
+            seconds += sketch.attention * scale  # With gathered keys, attention cannot skip what the mask hides.
         for name, group in groups_of(job).items():
             if name in _USUAL_COLLECTIVES and group.size > 1:
                 for kind, nbytes, calls in self._collectives(job, name, sketch):
@@ -179,12 +235,7 @@ class Estimator:
         scale = sketch.tokens(job) * (1 if group == "tp" else sketch.job.tp / job.tp)
         if not known:
             kind, calls = _USUAL_COLLECTIVES[group]
-            return [
-                (
-                    kind,
-                    scale * sketch.hidden * (job.cp // job.head_groups if group == "cp" else 1),
-                    calls * sketch.depth,
-                )
-            ]
+            gathered = job.cp // job.head_groups if group == "cp" else 1
+            return [(kind, scale * sketch.hidden * gathered, calls * sketch.depth)]
         scale *= job.cp / sketch.job.cp if group == "cp" else 1  # The gathered keys are those of the whole sequence.
         return [(kind, scale * nbytes, calls) for (kind, nbytes), calls in sketch.collectives[group].items()]

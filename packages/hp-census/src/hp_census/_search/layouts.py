@@ -42,6 +42,11 @@ class Trial(NamedTuple):
     def seconds(self) -> float:
         return self.rates["step_seconds"]
 
+    @property
+    def per_sequence(self) -> float:
+        """The seconds by which layouts are ranked. Without a global batch, their steps differ in size."""
+        return self.seconds / _sequences(self.job)
+
 
 class Budget(NamedTuple):
     """Limits on a search's effort. They count work and not seconds, so a search gives the same answer everywhere."""
@@ -84,7 +89,7 @@ class Search:
             if not self._best:
                 raise
             self.interrupted = True
-        return sorted(self._best.values(), key=lambda trial: trial.seconds)
+        return sorted(self._best.values(), key=lambda trial: trial.per_sequence)
 
     def confirm(self, trials: list[Trial], wanted: int, *, with_report: bool) -> tuple[list[Trial], Report | None]:
         """The first trials that still fit when they are priced as a census would, and the report of the very first.
@@ -117,7 +122,7 @@ class Search:
                 plain = dataclasses.replace(job, recompute="none", recompute_layers=None)
                 again = self._recomputing(plain, self.limit(job) - 2 * (priced.peak - trial.peak))
                 if again.fits and again.job != job:
-                    waiting = sorted([*waiting, again], key=lambda each: each.seconds)
+                    waiting = sorted([*waiting, again], key=lambda each: each.per_sequence)
         return confirmed, first
 
     def with_changes(self, trial: Trial, **changes: Any) -> Trial | None:
@@ -156,7 +161,8 @@ class Search:
 
     def _label(self) -> str:
         best = min((trial.seconds for trial in self._best.values()), default=None)
-        return f"{len(self._settled)} layouts tried" + (f", the best takes {best:.3g} s a step" if best else "")
+        tried = f"{len(self._settled)} layout{'s' * (len(self._settled) != 1)} tried"
+        return tried + (f", the best takes {best:.3g} s a step" if best else "")
 
     def _can_try(self, job: Job) -> bool:
         affordable = self._profiles.has(job) or self._profiles.traces_left > self._recomputes
@@ -173,7 +179,8 @@ class Search:
             seconds, peak, distance = self._estimator.estimate(job, limit, with_sharding=not is_mesh)
             # A mesh is sharded as widely as possible, but FSDP's buffers can make that the larger choice.
             if peak <= limit * _MEMORY_DOUBT * (1.25 if is_mesh else 1):
-                heapq.heappush(queue, (seconds * scale * (1 + _FAR * distance), next(order), is_mesh, job))
+                per_sequence = seconds * scale * (1 + _FAR * distance) / _sequences(job)
+                heapq.heappush(queue, (per_sequence, next(order), is_mesh, job))
 
         doubt = _TIME_DOUBT if self._is_shallow else 1
         while True:
@@ -183,20 +190,24 @@ class Search:
                     add(mesh, is_mesh=True)
             if not queue:
                 return
-            seconds, _, is_mesh, job = heapq.heappop(queue)
-            found = sorted(trial.seconds for trial in self._best.values())
-            if len(found) >= wanted and seconds > max(_TIME_DOUBT * found[0], found[wanted - 1]):
+            per_sequence, _, is_mesh, job = heapq.heappop(queue)
+            found = sorted(trial.per_sequence for trial in self._best.values())
+            if len(found) >= wanted and per_sequence > max(_TIME_DOUBT * found[0], found[wanted - 1]):
                 return
             rival = self._best.get(_mesh_of(job))
             if job in self._settled and not is_mesh:
                 continue
-            if not self._can_try(job) or (rival is not None and seconds > doubt * rival.seconds):
+            if not self._can_try(job) or (rival is not None and per_sequence > doubt * rival.per_sequence):
                 continue
             if is_mesh:
                 for sharded in self.space.shardings(job):
                     add(sharded, is_mesh=False)
-            else:
+            elif self._profiles.has(job) or not self._best:
                 yield job
+            else:  # With its own trace, the layout may fall behind others, and so never need a second trace.
+                self._pricer.progress(self._label())
+                with contextlib.suppress(CensusError):
+                    self._learn(job)
 
     def _by_memory(self, meshes: list[Job]) -> Iterator[Job]:
         while not self._best:
@@ -268,6 +279,10 @@ class Search:
 
 def _with_mode(job: Job, recompute: str) -> Job:
     return dataclasses.replace(job, recompute=recompute, recompute_layers=None)
+
+
+def _sequences(job: Job) -> int:
+    return job.micro_batches * job.batch_size * job.dp
 
 
 def _mesh_of(job: Job) -> Hashable:

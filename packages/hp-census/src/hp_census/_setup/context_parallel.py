@@ -17,7 +17,7 @@ from hp_census._errors import LayoutError
 from hp_census._inputs.job import Job
 from hp_census._inputs.layout import must_divide
 from hp_census._setup.collectives import Group, all_gather, all_to_all
-from hp_census._setup.structure import token_mixers
+from hp_census._setup.structure import config_numbers, token_mixers
 
 
 @contextlib.contextmanager
@@ -26,8 +26,7 @@ def splitting_context(model: Any, job: Job, unpriced: list[str]) -> Iterator[Non
     mixers = list(token_mixers(model))
     if not mixers or not hasattr(model, "config"):
         raise LayoutError(f"--cp needs a Transformers model with attention layers, which {type(model).__name__} is not")
-    config = model.config.get_text_config()
-    attention = _SplitAttention(job, getattr(config, "sliding_window", None))
+    attention = _SplitAttention(job, config_numbers(model, "sliding_window"))
 
     def call_attention(kind: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = attention.calls
@@ -63,11 +62,11 @@ def _split_delta_net(mixer: nn.Module, group: Group) -> None:
 class _SplitAttention:
     """Stands in for `scaled_dot_product_attention`. The query, key and value are `[B, N, S / cp, D]`."""
 
-    def __init__(self, job: Job, window: object) -> None:
+    def __init__(self, job: Job, windows: list[int]) -> None:
         self.calls = 0
         self._attend = nn.functional.scaled_dot_product_attention
         self._heads, self._keys = Group("ulysses", job.head_groups), Group("cp", job.cp // job.head_groups)
-        self._has_window = isinstance(window, int) and 0 < window < job.seq_len
+        self._has_window = any(0 < window < job.seq_len for window in windows)
         self._flag = "--cp" if job.head_groups == job.cp else "--ulysses-degree"
         self._on_gpu = job.device.type == "cuda"
 

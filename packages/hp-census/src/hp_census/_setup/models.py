@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hp_census import _internals
 from hp_census._errors import BuildError, CensusError, describe
@@ -27,6 +28,8 @@ class _OnMeta(_internals.DeviceContext):
     """
 
     _REMEMBERED = frozenset({"arange", "div", "__rpow__", "__rdiv__"})
+    # It is entered as `torch.device` is. DeviceContext's own way fails within another device's block in torch 2.7.
+    __enter__, __exit__ = TorchFunctionMode.__enter__, TorchFunctionMode.__exit__
 
     def __init__(self) -> None:
         super().__init__("meta")

@@ -85,8 +85,10 @@ def meshes_of(job: Job, *, with_fsdp: bool) -> Iterator[Mapping[str, Any]]:
         return
     from hp_census._setup.ranks import fake_ranks
 
-    with fake_ranks(axes) as mesh:
-        names = {"fsdp": ("replicas", "fsdp") if "replicas" in axes else "fsdp", "tp": "tp"}
+    # DTensor's caches outlive a process group. In torch 2.7 they would take another job's TP mesh for this one.
+    tp_name = f"tp of {axes}"
+    with fake_ranks({tp_name if name == "tp" else name: size for name, size in axes.items()}) as mesh:
+        names = {"fsdp": ("replicas", "fsdp") if "replicas" in axes else "fsdp", "tp": tp_name}
         yield {axis: mesh[names[axis]] for axis in names if axis in axes}
 
 

@@ -1,5 +1,6 @@
 """Finds a model's repeated layers, and the parts of it that parallelism treats apart."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -81,14 +82,23 @@ class Outline(NamedTuple):
     takes_tokens: bool
 
 
+def config_numbers(model: Any, key: str) -> list[int]:
+    """A whole number of the text config: one for each layer where they may differ, and none if it is not set."""
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        return []
+    config = model.config.get_text_config()
+    varies = key in (getattr(config, "per_layer_attributes", None) or ())
+    values = (getattr(each, key, None) for each in (config.per_layer_config if varies else [config]))
+    return [value for value in values if isinstance(value, int)]
+
+
 def outline_of(model: Any, takes_tokens: bool) -> Outline:
-    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    counts = (getattr(config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    counts = (config_numbers(model, key) for key in ("num_attention_heads", "num_key_value_heads"))
     embedding, head = embedding_and_head(model)
     return Outline(
         len(decoder_layers(model)),
         count_experts(model),
-        tuple(count for count in counts if isinstance(count, int)),
+        tuple(math.gcd(*each) for each in counts if each),
         bool(getattr(model, "tp_plan", None)),
         None not in (embedding, head) and embedding.weight is head.weight,
         takes_tokens,

@@ -13,9 +13,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from hp_census import _internals
 from hp_census._errors import LayoutError
-from hp_census._inputs.layout import Layout
+from hp_census._inputs.layout import Layout, must_divide
 from hp_census._setup.lora import LoraLinear
-from hp_census._setup.structure import count_experts, decoder_layers, token_mixers
+from hp_census._setup.structure import config_numbers, count_experts, decoder_layers, token_mixers
 from hp_census._tensors import local_part
 
 # torch's style for each name in a Transformers `tp_plan`. None leaves the module whole on every rank.
@@ -70,11 +70,10 @@ def _styles_by_module(model: Any, layout: Layout) -> dict[nn.Module, str]:
     plan = getattr(model, "tp_plan", None)
     if not plan:
         raise LayoutError(f"--tp: {type(model).__name__} has no tensor-parallel plan in Transformers")
-    config = model.config.get_text_config()
-    for key in ("num_attention_heads", "num_key_value_heads"):
-        heads = getattr(config, key, None)
-        if isinstance(heads, int) and heads % layout.tp and any(re.search("attn|attention", name) for name in plan):
-            raise LayoutError(f"--tp {layout.tp} does not divide the model's {key}, {heads}")
+    splits_heads = any(re.search("attn|attention", name) for name in plan)
+    for key in ("num_attention_heads", "num_key_value_heads") if splits_heads else ():
+        for heads in config_numbers(model, key):
+            must_divide("--tp", layout.tp, f"the model's {key}", heads)
     styles = {}
     for name, module in model.named_modules():
         style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))

@@ -136,7 +136,7 @@ def _waits(func: Any, args: Any) -> bool:
         return any(index.dtype == torch.bool for index in tensors_in(args[1]))
     if func.overloadpacket in (aten.index_put, aten.index_put_):  # With one value it becomes a masked fill.
         return args[2].numel() > 1 and any(index.dtype == torch.bool for index in tensors_in(args[1]))
-    return values.traits(func).reads_values
+    return values.traits(func).reads_values or "grouped_mm_fallback" in func.name()  # That reads the groups' sizes.
 
 
 def _size(tensor: Tensor) -> int:

@@ -177,6 +177,9 @@ _FORMULAS: dict[str, Formula] = {
     "addmv": lambda call: _product(call.mat, call.vec),
     "dot": lambda call: _product(call.self, call.tensor),
     "grouped_mm": _grouped_mm,
+    # Transformers' experts call these two where torch has no grouped product.
+    "grouped_mm_fallback": lambda call: _product(call.input, call.weight),
+    "grouped_mm_fallback_backward": lambda call: (call.input.dtype, 2 * _product(call.input, call.weight)[1]),
     "convolution": lambda call: _convolution(call, call.result, 1),
     "convolution_backward": lambda call: _convolution(call, call.grad_output, sum(call.output_mask[:2])),
     "linalg_solve_triangular": _triangular_solve,
