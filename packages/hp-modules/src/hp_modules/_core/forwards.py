@@ -1,6 +1,7 @@
 """Which forward a module runs: its class's, ours, or another library's."""
 
 import gc
+from collections.abc import Sequence
 from types import CellType, FunctionType
 from typing import Any
 
@@ -15,6 +16,11 @@ _WRAPPER_DEPTH = 12
 def call_stock(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Run the forward of the module's class. Fused children stay fused."""
     return type(module).forward(module, *args, **kwargs)
+
+
+def by_name(names: Sequence[str], args: Sequence[Any]) -> dict[str, Any]:
+    """Name a call's positional arguments. Dynamo in torch 2.7 cannot trace a `zip` of unequal lengths."""
+    return {names[index]: args[index] for index in range(min(len(names), len(args)))}
 
 
 def has_accelerate_wrapper(module: nn.Module) -> bool:

@@ -51,7 +51,7 @@ def AttentionResiduals(
     if _may_be_inklings(module):
         version = require_tested(type(module).forward, (*_BLOCKS, _MESSAGES), _HELPERS)
         forward, eps = _message_forward if version == _MESSAGES else _block_forward, unweighted_norm_eps(module, "norm")
-        form = Form(True, "[..., N, H]", eps.value, normalize_values=True, scaled=True, result_dtype="float32")
+        form = _inklings_form(eps.value)
     else:
         forward, form = _own_forward, _own_form(module, norm_eps)
     if form.normalize_values and context is not None and context["backends"][_OPERATOR] == "ascendc":
@@ -66,6 +66,10 @@ def AttentionResiduals(
         weights=tuple(name for name, _ in module.named_parameters()),
         parts=tuple((name, type(part)) for name, part in module.named_modules() if part is not module),
     )
+
+
+def _inklings_form(eps: float) -> Form:
+    return Form(True, "[..., N, H]", eps, normalize_values=True, scaled=True, result_dtype="float32")
 
 
 def _argument_names(module: nn.Module) -> list[str]:
@@ -109,7 +113,7 @@ def _message_forward(module: Any, block_states: Tensor, partial_block_states: Te
 
 def _mix_for_each(queries: Tensor, module: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
     fusion = fusion_of(module)
-    form: Form = fusion.settings["form"]._replace(eps=fusion.settings["eps"].read(module.norm))
+    form = _inklings_form(fusion.settings["eps"].read(module.norm))
     rows = [[query] for query in queries.view(-1, arguments[0].shape[-1])]
     return form.mix(arguments, rows, fusion.backends[_OPERATOR])
 

@@ -56,9 +56,9 @@ def _routed_forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Te
     if not are_plain(*inputs, *weights) or tokens.dim() != 2 or not can_skip_children(module, form.skipped):
         return _stock_experts(module, *inputs)
     biases = {} if form.down_bias is None else {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    backend = next((backend for backend in fusion.backends.values() if backend != "auto"), "auto")
+    named = [backend for backend in fusion.backends.values() if backend != "auto"]
     options: dict[str, Any] = {**biases, **form.gating.options(module)}
-    return hp_ops.moe_experts(tokens, indices, probs, gate_up, down, **options, backend=backend)
+    return hp_ops.moe_experts(tokens, indices, probs, gate_up, down, **options, backend=named[0] if named else "auto")
 
 
 def _stock_experts(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import hp_ops
+from hp_modules._core.forwards import by_name
 from hp_modules._core.guards import are_plain
 from hp_modules._core.recompute import note_rotation
 from hp_modules._recognition.rope import RopeForm
@@ -14,13 +15,11 @@ from hp_modules._recognition.rope import RopeForm
 
 def rotate(form: RopeForm, stock: Callable[..., Any], backends: Mapping[str, str], /, *args: Any, **kwargs: Any) -> Any:
     """Takes the helper's arguments. A call unlike those on which the helper was recognised goes to the helper."""
-    call = {
-        name: value for name, value in (*zip(form.parameters, args, strict=False), *kwargs.items()) if value is not None
-    }
+    call = {name: value for name, value in {**by_name(form.parameters, args), **kwargs}.items() if value is not None}
     tensors = [value for value in call.values() if isinstance(value, Tensor)]
     ranks = [4] * form.tensors + ([3] if form.tables == "complex" else [3 + ("mrope_section" in call)] * 2)
     has_known_axes = call.get("unsqueeze_dim", 1) in (1, 2)
-    is_known = has_known_axes and len(call.keys() - {"unsqueeze_dim", "mrope_section"}) == len(ranks)
+    is_known = has_known_axes and len(call) - ("unsqueeze_dim" in call) - ("mrope_section" in call) == len(ranks)
     if not is_known or [tensor.dim() for tensor in tensors] != ranks or not are_plain(*tensors):
         return stock(*args, **kwargs)
     heads, cos, sin = form.prepare(call)

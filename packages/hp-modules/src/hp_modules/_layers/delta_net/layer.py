@@ -67,10 +67,10 @@ def _forward(
         return (rule_only if is_plain else call_stock)(layer, hidden_states, *args, **kwargs)
     if convolution.stock is not None:
         if samples is not None:
-            kwargs |= {"cu_seq_lens_q": None, "seq_idx": None, SAMPLES: samples}
+            kwargs.update({"cu_seq_lens_q": None, "seq_idx": None, SAMPLES: samples})
         return with_convolution(layer, hidden_states, *args, **kwargs)
     if samples is not None:  # This forward hands on only these two keywords, so they carry the samples.
-        kwargs |= {"cu_seq_lens_q": samples, "seq_idx": samples}
+        kwargs.update({"cu_seq_lens_q": samples, "seq_idx": samples})
     return with_convolution(WithConvolution(layer, fusion.backends["causal_conv1d"]), hidden_states, *args, **kwargs)
 
 

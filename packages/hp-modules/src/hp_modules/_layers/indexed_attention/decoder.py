@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 from hp_modules._core.factory import Context
+from hp_modules._core.forwards import by_name
 from hp_modules._core.fusion import fusion_of, replacement
 from hp_modules._core.guards import accepts_mask_description, are_plain, unwrapped
 from hp_modules._layers.indexed_attention.indexer import has_our_selection
@@ -29,7 +30,7 @@ def _forward(
     layers = [unwrapped(unwrapped(block).get_submodule("self_attn")) for block in model.layers]
     if not all(reads_samples(layer) for layer in layers):
         return run_decoder(for_stock, for_stock, model, args, kwargs)
-    if _selects_all(model, layers, dict(zip(fusion_of(model).settings["form"].arguments, args, strict=False)) | kwargs):
+    if _selects_all(model, layers, {**by_name(fusion_of(model).settings["form"].arguments, args), **kwargs}):
         kwargs[SELECTS_ALL] = True
     return run_decoder(for_fused, for_fused, model, args, kwargs)
 

@@ -136,7 +136,7 @@ def _attend(
     elif (
         is_ordinary
         and type(layer).expand_kv is fusion.settings["expand_kv"]
-        and "expand_kv" not in vars(layer)
+        and "expand_kv" not in layer.__dict__
         and absorbed.can_absorb(layer)
         and absorbed.multiplies_less(layer, query.shape[2], keys, indices.shape[2], trains)
     ):

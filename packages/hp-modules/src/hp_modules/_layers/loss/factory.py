@@ -95,7 +95,7 @@ def _forward(
         output = call_stock(model, *args, **kwargs)
         accuracy = accuracy_of(output.logits.argmax(-1), labels, kwargs) if return_token_accuracy else None
         logits = None if skip_logits else output.logits
-    fields = {name: value for name, value in output.items() if name != "logits"} | {"logits": logits}
+    fields = dict(output.items(), logits=logits)
     if return_token_accuracy:
         output = _WITH_ACCURACY[type(output)](**fields, token_accuracy=accuracy)
     else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
-from hp_modules._core.forwards import call_stock
+from hp_modules._core.forwards import by_name, call_stock
 from hp_modules._core.fusion import fusion_of
 from hp_modules._core.guards import are_plain, unwrapped
 from hp_modules._layers.packing.leaks import compresses, leak_through, mixers_in, reads_samples
@@ -38,7 +38,7 @@ class StepMask(NamedTuple):
         if self.samples.isolates_padding:  # Transformers finds samples in positions only if it has no mask or cache.
             cache = "cache" if "cache" in arguments else "past_key_values"
             return create(
-                **arguments | {"attention_mask": None, cache: None, "position_ids": self.samples.positions(None)}
+                **{**arguments, "attention_mask": None, cache: None, "position_ids": self.samples.positions(None)}
             )
         numbers, theirs = self.samples.numbers(), arguments.get("and_mask_function")
 
@@ -46,7 +46,7 @@ class StepMask(NamedTuple):
             same = numbers[row, query] == numbers[row, key]
             return same if theirs is None else same & theirs(row, head, query, key)
 
-        return create(**arguments | {"position_ids": None, "and_mask_function": same_sample})
+        return create(**{**arguments, "position_ids": None, "and_mask_function": same_sample})
 
 
 def is_empty(cache: Any) -> bool:
@@ -64,7 +64,7 @@ def run_decoder(
     form = settings["form"]
     if len(args) > len(form.arguments):  # The stock forward has the right error for this.
         return call_stock(model, *args, **kwargs)
-    call = dict(**dict(zip(form.arguments, args, strict=False)), **kwargs)
+    call = dict(**by_name(form.arguments, args), **kwargs)
     mixers = mixers_in([unwrapped(block) for block in getattr(model, form.stack)], settings["mixers"])
     mask, positions = call.get("attention_mask"), _text_positions(call)
     samples = _samples_of(model, call, positions, mixers)
@@ -73,7 +73,7 @@ def run_decoder(
     if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
         # A vision-language model makes a dict of masks for its decoder. Flash attention needs boundaries instead.
         if samples is not None and model.config._attn_implementation not in _MASKED:
-            call.update(_varlen_keywords(model, call | {"attention_mask": None}, samples))
+            call.update(_varlen_keywords(model, {**call, "attention_mask": None}, samples))
         elif samples is not None and isinstance(mask, dict):
             call["attention_mask"] = {
                 kind: _restrict(each, samples) if kind in _ATTENTION_MASKS else each for kind, each in mask.items()
@@ -89,19 +89,19 @@ def run_decoder(
         call["position_ids"] = samples.positions(None if mask is None else mask.to(samples.starts.device) != 0)
     if model.config._attn_implementation not in _MASKED:
         call.update(_varlen_keywords(model, call, samples))
-        return call_stock(model, **call | {"attention_mask": None if samples.isolates_padding else mask})
+        return call_stock(model, **{**call, "attention_mask": None if samples.isolates_padding else mask})
     if form.takes_step_mask:
-        return preferred(model, **call | {"attention_mask": StepMask(mask, samples)})
+        return preferred(model, **{**call, "attention_mask": StepMask(mask, samples)})
     if not form.masks_by_positions:
         refuse(samples, f"{type(model).__name__} cannot be told where they begin")
         return call_stock(model, **call)
     if samples.isolates_padding:  # This decoder reads its mask, so Transformers must find the samples by itself.
         return call_stock(
-            model, **call | {"attention_mask": None, "use_cache": False, "position_ids": samples.positions(None)}
+            model, **{**call, "attention_mask": None, "use_cache": False, "position_ids": samples.positions(None)}
         )
     if mask is not None or has_boundaries(call):
         refuse(samples, f"{type(model).__name__} needs position_ids that restart, and no attention_mask")
-    return call_stock(model, **call | {"use_cache": False})
+    return call_stock(model, **{**call, "use_cache": False})
 
 
 def _rows(call: Mapping[str, Any]) -> int | None:

@@ -46,7 +46,7 @@ def compress_each_sample(
     parts = [tensor.flatten(0, 1)[None].split(lengths, 1) for tensor in (hidden, latent, positions.expand(rows, -1))]
     entries: list[list[Tensor]] = [[] for _ in range(rows)]
     lists, entries_before = [], [0] * rows
-    for start, size, *sample in zip(boundaries, lengths, *parts, strict=False):
+    for start, size, *sample in zip(boundaries[:-1], lengths, *parts, strict=True):
         row, first = divmod(start, length)
         own_counts = counts[row : row + 1, first : first + size + 1]
         own_entries, chosen = compress(compressor, *sample, own_counts - own_counts[:, :1], None, **kwargs)

@@ -83,7 +83,7 @@ def head_loss(
         "hidden": hidden, "weight": weight, "labels": labels, "bias": bias, "logit_scale": logit_scale,
         "softcap": softcap, "ignore_index": ignore_index, "reduction": reduction,
     }  # fmt: skip
-    chosen = _OPERATOR.resolve(backend, arguments | {"return_accuracy": False})
+    chosen = _OPERATOR.resolve(backend, {**arguments, "return_accuracy": False})
     share = None if group is None or classes is None else Share(group, classes)
     if share is not None and len(weight) != share.size:
         raise ValueError(f"this rank's share of {classes} classes is {share.size} rows, but weight has {len(weight)}")
@@ -92,7 +92,7 @@ def head_loss(
         return _loss_and_predictions(chosen, **arguments, predict=predict, share=share)
     if share is not None:
         raise ValueError(f"backend {chosen!r} cannot run linear_cross_entropy on a share of the classes")
-    loss: Any = _OPERATOR.run(chosen, arguments | {"return_accuracy": False})
+    loss: Any = _OPERATOR.run(chosen, {**arguments, "return_accuracy": False})
     return loss, None if predict == "none" else torch.nn.functional.linear(hidden.detach(), weight, bias).argmax(-1)
 
 

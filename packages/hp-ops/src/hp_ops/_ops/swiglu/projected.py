@@ -1,5 +1,8 @@
 """`linear(silu_mul(gate, up))` that keeps gate and up, and not their product: the tail of a gated MLP."""
 
+# Dynamo in torch 2.7 cannot evaluate `Tensor | None` in the annotations of an inner function.
+from __future__ import annotations
+
 from typing import Any
 
 import torch
