@@ -118,7 +118,11 @@ def saved_names(function, arguments):
     """The results, and what was saved: by argument name or as `result<i>`."""
     results, saved = saving(function, **arguments)
     names = {id(value): name for name, value in arguments.items()}
-    names |= {id(value): f"result{position}" for position, value in enumerate(as_tuple(results))}
+    # A result is saved detached, so only its storage tells which one it is.
+    for position, result in enumerate(as_tuple(results)):
+        if isinstance(result, torch.Tensor):
+            aliases = (tensor for tensor in saved if tensor.untyped_storage() is result.untyped_storage())
+            names = {id(alias): f"result{position}" for alias in aliases} | names
     return results, sorted(names.get(id(tensor), "something else") for tensor in saved)
 
 

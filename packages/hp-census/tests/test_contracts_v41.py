@@ -36,7 +36,7 @@ def test_nine_tensors_are_saved_and_gradients_have_the_callers_shapes(tensors, k
         ([10, 1, listed + 1], torch.int32), ([10, 3, 1], torch.float32), ([10, 3, 1], torch.float32),
         ([2, 5, 3, 16], HALF), ([2, 5, 3], torch.float32),
     ]  # fmt: skip
-    assert saved[7] is out
+    assert saved[7].untyped_storage() is out.untyped_storage()
     assert layouts([query.grad, key_value.grad, sinks.grad]) == layouts([query, key_value, sinks])
 
 
