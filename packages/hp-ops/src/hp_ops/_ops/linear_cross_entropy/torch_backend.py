@@ -18,11 +18,12 @@ def _softmax(
             values = shares * softcap
         elif logit_scale != 1:
             values.mul_(logit_scale)
-        values = values.log_softmax(1)
-        picked = values.gather(1, columns[span])
-        losses[span] = -picked[:, 0]
+        # On a CPU, log_softmax adds up a whole vocabulary with far more rounding than `sum` does.
+        picked = values.sub_(values.amax(1, keepdim=True)).gather(1, columns[span])
+        totals = values.exp_().sum(1, keepdim=True)
+        losses[span] = -picked.sub_(totals.log())[:, 0]
         if differentiate:
-            values.exp_().scatter_(1, columns[span], picked.expm1_())
+            values.mul_(totals.reciprocal_()).scatter_(1, columns[span], picked.expm1_())
             if softcap is not None:
                 values.addcmul_(values, shares.square_(), value=-1)
             logits[span] = values if gain is None else values.mul_(gain)
