@@ -67,7 +67,7 @@ def test_the_table_of_back_ends():
 
 
 def test_the_table_of_cann_releases():
-    listed = [row for row in table_rows("install.md") if row[0][0].isdigit()]
+    listed = [row for row in table_rows("install.md") if row[-1].endswith(".txt")]
     assert listed == [
         [pins.cann, pins.torch, pins.torch_npu, pins.triton_ascend or "none published", pins.numpy, f"{name}.txt"]
         for name, pins in PINNED_SETS.items()

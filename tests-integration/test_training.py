@@ -87,7 +87,7 @@ def test_trainer_accumulates_recomputes_evaluates_saves_and_resumes(family, lora
     assert fused_kinds(operators) == FAMILIES[family]
     assert after_resuming["linear_cross_entropy_forward"] == 2  # only the second step ran
     # Four micro-batches, each forward and recomputed, and one batch of evaluation.
-    attention = "sparse_attention" if family == "deepseek_v4" else "attention"
+    attention = "sparse_attention" if family == "deepseek_v4" else "rotary_mul_qk"
     assert operators[f"{attention}_forward"] * 4 == operators[f"{attention}_backward"] * 9 > 0
 
 
@@ -156,7 +156,8 @@ def test_inductor_compiles_a_whole_step_around_our_operators():
         training_step(fused, inputs)
     names = {event.name for event in profile.events()}
     assert "CompiledFunctionBackward" in names
-    assert fused_kinds(name.removeprefix("hp::") for name in names if name.startswith("hp::")) == FAMILIES["qwen3"]
+    ours = fused_kinds(name.removeprefix("hp::") for name in names if name.startswith("hp::"))
+    assert ours == FAMILIES["qwen3"] - {"attention"}  # That goes to torch's own fused kernel.
 
 
 def test_a_fused_checkpoint_loads_where_our_packages_cannot_be_imported(tmp_path):

@@ -1,9 +1,12 @@
 """What the tests of real training share: models, data, and a count of the fused operators that ran."""
 
 from collections import Counter
+from unittest import mock
 
 import torch
 from modules_support import VOCABULARY, kernel_calls
+
+import hp_ops
 
 _EVERYWHERE = {"rms_norm", "silu_mul", "linear_cross_entropy"}
 _ATTENTION = {"rotary_mul_qk", "attention"}
@@ -32,10 +35,16 @@ def as_dataset(batch):
 
 
 def with_operators(function, *args, **kwargs):
-    """What the call returns, and how often it ran each of our custom ops."""
-    result = []
-    calls = kernel_calls(lambda: result.append(function(*args, **kwargs)))
-    return result[0], Counter(name for name, _ in calls)
+    """What the call returns, and how often it ran each of our custom ops, and our attention, which may need none."""
+    result, attended, attention = [], [], hp_ops.attention
+
+    def attend(*operands, **options):
+        attended.append("attention")
+        return attention(*operands, **options)
+
+    with mock.patch.object(hp_ops, "attention", attend):
+        calls = kernel_calls(lambda: result.append(function(*args, **kwargs)))
+    return result[0], Counter([*attended, *(name for name, _ in calls)])
 
 
 def fused_kinds(op_names):

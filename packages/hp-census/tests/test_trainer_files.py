@@ -171,7 +171,7 @@ def test_a_mistake_is_named(read, job, others, message):
 
 def test_a_deepspeed_file_without_half_precision_trains_in_fp32(write, tmp_path):
     write({}, **{"ds.json": {"zero_optimization": {"stage": 2}}})
-    assert locate("llama", {}, launch=Launch(str(tmp_path / "ds.json")))[1].dtype == "float32"
+    assert locate("llama", {"plan": "none"}, launch=Launch(str(tmp_path / "ds.json")))[1].dtype == "float32"
 
 
 def test_a_file_as_windows_saves_it(write, tmp_path):
