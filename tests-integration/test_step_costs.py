@@ -86,3 +86,10 @@ def test_no_fused_layer_waits_for_the_device(name, device, kind):
     costs = step(name, device, True, kind, "plain")
     assert [cost for cost in costs if ".layers." in cost.site.module]
     assert not [cost for cost in costs if cost.is_wait and ".layers." in cost.site.module]
+
+
+def test_replayed_layers_know_that_the_boundaries_are_on_the_host():
+    model = dry_runs.MODELS["qwen3-8b"]
+    model = model._replace(settings=model.settings | {"num_hidden_layers": 4})
+    costs = dry_runs.step_costs(model, "910b3", fused=True, kind="packed", setup="plain")
+    assert [cost.site.module for cost in costs if cost.is_wait] == ["model", ""]  # The decoder and the loss.

@@ -199,6 +199,8 @@ class LayerRecorder:
         copy: Tensor = _PreviousLayer.apply(anchor, make, receive) if tensor.requires_grad else make()  # type: ignore[no-untyped-call]
         vars(copy).update(vars(tensor))
         handle_of(copy).values = handle_of(tensor).values
+        if self._tracer.counter is not None:
+            self._tracer.counter.follow_host(tensor, copy)
         return copy
 
     def _make_grad_output(self, output: BoundaryTensor) -> Tensor:
