@@ -30,6 +30,17 @@ PEERS, PEER_NEEDS = ("fla-core", "liger-kernel"), ("einops", "matplotlib")
 # The oldest release that we support, and one that a trainer pins. Every other session runs on the newest.
 TRANSFORMERS_RELEASES = ("4.57", "5.9")
 TRAINER_TESTS = "tests-integration/trainers/trainers_test_"
+OLDEST_STACK_SAMPLE = (
+    "packages/hp-ops/tests/test_conformance.py::TestEager::test_fp16",
+    "packages/hp-ops/tests/test_conformance.py::TestTorch::test_matches_the_reference",
+    "packages/hp-ops/tests/test_conformance.py::TestTorch::test_compiles_to_one_graph",
+    "packages/hp-ops/tests/test_conformance.py::TestTriton::test_fp16",
+    "packages/hp-ops/tests/test_routes.py",
+    "packages/hp-modules/tests/test_families.py::test_fused_model_trains_and_generates_as_stock",
+    "packages/hp-modules/tests/test_families.py::test_compiles_to_one_graph_that_holds_our_operators",
+    "packages/hp-modules/tests/test_fuse.py",
+    "packages/hp-modules/tests/test_modes.py",
+)
 SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--compare")
 
 nox.options.default_venv_backend = "virtualenv"
@@ -93,12 +104,8 @@ def _test_package(session: nox.Session, *optional: str) -> None:
     _pytest(session, f"packages/{session.name}")
 
 
-# The longest sessions come first, so that two at a time finish together.
-
-
-@nox.session(name="cann-8.5.0", python=ASCEND_PYTHON)
-def oldest_stack(session: nox.Session) -> None:
-    """The operators and modules on CANN 8.5.0's pins, less torch_npu, in triton-ascend's interpreter."""
+def _install_oldest_stack(session: nox.Session) -> None:
+    """CANN 8.5.0's pins, less torch_npu. Kernels then run in triton-ascend's interpreter."""
     _skip_without_ascend_python(session)
     pins = [line for line in (ROOT / "tools/pins/cann-8.5.0.txt").read_text().splitlines() if not line.startswith("#")]
     host_pins = [pin for pin in pins if not pin.startswith(("torch-npu", "triton-ascend"))]
@@ -106,7 +113,9 @@ def oldest_stack(session: nox.Session) -> None:
     # On x86, torch brings upstream Triton, which owns the same files as triton-ascend.
     session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton")
     session.install(*PIP_INSTALL, *(pin for pin in pins if pin.startswith("triton-ascend")))
-    _pytest(session, *(f"packages/{package}" for package in NEEDS["hp-modules"]), "-m", "not stack_independent")
+
+
+# The longest sessions come first, so that two at a time finish together.
 
 
 @nox.session(name="hp-ops")
@@ -120,6 +129,13 @@ def together(session: nox.Session) -> None:
     """The five packages as the root project installs them: real models, several ranks, the examples and the tools."""
     _install(session, str(ROOT), *MODEL_LIBRARIES, "triton")
     _pytest(session, "tests-integration", "tools")
+
+
+@nox.session(name="cann-8.5.0", python=ASCEND_PYTHON)
+def oldest_stack(session: nox.Session) -> None:
+    """On the oldest stack: one case of every operator on each back end, and a step of each kind of model."""
+    _install_oldest_stack(session)
+    _pytest(session, *OLDEST_STACK_SAMPLE)
 
 
 @nox.session(name="ascend-compile", python=ASCEND_PYTHON)
@@ -238,6 +254,20 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("python", "-m", "tools.private_names")
+
+
+@nox.session(default=False)
+def exhaustive(session: nox.Session) -> None:
+    """The tests with this mark, which the default sessions have no time for."""
+    _install(session, str(ROOT), *MODEL_LIBRARIES, "triton")
+    _pytest(session, "-m", "exhaustive")
+
+
+@nox.session(name="cann-8.5.0-full", python=ASCEND_PYTHON, default=False)
+def oldest_stack_in_full(session: nox.Session) -> None:
+    """All tests of the operators and modules on the oldest stack."""
+    _install_oldest_stack(session)
+    _pytest(session, *(f"packages/{package}" for package in NEEDS["hp-modules"]), "-m", "not stack_independent")
 
 
 @nox.session(default=False)

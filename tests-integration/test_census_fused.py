@@ -121,6 +121,7 @@ def test_smollm2_at_1024_tokens_holds_under_two_fifths_in_activations():
     assert report.to_html().count("<polyline") == 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model_type", ["qwen3_next", "deepseek_v3", "deepseek_v4"])
 def test_the_largest_models_trace_few_layers_whatever_the_depth_and_length(model_type, monkeypatch):
     """The count of operators that reach the tracer stands in for the time."""
@@ -236,7 +237,14 @@ def test_a_train_yamls_targets_that_we_lack_are_listed_and_the_rest_is_applied(t
     assert report.verdict == "unknown"
 
 
-@pytest.mark.parametrize("recompute", ["none", "alternate", "full"])
+@pytest.mark.parametrize(
+    "recompute",
+    [
+        pytest.param("none", marks=pytest.mark.exhaustive),
+        "alternate",
+        pytest.param("full", marks=pytest.mark.exhaustive),
+    ],
+)
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
 def test_a_fused_model_takes_every_degree_and_saves_no_more_than_stock(model_type, recompute):
     layout = {"fsdp": 4, "ep": 2, "cp": 2, "pp": 2, "precision": "master", "dtype": "bf16", "device": "910b3"}
@@ -245,6 +253,7 @@ def test_a_fused_model_takes_every_degree_and_saves_no_more_than_stock(model_typ
     assert report.saved_bytes <= report.stock.saved_bytes
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_ranks_trace_no_more_than_one(monkeypatch):
     """The count of operators that reach the tracer stands in for the time."""
     from hp_census._trace.tracer import Tracer

@@ -79,7 +79,7 @@ def on_an_a2():
     for name, operator in OPERATORS.items():
         for backend in ("auto", "triton", "torch"):
             if name in SUITES and backend in ("auto", *operator.backends):
-                yield name, backend
+                yield pytest.param(name, backend, marks=[pytest.mark.exhaustive] * (backend != "auto"))
 
 
 def one_of_each_kind(suite):

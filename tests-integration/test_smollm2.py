@@ -72,6 +72,7 @@ def test_greedy_text_is_stocks(stock, tokenizer):
     assert "Paris" in tokenizer.decode(actual[0])
 
 
+@pytest.mark.exhaustive
 def test_a_training_step_on_the_triton_kernels_is_stocks(stock, tokenizer):
     fused, inputs = fused_copy(stock, "triton"), step_on(tokenizer(TEXT, return_tensors="pt").input_ids[:, :6])
     results = {}
@@ -131,6 +132,7 @@ def test_trainer_stays_fused_and_follows_stocks_loss(backend, steps, length, tok
         assert fused_kinds(counts) >= {"rms_norm", "silu_mul", "linear_cross_entropy"}
 
 
+@pytest.mark.exhaustive
 def test_saves_at_most_52_percent_of_stocks_bytes():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).train()
     inputs = step_on(torch.randint(model.config.vocab_size, (1, 1024)))

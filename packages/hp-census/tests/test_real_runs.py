@@ -53,7 +53,7 @@ def test_other_architectures_and_options(model_type, changes):
     assert report.peak_bytes == pytest.approx(real_peak_bytes(model, loss, inputs), rel=0.02)
 
 
-@pytest.mark.parametrize("mode", ["full", "selective"])
+@pytest.mark.parametrize("mode", ["full", pytest.param("selective", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("model_type", SMALL_MODELS)
 def test_recompute(model_type, mode):
     report = small_census(model_type, seq_len=SEQ_LEN, batch_size=2, recompute=mode)

@@ -295,7 +295,7 @@ def test_a_mask_that_the_layers_cache_counts_once_and_keeps_them_alike():
 
 
 @pytest.mark.parametrize("options", [{}, {"recompute": "full"}, {"lora": 4}, {"device": "910b3"}], ids=str)
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("qwen3_next", marks=pytest.mark.exhaustive)])
 def test_replaying_layers_gives_what_tracing_them_all_does(model_type, options, monkeypatch):
     def price():
         return small_census(model_type, {"num_hidden_layers": 8}, seq_len=64, dtype="bf16", **options).to_dict()

@@ -48,7 +48,15 @@ def test_offload_widens_the_largest_gradient_on_the_device():
     assert report.peak_bytes >= report.parameter_bytes + bucket + table * (2 + 8)
 
 
-@pytest.mark.parametrize("job", [{"zero": 2}, {"zero": 3}, {"zero": 3, "dpo": True}], ids=str)
+@pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param({"zero": 2}, marks=pytest.mark.exhaustive),
+        {"zero": 3},
+        pytest.param({"zero": 3, "dpo": True}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
 def test_a_search_changes_only_the_batch_and_the_recomputation(job):
     peak = price(batch_size=2, **job).peak_bytes
     found = price(search=True, global_batch=16, memory=2 * peak, **job).search

@@ -163,8 +163,12 @@ def test_compiles_to_one_graph_that_holds_our_operators(family):
 @pytest.mark.parametrize(
     ("family", "recompute"),
     [
-        *((family, False) for family in ("deepseek_v3", "deepseek_v4", "qwen3_next", "inkling2")),
-        *((family, True) for family in ("mistral", "deepseek_v4")),
+        ("deepseek_v4", False),
+        ("qwen3_next", False),
+        pytest.param("deepseek_v3", False, marks=pytest.mark.exhaustive),
+        pytest.param("inkling2", False, marks=pytest.mark.exhaustive),
+        pytest.param("mistral", True, marks=pytest.mark.exhaustive),
+        pytest.param("deepseek_v4", True, marks=pytest.mark.exhaustive),
     ],
 )
 def test_compiles_for_dynamic_shapes(family, recompute):

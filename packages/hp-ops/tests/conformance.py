@@ -60,6 +60,7 @@ class Conformance:
     """Subclass with a `backend`. It runs on each operator that has that back end."""
 
     backend = None
+    exhaustive = ()  # The names of the tests that get this mark on this back end.
 
     def pytest_generate_tests(self, metafunc):
         suites = [suite for name, suite in SUITES.items() if self.backend in OPERATORS[name].backends]
@@ -69,7 +70,8 @@ class Conformance:
                 metafunc.parametrize(("suite", kind), pairs, ids=[f"{suite.operator}-{name}" for suite, name in pairs])
                 return
         if "suite" in metafunc.fixturenames:
-            metafunc.parametrize("suite", suites, ids=[suite.operator for suite in suites])
+            marks = [pytest.mark.exhaustive] * (metafunc.function.__name__ in self.exhaustive)
+            metafunc.parametrize("suite", [pytest.param(suite, id=suite.operator, marks=marks) for suite in suites])
 
     def check(self, suite, arguments, dtype=torch.float32, **options):
         return assert_matches_reference(suite, self.backend, arguments, dtype, **options)

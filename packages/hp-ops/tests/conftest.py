@@ -1,5 +1,17 @@
+import dataclasses
+import os
+
 import pytest
 import torch
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_idle_overflow_checks():
+    """Triton's interpreter spends a fifth of its time on these checks, and acts on them only in its debug mode."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(autouse=True)

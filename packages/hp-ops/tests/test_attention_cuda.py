@@ -130,7 +130,14 @@ def ruled(rule, tokens, **options):
     return case(tokens, tokens, batch=1, causal=True, **given, **options)
 
 
-@pytest.mark.parametrize("rule", ["padded", "packed", "window"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "padded",
+        pytest.param("packed", marks=pytest.mark.exhaustive),
+        pytest.param("window", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_compiles_to_one_graph_for_any_length(rule):
     torch._dynamo.reset()
     compiled = torch.compile(lambda **leaves: attention(**leaves), fullgraph=True, dynamic=True, backend="aot_eager")

@@ -37,7 +37,7 @@ class TestTorch(CustomOpConformance):
         with mock.patch.multiple(tiling, _HOST_TILE=100, _ACCELERATOR_TILE=100):
             self.check(suite, typical(suite))
 
-    @pytest.mark.parametrize("chip", ["cpu", "910b3"])
+    @pytest.mark.parametrize("chip", [pytest.param("cpu", marks=pytest.mark.exhaustive), "910b3"])
     def test_a_dry_run_reads_no_value(self, suite, chip):
         """As the census runs it."""
         for case in suite.cases.values():
@@ -62,6 +62,14 @@ class TestThroughTheDispatcher(Conformance):
 
 class TestTriton(CustomOpConformance):
     backend = "triton"
+    # These test mostly the code around the kernels, which TestTorch runs too.
+    exhaustive = (
+        "test_autocast",
+        "test_both_routes_give_and_save_the_same",
+        "test_compiles_to_one_graph",
+        "test_opcheck",
+        "test_selective_checkpointing_can_keep_our_outputs",
+    )
 
     @pytest.fixture(autouse=True)
     def _guard(self):

@@ -33,7 +33,7 @@ def tokens_of(arguments, start, end):
 
 
 @pytest.mark.parametrize("backend", ["eager", "torch", "triton"])
-@pytest.mark.parametrize("length", [1, 63, 64, 65, 300])
+@pytest.mark.parametrize("length", [1, 63, 64, 65, pytest.param(300, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("decay", [0.0, 0.01, 5.0], ids=["no decay", "weak", "extreme"])
 def test_matches_the_recurrence(backend, length, decay):
     arguments = rule_case(1, length, decay=decay)(draw_for())

@@ -70,7 +70,11 @@ def long_sequence(operator, **changes):
     )
 
 
-@pytest.mark.parametrize("scratch", [triton_backend._SCRATCH, 2**16], ids=["one span", "several spans"])
+@pytest.mark.parametrize(
+    "scratch",
+    [pytest.param(triton_backend._SCRATCH, marks=pytest.mark.exhaustive), 2**16],
+    ids=["one span", "several spans"],
+)
 @pytest.mark.parametrize("operator", ["compressed_causal_topk_and_candidates", "compressed_candidate_topk"])
 def test_triton_breaks_ties_across_tiles_as_the_reference_does(operator, scratch):
     with guarded_memory(), mock.patch.object(triton_backend, "_SCRATCH", scratch):
