@@ -2,7 +2,7 @@
 
 import torch
 
-from hp_ops._core.operator import constant_when_compiled
+from hp_ops._core.compiling import constant_when_compiled
 
 
 @constant_when_compiled

@@ -12,14 +12,24 @@ import torch
 
 from hp_eager.checks import argument_check
 from hp_ops._core import backends
+from hp_ops._core.backend_text import (
+    STEPS,
+    VARIABLE,
+    backend_for,
+    backend_for_auto,
+    backend_for_step,
+    check_backend_name,
+    check_backend_text,
+)
 from hp_ops._core.backends import OWN_BACKENDS, Kernel
 from hp_ops._core.chips import Chip, detect_chip
+from hp_ops._core.compiling import constant_when_compiled
 from hp_ops._core.libraries import require_triton
+from hp_ops._core.recording import record
 from hp_ops._core.routes import call_signature
 from hp_ops._core.simulation import current_simulation, is_dry_run
 
 _Result = TypeVar("_Result")
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 OPERATORS: dict[str, "Operator[Any]"] = {}
 # Lengths may change with every batch, so an operator forgets its choices when it has this many.
@@ -87,10 +97,8 @@ class Operator(Generic[_Result]):
         return chosen
 
     def record(self, backend: str) -> None:
-        """Tell the current simulation, if there is one, that this back end ran."""
-        simulation = current_simulation()
-        if simulation is not None:
-            simulation.choices.setdefault(self.name, set()).add(backend)
+        """Tell the current simulation and `record_backends` that this back end ran."""
+        record(self.name, backend)
 
     def run(self, backend: str, arguments: dict[str, Any]) -> _Result:
         """Run a back end that `choose` gave for these checked arguments."""
@@ -106,6 +114,8 @@ class Operator(Generic[_Result]):
         """Resolve "auto" for these checked arguments, or raise if a named back end cannot take them."""
         check_backend_name(backend)
         device = _main_tensor(arguments).device
+        if backend == "auto":
+            backend = backend_for_auto(self.name)
         if backend != "auto":
             if _missing(self.name, backend, device, False) is not None:
                 self.load(backend, device)  # This raises the ImportError again, with its cause.
@@ -123,11 +133,11 @@ class Operator(Generic[_Result]):
 
     def load(self, backend: str, device: torch.device) -> None:
         """Import the libraries that this operator needs on a back end, or raise ImportError."""
-        record = backends.find(backend)
-        if self.name in record.kernels:
+        found = backends.find(backend)
+        if self.name in found.kernels:
             if backend == "triton" and not is_dry_run():
                 require_triton(device.type)
-            load = self._loaders.get(backend) or record.load
+            load = self._loaders.get(backend) or found.load
             if load is not None:
                 load()
 
@@ -176,14 +186,15 @@ class CompositeOperator(Operator[_Result]):
     ) -> None:  # fmt: skip
         super().__init__(reference, fused)
         self.steps, self._first_step = steps, first_step
+        STEPS[self.name] = steps
 
     def __call__(self, backend: str, **arguments: Any) -> _Result:
         self.check(**arguments)
         asked = self._ask_of_steps(backend)
-        if backend != "eager":
+        if any(chosen != "eager" for chosen in asked.values()):
             return self._fused(asked, **arguments)
         for step in self.steps:
-            OPERATORS[step].record(backend)
+            OPERATORS[step].record("eager")
         return self.reference(**arguments)
 
     def choose(self, backend: str, arguments: dict[str, Any]) -> BackendChoice:
@@ -191,43 +202,32 @@ class CompositeOperator(Operator[_Result]):
         return OPERATORS[first].choose(self._ask_of_steps(backend)[first], self._first_step(**arguments))
 
     def _ask_of_steps(self, backend: str) -> dict[str, str]:
-        if not has_backend(self.name, backend):
-            raise ValueError(f"backend {backend!r} cannot run {self.name} here: none of its steps has a kernel")
-        return {step: backend if has_backend(step, backend) else "auto" for step in self.steps}
+        fault = _composite_fault(self.name, backend)
+        if fault is not None:
+            raise ValueError(fault)
+        return {step: _step_backend(step, self.name, backend) for step in self.steps}
 
 
-def check_backend_name(backend: str) -> None:
-    """Raise ValueError unless this is "auto" or a back end's name. The back end need not be installed."""
-    if backend != "auto" and backend not in _names():
-        raise ValueError(f"unknown backend {backend!r}: expected auto, {', '.join(_names())}")
+@constant_when_compiled
+def _composite_fault(composite: str, text: str) -> str | None:
+    try:
+        check_backend_text(text)
+    except ValueError as error:
+        return str(error)
+    if "=" not in text and backend_for(composite, text) != text:
+        return f"backend {text!r} cannot run {composite} here: none of its steps has a kernel"
+    return None
 
 
-def has_backend(operator: str, backend: str) -> bool:
-    """Whether the operator of this name has kernels on `backend`, whatever the device. Every operator has "auto".
-
-    An unknown name is a ValueError, and a plug-in that is absent or broken is an ImportError.
-    """
-    check_backend_name(backend)
-    if operator not in OPERATORS:
-        raise ValueError(f"unknown operator {operator!r}")
-    if backend == "auto":
-        return True
-    record = backends.REGISTRY.get(backend) or backends.find(backend)
-    return any(name in record.kernels for name in (operator, *OPERATORS[operator].steps))
+@constant_when_compiled
+def _step_backend(step: str, composite: str, text: str) -> str:
+    backend = backend_for_step(step, composite, text)
+    return backend_for_auto(step, composite) if backend == "auto" else backend
 
 
 def _main_tensor(arguments: dict[str, Any]) -> torch.Tensor:
     tensor: torch.Tensor = next(iter(arguments.values()))
     return tensor
-
-
-def constant_when_compiled(function: _Function) -> _Function:
-    """Make `torch.compile` call this function once, while it traces, and treat the result as a constant.
-
-    `torch.compiler.assume_constant_result` does the same, but it imports Dynamo, which imports Triton.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 # torch.compile cannot trace imports or device queries, so the choice of a back end reaches them through these.
@@ -273,6 +273,8 @@ def explain_backend(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
             continue
         if requested != "auto":
             reasons[backend] = f"{requested} was named"
+        elif backend_for_auto(operator.name) != "auto":
+            reasons[backend] = f"{VARIABLE} names {choice.backend}"
         elif backend not in backends.REGISTRY:
             reasons[backend] = str(operator.missing(backend, torch.device("cpu"), False))
         elif backend in backends.auto_order(device_type):

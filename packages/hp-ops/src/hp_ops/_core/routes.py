@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
+from hp_ops._core.backend_text import auto_setting
 from hp_ops._core.backends import REGISTRY
 from hp_ops._core.simulation import current_simulation
 
@@ -46,6 +47,8 @@ def call_signature(backend: str, arguments: dict[str, Any]) -> tuple[object, ...
         return None
     deterministic = torch._C._get_deterministic_algorithms() and (torch._C._get_deterministic_algorithms_warn_only(),)
     signature: list[object] = [backend, len(REGISTRY), torch.is_grad_enabled(), deterministic]
+    if backend == "auto":
+        signature.append(auto_setting())
     for value in arguments.values():
         kind = type(value)
         if kind is Tensor or kind is Parameter:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.cann import cann_in_force, version_key
+from hp_ops._core.compiling import constant_when_compiled
 from hp_ops._core.libraries import require
-from hp_ops._core.operator import constant_when_compiled
 
 
 def load_torch_npu() -> None:

@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from hp_ops._core.compiling import constant_when_compiled
 from hp_ops._core.device_kind import device_kind
 from hp_ops._core.kernel_op import is_under_func_transform
-from hp_ops._core.operator import constant_when_compiled
 from hp_ops._core.packing import host_boundaries, safe_boundaries
 from hp_ops._core.simulation import current_simulation, is_dry_run
 from hp_ops._ops.attention.cuda_kernels import ALIGNMENT, Flash, MemoryEfficient, aligned, memory_efficient_packed
