@@ -3,16 +3,37 @@
 import importlib
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
 from hp_ops._core.simulation import current_simulation
 
 
+class AscendOptions(TypedDict, total=False):
+    """Options for Huawei's compiler, by triton-ascend's names. Every release of it that we pin accepts these.
+
+    triton-ascend 3.2.0 prints a warning at each compilation for the last two, though it obeys them.
+    """
+
+    multibuffer: bool
+    limit_auto_multi_buffer_only_for_local_buffer: bool
+    set_workspace_multibuffer: int
+    enable_auto_bind_sub_block: bool
+
+
+# For kernels that mix products with atomics, and for those that mix fp32 products with vector work. With double
+# buffering, CANN 9.1's compiler indexes the former's workspace past its end, and the latter are reported to race.
+SINGLE_BUFFERED: AscendOptions = {"multibuffer": False}
+_DEFAULTS: AscendOptions = {}
+
+
 @dataclass(slots=True)
 class Launch:
-    """One launch of the kernel `name` in `module`, on a one-dimensional grid of `programs`."""
+    """One launch of the kernel `name` in `module`, on a one-dimensional grid of `programs`.
+
+    Only NVIDIA's compiler gets `warps`, and only Huawei's gets `ascend`.
+    """
 
     module: str
     name: str
@@ -20,6 +41,7 @@ class Launch:
     arguments: tuple[Any, ...]
     constants: dict[str, Any]
     warps: int
+    ascend: AscendOptions
 
     @property
     def kernel(self) -> Any:
@@ -33,9 +55,11 @@ class Launch:
         if tensor.is_cpu:
             start(*self.arguments, **self.constants)
             return
-        options = {"num_warps": self.warps} if tensor.is_cuda else {}
+        device = tensor.device
+        # torch_npu's `transfer_to_npu` makes `is_cuda` true of an NPU's tensors, so the device is asked.
+        options = self.ascend if device.type == "npu" else {"num_warps": self.warps}
         # Triton launches on the current device, which need not be the tensors'.
-        with torch.get_device_module(tensor.device).device(tensor.device):
+        with torch.get_device_module(device).device(device):
             start(*self.arguments, **self.constants, **options)
 
 
@@ -45,11 +69,19 @@ class Launcher:
 
     module: str
 
-    def __call__(self, name: str, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+    def __call__(
+        self,
+        name: str,
+        programs: int,
+        *arguments: Any,
+        warps: int = 4,
+        ascend: AscendOptions = _DEFAULTS,
+        **constants: Any,
+    ) -> None:
         """Run `programs` copies of a kernel. Run-time arguments go by position, `tl.constexpr` ones by keyword."""
         if programs == 0:
             return
-        launch = Launch(self.module, name, programs, arguments, constants, warps)
+        launch = Launch(self.module, name, programs, arguments, constants, warps, ascend)
         simulation = current_simulation()
         if simulation is not None and simulation.on_launch is not None:
             simulation.on_launch(launch)
