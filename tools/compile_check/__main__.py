@@ -1,6 +1,6 @@
 """Compile every kernel as the operators launch it at real model sizes, and print what it takes on chip.
 
-The Ascend chips need triton-ascend and ascendnpu-ir; `--chip cuda` needs plain Triton.
+The Ascend chips need triton-ascend, and their compilers are downloaded; `--chip cuda` needs plain Triton.
 """
 
 import argparse
@@ -15,14 +15,14 @@ from hp_ops._conformance.cases import all_suites
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.operator import OPERATORS
 from tools.compile_check.check import check_variant
+from tools.compile_check.compilers import COMPILERS, TARGETS
 from tools.compile_check.variants import Outcome, Variant, all_kernel_names, collect_variants
-
-ASCEND_CHIPS = ["910b3", "910c", "950"]
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.compile_check", description=__doc__)
-    parser.add_argument("--chip", action="append", choices=[*ASCEND_CHIPS, "cuda"], help="default: the Ascend chips")
+    parser.add_argument("--chip", action="append", choices=[*TARGETS, "cuda"], help="default: the Ascend chips")
+    parser.add_argument("--cann", action="append", choices=COMPILERS, help="whose compiler to use; default: all")
     parser.add_argument(
         "--dtype", action="append", choices=["bfloat16", "float16", "float32"], help="default: bfloat16"
     )
@@ -32,12 +32,12 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _row(chip: str, variant: Variant, outcome: Outcome) -> str:
+def _row(label: str, variant: Variant, outcome: Outcome) -> str:
     size = "-" if outcome.on_chip_bytes is None else f"{outcome.on_chip_bytes:,}"
     tile = " ".join(f"{name}={value}" for name, value in variant.launch.constants.items())
     verdict = "FAIL " + "; ".join(outcome.faults) if outcome.faults else outcome.remark
     kernel = f"{variant.kernel_name}({tile})  [{variant.origin}]"
-    return f"{chip:6}{size:>9}{variant.launch.programs:>6}  {kernel}  {verdict}".rstrip()
+    return f"{label:12}{size:>9}{variant.launch.programs:>6}  {kernel}  {verdict}".rstrip()
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -47,17 +47,25 @@ def main(argv: list[str] | None = None) -> int:
     suites = [suite for suite in suites if not options.operator or suite.operator in options.operator]
     dtypes = [getattr(torch, name) for name in options.dtype or ["bfloat16"]]
     passed = failed = 0
-    print(f"{'chip':6}{'bytes':>9}{'grid':>6}  kernel  [first launched by]")
-    for chip in options.chip or ASCEND_CHIPS:
-        variants = collect_variants(suites, CHIPS[chip], dtypes, options.case)
-        with ThreadPoolExecutor(options.jobs) as pool:
-            for variant, outcome in zip(variants, pool.map(partial(check_variant, chip=chip), variants), strict=True):
-                print(_row(chip, variant, outcome), flush=True)
-                passed, failed = passed + (not outcome.faults), failed + bool(outcome.faults)
-        if not options.operator and not options.case and chip != "cuda":
-            for name in sorted(all_kernel_names() - {variant.kernel_name for variant in variants}):
-                print(f"{chip:6}FAIL {name} is launched by none of its operator's model sizes")
-                failed += 1
+    print(f"{'chip':6}{'CANN':6}{'bytes':>9}{'grid':>6}  kernel  [first launched by]")
+    for chip in options.chip or TARGETS:
+        for cann in [None] if chip == "cuda" else options.cann or COMPILERS:
+            label = f"{chip:6}{cann or '-':6}"
+            if cann is not None and chip not in COMPILERS[cann].chips:
+                print(f"{label}not checked: this CANN does not support this chip")
+                continue
+            found = collect_variants(suites, CHIPS[chip], dtypes, options.case, cann)
+            for origin, reason in found.refusals.items():
+                print(f"{label}refused [{origin}]: {reason}")
+            with ThreadPoolExecutor(options.jobs) as pool:
+                outcomes = pool.map(partial(check_variant, chip=chip, cann=cann), found.variants)
+                for variant, outcome in zip(found.variants, outcomes, strict=True):
+                    print(_row(label, variant, outcome), flush=True)
+                    passed, failed = passed + (not outcome.faults), failed + bool(outcome.faults)
+            if not options.operator and not options.case and chip != "cuda":
+                for name in sorted(all_kernel_names() - {variant.kernel_name for variant in found.variants}):
+                    print(f"{label}FAIL {name} is launched by none of its operator's model sizes")
+                    failed += 1
     print(f"{passed} passed, {failed} failed")
     return 1 if failed or not passed else 0
 

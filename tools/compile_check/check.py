@@ -1,19 +1,24 @@
-"""One variant, one chip, every fault."""
-
-import importlib
+"""One variant, one chip, one compiler, every fault."""
 
 from tools.compile_check.variants import Outcome, Variant
 
 MAX_GRID = 65_535
 
 
-def check_variant(variant: Variant, chip: str) -> Outcome:
-    # Imported here because the two compilers cannot be installed together.
-    compiler = importlib.import_module(f"{__package__}.{'cuda' if chip == 'cuda' else 'ascend'}")
+def check_variant(variant: Variant, chip: str, cann: str | None) -> Outcome:
+    """`cann` picks the compiler of an Ascend chip, and is None for a GPU."""
+    # These are imported here because Triton and triton-ascend cannot be installed together.
     from triton.compiler.errors import CompilationError
 
     try:
-        outcome: Outcome = compiler.compile_variant(variant, chip)
+        if cann is None:
+            from tools.compile_check import cuda
+
+            outcome = cuda.compile_variant(variant)
+        else:
+            from tools.compile_check import ascend
+
+            outcome = ascend.compile_variant(variant, chip, cann)
     except (CompilationError, RuntimeError) as error:
         outcome = Outcome(faults=[f"not compiled: {_innermost(error)}"])
     if chip != "cuda" and variant.launch.programs > MAX_GRID:

@@ -15,7 +15,7 @@ _SHARED_BYTES = 227 * 1024
 _CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
-def compile_variant(variant: Variant, chip: str) -> Outcome:
+def compile_variant(variant: Variant) -> Outcome:
     kernel = variant.launch.kernel
     signature = {name: variant.signature.get(name, "constexpr") for name in kernel.arg_names}
     aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in variant.aligned}

@@ -29,6 +29,14 @@ def overflow(messages: str) -> str | None:
     return None if match is None else f"{match[1]} needs {int(match[2]) // 8:,} bytes of {int(match[3]) // 8:,}"
 
 
+def has_products(linalg: str) -> bool:
+    return re.search(r"linalg\.(batch_)?matmul", linalg) is not None
+
+
+def has_atomics(linalg: str) -> bool:
+    return re.search(r"GenericAtomic|atomic_(rmw|cas|xchg)|atomic = <", linalg) is not None
+
+
 def has_elementwise_access(linalg: str) -> bool:
     """Whether, inside a loop of the kernel, a load or store became a loop that moves one element a trip.
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from hp_ops import _ops
-from hp_ops._conformance.cases import Suite
+from hp_ops._conformance.cases import Case, Draw, Suite
 from hp_ops._conformance.launches import planned_launches
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launch
+from hp_ops._core.simulation import current_simulation
 
 _POINTERS = {
     torch.float32: "*fp32",
@@ -63,7 +64,7 @@ class Variant:
 
     @property
     def key(self) -> str:
-        return repr((self.launch.module, self.launch.name, self.signature, self.constants))
+        return repr((self.launch.module, self.launch.name, self.signature, self.constants, self.launch.ascend))
 
 
 @dataclass
@@ -87,16 +88,45 @@ def all_kernel_names() -> set[str]:
     }
 
 
+@dataclass
+class Collection:
+    variants: list[Variant] = field(default_factory=list)
+    refusals: dict[str, str] = field(default_factory=dict)  # why the Triton back end declined, by origin
+
+
+def _under(cann: str | None, case: Case) -> Case:
+    """The case, which first sets the CANN release of the simulation that draws it."""
+
+    def drawn(draw: Draw) -> Any:
+        simulation = current_simulation()
+        assert simulation is not None
+        simulation.cann = cann
+        return case(draw)
+
+    return drawn
+
+
 def collect_variants(
-    suites: Iterable[Suite], chip: Chip, dtypes: Iterable[torch.dtype], cases: str = ""
-) -> list[Variant]:
+    suites: Iterable[Suite], chip: Chip, dtypes: Iterable[torch.dtype], cases: str = "", cann: str | None = None
+) -> Collection:
     """The distinct variants that the model sizes with `cases` in their name launch, each with its largest grid."""
     found: dict[str, Variant] = {}
+    refusals = {}
     for suite, dtype in ((suite, dtype) for suite in suites for dtype in dtypes):
         sizes = {name: (suite.function, case) for name, case in suite.model_sizes.items()}
         for name, (function, case) in {**sizes, **suite.private_sizes}.items():
-            for launch in planned_launches(suite, case, chip, dtype, function) if cases in name else ():
-                variant = Variant(launch, f"{suite.operator}, {name}, {str(dtype).removeprefix('torch.')}")
+            if cases not in name:
+                continue
+            origin = f"{suite.operator}, {name}, {str(dtype).removeprefix('torch.')}"
+            try:
+                launches = planned_launches(suite, _under(cann, case), chip, dtype, function)
+            except ValueError as error:
+                if not str(error).startswith("backend 'triton' cannot run"):
+                    raise
+                refusals[origin] = str(error).partition(": ")[2]
+                continue
+            for launch in launches:
+                variant = Variant(launch, origin)
                 if variant.key not in found or launch.programs > found[variant.key].launch.programs:
                     found[variant.key] = variant
-    return list(found.values())
+    return Collection(list(found.values()), refusals)

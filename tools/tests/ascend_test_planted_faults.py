@@ -10,26 +10,27 @@ from hp_ops._conformance.cases import Suite
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.launch import Launch
 from hp_ops._core.tiling import Tile
-from tools.compile_check.__main__ import ASCEND_CHIPS, main
+from tools.compile_check.__main__ import main
 from tools.compile_check.check import check_variant
+from tools.compile_check.compilers import TARGETS
 from tools.compile_check.variants import Variant, all_kernel_names, collect_variants
 
 VALUES, ORDER = torch.empty(1), torch.empty(1, dtype=torch.int32)
 
 
 def check(name, *arguments, chip="910b3", programs=40, **constants):
-    launch = Launch("tools.tests.planted_kernels", name, programs, (*arguments, 1 << 20), constants, 4)
-    return check_variant(Variant(launch, "planted"), chip)
+    launch = Launch("tools.tests.planted_kernels", name, programs, (*arguments, 1 << 20), constants, 4, {})
+    return check_variant(Variant(launch, "planted"), chip, "9.1.0")
 
 
-@pytest.mark.parametrize("chip", ASCEND_CHIPS)
+@pytest.mark.parametrize("chip", TARGETS)
 def test_a_sound_kernel_passes_and_its_bytes_follow_its_tile(chip):
     small, large = (check("square", VALUES, VALUES, chip=chip, BLOCK=block) for block in (2048, 4096))
     assert small.faults == large.faults == []
     assert large.on_chip_bytes == 2 * small.on_chip_bytes >= 2 * 4 * 4096
 
 
-@pytest.mark.parametrize("chip", ASCEND_CHIPS)
+@pytest.mark.parametrize("chip", TARGETS)
 @pytest.mark.parametrize(("block", "fault"), [(131072, "buffer overflow"), (32768, "lost double buffering")])
 def test_an_oversize_tile(chip, block, fault):
     (found,) = check("square", VALUES, VALUES, chip=chip, BLOCK=block).faults
@@ -59,7 +60,7 @@ def test_a_new_length_compiles_nothing(operator):
     def count(*lengths):
         sizes = {str(length): partial(case, length) for length in lengths}
         suite = Suite(operator, {}, {}, {}, model_sizes=sizes)
-        return len(collect_variants([suite], CHIPS["910b3"], [torch.bfloat16]))
+        return len(collect_variants([suite], CHIPS["910b3"], [torch.bfloat16]).variants)
 
     assert count(1, 48, 65, 1000, 2048) == count(2048)
 
