@@ -25,18 +25,37 @@ from hp_ops._ops.attention.cases import _case as attention
 from hp_ops._ops.gated_delta_rule.cases import rule_case
 
 SUITES = {suite.operator: suite for suite in all_suites()}
-# From the operators' source in CANN's ops-math. An A2 runs these on its AI CPU, which is far slower than its cores.
+HALF = {torch.float16, torch.bfloat16}
+FLOATS = {*HALF, torch.float32}
+# From the operators' source in CANN's ops-math and ops-nn. An A2 runs these on its AI CPU, which is far slower than
+# its cores.
 AI_CPU = {"linalg_solve_triangular", "triangular_solve", "searchsorted", "bucketize", "cummax", "cummin"}
-AI_CPU_FOR_INT64 = {"cumsum", "sort", "argsort", "floor_divide"}
+AI_CPU_FOR_INT64 = {"cumsum", "floor_divide"}
+AI_CPU_EXCEPT_FOR = {
+    "flip": {torch.float32, torch.float16, torch.int16, torch.int32, torch.int64},
+    "sort": FLOATS,
+    "scatter": {*FLOATS, torch.int32, torch.int8, torch.uint8},
+    "scatter_add": {*FLOATS, torch.int32, torch.int8, torch.uint8},
+    "masked_fill": {*FLOATS, torch.int32, torch.int8, torch.bool},
+    "constant_pad_nd": {*FLOATS, torch.int32, torch.int8, torch.bool},
+}
+# Under a dispatch mode that expands custom ops, torch does not always reduce these to the calls above.
+ALIASES = {"argsort": "sort", "pad": "constant_pad_nd"}
 
 
 class Call(NamedTuple):
     name: str
     keywords: dict
-    dtypes: list  # of its results
+    operands: list  # the dtypes of its positional tensors
+    results: list
 
 
-def dry_run_calls(suite, case, chip, backend="auto"):
+def call_of(func, args, kwargs, result):
+    operands, results = ([leaf.dtype for leaf in tree_leaves(tree) if torch.is_tensor(leaf)] for tree in (args, result))
+    return Call(func.overloadpacket.__name__, kwargs or {}, operands, results)
+
+
+def dry_run_calls(suite, case, chip, backend="auto", frozen=()):
     """Each Triton launch and each torch or vendor call that computes, forward and backward, in bf16."""
     calls = []
 
@@ -46,30 +65,48 @@ def dry_run_calls(suite, case, chip, backend="auto"):
             made = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
             may_alias = func.is_view or name == "_unsafe_view"  # `to` and `contiguous` are views that may copy
             if made and "empty" not in name and not (may_alias and torch._C._is_alias_of(made[0], args[0])):
-                calls.append(Call(name, kwargs or {}, [leaf.dtype for leaf in made]))
+                calls.append(call_of(func, args, kwargs, result))
             return result
 
-    simulation = Simulation(CHIPS[chip], dry_run=True, on_launch=lambda launch: calls.append(Call(launch.name, {}, [])))
+    def record_launch(launch):
+        calls.append(Call(launch.name, {}, [], []))
+
+    simulation = Simulation(CHIPS[chip], dry_run=True, on_launch=record_launch)
     full_loops = mock.patch.object(tiling, "is_dry_run", lambda: False)
     with standing_in(None, ["torch_npu"]), simulate(simulation), full_loops, FakeTensorMode():
         arguments = {**case(Draw(torch.bfloat16, values=False)), "backend": backend}
         with Record(), ExpandKernelOps():
-            evaluate(suite.function, arguments, gradient=lambda output: output.new_empty(output.shape))
+            evaluate(suite.function, arguments, frozen=frozen, gradient=lambda output: output.new_empty(output.shape))
     return calls
 
 
 def runs_on_ai_cpu(call):
     name = "floor_divide" if call.keywords.get("rounding_mode") == "floor" else call.name.removesuffix("_")
-    # A sort's indices are always int64, and a running sum's result has the dtype that it is computed in.
-    return name in AI_CPU or (name in AI_CPU_FOR_INT64 and call.dtypes[0] == torch.int64)
+    name = ALIASES.get(name, name)
+    if name in AI_CPU_EXCEPT_FOR and call.operands:
+        return call.operands[0] not in AI_CPU_EXCEPT_FOR[name]
+    # A running sum's result has the dtype that it is computed in.
+    return name in AI_CPU or (name in AI_CPU_FOR_INT64 and call.results[0] == torch.int64)
 
 
-def with_int64(case):
-    """Users' boundaries and indices often are."""
+def passes_of(call):
+    """How often an A2 goes over the tensor for a product of half precision and fp32, by CANN's `aclnn_mul.cpp`.
+
+    Its kernel takes the pair but writes fp32, which a second pass narrows. `mul_` also widens its operand first.
+    """
+    if call.name in ("mul", "mul_") and torch.float32 in call.operands and call.results[0] in HALF:
+        return 3 if call.name == "mul_" else 2
+    return 1
+
+
+def with_wide_dtypes(case):
+    """Users' boundaries and indices are often int64, and their routers' weights fp32."""
 
     def build(draw):
         arguments = case(draw)
         narrow = [name for name, value in arguments.items() if getattr(value, "dtype", None) == torch.int32]
+        if arguments.get("probs") is not None:
+            arguments["probs"] = arguments["probs"].float()
         return arguments | {name: arguments[name].long() for name in narrow}
 
     return build
@@ -82,24 +119,42 @@ def on_an_a2():
                 yield pytest.param(name, backend, marks=[pytest.mark.exhaustive] * (backend != "auto"))
 
 
+def is_given(value):
+    return torch.is_tensor(value) or value is True
+
+
 def one_of_each_kind(suite):
-    """A case for each set of tensor arguments, since sizes alone rarely change which calls are made."""
+    """A case for each set of tensors and switches, since sizes alone rarely change which calls are made."""
     kinds = {}
     for case in suite.cases.values():
-        kinds.setdefault(
-            frozenset(name for name, value in case(Draw(torch.bfloat16)).items() if torch.is_tensor(value)), case
-        )
+        arguments = case(Draw(torch.bfloat16))
+        kinds.setdefault(frozenset(name for name, value in arguments.items() if is_given(value)), case)
     return kinds.values()
 
 
 @pytest.mark.parametrize(("operator", "backend"), list(on_an_a2()))
-def test_nothing_runs_on_the_ai_cpu(operator, backend):
+def test_nothing_runs_on_the_ai_cpu_or_takes_three_passes(operator, backend):
     suite = SUITES[operator]
     calls = [
-        call for case in one_of_each_kind(suite) for call in dry_run_calls(suite, with_int64(case), "910b3", backend)
+        call
+        for case in one_of_each_kind(suite)
+        for frozen in ([(), ("cos", "sin")] if operator.startswith("rotary") else [()])
+        for call in dry_run_calls(suite, with_wide_dtypes(case), "910b3", backend, frozen)
     ]
     assert calls
     assert not {call.name for call in calls if runs_on_ai_cpu(call)}
+    assert max(map(passes_of, calls)) < 3
+
+
+@pytest.mark.parametrize("operator", ["linear_cross_entropy", "moe_experts"])
+def test_gradients_take_their_fp32_factors_in_one_pass(operator):
+    suite = SUITES[operator]
+    assert max(map(passes_of, dry_run_calls(suite, with_wide_dtypes(suite.cases["typical"]), "910b3"))) == 1
+
+
+def test_rescaling_for_sinks_takes_two_passes():
+    case = attention(8, 8, causal=True, sinks=True)
+    assert max(map(passes_of, dry_run_calls(SUITES["attention"], case, "950"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -111,7 +166,17 @@ def test_nothing_runs_on_the_ai_cpu(operator, backend):
         (lambda x: x.long().div(3, rounding_mode="floor"), True),
         (lambda x: x // 3, False),
         (lambda x: x.long().sort()[0], True),
+        (lambda x: x.argsort(), True),
         (lambda x: x.float().sort()[0], False),
+        (lambda x: x.float().argsort(), False),
+        (lambda x: x.bfloat16().flip(0), True),
+        (lambda x: x.half().flip(0), False),
+        (lambda x: x.long().scatter_(0, x.long(), 1), True),
+        (lambda x: x.scatter(0, x.long(), 1), False),
+        (lambda x: x.long().masked_fill_(x > 0, 1), True),
+        (lambda x: x.masked_fill(x > 0, 1), False),
+        (lambda x: torch.nn.functional.pad(x.long(), (0, 1)), True),
+        (lambda x: torch.nn.functional.pad(x > 0, (0, 1)), False),
         (lambda x: torch.searchsorted(x, x), True),
     ],
 )
@@ -121,8 +186,17 @@ def test_planted_calls_are_told_apart(compute, expected):
     assert any(map(runs_on_ai_cpu, calls)) == expected
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "deepseek_v4", "glm_moe_dsa", "inkling2"])
-def test_no_code_of_a_fused_layer_needs_the_ai_cpu(family):
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        *((family, "padded") for family in ("qwen3_moe", "qwen3_next", "deepseek_v4", "glm_moe_dsa", "inkling2")),
+        ("deepseek_v4", "packed"),
+        ("deepseek_v4", "bf16"),
+        ("glm_moe_dsa", "short"),
+        ("glm_moe_dsa", "hooked"),
+    ],
+)
+def test_no_code_of_a_fused_layer_needs_the_ai_cpu_or_takes_three_passes(family, variant):
     calls = []
 
     class Record(TorchDispatchMode):
@@ -136,14 +210,24 @@ def test_no_code_of_a_fused_layer_needs_the_ai_cpu(family):
                 and not caller.endswith("samples.py")
                 and torch.is_tensor(tree_leaves(result)[0])
             ):
-                calls.append(Call(func.overloadpacket.__name__, kwargs or {}, [tree_leaves(result)[0].dtype]))
+                calls.append(call_of(func, args, kwargs, result))
             return result
 
-    model, inputs = fused_copy(tiny_model(family)), batch(length=24)
+    length = 4 if variant == "short" else 24  # An indexer scores nothing when it may choose every key.
+    model, inputs = fused_copy(tiny_model(family)), batch(length=length)
+    if variant == "bf16":
+        model.bfloat16()
+    if variant == "packed":
+        inputs |= {"position_ids": (torch.arange(length) % 16).expand(2, -1), "use_cache": False}
+    else:
+        inputs["attention_mask"] = torch.arange(length) >= torch.tensor([[0], [3]])
+    if variant == "hooked":
+        model.model.layers[0].self_attn.indexer.register_forward_hook(lambda module, args, indices: indices.long())
     with Record():
-        model(**inputs, attention_mask=torch.arange(24) >= torch.tensor([[0], [3]]))
+        model(**inputs).loss.backward()
     assert calls
     assert not {call.name for call in calls if runs_on_ai_cpu(call)}
+    assert max(map(passes_of, calls)) < 3
 
 
 QWEN3 = {"batch": 1, "heads": (32, 8), "features": (128, 128), "causal": True, "sinks": True}

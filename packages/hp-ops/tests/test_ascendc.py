@@ -64,7 +64,7 @@ class TestAscendC(Conformance):
         first = floating_names(half)[0]
         narrow_first, wide_first = {**full, first: half[first]}, {**half, first: full[first]}
         if suite.operator in ("rotary_mul", "rotary_mul_qk", "moe_token_unpermute"):
-            assert_refused(suite.operator, narrow_first, "torch.bfloat16")
+            assert_refused(suite.operator, with_leaves(narrow_first), "torch.bfloat16")
         else:
             self.check_dtypes(suite, narrow_first, self.check(suite, narrow_first, BF16))
         self.check_dtypes(suite, wide_first, self.check(suite, wide_first, BF16))
@@ -124,7 +124,7 @@ def test_every_back_end_that_calls_torch_npu_is_tested_here():
 
 @pytest.mark.parametrize(("operator", "case"), [(name, case) for name, cases in REFUSED.items() for case in cases])
 def test_cases_beyond_the_limits_are_refused_and_auto_moves_on(operator, case):
-    assert_refused(operator, OWN_SUITES[operator].cases[case](Draw(BF16)), REFUSED[operator][case])
+    assert_refused(operator, with_leaves(OWN_SUITES[operator].cases[case](Draw(BF16))), REFUSED[operator][case])
 
 
 def routes(tokens, each):

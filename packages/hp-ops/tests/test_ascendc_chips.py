@@ -11,7 +11,7 @@ import torch
 from conformance import typical
 from ops_support import DEVICE, SUITES, assert_close, assert_matches_reference, on_backend
 from torch_npu_stand_in import opaque_to_dynamo, torch_npu_installed
-from vendor_cases import MHC, VENDOR_SUITES, WITH_SINKS, attention, mhc_post, mhc_pre, rotary_mul
+from vendor_cases import MHC, VENDOR_SUITES, WITH_SINKS, attention, changed, mhc_post, mhc_pre, rotary_mul
 
 import hp_ops
 from hp_ops._cli.trial import Trial, run_trial
@@ -79,6 +79,11 @@ def test_the_check_command_passes_in_fp32(chip, operator):
 
 @pytest.mark.parametrize("case", WITH_SINKS)
 class TestSinks:
+    @pytest.fixture(autouse=True)
+    def _not_deterministic(self):
+        """The suite's own fixture turns that mode on, and resets it after each test."""
+        torch._C._set_deterministic_algorithms(False)
+
     @each_dtype
     @pytest.mark.parametrize("chip", ALL_CHIPS)
     def test_they_train_on_the_kernel_and_only_a_half_precision_a2_or_a3_is_given_them(self, chip, case, dtype):
@@ -96,6 +101,53 @@ class TestSinks:
         arguments = WITH_SINKS[case](Draw(FP32))
         with on(chip):
             assert_matches_reference(SUITES["attention"], "ascendc", arguments, frozen=arguments)
+
+
+@pytest.mark.parametrize("warn_only", [False, True])
+@pytest.mark.parametrize("rule", [{}, {"causal": True}, {"causal": True, "ends": [4, 9]}], ids=str)
+def test_sinks_train_under_deterministic_algorithms(rule, warn_only):
+    case = attention(9, 9, batch=1, features=(16, 16), sinks=True, **rule)
+    arguments = changed(case, torch.Tensor.contiguous, "query", "key", "value")(Draw(BF16))
+    torch._C._set_deterministic_algorithms(True, warn_only=warn_only)
+    with on("A2"):
+        assert_matches_reference(SUITES["attention"], "ascendc", arguments, BF16)
+
+
+def test_a_compiled_step_follows_the_switch_to_deterministic_algorithms():
+    torch._dynamo.reset()
+    suite, case = SUITES["attention"], attention(9, 9, features=(16, 16), sinks=True)
+    arguments = changed(case, torch.Tensor.contiguous, "query", "key", "value")(Draw(BF16))
+    expected = expected_results(suite, arguments)
+    compiled = torch.compile(lambda **leaves: hp_ops.attention(**leaves), fullgraph=True, backend="eager")
+    with on("A2"), opaque_to_dynamo():
+        for deterministic in (False, True):
+            torch._C._set_deterministic_algorithms(deterministic)
+            assert_close(evaluate(compiled, arguments), expected, suite.tolerance(BF16, "npu"))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_experts_with_an_fp32_router_keep_the_vendors_weighted_sum(compiled):
+    torch._dynamo.reset()
+    suite = SUITES["moe_experts"]
+    arguments = changed(suite.cases["typical"], torch.Tensor.float, "probs")(Draw(BF16))
+
+    def layer(**leaves):
+        return hp_ops.moe_experts(**leaves)
+
+    with on("A2") as simulation, opaque_to_dynamo():
+        results = evaluate(torch.compile(layer, backend="eager") if compiled else layer, arguments)
+    assert simulation.choices["moe_token_unpermute"] == {"ascendc"}
+    assert_close(results, expected_results(suite, arguments), suite.tolerance(BF16, "npu"))
+
+
+def test_the_weighted_sum_refuses_fp32_probs_only_for_training():
+    arguments = SUITES["moe_token_unpermute"].cases["fp32 probs"](Draw(BF16))
+    for frozen in (["probs"], ["permuted_tokens"]):
+        assert "needs probs in" in refusal("A2", "moe_token_unpermute", with_leaves(arguments, frozen))
+    with on("A2"), torch_npu_installed() as calls, torch.no_grad():
+        out = hp_ops.moe_token_unpermute(**with_leaves(arguments))
+    assert calls[0][2]["probs"].dtype == FP32
+    torch.testing.assert_close(out, hp_ops.moe_token_unpermute(**arguments, backend="eager"))
 
 
 def test_sinks_on_a_950_compile_to_one_graph():

@@ -26,7 +26,7 @@ from hp_ops._conformance.compare import evaluate, with_leaves
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.kernel_op import ExpandKernelOps
 from hp_ops._core.simulation import Simulation, simulate
-from hp_ops._ops.linear_cross_entropy import chunks
+from hp_ops._ops.linear_cross_entropy import chunks, torch_backend, triton_backend
 
 OWN = ["torch", "triton"]
 
@@ -199,6 +199,20 @@ def test_the_weights_gradient_exists_once_and_a_retained_graph_keeps_its_own():
     (once, buffer), (twice, _) = run(retain=False), run(retain=True)
     assert once.data_ptr() == buffer
     torch.testing.assert_close(twice, once)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("backend", [torch_backend, triton_backend], ids=OWN)
+@pytest.mark.parametrize("axes", ["rows", "columns", "both"])
+def test_scaling_a_gradient_rounds_once(backend, dtype, axes):
+    x, draw = draw_for(dtype)(70, 1100), draw_for()
+    # Powers of two on one axis make the order of the two products immaterial.
+    rows = None if axes == "columns" else draw(70)
+    columns = None if axes == "rows" else draw(1100) if axes == "columns" else 2.0 ** draw.integers(-3, 3, 1100)
+    expected = x.float() * (1 if rows is None else rows[:, None]) * (1 if columns is None else columns)
+    with simulate(Simulation(CHIPS["910b3"])):
+        backend.scale(x, rows, columns)
+    assert x.equal(expected.to(dtype))
 
 
 def test_few_tokens_hold_no_more_than_an_unfused_loss_until_backward():

@@ -166,6 +166,13 @@ def hidden_keys(shape, mask, sparse_mode, pre, after):
     return {3: ahead > 0, 4: (ahead > after) | (ahead < -pre)}[sparse_mode]
 
 
+def has_deterministic_template(query, key, value, layout, mask, sparse_mode):
+    """`IsCapable` in CANN's flash_attention_score_grad_tiling_s1s2_bn2gs1s2_basic_det.cpp, which knows no sinks."""
+    width = query.shape[-1]
+    is_square = layout == "TND" or (layout == "BNSD" and query.shape[2] == key.shape[2])
+    return is_square and (mask is None or sparse_mode == 3) and value.shape[-1] == width <= 128 and width % 16 == 0
+
+
 def npu_fusion_attention(
     query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, scale=1.0, keep_prob=1.0,
     pre_tockens=ALL, next_tockens=ALL, inner_precise=0, prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None,
@@ -185,6 +192,10 @@ def npu_fusion_attention(
     }
     if not on_chip("A2", "A3"):
         sink = None  # the 950's forward drops it, and raises nothing
+    if sink is not None and has_deterministic_template(query, key, value, input_layout, atten_mask, sparse_mode):
+        sink = sink.clone()
+        if sink.requires_grad:  # That template never writes this gradient.
+            sink.register_hook(lambda d_sink: d_sink * NAN if torch.are_deterministic_algorithms_enabled() else d_sink)
 
     def attend(q, k, v, sink):
         limit(q.shape[1] == head_num <= 256 and head_num % k.shape[1] == 0, "head_num is the query's, at most 256")
@@ -277,7 +288,8 @@ def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=Fals
 
 
 def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
-    check_operands(permuted_tokens, *([] if probs is None else [probs]))
+    for tensor in (permuted_tokens, *([] if probs is None else [probs])):
+        check_operands(tensor)
     limit(sorted_indices.dtype == torch.int32, "sorted_indices must be int32")
     limit(probs is None or probs.shape[1] <= 512, "at most 512 routes a token")
 
@@ -285,7 +297,8 @@ def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
         rows = rows[sorted_indices]
         return rows if probs is None else torch.einsum("tk,tkh->th", probs, rows.unflatten(0, probs.shape))
 
-    return kernel(formula, permuted_tokens, probs)
+    is_alike = probs is None or probs.dtype == permuted_tokens.dtype
+    return kernel(formula, permuted_tokens, probs, backward_limits={"the backward needs one dtype": is_alike})
 
 
 @torch.no_grad()  # it has no derivative

@@ -75,6 +75,7 @@ def _select(
 ) -> Tensor:
     """`key` is `[B,C,D]` and holds no padding, so a token's row in it is the count of real tokens before it."""
     length, budget = query.shape[1], indexer.index_topk
+    counts = counts.int()  # Ascend scatters, fills and pads int64 on its slow AI CPU.
     before, through = counts[:, -length - 1 : -1], counts[:, -length:]
     # Transformers marks the start of a packed sample by a jump in the counts.
     first = torch.where(through > before + 1, through - 1, 0)
@@ -82,7 +83,7 @@ def _select(
         first = torch.where(samples.starts.to(counts.device), before, first)
     first, end = _carried_forward(first), torch.where(through > before, through, 0)
     if key.shape[1] <= budget:  # Every visible key is chosen, so no score is needed.
-        rows = first[..., None] + torch.arange(key.shape[1], device=key.device)
+        rows = first[..., None] + torch.arange(key.shape[1], dtype=torch.int32, device=key.device)
         rows = rows.masked_fill_(rows >= end[..., None], -1)
     else:
         rows = hp_ops.compressed_causal_topk(
@@ -92,7 +93,7 @@ def _select(
         )  # fmt: skip
     # The layer's keys do hold padding. The counts begin with one negative entry for each unused place of a cache.
     places = _entries_up_to(counts, key.shape[1]).gather(1, rows.flatten(1).long() + 1)
-    places = places.add_(counts[0, 0].int() - 1).view(rows.shape)
+    places = places.add_(counts[0, 0] - 1).view(rows.shape)
     return places if places.shape[2] == budget else functional.pad(places, (0, budget - places.shape[2]), value=-1)
 
 

@@ -90,9 +90,11 @@ def _without_repeats(indexer: nn.Module, /, **arguments: Any) -> Tensor:
     indices: Tensor = indexer(**arguments)
     if not are_plain(indices):
         return indices
-    indices = indices.sort().values
+    keys = arguments["attention_mask"].shape[-1] - 1
+    # Ascend sorts integers on its slow AI CPU. fp32 holds them exactly up to 2^24.
+    indices = (indices.float() if keys <= 2**24 else indices).sort().values
     is_repeat = nn.functional.pad(indices.diff() == 0, (1, 0))
-    return indices.masked_fill(is_repeat | (indices >= arguments["attention_mask"].shape[-1] - 1), -1)
+    return indices.masked_fill(is_repeat | (indices >= keys), -1).int()
 
 
 @dataclass(frozen=True)

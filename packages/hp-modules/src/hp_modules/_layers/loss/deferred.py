@@ -180,7 +180,8 @@ def _targets(labels: Tensor, options: Mapping[str, Any]) -> tuple[Tensor, int]:
     """The token that each position should predict, flattened, and the value that marks an ignored position."""
     targets, ignore_index = options.get("shift_labels"), options.get("ignore_index", -100)
     if targets is None:
-        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        # Ascend pads int64 on its slow AI CPU.
+        targets = torch.cat((labels[..., 1:], torch.full_like(labels[..., :1], ignore_index)), -1)
     return targets.flatten(), ignore_index
 
 

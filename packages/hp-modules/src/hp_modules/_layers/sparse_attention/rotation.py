@@ -47,4 +47,6 @@ class NormalizeAndRotate(torch.autograd.Function):
         gain = cos.to(rstd.dtype).square() + sin.to(rstd.dtype).square()
         d_tail = d_out[..., split:] - out[..., split:] * (along_row / gain)
         d_x[..., split:] = hp_ops.rotary_mul(d_tail, cos, -sin, "interleave", backend=ctx.backend)
-        return d_x.mul_(rstd), None, None, None, None
+        # In half precision, `mul_` by fp32 takes a pass more on an A2 or A3. torch.compile cannot always trace `out=`.
+        d_x = d_x.mul_(rstd) if torch.compiler.is_compiling() else torch.mul(d_x, rstd, out=d_x)
+        return d_x, None, None, None, None

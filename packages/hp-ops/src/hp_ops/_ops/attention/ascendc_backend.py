@@ -60,9 +60,10 @@ def _has_sink_argument(device: torch.device) -> bool:
 
 
 def _kernel_takes_sinks(sinks: Tensor, operands: list[Tensor]) -> bool:
-    """The backward refuses them with an fp32 query."""
-    trains_in_fp32 = operands[0].dtype == torch.float32 and needs_gradient(sinks, *operands)
-    return _has_sink_argument(sinks.device) and not trains_in_fp32
+    """The backward refuses them with an fp32 query. In deterministic mode it may leave their gradient unwritten."""
+    # torch_npu sets that mode for `warn_only` too.
+    has_backward = operands[0].dtype != torch.float32 and not torch.are_deterministic_algorithms_enabled()
+    return _has_sink_argument(sinks.device) and (has_backward or not needs_gradient(sinks, *operands))
 
 
 def _masking(query: Tensor, key: Tensor, mask: Tensor | None, band: Band) -> dict[str, Any]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from hp_ops._core.scaling import multiply_into
+
 Operands = tuple[Tensor, Tensor, Tensor]  # query, key and value, or their gradients, as `[B, N, S, D]`
 
 
@@ -48,7 +50,8 @@ class _Attention(torch.autograd.Function):
         out, statistics = kernel.forward((query, key, value), rule)
         if sinks is not None:
             # Selective checkpointing may be keeping the kernel's own result.
-            out = out.clone().mul_(_log_odds(kernel, statistics, sinks, query.shape[2]).sigmoid())
+            share = _log_odds(kernel, statistics, sinks, query.shape[2]).sigmoid()
+            out = multiply_into(torch.empty_like(out), out, share)
         ctx.kernel, out = kernel, out.detach()  # autograd forbids writing to a view that a Function returns
         ctx.save_for_backward(query, key, value, sinks, rule, out, *statistics)
         return out
@@ -63,5 +66,5 @@ class _Attention(torch.autograd.Function):
             if ctx.needs_input_grad[3]:
                 along_out = d_out.to(torch.float32, copy=True).mul_(out).sum(-1, keepdim=True)
                 d_sinks = -(along_out * (-log_odds).sigmoid()).sum((0, 2, 3)).to(sinks.dtype)
-            d_out = torch.empty_like(out).copy_(d_out).mul_(log_odds.sigmoid())
+            d_out = multiply_into(torch.empty_like(out), d_out, log_odds.sigmoid())
         return *ctx.kernel.backward(d_out, (query, key, value), rule, out, statistics), d_sinks, None, None

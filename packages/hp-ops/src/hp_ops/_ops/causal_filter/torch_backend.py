@@ -16,7 +16,7 @@ class _Filter:
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None) -> None:
         self.dtype = compute_dtype(x, weight, bias)
-        self.taps = weight.flip(0).to(self.dtype).contiguous()
+        self.taps = weight.to(self.dtype).flip(0).contiguous()
         self.halo = len(weight) - 1
         self._x, self._bias = x, None if bias is None else bias.to(self.dtype)
         self._positions = None if cu_seqlens is None else token_positions(cu_seqlens, x.shape[1])[:, None]

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from hp_eager.precision import autocast_operand, compute_dtype, without_autocast
-from hp_ops._ops.experts.routes import bias_rows, rows_of, sum_routes
+from hp_ops._core.scaling import multiply_into
+from hp_ops._ops.experts.routes import bias_rows, rows_of, sum_routes, weigh_rows
 from hp_ops._ops.grouped_matmul.op import grouped_matmul_bias_backward, grouped_matmul_forward, weight_gradient
 from hp_ops._ops.moe_routing.slots import inverted
 from hp_ops._ops.swiglu.gating import Gating
@@ -108,14 +109,16 @@ class SaveForDown(torch.autograd.Function):
             # The product is usually the narrower operand. In fp16 the gradient takes the routing weights instead,
             # because only there can a loss scale keep the result in range.
             if bias_trains or (weight_trains and d_rows.dtype == torch.float16):
-                d_rows.mul_(row_probs)
+                multiply_into(d_rows, d_rows, row_probs)  # in place, because a second copy would raise the peak
             elif weight_trains:
-                product.mul_(row_probs)
+                product = weigh_rows(product, row_probs, ctx.backends.unpermute)
             if weight_trains:
                 d_weight = weight_gradient(d_rows, product, ends, weight.stride(1) < weight.stride(2), matmul)
             if bias_trains:
                 d_bias = grouped_matmul_bias_backward(d_rows, ends, matmul)
-        return d_product.mul_(row_probs), d_weight, d_bias, d_probs, None, None, None, None, None, None
+            del d_rows
+            d_product = weigh_rows(d_product, row_probs, ctx.backends.unpermute)
+        return d_product, d_weight, d_bias, d_probs, None, None, None, None, None, None
 
 
 class Down(torch.autograd.Function):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hp_ops._core.backends import OWN_BACKENDS
 from hp_ops._core.device_kind import device_kind
+from hp_ops._core.scaling import multiply_into
 from hp_ops._ops.moe_routing.op import UNPERMUTE, moe_token_unpermute_forward
 
 
@@ -40,8 +41,23 @@ def sum_routes(rows: Tensor, sorted_indices: Tensor, ends: Tensor, probs: Tensor
     rows[last:].masked_fill_(ends[-1:] <= last, 0)
     slots = torch.where(sorted_indices < ends[-1], sorted_indices, last)
     arguments = {"permuted_tokens": rows, "sorted_indices": slots, "probs": probs}
-    chosen = UNPERMUTE.choose(backend, arguments).backend
+    return _unpermute(UNPERMUTE.choose(backend, arguments).backend, rows, slots, probs)
+
+
+def weigh_rows(rows: Tensor, row_probs: Tensor, backend: str) -> Tensor:
+    """`[R, N]` rows times `[R, 1]` weights, in the rows' dtype and outside autograd. It may overwrite the rows."""
+    if device_kind(rows.device) != "npu" or rows.dtype in (row_probs.dtype, torch.float32):
+        return rows.mul_(row_probs)
+    # An NPU multiplies this pair of dtypes through an fp32 copy. A weighted sum of one route each makes none.
+    slots = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
+    chosen = UNPERMUTE.choose(backend, {"permuted_tokens": rows, "sorted_indices": slots, "probs": row_probs}).backend
+    if chosen in ("torch", "eager"):
+        return multiply_into(rows, rows, row_probs)
+    return _unpermute(chosen, rows, slots, row_probs)
+
+
+def _unpermute(chosen: str, rows: Tensor, slots: Tensor, probs: Tensor) -> Tensor:
     if chosen not in OWN_BACKENDS:
-        return UNPERMUTE.run(chosen, arguments)
+        return UNPERMUTE.run(chosen, {"permuted_tokens": rows, "sorted_indices": slots, "probs": probs})
     UNPERMUTE.record(chosen)
     return moe_token_unpermute_forward(rows, slots.view(probs.shape), probs, False, chosen)

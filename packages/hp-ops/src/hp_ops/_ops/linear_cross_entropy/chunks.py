@@ -1,4 +1,4 @@
-"""The loss over one chunk of tokens at a time. The products are the platform's; a back end supplies the softmax.
+"""The loss over one chunk of tokens at a time. The products are the platform's; a back end supplies the rest.
 
 A chunk holds whole rows of logits, so their gradient is known as soon as they are, and is multiplied out at once.
 """
@@ -12,10 +12,13 @@ from torch import Tensor
 from hp_ops._core.simulation import chip_of, host_integers, is_dry_run
 from hp_ops._core.tiling import ceil_div, previous_power_of_2, spans
 from hp_ops._ops.linear_cross_entropy.vocabulary import Share
+from hp_ops._ops.moe_routing.slots import inverted
 
 # (logits [T, V], targets [T], losses [T], gain, logit_scale, softcap, differentiate) fills `losses`. To differentiate
 # is to overwrite the logits with `gain / logit_scale` times the gradient of their row's loss.
 Softmax = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float | None, bool], None]
+# (x [R, C], row_factors [R], column_factors [C]) multiplies contiguous x in place by those given, with one rounding.
+Scale = Callable[[Tensor, Tensor | None, Tensor | None], None]
 
 # Every chunk rounds a half-precision gradient once more. Sixteen roundings cost about 0.5% in bf16.
 _MAX_ROUNDINGS = 16
@@ -97,14 +100,14 @@ def _chunks(hidden: Tensor, order: Tensor, size: int, count: int, dtype: torch.d
 
 
 def forward(
-    softmax: Softmax, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
+    softmax: Softmax, scale: Scale, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
     gain: Tensor | None, feature_gains: Tensor | None, ignore_index: int, logit_scale: float, softcap: float | None,
     reduce: bool, predict: str, wanted: list[bool], group: str, classes: int,
     loss: Tensor, count: Tensor, predictions: Tensor | None,
     d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None, d_logits: Tensor | None,
 ) -> None:  # fmt: skip
     share = Share.named(group, classes) if group else None
-    softmax = softmax if share is None else partial(share.softmax, softmax)
+    softmax = softmax if share is None else partial(share.softmax, softmax, scale)
     counted = _count_labels(labels, ignore_index, classes)
     count.fill_(counted)
     targets, losses = labels.index_select(0, order), loss.new_zeros(labels.shape)
@@ -124,7 +127,8 @@ def forward(
         if d_hidden is not None:
             _hidden_gradient(logits, weight, d_hidden[chunk])
         if d_weight is not None:
-            states = states if feature_gains is None else states.mul_(feature_gains)
+            if feature_gains is not None:
+                scale(states, None, feature_gains)
             _weight_gradient(logits, states, d_weight, add=chunk.start > 0)
         if d_bias is not None:
             d_bias += logits.sum(0, dtype=d_bias.dtype)
@@ -135,9 +139,10 @@ def forward(
             _project(states, weight, bias, logits)
             torch.max(logits, 1, out=(largest[counted:][chunk], likeliest[counted:][chunk]))
     if predictions is not None:
-        predictions.scatter_(
-            0, order, likeliest if share is None else share.likeliest(largest.to(loss.dtype), likeliest)
-        )
+        if share is not None:
+            likeliest = share.likeliest(largest.to(loss.dtype), likeliest)
+        # Ascend scatters int64 on its slow AI CPU.
+        torch.index_select(likeliest, 0, inverted(order, torch.int32), out=predictions)
     for rows in (d_hidden, d_logits):
         if rows is not None:
             rows[counted:].zero_()
@@ -150,7 +155,7 @@ def forward(
 
 
 def backward(
-    softmax: Softmax, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
+    softmax: Softmax, scale: Scale, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, order: Tensor,
     gain: Tensor | None, feature_gains: Tensor | None, d_losses: Tensor, count: Tensor, d_logits: Tensor | None,
     logit_scale: float, softcap: float | None, wanted: list[bool],
     d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None,
@@ -175,8 +180,8 @@ def backward(
         if d_hidden is not None:
             _hidden_gradient(logits, weight, d_hidden[chunk])
         if d_weight is not None:
-            factors = d_losses[chunk] if feature_gains is None else d_losses[chunk] * feature_gains
-            _weight_gradient(logits, states.mul_(factors), d_weight, add=chunk.start > 0)
+            scale(states, d_losses[chunk, 0], feature_gains)
+            _weight_gradient(logits, states, d_weight, add=chunk.start > 0)
         if d_bias is not None:
             for classes in spans(len(d_bias), 1 << 15):
                 d_bias[classes] += (logits[:, classes] * d_losses[chunk]).sum(0)

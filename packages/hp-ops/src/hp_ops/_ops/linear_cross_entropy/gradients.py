@@ -11,8 +11,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from hp_eager.precision import compute_dtype
 from hp_ops._core.kernel_op import KernelOp, gradient_like
-from hp_ops._core.tiling import rows_per_span, spans
-from hp_ops._ops.linear_cross_entropy import fp16
+from hp_ops._core.routes import is_plain_call
+from hp_ops._core.simulation import is_dry_run
+from hp_ops._ops.linear_cross_entropy import fp16, torch_backend, triton_backend
 from hp_ops._ops.linear_cross_entropy.chunks import logits_dtype
 from hp_ops._ops.moe_routing.slots import inverted
 
@@ -75,13 +76,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.options, ctx.retained = inputs[7:11], False
 
 
-def _scale_weight_gradient(d_weight: Tensor, factors: Tensor, *, in_place: bool) -> Tensor:
-    """`factors` is `[H]` even if they are all equal, because torch would round a scalar to half precision."""
-    if torch.compiler.is_compiling() or isinstance(d_weight, FunctionalTensor):  # the compiler plans its own buffers
-        return (d_weight * factors).to(d_weight.dtype)
-    scaled = d_weight if in_place else d_weight.clone()
-    for classes in spans(scaled.shape[0], 2 * rows_per_span(scaled, scaled.shape[1])):
-        scaled[classes].mul_(factors)
+def _scaled(gradient: Tensor, factors: Tensor, backend: str, *, in_place: bool = True) -> Tensor:
+    """gradient is `[R, H]`, and factors `[R, 1]` or `[H]`. torch would round a scalar factor to half precision."""
+    if torch.compiler.is_compiling() or isinstance(gradient, FunctionalTensor):  # the compiler plans its own buffers
+        return (gradient * factors).to(gradient.dtype)
+    scaled = gradient if in_place else gradient.clone()
+    # This runs outside a custom op, where a launch is hidden from autograd and from anything that traces.
+    can_launch = not torch.is_grad_enabled() and (is_plain_call((scaled, factors)) or is_dry_run())
+    scale = triton_backend.scale if backend == "triton" and can_launch else torch_backend.scale
+    if factors.dim() == 2:
+        scale(scaled, factors[:, 0], None)
+    else:
+        scale(scaled, None, factors)
     return scaled
 
 
@@ -100,7 +106,7 @@ def _backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         # A graph that is used once donates this buffer, as torch.compile's do, so the gradient never exists twice.
         ctx.retained = ctx.retained or torch._C._autograd._get_current_graph_task_keep_graph()
         factors = factor.expand(weight.shape[1]) if feature_gains is None else factor / feature_gains
-        d_weight = _scale_weight_gradient(d_weight, factors, in_place=not ctx.retained)
+        d_weight = _scaled(d_weight, factors, ctx.backend, in_place=not ctx.retained)
     if d_bias is not None:
         d_bias = d_bias * factor
 
@@ -119,12 +125,13 @@ def _backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         if late_weight is not None:
             d_weight = late_weight
             if gains is not None:
-                d_weight = _scale_weight_gradient(d_weight, unit / gains, in_place=True)
+                d_weight = _scaled(d_weight, unit / gains, ctx.backend)
         if late_bias is not None:
             d_bias = late_bias * unit
 
     if d_hidden is not None:
-        d_hidden = d_hidden.index_select(0, inverted(order, torch.int32)).mul_((d_losses * unit)[:, None])
+        d_hidden = d_hidden.index_select(0, inverted(order, torch.int32))
+        d_hidden = _scaled(d_hidden, (d_losses * unit)[:, None], ctx.backend)
     return d_hidden, d_weight, None if d_bias is None else d_bias.to(bias.dtype)
 
 

@@ -2,7 +2,8 @@ from functools import partial
 
 from torch import Tensor
 
-from hp_ops._core.tiling import row_spans
+from hp_ops._core.scaling import multiply_into
+from hp_ops._core.tiling import row_spans, rows_per_span, spans
 from hp_ops._ops.linear_cross_entropy import chunks
 
 
@@ -30,5 +31,14 @@ def _softmax(
         del values
 
 
-linear_cross_entropy_forward = partial(chunks.forward, _softmax)
-linear_cross_entropy_backward = partial(chunks.backward, _softmax)
+def scale(x: Tensor, row_factors: Tensor | None, column_factors: Tensor | None) -> None:
+    for span in spans(len(x), 2 * rows_per_span(x, x.shape[1])):
+        rows, factors = x[span], column_factors
+        if row_factors is not None:
+            factors = row_factors[span, None] if factors is None else row_factors[span, None] * factors
+        if factors is not None:
+            multiply_into(rows, rows, factors)
+
+
+linear_cross_entropy_forward = partial(chunks.forward, _softmax, scale)
+linear_cross_entropy_backward = partial(chunks.backward, _softmax, scale)

@@ -1,13 +1,14 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import ceil_div, grid, row_tile
-from hp_ops._ops.linear_cross_entropy import chunks
+from hp_ops._ops.linear_cross_entropy import chunks, torch_backend
 
 _launch = Launcher(f"{__package__}.triton_kernels")
 # Ascend compares integer vectors lane by lane, so the kernel compares class numbers in fp32, which holds this many.
@@ -33,5 +34,18 @@ def _softmax(
     )  # fmt: skip
 
 
-linear_cross_entropy_forward = partial(chunks.forward, _softmax)
-linear_cross_entropy_backward = partial(chunks.backward, _softmax)
+def scale(x: Tensor, row_factors: Tensor | None, column_factors: Tensor | None) -> None:
+    """In half precision this is one pass, which no torch call is on an NPU."""
+    if x.dtype == torch.float32:
+        torch_backend.scale(x, row_factors, column_factors)
+        return
+    (rows, width), chip = x.shape, chip_of(x)
+    tile = row_tile(chip, width, 24, whole_rows=False)
+    factors = [None if each is None else each.contiguous() for each in (row_factors, column_factors)]
+    _launch(
+        "scale", grid(chip, ceil_div(rows, tile.rows)), x, *factors, rows, width, ROWS=tile.rows, COLUMNS=tile.columns
+    )
+
+
+linear_cross_entropy_forward = partial(chunks.forward, _softmax, scale)
+linear_cross_entropy_backward = partial(chunks.backward, _softmax, scale)

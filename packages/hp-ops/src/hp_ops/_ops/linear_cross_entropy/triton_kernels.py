@@ -56,3 +56,24 @@ def softmax(
                 if gain is not None:
                     d_values *= tl.load(gain)
                 store(pointers, d_values, live)
+
+
+@kernel
+def scale(
+    x: tl.tensor, row_factors: tl.tensor, column_factors: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Multiplies x in place by a factor for each row, for each column, or both."""
+    for row in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+        row_lanes = row + tl.arange(0, ROWS)
+        live_rows = row_lanes < rows
+        for column in range(0, width, COLUMNS):
+            columns = column + tl.arange(0, COLUMNS)
+            live = live_rows[:, None] & (columns < width)[None, :]
+            pointers = tile_pointers(x, row, width, columns, ROWS)
+            values = load(pointers, live)
+            if row_factors is not None:
+                values *= load(row_factors + row_lanes, live_rows)[:, None]
+            if column_factors is not None:
+                values *= load(column_factors + columns, columns < width)[None, :]
+            store(pointers, values, live)

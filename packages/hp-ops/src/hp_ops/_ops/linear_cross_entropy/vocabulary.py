@@ -11,8 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hp_ops._core.tiling import row_spans
-
 
 class Share(NamedTuple):
     """This rank's share of a vocabulary of `classes`, which is cut in rank order as `torch.chunk` cuts it."""
@@ -51,8 +49,8 @@ class Share(NamedTuple):
         return places.gather(0, winners)[0].long() + winners[0] * self._most
 
     def softmax(
-        self, local_softmax: Callable[..., None], logits: Tensor, targets: Tensor, losses: Tensor, gain: Tensor | None,
-        logit_scale: float, softcap: float | None, differentiate: bool,
+        self, local_softmax: Callable[..., None], scale: Callable[..., None], logits: Tensor, targets: Tensor,
+        losses: Tensor, gain: Tensor | None, logit_scale: float, softcap: float | None, differentiate: bool,
     ) -> None:  # fmt: skip
         """What `local_softmax` would give for whole rows. logits is `[T, size]`, and targets count from class 0."""
         # A token whose target is on another rank stands on one of our columns, which is corrected afterwards.
@@ -69,9 +67,7 @@ class Share(NamedTuple):
         losses.copy_(log_sum - target_logits.sum(0))
         if not differentiate:
             return
-        masses = (own_log_sum - log_sum).exp_()[:, None]
-        for span in row_spans(logits):
-            logits[span].mul_(masses[span])
+        scale(logits, (own_log_sum - log_sum).exp_(), None)
         d_picked = torch.where(is_ours, (picked - log_sum).expm1(), (picked - log_sum).exp())
         if softcap is not None:
             d_picked *= 1 - (picked / softcap).square()

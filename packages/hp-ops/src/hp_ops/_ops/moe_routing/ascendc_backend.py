@@ -10,7 +10,7 @@ from torch import Tensor
 
 import hp_eager
 from hp_ops._core.chips import Chip
-from hp_ops._core.vendor import absence, load_torch_npu, needed_copy, npu
+from hp_ops._core.vendor import absence, load_torch_npu, needed_copy, needs_gradient, npu
 
 load = load_torch_npu
 
@@ -39,8 +39,9 @@ def refuse_moe_token_unpermute(
     chip: Chip, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
 ) -> str | None:
     # The backward is reported to give NaN for fp32 probs with bf16 rows, and rounding probs first would round twice.
-    if probs is not None and permuted_tokens.dtype not in (probs.dtype, torch.float32):
-        return f"its kernel needs probs in the rows' {permuted_tokens.dtype}, not {probs.dtype}"
+    trains = needs_gradient(permuted_tokens, probs)
+    if trains and probs is not None and permuted_tokens.dtype not in (probs.dtype, torch.float32):
+        return f"its backward needs probs in the rows' {permuted_tokens.dtype}, not {probs.dtype}"
     return absence("npu_moe_token_unpermute") or _size_refusal(sorted_indices if probs is None else probs)
 
 
@@ -59,7 +60,7 @@ def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:
     if probs is not None:
-        probs = probs.to(permuted_tokens.dtype).contiguous()
+        probs = (probs.float() if permuted_tokens.dtype == torch.float32 else probs).contiguous()
     out: Tensor = npu().npu_moe_token_unpermute(
         permuted_tokens.contiguous(), sorted_indices.int().contiguous(), probs=probs
     )

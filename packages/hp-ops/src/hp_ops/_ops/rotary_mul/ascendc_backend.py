@@ -168,6 +168,12 @@ def _rotate_each(plans: list[_Plan], tensors: Sequence[Any], cos: Tensor, sin: T
     return tuple(results)
 
 
+def _flipped(table: Tensor, axis: int) -> Tensor:
+    if table.dtype == torch.bfloat16:  # An A2 or A3 flips this dtype on its slow AI CPU.
+        return table.view(torch.int16).flip(axis).view(torch.bfloat16)
+    return table.flip(axis)
+
+
 class _RotateByFixedTables(torch.autograd.Function):
     """Rotates x, and `other` too if it is not None."""
 
@@ -192,7 +198,7 @@ class _RotateByFixedTables(torch.autograd.Function):
         cos, sin = ctx.saved_tensors
         # A feature's gradient comes through its partner's sine.
         pairs, axis = ((2, -1), -2) if ctx.mode == "half" else ((-1, 2), -1)
-        back = sin.contiguous().view(*sin.shape[:-1], *pairs).flip(axis).neg_().view_as(sin)
+        back = _flipped(sin.contiguous().view(*sin.shape[:-1], *pairs), axis).neg_().view_as(sin)
         return (None, None, None, None, *_rotate_each(ctx.plans, d_outs, cos, back, ctx.mode), None)[:6]
 
 
