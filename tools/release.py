@@ -8,14 +8,14 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from hp_ops._core.cann import RELEASES, Release, torch_for
+from hp_ops._core.cann import RELEASES, Release, version_key
 
 ROOT = Path(__file__).parents[1]
 PINS = ROOT / "tools/pins"
 # Most Ascend trainers use one of these, so each CANN has a set for them beside its main one.
 TRAINERS_TORCH = ("2.9", "2.10")
-# The only pairing of triton-ascend with either that Huawei publishes.
-_TRITON_ASCEND = {("9.0.0", "2.9"): "3.2.1"}
+# PyPI's torch is a CUDA build, beside which torch_npu refuses to load: on x86, and from this version on aarch64 too.
+_CUDA_ON_AARCH64 = (2, 11)
 
 
 def _pinned_sets() -> dict[str, Release]:
@@ -24,26 +24,30 @@ def _pinned_sets() -> dict[str, Release]:
     for cann, release in RELEASES.items():
         sets[f"cann-{cann}"] = release
         for torch in TRAINERS_TORCH:
-            # The first is the one published with this CANN. Any others came with its patch releases.
-            torch_npu = next(
-                (version for version in release.other_torch_npu if torch_for(version) == f"{torch}.0"), None
-            )
+            torch_npu = release.torch_npu_for(f"{torch}.0")
             if torch_npu is not None:
-                triton_ascend = _TRITON_ASCEND.get((cann, torch))
-                sets[f"cann-{cann}-torch-{torch}"] = replace(release, torch_npu=torch_npu, triton_ascend=triton_ascend)
+                sets[f"cann-{cann}-torch-{torch}"] = replace(release, torch_npu=torch_npu)
     return sets
 
 
 PINNED_SETS = _pinned_sets()
 
 
+def _torch_pins(version: str) -> list[str]:
+    if version_key(version) >= _CUDA_ON_AARCH64:
+        return [f"torch=={version}+cpu"]
+    return [f'torch=={version}+cpu; platform_machine == "x86_64"', f'torch=={version}; platform_machine != "x86_64"']
+
+
 def pin_text(release: Release) -> str:
     lines = [f"# The packages that go with CANN {release.cann}. Written by `python -m tools.release --write-pins`."]
+    lines.append("# A `+cpu` build of torch comes from PyTorch's CPU index: see docs/install.md.")
     if release.triton_ascend is None:
-        lines.append("# No triton-ascend is paired with this set: operators run on Huawei's kernels and on torch.")
+        lines.append("# No triton-ascend 3.2 goes with this CANN: operators run on Huawei's kernels and on torch.")
     elif release.triton_ascend != "3.2.0":
         lines.append("# This triton-ascend comes from that project's own index: see docs/install.md.")
-    lines += [f"{name}=={version}" for name, version in release.pins.items()]
+    lines += _torch_pins(release.torch)
+    lines += [f"{name}=={version}" for name, version in release.pins.items() if name != "torch"]
     if release.triton_ascend is not None:
         lines.append("pybind11")  # triton-ascend imports it without declaring it
     return "\n".join(lines) + "\n"

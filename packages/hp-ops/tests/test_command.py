@@ -4,13 +4,14 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from planted_trials import run_planted_trial
 
-from hp_ops._cli.environment import Environment, find_problems
+from hp_ops._cli.environment import Environment, find_problems, inspect_environment
 from hp_ops._cli.isolation import Crash, Worker
 from hp_ops._cli.main import main
 from hp_ops._core import cann
@@ -30,14 +31,64 @@ def test_each_pinned_set_is_supported(release):
     assert problems(release.cann, **{**release.pins, "torch": f"{release.torch}+cpu"}) == []
 
 
+# CANN, torch_npu and triton-ascend, from each project's requirements, Dockerfile or installation guide.
+SHIPPED_STACKS = {
+    "vllm-ascend 0.13.0": ("8.5.0", "2.8.0.post2", "3.2.0"),
+    "vllm-ascend 0.18.0": ("8.5.1", "2.9.0.post1+git4c901a4", "3.2.0.dev20260322"),
+    "vllm-ascend 0.19.1rc1": ("8.5.1", "2.9.0", "3.2.0"),
+    "vllm-ascend 0.22.1rc1": ("9.0.0", "2.10.0", "3.2.1"),
+    "vllm-ascend 0.23.0rc1": ("9.0.1", "2.10.0.post2", "3.2.1"),
+    "vllm-ascend 0.23.0, and verl on it": ("9.1.0", "2.10.0.post4", "3.2.2"),
+    "Liger": ("9.1.0", "2.9.0", "3.2.2"),
+    "LLaMA-Factory": ("9.1.0", "2.10.0.post2", "3.2.1"),
+    "ms-swift": ("9.1.0", "2.10.0.post4", "3.2.1"),
+    "verl 0.8.0": ("9.0.0", "2.9.0.post2", "3.2.1"),
+    "verl with SGLang": ("8.5.0", "2.8.0.post2", "3.2.1"),
+}
+
+
+@pytest.mark.parametrize(("cann_version", "torch_npu", "triton_ascend"), SHIPPED_STACKS.values(), ids=SHIPPED_STACKS)
+def test_each_stack_that_a_trainer_ships_is_supported(cann_version, torch_npu, triton_ascend):
+    beside = {} if triton_ascend.startswith("3.2.0") else {"triton": "3.5.0"}
+    torch = f"{torch_npu.partition('.post')[0]}+cpu"
+    assert problems(cann_version, torch=torch, torch_npu=torch_npu, triton_ascend=triton_ascend, **beside) == []
+
+
+@pytest.mark.parametrize("torch_npu", ["2.7.1.post6", "2.8.0.post5", "2.9.0.post4", "2.9.1", "2.10.0.post2"])
+def test_the_later_builds_of_torch_npu_for_cann_9_0_are_supported(torch_npu):
+    assert problems("9.0.1", torch=torch_npu.partition(".post")[0], torch_npu=torch_npu) == []
+
+
+def test_a_post_release_of_triton_ascend_counts_as_its_release():
+    assert problems("9.1.0", **cann.RELEASES["9.1.0"].pins | {"triton-ascend": "3.2.2.post2"}) == []
+
+
+@pytest.mark.parametrize(("library", "name"), [("cuda", "CUDA"), ("hip", "ROCm")])
+def test_doctor_names_a_gpu_build_of_torch_beside_torch_npu(library, name, monkeypatch):
+    conflict = "torch_npu could not be imported (Two accelerators cannot be used at the same time). Source set_env.sh."
+    monkeypatch.setattr("torch.version.cuda", None)
+    monkeypatch.setattr(f"torch.version.{library}", "13.0")
+    monkeypatch.setattr("hp_ops._cli.environment.load_torch_npu", lambda: conflict)
+    found = inspect_environment("cpu")
+    found = replace(found, packages=cann.RELEASES["9.2.0"].pins, cann="9.2.0", triton_compiler_error=None)
+    (problem,) = find_problems(found)
+    assert f"built for {name}" in problem
+    assert "torch==2.13.0+cpu" in problem
+    assert find_problems(replace(found, packages={"torch": "2.13.0"}, cann=None, torch_npu_error=None)) == []
+
+
 @pytest.mark.parametrize(
     ("cann_version", "changes", "expected"),
     [
         ("8.5.0", {"triton": "3.3.1"}, "Both triton and triton-ascend"),
         ("8.5.0", {"numpy": "2.4.0"}, "needs numpy 1.26"),
         ("8.5.0", {"torch": "2.8.0"}, "needs torch 2.7.1, not 2.8.0"),
-        ("8.5.0", {"torch-npu": "2.7.1.post8"}, "goes with torch_npu 2.7.1.post2"),
+        ("8.5.0", {"torch-npu": "2.7.1.post11"}, "goes with torch_npu 2.7.1.post2"),
+        ("8.5.0", {"torch": "2.9.0", "torch-npu": "2.9.0.post9"}, "goes with torch_npu 2.9.0,"),
+        ("8.5.0", {"torch": "2.15.0", "torch-npu": "2.15.0.post1"}, "goes with torch_npu 2.7.1.post2"),
         ("8.5.1", {"triton-ascend": "3.2.2"}, "goes with triton-ascend 3.2.0"),
+        ("8.5.0", {"triton-ascend": "3.6.0.post4", "triton": "3.6.0"}, "not been compiled with triton-ascend 3.6.0"),
+        ("9.3.0", {"torch": "2.15.0", "torch-npu": "2.15.0.post1"}, "CANN 9.3.0 is not supported"),
         ("8.3.RC1", {}, "CANN 8.3.RC1 is not supported"),
         (None, {}, "set_env.sh"),
     ],

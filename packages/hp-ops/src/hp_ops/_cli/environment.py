@@ -33,6 +33,7 @@ class Environment:
     triton_overwritten: bool = False
     triton_compiler_error: str | None = None
     unknown_chip: bool = False
+    torch_built_for: str | None = None  # another vendor's accelerator
 
 
 def load_torch_npu() -> str | None:
@@ -49,6 +50,11 @@ def _default_device() -> str:
     return next(
         (kind for kind in ("npu", "cuda") if hasattr(torch, kind) and getattr(torch, kind).is_available()), "cpu"
     )
+
+
+def _torch_built_for() -> str | None:
+    libraries = {"cuda": "CUDA", "hip": "ROCm", "xpu": "XPU"}
+    return next((name for library, name in libraries.items() if getattr(torch.version, library, None)), None)
 
 
 def _usable_device(name: str) -> torch.device:
@@ -89,6 +95,7 @@ def inspect_environment(device_name: str | None) -> Environment:
         triton_overwritten="triton-ascend" in packages and _triton_overwritten(),
         triton_compiler_error=triton_ascend_compiler_problem() if "triton-ascend" in packages else None,
         unknown_chip=chip.generation == "unknown",
+        torch_built_for=_torch_built_for(),
     )
 
 
@@ -98,6 +105,11 @@ def _triton_problems(environment: Environment, versions: dict[str, str]) -> list
         has_only_upstream = "triton" in versions and "torch-npu" in versions
         return ["triton is installed in place of triton-ascend, and cannot run on an NPU."] if has_only_upstream else []
     problems = [environment.triton_compiler_error] if environment.triton_compiler_error else []
+    if cann.version_key(ascend) > (3, 2):
+        problems.append(
+            f"hp's kernels have not been compiled with triton-ascend {ascend}, only with 3.2. "
+            "Run `hp-ops check --backend triton` before you rely on them."
+        )
     # From 3.2.1 on, triton-ascend itself depends on triton, so as to be installed after it.
     if "triton" in versions and (ascend.startswith("3.2.0") or environment.triton_overwritten):
         problems.append(
@@ -110,9 +122,19 @@ def _triton_problems(environment: Environment, versions: dict[str, str]) -> list
     return problems
 
 
+def _import_problems(environment: Environment, versions: dict[str, str]) -> list[str]:
+    if "torch-npu" in versions and environment.torch_built_for is not None:
+        # This is the first thing that torch_npu checks, so its own error would only repeat it.
+        return [
+            f"This torch is built for {environment.torch_built_for}, and torch_npu refuses to load beside that. "
+            f"Install torch=={cann.torch_for(versions['torch-npu'])}+cpu from PyTorch's CPU index."
+        ]
+    return [environment.torch_npu_error] if environment.torch_npu_error else []
+
+
 def _pairing_problems(environment: Environment, versions: dict[str, str]) -> list[str]:
-    torch_npu = versions.get("torch-npu")
-    problems = [environment.torch_npu_error] if environment.torch_npu_error else []
+    torch_npu, ascend = versions.get("torch-npu"), versions.get("triton-ascend")
+    problems = _import_problems(environment, versions)
     if torch_npu is not None and cann.torch_for(torch_npu) != versions.get("torch"):
         problems.append(f"torch_npu {torch_npu} needs torch {cann.torch_for(torch_npu)}, not {versions.get('torch')}.")
     if environment.cann is None:
@@ -121,11 +143,12 @@ def _pairing_problems(environment: Environment, versions: dict[str, str]) -> lis
     release = cann.release_of(environment.cann)
     if release is None:
         return [*problems, f"CANN {environment.cann} is not supported; these are: {', '.join(cann.RELEASES)}."]
-    if torch_npu not in (release.torch_npu, *release.other_torch_npu):
-        problems.append(f"CANN {environment.cann} goes with torch_npu {release.torch_npu}, not {torch_npu or 'none'}.")
-    if versions.get("triton-ascend") not in (None, release.triton_ascend):
-        paired = f"triton-ascend {release.triton_ascend}" if release.triton_ascend else "no published triton-ascend"
-        problems.append(f"CANN {environment.cann} goes with {paired}, not {versions['triton-ascend']}.")
+    if torch_npu is None or not release.accepts_torch_npu(torch_npu):
+        paired = release.torch_npu_for(versions.get("torch", "")) or release.torch_npu
+        problems.append(f"CANN {environment.cann} goes with torch_npu {paired}, not {torch_npu or 'none'}.")
+    if ascend is not None and cann.version_key(ascend) <= (3, 2) and not release.accepts_triton_ascend(ascend):
+        paired = f"triton-ascend {release.triton_ascend}" if release.triton_ascend else "no triton-ascend 3.2"
+        problems.append(f"CANN {environment.cann} goes with {paired}, not {ascend}.")
     return problems
 
 
