@@ -6,6 +6,7 @@ The Ascend chips need triton-ascend, and their compilers are downloaded; `--chip
 import argparse
 import os
 import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -17,6 +18,8 @@ from hp_ops._core.operator import OPERATORS
 from tools.compile_check.check import check_variant
 from tools.compile_check.compilers import COMPILERS, TARGETS
 from tools.compile_check.variants import Outcome, Variant, all_kernel_names, collect_variants
+
+_WIDTHS = {"on chip": 9, "grid": 6, "steps": 12, "MiB": 8, "waits": 8}
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
@@ -32,12 +35,19 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _columns(cells: Iterable[str]) -> str:
+    return "".join(cell.rjust(width) for cell, width in zip(cells, _WIDTHS.values(), strict=True))
+
+
 def _row(label: str, variant: Variant, outcome: Outcome) -> str:
-    size = "-" if outcome.on_chip_bytes is None else f"{outcome.on_chip_bytes:,}"
+    work = outcome.work
+    counts = (None, None, None) if work is None else (work.vector_steps, round(work.global_bytes / 2**20), work.waits)
+    figures = (outcome.on_chip_bytes, variant.launch.programs, *counts)
     tile = " ".join(f"{name}={value}" for name, value in variant.launch.constants.items())
     verdict = "FAIL " + "; ".join(outcome.faults) if outcome.faults else outcome.remark
     kernel = f"{variant.kernel_name}({tile})  [{variant.origin}]"
-    return f"{label:12}{size:>9}{variant.launch.programs:>6}  {kernel}  {verdict}".rstrip()
+    cells = ["-" if figure is None else f"{figure:,}" for figure in figures]
+    return f"{label}{_columns(cells)}  {kernel}  {verdict}".rstrip()
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -47,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
     suites = [suite for suite in suites if not options.operator or suite.operator in options.operator]
     dtypes = [getattr(torch, name) for name in options.dtype or ["bfloat16"]]
     passed = failed = 0
-    print(f"{'chip':6}{'CANN':6}{'bytes':>9}{'grid':>6}  kernel  [first launched by]")
+    print(f"{'chip':6}{'CANN':6}{_columns(_WIDTHS)}  kernel  [first launched by]")
     for chip in options.chip or TARGETS:
         for cann in [None] if chip == "cuda" else options.cann or COMPILERS:
             label = f"{chip:6}{cann or '-':6}"

@@ -8,9 +8,13 @@ from triton.backends.ascend import compiler as triton_ascend
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource
 
+from hp_ops._core.cann import RELEASES
 from tools.compile_check import mlir
+from tools.compile_check.arguments import walk_arguments
 from tools.compile_check.compilers import COMPILERS, TARGETS
 from tools.compile_check.variants import Outcome, Variant
+from tools.compile_check.walk.program import walk
+from tools.compile_check.walk.syntax import WalkError, parse
 
 _front_end = threading.Lock()
 _lowered: dict[str, str] = {}
@@ -34,6 +38,18 @@ def lower(variant: Variant) -> str:
     return _lowered[variant.key]
 
 
+def _walk_launches(planned: str, variant: Variant, outcome: Outcome) -> None:
+    try:
+        module = parse(planned)
+        works = [walk(module, walk_arguments(variant, launch), launch.programs) for launch in variant.launches]
+    except WalkError as error:
+        outcome.faults.append(str(error))
+        return
+    outcome.work = works[0]
+    if all(work.idle_loops for work in works):
+        outcome.remark = f"{outcome.remark}; a loop made no trip, so it is not checked".removeprefix("; ")
+
+
 def compile_variant(variant: Variant, chip: str, cann: str) -> Outcome:
     try:
         linalg = lower(variant)
@@ -44,6 +60,8 @@ def compile_variant(variant: Variant, chip: str, cann: str) -> Outcome:
         outcome.faults.append("element-by-element access in a loop")
     if mlir.has_products(linalg) and mlir.has_atomics(linalg) and variant.launch.ascend.get("multibuffer", True):
         outcome.faults.append("products with atomics: launch it with ascend=SINGLE_BUFFERED")
+    if RELEASES[cann].triton_ascend != "3.2.0":
+        linalg = mlir.with_atomic_stores(linalg)
     compiler = COMPILERS[cann]
     options = compiler.options(chip, variant.launch.ascend)
     planned, messages = compiler.plan(linalg, chip, options)
@@ -53,6 +71,7 @@ def compile_variant(variant: Variant, chip: str, cann: str) -> Outcome:
             outcome.faults.append("lost double buffering: it fits only without")
         elif "enable-code-motion to false" in messages:
             outcome.remark = "fits only without hoisting out of loops"
+        _walk_launches(planned, variant, outcome)
         return outcome
     needed = mlir.overflow(messages)
     if needed is None:

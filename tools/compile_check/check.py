@@ -21,8 +21,9 @@ def check_variant(variant: Variant, chip: str, cann: str | None) -> Outcome:
             outcome = ascend.compile_variant(variant, chip, cann)
     except (CompilationError, RuntimeError) as error:
         outcome = Outcome(faults=[f"not compiled: {_innermost(error)}"])
-    if chip != "cuda" and variant.launch.programs > MAX_GRID:
-        outcome.faults.append(f"a grid of {variant.launch.programs:,}, over {MAX_GRID:,}")
+    programs = max(launch.programs for launch in variant.launches)
+    if chip != "cuda" and programs > MAX_GRID:
+        outcome.faults.append(f"a grid of {programs:,}, over {MAX_GRID:,}")
     return outcome
 
 

@@ -5,12 +5,12 @@ keeps the planned module that it is handed.
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import threading
 import zipfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,22 +26,29 @@ _FLAGS = {
     "enable_auto_bind_sub_block": "enable-auto-bind-sub-block",
 }
 _ASSEMBLER = '#!/bin/sh\n[ "$1" != --version ] && cp "$1" planned.mlir\n'
+_DUMP = re.compile(r"^// -+// IR Dump [^\n]*\n(.*?^}$)", re.MULTILINE | re.DOTALL)
 _fetching = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Compiler:
     version: str  # of ascendnpu-ir
-    chips: Mapping[str, bool]  # those that it supports, and whether its triton-ascend double-buffers there by default
+    chips: tuple[str, ...]  # those that it and its triton-ascend support
+    # For these it ends by turning operations into library calls. The module before that step is the one to read, since
+    # it says which operand is which, and still has the 950's loops as loops.
+    lowered_further: tuple[str, ...] = ()
+    single_buffered: tuple[str, ...] = ()  # by its triton-ascend's default
 
     def options(self, chip: str, given: AscendOptions) -> AscendOptions:
         """A launch's options, over triton-ascend's defaults."""
-        return {"multibuffer": self.chips[chip], "enable_auto_bind_sub_block": True, **given}
+        return {"multibuffer": chip not in self.single_buffered, "enable_auto_bind_sub_block": True, **given}
 
     def plan(self, linalg: str, chip: str, options: AscendOptions) -> tuple[str | None, str]:
         """The planned module, if the compiler got that far, and its messages."""
         programs = _programs(self.version)
         report = ["--enable-print-memory-allocated-size"] if chip == "950" else []
+        if chip in self.lowered_further:
+            report.append("--mlir-print-ir-before=convert-hivm-to-std")
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.mlir").write_text(linalg)
             done = subprocess.run(
@@ -53,14 +60,16 @@ class Compiler:
                 errors="replace",
                 check=False,
             )
-            planned = Path(folder, "planned.mlir")
-            return planned.read_text() if planned.exists() else None, done.stdout + done.stderr
+            messages, handed = done.stdout + _DUMP.sub("", done.stderr), Path(folder, "planned.mlir")
+            if not handed.exists():
+                return None, messages
+            return _DUMP.findall(done.stderr)[-1] if chip in self.lowered_further else handed.read_text(), messages
 
 
 COMPILERS = {
-    "8.5.0": Compiler("1.0.0", {"910b3": True, "910c": True}),
-    "9.0.0": Compiler("1.1.0", {"910b3": True, "910c": True, "950": False}),
-    "9.1.0": Compiler("1.2.0", {"910b3": True, "910c": True, "950": True}),
+    "8.5.0": Compiler("1.0.0", ("910b3", "910c")),
+    "9.0.0": Compiler("1.1.0", (*TARGETS,), lowered_further=("910b3", "910c"), single_buffered=("950",)),
+    "9.1.0": Compiler("1.2.0", (*TARGETS,), lowered_further=(*TARGETS,)),
 }
 
 

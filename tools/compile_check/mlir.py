@@ -7,6 +7,10 @@ _BUFFER = re.compile(r"pointer_cast\(([^)]*)\).*? : memref<((?:\d+x)*)[a-z]+(\d+
 _CONSTANT = re.compile(r"(%[\w-]+) = arith\.constant (\d+) : i64")
 # A view of one element of global memory, whatever is then done with it: a load, a store or an atomic.
 _SCALAR_ACCESS = re.compile(r"memref\.reinterpret_cast .* sizes: \[1(?:, 1)*\]")
+_ATOMIC_ADD = re.compile(
+    r"linalg\.generic .* ins\((?P<target>%\w+), (?P<source>%\w+) : (?P<type>memref<.*>), memref<.*>\) outs.*"
+    r'GenericAtomicRMW = "f?add".*\n(?:.*\n){3} *}'
+)
 
 
 def unified_buffer_bytes(planned: str) -> int:
@@ -34,7 +38,23 @@ def has_products(linalg: str) -> bool:
 
 
 def has_atomics(linalg: str) -> bool:
-    return re.search(r"GenericAtomic|atomic_(rmw|cas|xchg)|atomic = <", linalg) is not None
+    return re.search(r"GenericAtomic|atomic_(rmw|cas|xchg)", linalg) is not None
+
+
+def with_atomic_stores(linalg: str) -> str:
+    """Restate unmasked atomic adds as triton-ascend lowers them from 3.2.1 on.
+
+    The compilers that go with those releases overlook 3.2.0's form when they keep stores to one vector core.
+    """
+
+    def restate(add: re.Match[str]) -> str:
+        made = re.findall(rf"{add['source']} = bufferization\.to_memref (%\w+) : memref(<\w+>)", linalg[: add.start()])
+        if not made:
+            return add[0]
+        tensor, shape = made[-1]
+        return f"hivm.hir.store ins({tensor} : tensor{shape}) outs({add['target']} : {add['type']}) atomic = <add>"
+
+    return _ATOMIC_ADD.sub(restate, linalg)
 
 
 def has_elementwise_access(linalg: str) -> bool:
@@ -64,4 +84,6 @@ def has_elementwise_access(linalg: str) -> bool:
 
 def first_error(messages: str) -> str:
     lines = [line.strip() for line in messages.splitlines() if line.strip() and "hivmc" not in line]
-    return next((line for line in lines if "error:" in line.lower() or "Assertion" in line), " ".join(lines[:3]))[:400]
+    causes = [line for line in lines if "error:" in line.lower() or "Assertion" in line]
+    causes.sort(key=lambda line: "error: Failed to run" in line)  # That one only names the pipeline.
+    return (causes[0] if causes else " ".join(lines[:3]))[:400]

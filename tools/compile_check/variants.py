@@ -14,6 +14,7 @@ from hp_ops._conformance.launches import planned_launches
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launch
 from hp_ops._core.simulation import current_simulation
+from tools.compile_check.walk.program import Work
 
 _POINTERS = {
     torch.float32: "*fp32",
@@ -36,6 +37,7 @@ class Variant:
     signature: dict[str, str] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     aligned: set[str] = field(default_factory=set)  # divisible by 16
+    others: dict[str, Launch] = field(default_factory=dict)  # The launches with other arguments, by their sizes.
 
     def __post_init__(self) -> None:
         self.constants.update(self.launch.constants)
@@ -59,6 +61,10 @@ class Variant:
                     self.aligned.add(name)
 
     @property
+    def launches(self) -> list[Launch]:
+        return [self.launch, *self.others.values()]
+
+    @property
     def kernel_name(self) -> str:
         return short_name(self.launch.module, self.launch.name)
 
@@ -72,6 +78,7 @@ class Outcome:
     on_chip_bytes: int | None = None
     faults: list[str] = field(default_factory=list)
     remark: str = ""
+    work: Work | None = None  # of the variant's own launch
 
 
 def short_name(module: str, name: str) -> str:
@@ -106,10 +113,15 @@ def _under(cann: str | None, case: Case) -> Case:
     return drawn
 
 
+def _sizes(launch: Launch) -> str:
+    arguments = [(each.shape, each.stride()) if isinstance(each, torch.Tensor) else each for each in launch.arguments]
+    return repr((launch.programs, arguments))
+
+
 def collect_variants(
     suites: Iterable[Suite], chip: Chip, dtypes: Iterable[torch.dtype], cases: str = "", cann: str | None = None
 ) -> Collection:
-    """The distinct variants that the model sizes with `cases` in their name launch, each with its largest grid."""
+    """The distinct variants that the model sizes with `cases` in their name launch."""
     found: dict[str, Variant] = {}
     refusals = {}
     for suite, dtype in ((suite, dtype) for suite in suites for dtype in dtypes):
@@ -127,6 +139,7 @@ def collect_variants(
                 continue
             for launch in launches:
                 variant = Variant(launch, origin)
-                if variant.key not in found or launch.programs > found[variant.key].launch.programs:
-                    found[variant.key] = variant
+                first = found.setdefault(variant.key, variant)
+                if _sizes(launch) != _sizes(first.launch):
+                    first.others[_sizes(launch)] = launch
     return Collection(list(found.values()), refusals)
