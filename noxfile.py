@@ -30,7 +30,8 @@ PEERS, PEER_NEEDS = ("fla-core", "liger-kernel"), ("einops", "matplotlib")
 # The oldest release that we support, and one that a trainer pins. Every other session runs on the newest.
 TRANSFORMERS_RELEASES = ("4.57", "5.9")
 TRAINER_TESTS = "tests-integration/trainers/trainers_test_"
-OLDEST_STACK_SAMPLE = (
+OLDEST_TORCH = "2.7.1"
+STACK_SAMPLE = (
     "packages/hp-ops/tests/test_conformance.py::TestEager::test_fp16",
     "packages/hp-ops/tests/test_conformance.py::TestTorch::test_matches_the_reference",
     "packages/hp-ops/tests/test_conformance.py::TestTorch::test_compiles_to_one_graph",
@@ -40,6 +41,11 @@ OLDEST_STACK_SAMPLE = (
     "packages/hp-modules/tests/test_families.py::test_compiles_to_one_graph_that_holds_our_operators",
     "packages/hp-modules/tests/test_fuse.py",
     "packages/hp-modules/tests/test_modes.py",
+    "packages/hp-census/tests/test_command.py",
+    "packages/hp-census/tests/test_internals.py",
+    "packages/hp-census/tests/test_real_runs.py",
+    "packages/hp-census/tests/test_schedule.py",
+    "packages/hp-census/tests/test_tracing.py",
 )
 SMALL_CENSUS = ("llama", "--set", "num_hidden_layers=2", "--seq-len", "128", "--compare")
 
@@ -104,15 +110,14 @@ def _test_package(session: nox.Session, *optional: str) -> None:
     _pytest(session, f"packages/{session.name}")
 
 
-def _install_oldest_stack(session: nox.Session) -> None:
-    """CANN 8.5.0's pins, less torch_npu. Kernels then run in triton-ascend's interpreter."""
+def _install_ascend_stack(session: nox.Session, torch: str, *packages: str) -> None:
+    """An NPU's stack as far as a host can run it: no torch_npu, and kernels in triton-ascend's interpreter."""
     _skip_without_ascend_python(session)
-    pins = [line for line in (ROOT / "tools/pins/cann-8.5.0.txt").read_text().splitlines() if not line.startswith("#")]
-    host_pins = [pin for pin in pins if not pin.startswith(("torch-npu", "triton-ascend"))]
-    session.install(*PIP_INSTALL, *host_pins, "pytest", "hypothesis", *MODEL_LIBRARIES, *_folders(*NEEDS["hp-modules"]))
-    # On x86, torch brings upstream Triton, which owns the same files as triton-ascend.
-    session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton")
-    session.install(*PIP_INSTALL, *(pin for pin in pins if pin.startswith("triton-ascend")))
+    tools = ("numpy<2", "pybind11", "pytest", "hypothesis")
+    session.install(*PIP_INSTALL, f"torch=={torch}", *tools, *MODEL_LIBRARIES, *_folders(*packages))
+    # PyPI's torch brings upstream Triton, which owns the same files as triton-ascend.
+    session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton", "triton-ascend")
+    session.install(*PIP_INSTALL, "-c", str(CONSTRAINTS), "triton-ascend")
 
 
 # The longest sessions come first, so that two at a time finish together.
@@ -133,9 +138,9 @@ def together(session: nox.Session) -> None:
 
 @nox.session(name="cann-8.5.0", python=ASCEND_PYTHON)
 def oldest_stack(session: nox.Session) -> None:
-    """On the oldest stack: one case of every operator on each back end, and a step of each kind of model."""
-    _install_oldest_stack(session)
-    _pytest(session, *OLDEST_STACK_SAMPLE)
+    """On the oldest stack: one case of every operator on each back end, a step of each kind of model, the census."""
+    _install_ascend_stack(session, OLDEST_TORCH, *NEEDS["hp-modules"], "hp-census")
+    _pytest(session, *STACK_SAMPLE)
 
 
 @nox.session(name="ascend-compile", python=ASCEND_PYTHON)
@@ -265,9 +270,17 @@ def exhaustive(session: nox.Session) -> None:
 
 @nox.session(name="cann-8.5.0-full", python=ASCEND_PYTHON, default=False)
 def oldest_stack_in_full(session: nox.Session) -> None:
-    """All tests of the operators and modules on the oldest stack."""
-    _install_oldest_stack(session)
-    _pytest(session, *(f"packages/{package}" for package in NEEDS["hp-modules"]), "-m", "not stack_independent")
+    """All tests of the operators, the modules and the census on the oldest stack."""
+    packages = (*NEEDS["hp-modules"], "hp-census")
+    _install_ascend_stack(session, OLDEST_TORCH, *packages)
+    _pytest(session, *(f"packages/{package}" for package in packages), "-m", "not stack_independent")
+
+
+@nox.session(name="torch-2.10", python=ASCEND_PYTHON, default=False)
+def trainers_stack(session: nox.Session) -> None:
+    """A sample of all five packages on the torch that most Ascend trainers ship."""
+    _install_ascend_stack(session, "2.10.0", *NEEDS)
+    _pytest(session, *STACK_SAMPLE, "packages/hp-eager", "packages/hp-omni-compat")
 
 
 @nox.session(default=False)
