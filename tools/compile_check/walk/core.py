@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tools.compile_check.walk import scalars, views
-from tools.compile_check.walk.lanes import Lanes, Number, Value, View
-from tools.compile_check.walk.syntax import Module, Operation, WalkError, values_in
+from tools.compile_check.walk.lanes import Lanes, Number, Place, Value, View
+from tools.compile_check.walk.syntax import Module, Operation, WalkError
 
 _STEP_BITS = 256 * 8  # what the vector unit takes at a time
 _MOST_LANES = 1 << 16
@@ -37,6 +37,8 @@ class Core:
         self.calls_vector_functions = False
         self.atomics: dict[Operation, list[Number]] = defaultdict(list)  # each one's program and address, as one number
         self.atomic_targets: dict[Operation, str] = {}
+        self.read: dict[Place, str] = {}  # with the buffer's name
+        self.written: set[Place] = set()
         self.loops_reached: set[Operation] = set()
         self.loops_entered: set[Operation] = set()
 
@@ -74,7 +76,7 @@ class Core:
             case "memref.load":
                 return self._load(operation, lanes)
             case "memref.store":
-                self._touch_element(operation.operands[1:], lanes)
+                self.written |= self._touch_element(operation.operands[1:], lanes).places
             case "hivm.hir.sync_block_wait":
                 self._count(self.waits, lanes, 1)
             case "call" | "func.call" if "hivm.vector_function" in operation.text:
@@ -103,6 +105,7 @@ class Core:
     def _load(self, operation: Operation, lanes: Lanes) -> Number:
         """An argument's assumed contents. All other numbers in memory, which vector code may have made, are 0."""
         view = self._touch_element(operation.operands, lanes)
+        self.read.update(dict.fromkeys(view.places, view.buffer))
         kind = scalars.numpy_type(operation.last_memref.element)
         if view.buffer not in self.contents:
             return kind(0)
@@ -110,9 +113,15 @@ class Core:
 
     def _touch_operands(self, operation: Operation, lanes: Lanes) -> None:
         bits = {name: self._touch(lanes[name], lanes) for name in operation.operands if isinstance(lanes[name], View)}
+        for name in bits:
+            view = lanes[name]
+            if name in operation.inputs:
+                self.read.update(dict.fromkeys(view.places, view.buffer))
+            if name in operation.outputs:
+                self.written |= view.places
         if operation.name in _VECTOR_WORK:
             widest = np.int64(0)
-            for name in values_in(operation.text.partition("temp_buffer")[0]):
+            for name in (*operation.inputs, *operation.outputs):
                 if name in bits and lanes[name].space == "ub":
                     widest = np.maximum(widest, bits[name])
             self._count(self.vector_steps, lanes, -(-widest // _STEP_BITS))

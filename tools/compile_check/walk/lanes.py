@@ -8,6 +8,7 @@ import numpy as np
 
 # A numpy scalar if every lane has the same number, or else an array with one for each lane.
 Number = Any
+Place = tuple[str | None, int, int]
 
 
 @dataclass(slots=True)
@@ -22,6 +23,8 @@ class View:
     offset: Number
     sizes: tuple[Number, ...]
     strides: tuple[Number, ...]
+    # The planned buffers that it may be a view of, by address space, address and bytes. An argument has none.
+    places: frozenset[Place] = frozenset()
 
 
 Value = Number | View
@@ -39,6 +42,7 @@ def combine(function: Callable[..., Number], *values: Value) -> Value:
         offset=function(*(view.offset for view in values)),
         sizes=tuple(map(function, *(view.sizes for view in values))),
         strides=tuple(map(function, *(view.strides for view in values))),
+        places=first.places.union(*(view.places for view in values)),
     )
 
 

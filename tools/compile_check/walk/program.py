@@ -45,11 +45,12 @@ def walk(module: Module, arguments: Sequence[Memory | float], programs: int) -> 
             with np.errstate(all="ignore"):  # Data is all zeros, and is divided by.
                 core.run(function.body, lanes)
             (cubes if function.on_cube else vectors).append(core)
+    every = [*cubes, *vectors]
+    _check_reads(every)
     if len(vectors) == 2:
         _check_atomics(*vectors)
     waits = sum(np.max([core.waits for core in cores], axis=0) for cores in (cubes, vectors) if cores)
     steps = max((int(core.vector_steps.max()) for core in vectors), default=0)
-    every = [*cubes, *vectors]
     entered = {loop for core in every for loop in core.loops_entered}
     return Work(
         vector_steps=None if any(core.calls_vector_functions for core in vectors) else steps,
@@ -78,6 +79,15 @@ def _bind(module: Module, function: Function, arguments: Sequence[Memory | float
         else:
             values[parameter.name] = numpy_type(parameter.type)(argument)
     return values
+
+
+def _check_reads(cores: Sequence[Core]) -> None:
+    """Each of the compilers can drop the load or the gather that feeds a product, and keep the product."""
+    written = {place for core in cores for place in core.written}
+    for core in cores:
+        for place, buffer in core.read.items():
+            if place not in written:
+                raise WalkError(f"a read of {buffer}, which nothing writes")
 
 
 def _check_atomics(first: Core, second: Core) -> None:

@@ -27,6 +27,15 @@ class Operation:
         return values_in(self.text)
 
     @functools.cached_property
+    def inputs(self) -> list[str]:
+        return values_in("".join(re.findall(r" ins\(([^:]*)", self.text)))
+
+    @functools.cached_property
+    def outputs(self) -> list[str]:
+        """A call does not say which of its operands it writes, so all count."""
+        return values_in(self.text.rpartition(" outs(")[2].partition(" : ")[0])
+
+    @functools.cached_property
     def lists(self) -> list[list[str]]:
         """The items of each innermost pair of square brackets before the types."""
         found = re.findall(r"\[([^\[\]]*)\]", self.text.partition(" : ")[0])

@@ -54,6 +54,13 @@ def _bytes(view: View) -> Number:
     return -(-view.stop * view.bits // 8)
 
 
+def _planned_at(view: View, addresses: Sequence[Number]) -> View:
+    size = int(_bytes(view).max())
+    return replace(
+        view, places=frozenset((view.space, int(start), size) for each in addresses for start in np.unique(each))
+    )
+
+
 def place(operation: Operation, lanes: Lanes, capacities: Mapping[str, int]) -> View:
     """An on-chip buffer at the address that the compiler planned for it."""
     kind, dynamic = operation.last_memref, [name for names in operation.lists for name in names]
@@ -61,11 +68,12 @@ def place(operation: Operation, lanes: Lanes, capacities: Mapping[str, int]) -> 
         raise WalkError(f"not understood: a buffer placed in {kind.space}")
     view = _buffer(f"the {kind.space} buffer {operation.results[0]}", kind, [lanes[name] for name in dynamic])
     capacity = capacities[kind.space]
-    for name in operation.operands[: len(operation.operands) - len(dynamic)]:
-        start, end = lanes[name], lanes[name] + _bytes(view)
+    addresses = [lanes[name] for name in operation.operands[: len(operation.operands) - len(dynamic)]]
+    for start in addresses:
+        end = start + _bytes(view)
         message = f"has {view.buffer} at bytes {{}} to {{}} of {{}}"
         require(lanes, (start >= 0) & (end <= capacity), message, start, end, capacity)
-    return view
+    return _planned_at(view, addresses)
 
 
 def _alloca(operation: Operation, lanes: Lanes) -> View:
@@ -77,7 +85,7 @@ def _view(operation: Operation, lanes: Lanes) -> View:
     whole, shift, *dynamic = (lanes[name] for name in operation.operands)
     view = _buffer(f"{operation.results[0]} in {whole.buffer}", operation.last_memref, dynamic)
     touch(replace(whole, offset=whole.offset + shift, sizes=(_bytes(view),), strides=(_ONE,)), lanes)
-    return view
+    return _planned_at(view, [shift - whole.start]) if whole.space == "gm" else replace(view, places=whole.places)
 
 
 def _reinterpret_cast(operation: Operation, lanes: Lanes) -> View:
