@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import importlib
+import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +18,8 @@ from torch import Tensor
 import hp_ops
 from hp_ops._core import operator, simulation
 from hp_ops._core.chips import CHIPS
+from hp_ops._self_check import trial, verdicts
+from hp_ops._self_check.cache import Verdict
 from tools.bench import idle_torch_npu
 
 # The chip on which `auto` takes each of our paths.
@@ -27,10 +31,17 @@ Call = Callable[[], object]
 
 
 @contextlib.contextmanager
-def launches_skipped() -> Iterator[None]:
-    """Replace the launch itself, for every Triton kernel alike. All the Python code before it still runs."""
+def launches_skipped(verdict_folder: str | None = None) -> Iterator[None]:
+    """Replace the launch itself, for every Triton kernel alike. All the Python code before it still runs.
+
+    A skipped kernel would fail its self-check, so each passes untried, and the verdicts stay out of the user's cache.
+    """
     interface = importlib.import_module("triton.runtime.jit").KernelInterface
     with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, HP_OPS_CHECK_CACHE=verdict_folder or scratch),
+        mock.patch.object(trial, "run_trial", lambda *_: Verdict(None)),
+        mock.patch.object(verdicts, "_faults", {}),
         mock.patch.object(interface, "__getitem__", lambda kernel, grid: lambda *args, **kwargs: None),
         mock.patch.object(operator, "_triton_device_refusal", lambda device_type: None),
         mock.patch.object(operator, "require_triton", lambda device_type: None),

@@ -1,8 +1,12 @@
 import dataclasses
 import os
+from unittest import mock
 
 import pytest
 import torch
+
+from hp_ops._core.backends import REGISTRY
+from hp_ops._core.operator import OPERATORS
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -12,6 +16,15 @@ def _no_idle_overflow_checks():
         from triton.runtime.interpreter import interpreter_builder as builder
 
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+@pytest.fixture
+def registry():
+    """Back ends that the test registers are gone after it, and so are the choices that were made beside them."""
+    with mock.patch.dict(REGISTRY):
+        yield
+    for operator in OPERATORS.values():
+        operator._resolved.clear()
 
 
 @pytest.fixture(autouse=True)

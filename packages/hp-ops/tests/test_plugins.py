@@ -50,8 +50,10 @@ with pytest.raises(ImportError, match="did not call hp_ops.backends.register"):
     has_backend("silu_mul", "idle")
 
 hp_ops.silu_mul(x, x)
-register(Backend("late", {"silu_mul": Kernel(lambda **arguments: "late")}, priority={"cpu": 2}))
-assert hp_ops.silu_mul(x, x) == "late"
+register(Backend("late", {"silu_mul": Kernel(hp_eager.silu_mul)}, priority={"cpu": 2}))
+with hp_ops.backends.record_backends() as ran:
+    hp_ops.silu_mul(x, x)
+assert ran == {"silu_mul": {"late"}}
 """
 
 

@@ -35,5 +35,5 @@ _KERNELS = {
         (scalar_sink.sparse_attention_with_sink, limits.refuse_sparse_attention_with_sink),
     )
 }
-BACKEND = Backend("omni", _KERNELS, priority={"npu": 20}, load=_load)
+BACKEND = Backend("omni", _KERNELS, priority={"npu": 20}, load=_load, distributions=("omni_training_custom_ops",))
 register(BACKEND)

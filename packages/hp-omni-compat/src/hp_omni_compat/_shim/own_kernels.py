@@ -11,12 +11,12 @@ import hp_ops
 
 def call(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run an operator of hp-ops on its Triton or its torch back end. `omni` would lead back to the shim."""
-    backend = hp_ops.explain_backend(operator, *args, **kwargs).backend
-    if backend not in ("triton", "torch"):
-        try:
-            backend = hp_ops.explain_backend(operator, *args, **kwargs, backend="triton").backend
-        except (ImportError, ValueError):
-            backend = "torch"
+    if hp_ops.explain_backend(operator, *args, **kwargs).backend in ("triton", "torch"):
+        return operator(*args, **kwargs)  # `auto` checks the kernel first, where naming it would not.
+    try:
+        backend = hp_ops.explain_backend(operator, *args, **kwargs, backend="triton").backend
+    except (ImportError, ValueError):
+        backend = "torch"
     return operator(*args, **kwargs, backend=backend)
 
 

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from hp_ops._core.cache_folder import cache_folder
 from hp_ops._core.cann import cann_home, installed_cann
 
 _HEADER = Path(__file__).with_name("device.h")
@@ -35,15 +36,10 @@ def all_folders() -> list[str]:
     return sorted(source.parent.name for source in _OPERATORS.glob(f"*/{_SOURCE_NAME}"))
 
 
-def _cache() -> Path:
-    chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (chosen if chosen.is_absolute() else Path.home() / ".cache") / "hp-ops"
-
-
 def library_of(folder: str) -> Path:
     """Named after all that goes into it, so a build from other sources, flags, CANN or host is never found."""
     inputs = (source_of(folder).read_bytes(), _HEADER.read_bytes(), _FLAGS, installed_cann(), platform.machine())
-    return _cache() / f"{folder}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.so"
+    return cache_folder() / f"{folder}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.so"
 
 
 def _compiler() -> str:
@@ -76,7 +72,7 @@ def _compile(compiler: str, folder: str, library: Path) -> None:
 
 def build_libraries(on_start: Callable[[str], None]) -> Path:
     """Compile every folder's kernels, and only then put them in place. Returns where they are."""
-    compiler, cache = os.path.abspath(_compiler()), _cache()
+    compiler, cache = os.path.abspath(_compiler()), cache_folder()
     libraries = {folder: library_of(folder) for folder in all_folders()}
     try:
         cache.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 import sys
 
 from hp_ops._bundled.build import BuildError, build_libraries
-from hp_ops._cli.text import one_line
+from hp_ops._core.text import one_line
 
 
 def build() -> int:

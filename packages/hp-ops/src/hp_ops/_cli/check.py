@@ -12,10 +12,10 @@ import torch
 
 from hp_ops._cli.environment import Environment, find_problems
 from hp_ops._cli.isolation import Crash, Worker
-from hp_ops._cli.text import one_line
 from hp_ops._cli.trial import Trial, run_trial
 from hp_ops._core.backends import names
 from hp_ops._core.operator import OPERATORS
+from hp_ops._core.text import one_line
 
 # The first launch of each kernel compiles it, which on Ascend takes many seconds.
 _TRIAL_SECONDS = 1800

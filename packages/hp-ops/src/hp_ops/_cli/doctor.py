@@ -7,11 +7,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from hp_ops._cli.environment import Environment, find_problems
-from hp_ops._cli.text import one_line, table
 from hp_ops._conformance.cases import Draw, Suite, all_suites
 from hp_ops._conformance.compare import with_leaves
 from hp_ops._core.backends import auto_order
 from hp_ops._core.operator import BackendChoice, explain_backend
+from hp_ops._core.text import one_line, table
 
 
 def _choice(suite: Suite, device: str) -> BackendChoice:

@@ -5,9 +5,9 @@ from hp_ops._cli.build import build
 from hp_ops._cli.check import check
 from hp_ops._cli.doctor import doctor
 from hp_ops._cli.environment import inspect_environment
-from hp_ops._cli.text import one_line
 from hp_ops._core.backends import names
 from hp_ops._core.operator import OPERATORS
+from hp_ops._core.text import one_line
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 

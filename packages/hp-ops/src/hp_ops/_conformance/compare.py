@@ -61,15 +61,16 @@ def expected_results(
     *,
     frozen: Collection[str] = (),
     gradient: Callable[[Tensor], Tensor] = incoming_gradient,
+    function: Callable[..., Any] | None = None,
 ) -> Results:
-    """The reference's results, in float64 on the host."""
+    """The reference's results, in float64 on the host. `function` takes the place of the suite's operator."""
     exact = {
         name: value.to("cpu", torch.float64 if is_floating(value) else value.dtype)
         if isinstance(value, Tensor)
         else value
         for name, value in arguments.items()
     }
-    return evaluate(suite.function, {**exact, "backend": "eager"}, frozen=frozen, gradient=gradient)
+    return evaluate(function or suite.function, {**exact, "backend": "eager"}, frozen=frozen, gradient=gradient)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -17,7 +17,7 @@ from hp_ops._core.libraries import triton_is_interpreting
 from hp_ops._core.simulation import is_dry_run
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """One operator on one back end. Each function gets the operator's checked arguments, all by keyword.
 
@@ -45,20 +45,22 @@ class Backend:
     `priority` gives its place in `auto`'s order by device type, highest first: `ascendc` has 30 on "npu", `triton` 10
     on "npu" and "cuda", and `torch` comes last everywhere. On any other device type it runs only when it is named.
     `load()` is called before its kernels are used, and raises an ImportError that says what to install.
+    `distributions` names the installed packages that its kernels come from: a new version has them checked again.
     """
 
     name: str
     kernels: dict[str, Kernel] = field(default_factory=dict)
     priority: dict[str, int] = field(default_factory=dict)
     load: Callable[[], object] | None = None
+    distributions: tuple[str, ...] = ()
 
 
 # Each operator adds its own kernels to these records when it is defined.
 BUILT_IN = (
     Backend("eager"),
     Backend("torch"),
-    Backend("triton", priority={"npu": 10, "cuda": 10}),
-    Backend("ascendc", priority={"npu": 30}),
+    Backend("triton", priority={"npu": 10, "cuda": 10}, distributions=("triton", "triton-ascend")),
+    Backend("ascendc", priority={"npu": 30}, distributions=("torch-npu", "cann-ops-transformer")),
     Backend("ascendc_bundled"),
 )
 # These back ends fill the outputs of our custom ops. The others bring their own autograd.

@@ -28,6 +28,7 @@ from hp_ops._core.libraries import require_triton
 from hp_ops._core.recording import record
 from hp_ops._core.routes import call_signature
 from hp_ops._core.simulation import current_simulation, is_dry_run
+from hp_ops._self_check.verdicts import self_check_fault
 
 _Result = TypeVar("_Result")
 
@@ -60,12 +61,13 @@ class Operator(Generic[_Result]):
     def __init__(self, reference: Callable[..., _Result], fused: Callable[..., _Result]) -> None:
         self.name = name = reference.__name__
         self.reference, self.check, self._fused = reference, argument_check(reference), fused
+        self._folder = fused.__module__.rpartition(".")[0]
         self._loaders: dict[str, Callable[[], object] | None] = {}
         self._known_missing: dict[tuple[str, str], str] = {}
         self._resolved: dict[object, str] = {}
         backends.REGISTRY["eager"].kernels[name] = Kernel(reference)
         for backend in backends.BUILT_IN:
-            path = f"{fused.__module__.rpartition('.')[0]}.{backend.name}_backend"
+            path = f"{self._folder}.{backend.name}_backend"
             if importlib.util.find_spec(path) is not None:
                 defined = vars(importlib.import_module(path))
                 run = functools.partial(fused, backend.name) if backend.name in OWN_BACKENDS else defined.get(name)
@@ -78,6 +80,10 @@ class Operator(Generic[_Result]):
     def has_backend(self, backend: str) -> bool:
         """Whether hp-ops or an installed plug-in has a kernel for this operator."""
         return backend in _names() and backend in backends.REGISTRY and self.name in backends.REGISTRY[backend].kernels
+
+    def has_kernels_on(self, backend: str) -> bool:
+        """Whether this back end is a file of the operator's folder, and so neither the reference nor a plug-in."""
+        return backend in self._loaders
 
     def __call__(self, backend: str, **arguments: Any) -> _Result:
         return self.run(self.resolve(backend, arguments), arguments)
@@ -102,7 +108,7 @@ class Operator(Generic[_Result]):
 
     def run(self, backend: str, arguments: dict[str, Any]) -> _Result:
         """Run a back end that `choose` gave for these checked arguments."""
-        self.record(backend)
+        record(self.name, backend)
         if backend in OWN_BACKENDS:
             return self._fused(backend, **arguments)
         if backend != "eager" and _main_tensor(arguments).numel() == 0:  # Vendors' kernels reject empty inputs.
@@ -110,8 +116,11 @@ class Operator(Generic[_Result]):
         result: _Result = backends.REGISTRY[backend].kernels[self.name].run(**arguments)
         return result
 
-    def choose(self, backend: str, arguments: dict[str, Any]) -> BackendChoice:
-        """Resolve "auto" for these checked arguments, or raise if a named back end cannot take them."""
+    def choose(self, backend: str, arguments: dict[str, Any], *, may_run: bool = True) -> BackendChoice:
+        """Resolve "auto" for these checked arguments, or raise if a named back end cannot take them.
+
+        With `may_run`, a back end that has no verdict for this kind of call gets its self-check now.
+        """
         check_backend_name(backend)
         device = _main_tensor(arguments).device
         if backend == "auto":
@@ -126,6 +135,8 @@ class Operator(Generic[_Result]):
         passed_over: dict[str, str] = {}
         for candidate in _auto_order(device):
             reason = _missing(self.name, candidate, device, True) or self._objection(candidate, arguments, True)
+            if reason is None and candidate != "torch":
+                reason = self_check_fault(self._folder, self.name, candidate, arguments, device, may_run)
             if reason is None:
                 return BackendChoice(candidate, passed_over)
             passed_over[candidate] = reason
@@ -197,9 +208,10 @@ class CompositeOperator(Operator[_Result]):
             OPERATORS[step].record("eager")
         return self.reference(**arguments)
 
-    def choose(self, backend: str, arguments: dict[str, Any]) -> BackendChoice:
+    def choose(self, backend: str, arguments: dict[str, Any], *, may_run: bool = True) -> BackendChoice:
         first = self.steps[0]
-        return OPERATORS[first].choose(self._ask_of_steps(backend)[first], self._first_step(**arguments))
+        asked = self._ask_of_steps(backend)[first]
+        return OPERATORS[first].choose(asked, self._first_step(**arguments), may_run=may_run)
 
     def _ask_of_steps(self, backend: str) -> dict[str, str]:
         fault = _composite_fault(self.name, backend)
@@ -256,7 +268,8 @@ def _chip_facts(device: torch.device) -> tuple[str, str, str, int, int, int]:
 def explain_backend(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BackendChoice:
     """Say which back end `function(*args, **kwargs)` would run, and why no other. Nothing is computed.
 
-    `function` is one of hp_ops' operators. A call that would be refused raises the same error here.
+    `function` is one of hp_ops' operators. A call that would be refused raises the same error here. A back end
+    that has not had its self-check for this kind of call is taken to pass it.
     """
     operator = OPERATORS.get(getattr(function, "__name__", ""))
     if operator is None or "backend" not in inspect.signature(function).parameters:
@@ -265,7 +278,7 @@ def explain_backend(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     call.apply_defaults()
     requested = call.arguments.pop("backend")
     operator.check(**call.arguments)
-    choice = operator.choose(requested, call.arguments)
+    choice = operator.choose(requested, call.arguments, may_run=False)
     device_type = _chip_facts(_main_tensor(call.arguments).device)[1]
     reasons = dict(choice.passed_over)
     for backend in backends.names():

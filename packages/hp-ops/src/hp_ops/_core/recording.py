@@ -1,5 +1,6 @@
 """Which back ends really ran."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ from hp_ops._core.simulation import current_simulation
 
 # This is not a context variable, because autograd's device threads must see it too.
 _recordings: dict[int, dict[str, set[str]]] = {}
+_this_thread = threading.local()
 
 
 @contextmanager
@@ -24,11 +26,17 @@ def record_backends() -> Iterator[dict[str, set[str]]]:
         del _recordings[id(ran)]
 
 
+def leave_thread_unrecorded() -> None:
+    """What this thread runs from now on is not the user's work."""
+    _this_thread.is_unrecorded = True
+
+
 @constant_when_compiled
 def record(operator: str, backend: str) -> None:
     simulation = current_simulation()
+    if (simulation is None and not _recordings) or hasattr(_this_thread, "is_unrecorded"):
+        return
     if simulation is not None:
         simulation.choices.setdefault(operator, set()).add(backend)
-    if _recordings:
-        for ran in tuple(_recordings.values()):
-            ran.setdefault(operator, set()).add(backend)
+    for ran in tuple(_recordings.values()):
+        ran.setdefault(operator, set()).add(backend)

@@ -34,6 +34,7 @@ class Simulation:
     on_launch: Callable[[Any], None] | None = None  # If set, it gets each Triton `Launch`, which then does not run.
     choices: dict[str, set[str]] = field(default_factory=dict)  # The back ends that ran, by operator.
     observer: Observer | None = None
+    faults: dict[object, str | None] = field(default_factory=dict)  # What the self-check has found in this simulation.
 
 
 # This is not a context variable, because autograd's device threads and torch.compile must see it too.

@@ -60,27 +60,43 @@ def _fused(
         routes = indices.flatten().argsort(stable=True).int()
         return experts_forward(tokens, probs, gate_up_weight, down_weight, routes, ends, limit, activation, "torch")[0]
 
+    # The tokens stand for their rows, which are made outside autograd and so would not show that a backward follows.
+    first_product = {"x": tokens, "weight": gate_up_weight.mT, "group_sizes": sizes}
+    matmul = GROUPED_MATMUL.resolve(asked["grouped_matmul"], first_product)
+    # Our Functions call the kernels behind grouped_matmul. The reference and plug-ins have only the operator.
+    has_kernels = GROUPED_MATMUL.has_kernels_on(matmul)
+    if not has_kernels:
+        operand = autocast_operand(tokens)
     rows, sorted_indices = moe_token_permute(operand, indices, backend=asked["moe_token_permute"])
     del operand
-    first_product = {"x": rows, "weight": gate_up_weight.mT, "group_sizes": sizes}
-    matmul = GROUPED_MATMUL.choose(asked["grouped_matmul"], first_product).backend
-    GROUPED_MATMUL.record(matmul)
     backends = Backends(matmul if down_weight.numel() else "torch", asked["swiglu"], asked["moe_token_unpermute"])
     row_experts = None
     if biased:
         row_experts = indices.flatten().clamp(max=experts).int().index_select(0, inverted(sorted_indices, torch.int32))
     routing = (row_experts, sorted_indices, ends, backends)
-    gate_up = GateUp.apply(tokens, gate_up_weight, gate_up_bias, rows, *routing)  # type: ignore[no-untyped-call]
-    del rows, first_product
+    if has_kernels:
+        GROUPED_MATMUL.record(matmul)
+        gate_up = GateUp.apply(tokens, gate_up_weight, gate_up_bias, rows, *routing)  # type: ignore[no-untyped-call]
+    else:
+        gate_up = _project(rows, gate_up_weight, gate_up_bias, row_experts, sizes, matmul)
+    del rows
     product = gated(gate_up, gating, backends.swiglu)
-    if trains_only_the_end:
-        rows = grouped_matmul(product, down_weight.mT, sizes, backend=matmul)
-        if down_bias is not None and row_experts is not None:
-            rows = rows + bias_rows(down_bias, row_experts, compute_dtype(rows)).to(rows.dtype)
+    if trains_only_the_end or not has_kernels:
+        rows = _project(product, down_weight, down_bias, row_experts, sizes, matmul)
         return moe_token_unpermute(rows, sorted_indices, probs, backend=backends.unpermute).to(tokens.dtype)
     inputs = (product, down_weight, down_bias, probs, *routing)
     out: Tensor = Down.apply(SaveForDown.apply(*inputs, gate_up, gating), *inputs)  # type: ignore[no-untyped-call]
     return out.to(tokens.dtype)
+
+
+def _project(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, row_experts: Tensor | None, sizes: Tensor, backend: str
+) -> Tensor:
+    """`[R, K]` rows by their experts' `[E, N, K]` weights, as plain autograd sees it."""
+    out = grouped_matmul(rows, weight.mT, sizes, backend=backend)
+    if bias is None or row_experts is None:
+        return out
+    return out + bias_rows(bias, row_experts, compute_dtype(out)).to(out.dtype)
 
 
 def _is_for_the_host(asked: Mapping[str, str], tokens: Tensor, *others: Tensor) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from hp_ops._core.backends import OWN_BACKENDS
 from hp_ops._core.device_kind import device_kind
 from hp_ops._core.scaling import multiply_into
+from hp_ops._ops.grouped_matmul.platform import zero_tail_rows
 from hp_ops._ops.moe_routing.op import UNPERMUTE, moe_token_unpermute_forward
 
 
@@ -33,15 +34,17 @@ def bias_rows(bias: Tensor, row_experts: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def sum_routes(rows: Tensor, sorted_indices: Tensor, ends: Tensor, probs: Tensor, backend: str) -> Tensor:
-    """Each token's weighted sum of its rows, outside autograd. It may overwrite the last row.
+    """Each token's weighted sum of its rows, outside autograd. It may overwrite the rows past the last group.
 
     If there are routes to other ranks, the last row is one of them. It is zeroed, and all such routes read it.
     """
+    chosen = UNPERMUTE.resolve(backend, {"permuted_tokens": rows, "sorted_indices": sorted_indices, "probs": probs})
+    if not UNPERMUTE.has_kernels_on(chosen):  # The operator promises others a permutation.
+        zero_tail_rows(rows, ends)
+        return _unpermute(chosen, rows, sorted_indices, probs)
     last = rows.shape[0] - 1
     rows[last:].masked_fill_(ends[-1:] <= last, 0)
-    slots = torch.where(sorted_indices < ends[-1], sorted_indices, last)
-    arguments = {"permuted_tokens": rows, "sorted_indices": slots, "probs": probs}
-    return _unpermute(UNPERMUTE.choose(backend, arguments).backend, rows, slots, probs)
+    return _unpermute(chosen, rows, torch.where(sorted_indices < ends[-1], sorted_indices, last), probs)
 
 
 def weigh_rows(rows: Tensor, row_probs: Tensor, backend: str) -> Tensor:
@@ -50,7 +53,7 @@ def weigh_rows(rows: Tensor, row_probs: Tensor, backend: str) -> Tensor:
         return rows.mul_(row_probs)
     # An NPU multiplies this pair of dtypes through an fp32 copy. A weighted sum of one route each makes none.
     slots = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
-    chosen = UNPERMUTE.choose(backend, {"permuted_tokens": rows, "sorted_indices": slots, "probs": row_probs}).backend
+    chosen = UNPERMUTE.resolve(backend, {"permuted_tokens": rows, "sorted_indices": slots, "probs": row_probs})
     if chosen in ("torch", "eager"):
         return multiply_into(rows, rows, row_probs)
     return _unpermute(chosen, rows, slots, row_probs)

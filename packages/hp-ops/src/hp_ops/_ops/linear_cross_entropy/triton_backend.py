@@ -40,7 +40,7 @@ def scale(x: Tensor, row_factors: Tensor | None, column_factors: Tensor | None) 
         torch_backend.scale(x, row_factors, column_factors)
         return
     (rows, width), chip = x.shape, chip_of(x)
-    tile = row_tile(chip, width, 24, whole_rows=False)
+    tile = row_tile(chip, min(width, 512), 24)  # One tile serves every real head, so one self-check does too.
     factors = [None if each is None else each.contiguous() for each in (row_factors, column_factors)]
     _launch(
         "scale", grid(chip, ceil_div(rows, tile.rows)), x, *factors, rows, width, ROWS=tile.rows, COLUMNS=tile.columns

@@ -1,0 +1,119 @@
+"""Runs a small case on one back end, forward and backward, and compares it with the reference."""
+
+import functools
+import math
+import random
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from hp_ops._conformance.cases import Draw, Suite, all_suites
+from hp_ops._conformance.compare import Results, errors, evaluate, expected_results, with_leaves
+from hp_ops._core.backends import OWN_BACKENDS
+from hp_ops._core.operator import explain_backend
+from hp_ops._core.recording import leave_thread_unrecorded
+from hp_ops._core.simulation import chip_of
+from hp_ops._self_check.cache import PATIENCE, Verdict
+from hp_ops._self_check.kind import TOKENS, Arguments, Kind
+from hp_ops._self_check.operand import Operand
+
+
+def run_trial(kind: Kind, backend: str, device: torch.device) -> Verdict:
+    """The trial has a thread of its own while the caller waits.
+
+    A new thread has none of the caller's dispatch modes, saved-tensor hooks, transforms, tracers or profilers. So a
+    checkpoint counts none of the trial's tensors, and a graph holds none of its calls.
+    """
+    verdict: Future[Verdict] = Future()
+    thread = threading.Thread(
+        target=lambda: verdict.set_result(_judge(kind, backend, device)), name="hp-ops self-check", daemon=True
+    )
+    thread.start()
+    thread.join(PATIENCE)
+    return verdict.result() if verdict.done() else Verdict(f"it gave no answer in {PATIENCE:g} s")
+
+
+def _judge(kind: Kind, backend: str, device: torch.device) -> Verdict:
+    leave_thread_unrecorded()
+    accelerators, python_state = [] if device.type == "cpu" else [device], random.getstate()
+    try:
+        if accelerators:
+            torch.get_device_module(device).set_device(device)
+        with (
+            torch.random.fork_rng(accelerators, device_type=device.type),
+            # The caller may be the device's autograd thread, which could not run our backward while it waits.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            return Verdict(_find_fault(kind, backend, device))
+    except BaseException as error:  # A compiler's wrapper may even call sys.exit.
+        is_passing = isinstance(error, (torch.OutOfMemoryError, MemoryError, OSError)) or "out of memory" in str(error)
+        return Verdict(f"it raised {type(error).__name__}: {error}", lasts=not is_passing)
+    finally:
+        random.setstate(python_state)
+
+
+def _find_fault(kind: Kind, backend: str, device: torch.device) -> str | None:
+    suite = next(suite for suite in all_suites() if suite.operator == kind.operator)
+    for tokens in TOKENS:
+        case = kind.small_case(tokens)
+        refusal = _refusal(suite, kind, case, backend, device)
+        if refusal is None:
+            break
+    else:
+        return f"it takes no case that is small enough to check ({refusal})"
+    fault = _compare(suite, suite.function, kind, case, backend, device)
+    private = kind.private_case(case) if backend in OWN_BACKENDS else None
+    if fault is None and private is not None:
+        return _compare(suite, private[0], kind, private[1], backend, device)
+    return fault
+
+
+def drawn(case: Arguments, device: torch.device) -> tuple[Arguments, list[str]]:
+    """The case with tensors for its operands, and the names of those that get no gradient."""
+    draw, operands = Draw(torch.float32), {name: each for name, each in case.items() if isinstance(each, Operand)}
+    tensors = {name: operand.draw(draw, device) for name, operand in operands.items()}
+    return {**case, **tensors}, [name for name, operand in operands.items() if not operand.requires_grad]
+
+
+def _under_autocast(function: Callable[..., Any], kind: Kind, device: torch.device) -> Callable[..., Any]:
+    return function if kind.autocast is None else torch.autocast(device.type, kind.autocast)(function)
+
+
+def _refusal(suite: Suite, kind: Kind, case: Arguments, backend: str, device: torch.device) -> str | None:
+    try:
+        explain = _under_autocast(explain_backend, kind, device)
+        explain(suite.function, **with_leaves(*drawn(case, device)), backend=backend)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _compare(
+    suite: Suite, function: Callable[..., Any], kind: Kind, case: Arguments, backend: str, device: torch.device
+) -> str | None:
+    arguments, frozen = drawn(case, device)
+    expected = expected_results(suite, arguments, frozen=frozen, function=function)
+
+    def results_of(backend: str) -> Results:
+        call = _under_autocast(functools.partial(function, backend=backend), kind, device)
+        return evaluate(call, drawn(case, device)[0], frozen=frozen)
+
+    results, own_results = results_of(backend), results_of("torch")
+    for name in sorted(results.keys() & own_results.keys()):
+        if results[name].dtype != own_results[name].dtype:
+            return f"{name} is {results[name].dtype}, not {own_results[name].dtype}"
+    dtypes = [each.dtype for each in case.values() if isinstance(each, Operand) and each.dtype.is_floating_point]
+    coarsest = kind.autocast or min(dtypes, key=lambda dtype: dtype.itemsize)
+    tolerance = suite.tolerance(coarsest, chip_of(next(iter(arguments.values()))).device_type)
+    # Where a sum cancels, or the user has allowed TF32, the back end that `auto` would fall to is as far off.
+    own = {name: error for name, error in errors(own_results, expected).items() if math.isfinite(error)}
+    over = {
+        name: error for name, error in errors(results, expected).items() if error > max(tolerance, 2 * own.get(name, 0))
+    }
+    if not over:
+        return None
+    name = max(over, key=lambda name: over[name])
+    return f"{name} is off by {over[name]:.1e}, where {tolerance:.0e} is allowed"
