@@ -184,7 +184,7 @@ class _RotateByFixedTables(torch.autograd.Function):
         tensors = (x,) if other is None else (x, other)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(cos, sin)
-        ctx.mode = mode
+        ctx.mode, ctx.plain = mode, plain
         # Autograd forbids writing to a view that a Function returns, so it must not know the results for views.
         if not plain:
             ctx.plans = [_make_plan(each, cos, mode, False) for each in tensors]
@@ -196,10 +196,17 @@ class _RotateByFixedTables(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outs: Tensor | None) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        # A feature's gradient comes through its partner's sine.
-        pairs, axis = ((2, -1), -2) if ctx.mode == "half" else ((-1, 2), -1)
-        back = _flipped(sin.contiguous().view(*sin.shape[:-1], *pairs), axis).neg_().view_as(sin)
-        return (None, None, None, None, *_rotate_each(ctx.plans, d_outs, cos, back, ctx.mode), None)[:6]
+        if ctx.plain and not torch.is_grad_enabled() and is_plain_call(d_outs):
+            with torch._C._AutoDispatchBelowADInplaceOrView():  # Views then cost the host no bookkeeping.
+                return _gradients(ctx, d_outs, cos, sin)
+        return _gradients(ctx, d_outs, cos, sin)
+
+
+def _gradients(ctx: Any, d_outs: Sequence[Tensor | None], cos: Tensor, sin: Tensor) -> tuple[Tensor | None, ...]:
+    # A feature's gradient comes through its partner's sine.
+    pairs, axis = ((2, -1), -2) if ctx.mode == "half" else ((-1, 2), -1)
+    back = _flipped(sin.contiguous().view(*sin.shape[:-1], *pairs), axis).neg_().view_as(sin)
+    return (None, None, None, None, *_rotate_each(ctx.plans, d_outs, cos, back, ctx.mode), None)[:6]
 
 
 _apply_directly = direct_apply(_RotateByFixedTables)
