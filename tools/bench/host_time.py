@@ -105,13 +105,15 @@ def _rope(contender: str) -> Call:
     return _with_backward(lambda query, key: function(query, key, table, table), *heads)
 
 
-def _step(contender: str) -> Call:
+def training_step(contender: str, **sizes: int) -> Call:
+    """A toy Qwen3's, unless `sizes` replace those of its config."""
     import transformers
 
-    config = transformers.AutoConfig.for_model(
-        "qwen3", num_hidden_layers=_LAYERS, hidden_size=_WIDTH, intermediate_size=2 * _WIDTH, vocab_size=128,
-        num_attention_heads=_HEADS, num_key_value_heads=_KEY_HEADS, head_dim=_HEAD_SIZE,
-    )  # fmt: skip
+    toy = {
+        "num_hidden_layers": _LAYERS, "hidden_size": _WIDTH, "intermediate_size": 2 * _WIDTH, "vocab_size": 128,
+        "num_attention_heads": _HEADS, "num_key_value_heads": _KEY_HEADS, "head_dim": _HEAD_SIZE,
+    }  # fmt: skip
+    config = transformers.AutoConfig.for_model("qwen3", **{**toy, **sizes})
     model = transformers.AutoModelForCausalLM.from_config(config).train()
     if contender != "stock":
         importlib.import_module("hp_modules").fuse(model, quiet=True)
@@ -124,7 +126,7 @@ SUBJECTS: dict[str, tuple[Callable[[str], Call], str, int]] = {
     "norm": (_norm, "liger", 100),
     "swiglu": (_swiglu, "liger", 100),
     "rope": (_rope, "liger", 100),
-    "step": (_step, "stock", 1),
+    "step": (training_step, "stock", 1),
 }
 
 
