@@ -48,8 +48,9 @@ def test_triton_keeps_weights_that_fp16_cannot_hold():
 
 
 def test_triton_spans_may_cross_samples():
-    """Spans of eight queries, and of three within those for the teacher."""
-    with guarded_memory(), mock.patch.multiple(triton_backend, _SLOTS=1, _TERMS=3 * 128 * 16):
+    """Spans of eight queries, and of three within those for the teacher and for the keys' gradients."""
+    sizes = {"_SLOTS": 1, "_TERMS": 3 * 128 * 16, "_KEY_GRADIENT_BYTES": 3 * 128 * 16 * 4}
+    with guarded_memory(), mock.patch.multiple(triton_backend, **sizes):
         assert_matches_reference(SUITE, "triton", typical())
 
 

@@ -1,4 +1,4 @@
-"""Gathering the keys that each query lists, and adding up their gradients, for the torch back end."""
+"""Gathering the keys that each query lists, and adding up their gradients."""
 
 import torch
 from torch import Tensor
@@ -30,10 +30,10 @@ def table_rows(indices: Tensor, tokens: slice, keys: Tensor, sequence: int) -> t
     batch, length = keys.shape[:2]
     listed = indices[tokens]
     padding = (listed < 0) | (listed >= length)
-    # Ascend divides int64 on its slow AI CPU.
+    # Ascend runs both a division and a `masked_fill` of int64 on its slow AI CPU.
     samples = torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=indices.device) // sequence
     first_rows = samples.long() * length
-    return (listed + first_rows[:, None]).masked_fill_(padding, batch * length), padding
+    return torch.where(padding, batch * length, listed + first_rows[:, None]), padding
 
 
 def gather_rows(table: Tensor, rows: Tensor) -> Tensor:
@@ -42,6 +42,14 @@ def gather_rows(table: Tensor, rows: Tensor) -> Tensor:
 
 def add_to_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
     table.index_add_(0, rows.flatten(), values.flatten(0, 1))
+
+
+def listed_gradient_dtype(operands: torch.dtype) -> torch.dtype:
+    """The dtype in which kernels hold one query's gradients for its keys, before they add them up in fp32.
+
+    fp16 lacks the range for a sum over the heads.
+    """
+    return torch.float32 if operands == torch.float16 else operands
 
 
 def softmax_beside_sink(logits: Tensor, padding: Tensor, sinks: Tensor) -> Tensor:

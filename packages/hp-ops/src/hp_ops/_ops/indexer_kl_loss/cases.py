@@ -43,11 +43,12 @@ def _layer(tokens: int) -> Case:
 
 
 def _model(
-    tokens: int, keys: int, listed: int, index_heads: int, heads: int, width: int, key_dtype: torch.dtype | None = None
-) -> Case:
+    tokens: int, keys: int, listed: int, index_heads: int, heads: int, width: int, key_dtype: torch.dtype | None = None,
+    index_width: int = 128,
+) -> Case:  # fmt: skip
     return lambda draw: {
-        "index_query": draw(1, tokens, index_heads, 128),
-        "index_key": draw(1, keys, 128, dtype=key_dtype),
+        "index_query": draw(1, tokens, index_heads, index_width),
+        "index_key": draw(1, keys, index_width, dtype=key_dtype),
         "merge_weight": draw(1, tokens, index_heads, scale=0.02),
         "attention_query": draw(1, heads, tokens, width),
         "compressed_key": draw(1, keys, width, dtype=key_dtype),
@@ -89,8 +90,9 @@ SUITES = [
             # Triton compiles a size of 1 as a constant.
             "sizes of 1, fp32 keys": _model(2048, 512, 1, 1, 1, 512, torch.float32),
         },
-        # With 16 heads all kernels take the same spans, so each one's last task reads only what a last task wrote.
-        huge={"heads far apart": _model(2**17 + 2**14, 4, 1, 1, 16, 1024)},
+        # With 16 heads and a narrow indexer all kernels take the same spans, so each one's last task reads only what
+        # a last task wrote.
+        huge={"heads far apart": _model(2**17 + 2**14, 4, 1, 1, 16, 1024, index_width=16)},
         constants=("attention_query", "compressed_key", "sinks"),
     )
 ]

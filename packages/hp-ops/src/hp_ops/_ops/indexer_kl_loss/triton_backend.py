@@ -11,9 +11,10 @@ from torch import Tensor
 
 from hp_ops._core.chips import Chip
 from hp_ops._core.determinism import must_repeat_exactly
-from hp_ops._core.key_table import check_in_range
+from hp_ops._core.key_table import check_in_range, listed_gradient_dtype
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import unit_stride
+from hp_ops._core.mixed_kernels import gathered_kib
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import block_size, ceil_div, grid, spans
 from hp_ops._ops.lightning_indexer import listed_keys
@@ -23,6 +24,8 @@ from hp_ops._ops.lightning_indexer.scoring import ReduceSum
 _launch = Launcher(f"{__package__}.triton_kernels")
 # Terms of the teacher's softmax held at once: 32 MiB in half precision, to stay in the L2 cache.
 _TERMS = 1 << 24
+# The gradients of listed keys that wait to be added to the table. They too should stay in that cache.
+_KEY_GRADIENT_BYTES = 64 << 20
 # Listed keys in a span of queries. Each has a table row, a mass, a score and a gradient: 16 MiB in all.
 _SLOTS = 1 << 20
 _DIVERGENCE_ROWS = 8
@@ -94,7 +97,7 @@ def _write_mass(listing: Listing, query: Tensor, table: Tensor, sinks: Tensor, s
     """Fill `sums[:, 0]` up to each extent with the attention of `[B,S,N,Da]` queries, summed over the heads."""
     (count, _, slots), chip = sums.shape, chip_of(sums)
     heads = block_size(query.shape[2], tile_side(table, 64, ascend_kib=64, gpu_kib=128 // table.itemsize))
-    keys = tile_side(table, 64, ascend_kib=64, gpu_kib=16)
+    keys = tile_side(table, 64, ascend_kib=gathered_kib(chip), gpu_kib=16)
     head_tiles = max(ceil_div(query.shape[2], heads), 1)
     step = min(max(_TERMS // (head_tiles * slots * heads), 1), count)
     # Terms lie in [0, 1], where fp16 has three more bits than bf16.
@@ -117,12 +120,26 @@ def _write_gradients(
     d_query: Tensor | None, d_table: Tensor | None, d_weight: Tensor | None,
 ) -> None:  # fmt: skip
     """Fill the listing's rows of the whole `d_query` and `d_weight`, and add to `d_table`."""
-    d_rows, d_weights = (
-        None if whole is None else whole.flatten(0, 1)[listing.first :] for whole in (d_query, d_weight)
-    )
-    heads = head_tile(query, table)
-    listing.multiply(
-        _launch, "student_gradients", query, table, weights, d_scores, factor, d_rows, d_table, d_weights,
-        tasks=ceil_div(query.shape[2], heads), warps=8,
-        GPU=chip_of(query).generation == "gpu", HEADS=heads, KEYS=tile_side(table, 64, ascend_kib=16, gpu_kib=8),
-    )  # fmt: skip
+    (count, slots), chip, columns = d_scores.shape, chip_of(query), table.shape[1]
+    heads, keys = head_tile(query, table), tile_side(table, 64, ascend_kib=16, gpu_kib=8)
+    head_tiles, step, d_listed = ceil_div(query.shape[2], heads), count, None
+    on_gpu = chip.generation == "gpu"
+    if d_table is not None:
+        dtype = listed_gradient_dtype(table.dtype)
+        step = min(max(_KEY_GRADIENT_BYTES // (head_tiles * slots * columns * dtype.itemsize), 1), count)
+        d_listed = table.new_empty(step, head_tiles, slots, columns, dtype=dtype)
+    for tokens in spans(count, step):
+        part = listing.part(tokens)
+        d_rows, d_weights = (
+            None if whole is None else whole.flatten(0, 1)[part.first :] for whole in (d_query, d_weight)
+        )
+        part.multiply(
+            _launch, "student_gradients", query, table, weights[tokens], d_scores[tokens], factor,
+            d_rows, d_listed, d_weights, tasks=head_tiles, warps=8, GPU=on_gpu, HEADS=heads, KEYS=keys,
+        )  # fmt: skip
+        if d_listed is not None:
+            _launch(
+                "add_to_keys", grid(chip, len(part.extents)),
+                d_listed, part.table_rows, part.extents, d_table, factor, len(part.extents), head_tiles, slots,
+                KEYS=keys, COLUMNS=columns, GPU=on_gpu,
+            )  # fmt: skip

@@ -2,7 +2,8 @@
 
 import triton.language as tl
 
-from hp_ops._core.triton_language import device_function, dot, kernel, load, narrow, offset_of, tile_pointers
+from hp_ops._core.triton_gather import gather_operand, scatter_add
+from hp_ops._core.triton_language import device_function, dot, kernel, load, narrow, offset_of, tile_pointers, widen
 from hp_ops._ops.lightning_indexer.triton_kernels import relu
 from hp_ops._ops.lightning_indexer.triton_kernels_listed import (
     assumed_contents,  # noqa: F401  # A dry run looks for it in each module of kernels.
@@ -26,7 +27,7 @@ def attention_terms(
     heads: tl.tensor, width: tl.tensor, table: tl.tensor, table_rows: tl.tensor, extents: tl.tensor,
     first: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, slots: tl.tensor,
     sinks: tl.tensor, scale: tl.tensor, terms: tl.tensor, peaks: tl.tensor, log_totals: tl.tensor,
-    PADDING: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    PADDING: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, REWRITE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each head's softmax in three parts: a key's weight is `term * exp(peak - log_total)`.
 
@@ -44,7 +45,7 @@ def attention_terms(
         highest, total = tl.maximum(sink, -1e38, propagate_nan=tl.PropagateNan.ALL), tl.full((HEADS,), 1.0, tl.float32)
         for slot in range(0, tl.load(extents + token), KEYS):
             rows = tl.load(table_rows + offset_of(token, slots) + slot + tl.arange(0, KEYS))
-            logits = dot(tl.load(key_pointers(table, rows, COLUMNS)), tl.trans(queries)) * scale
+            logits = dot(gather_operand(key_pointers(table, rows, COLUMNS), REWRITE), tl.trans(queries)) * scale
             logits += tl.where(_is_key(rows, PADDING), 0.0, float("-inf"))[:, None]
             peak = tl.maximum(tl.max(logits, 0), -1e38)
             tile = tl.exp(logits - peak[None, :])
@@ -126,10 +127,12 @@ def student_gradients(
     heads: tl.tensor, width: tl.tensor, table: tl.tensor, table_rows: tl.tensor, extents: tl.tensor,
     first: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, slots: tl.tensor,
     weights: tl.tensor, d_scores: tl.tensor, factor: tl.tensor,
-    d_query: tl.tensor, d_table: tl.tensor, d_weights: tl.tensor,
-    GPU: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    d_query: tl.tensor, d_listed: tl.tensor, d_weights: tl.tensor,
+    GPU: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, REWRITE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`factor` times the gradients of the span's queries, of the table and of the weights, for those not None.
+    """`factor` times the gradients of the span's queries, of their keys and of the weights, for those not None.
+
+    `d_listed` is `[tokens, head tiles, slots, COLUMNS]`. It is left for `add_to_keys` to scale.
 
     The gradient of a product that passed the ReLU is `factor * d_score * weight`, which is too small for fp16. So
     the matrix products take it scaled up, and their fp32 results are scaled back.
@@ -146,7 +149,7 @@ def student_gradients(
         for slot in range(0, tl.load(extents + token), KEYS):
             at = offset_of(token, slots) + slot
             rows, d_score = tl.load(table_rows + at + key_lanes), tl.load(d_scores + at + key_lanes)
-            keys = tl.load(key_pointers(table, rows, COLUMNS))
+            keys = gather_operand(key_pointers(table, rows, COLUMNS), REWRITE)
             # Ascend may overwrite a left operand, so it loads a copy.
             left = queries if GPU else load_heads(start, table, head, heads, head_stride, width, HEADS, COLUMNS)
             dots = dot(left, tl.trans(keys))
@@ -155,14 +158,32 @@ def student_gradients(
             passed = tl.where(dots > 0.0, (d_score * _HALF_SCALE)[None, :], 0.0)
             if d_query is not None:
                 query_sums += dot(narrow(passed, keys.dtype), keys)
-            if d_table is not None:
+            if d_listed is not None:
                 d_dots = passed * (weight / largest)[:, None]
-                d_keys = dot(tl.trans(narrow(d_dots, keys.dtype)), queries) * (largest * factor / _HALF_SCALE)
-                # The default ordering is the only one that Ascend has. On a GPU it puts a fence after each add.
-                tl.atomic_add(key_pointers(d_table, rows, COLUMNS), d_keys, sem="relaxed" if GPU else None)
+                d_keys = dot(tl.trans(narrow(d_dots, keys.dtype)), queries) * largest
+                tile = tile_pointers(d_listed + offset_of(task, slots) * COLUMNS, slot, COLUMNS, columns, KEYS)
+                tl.store(tile, narrow(d_keys, d_listed.dtype.element_ty))
         if d_weights is not None:
             tl.store(d_weights + offset_of(token, heads) + head_lanes, weight_sums * factor, mask=head_lanes < heads)
         if d_query is not None:
             out = tile_pointers(d_query + offset_of(token, heads) * width, head, width, columns, HEADS)
             live = (head_lanes < heads)[:, None] & (columns < width)[None, :]
             tl.store(out, query_sums * (weight * (factor / _HALF_SCALE))[:, None], mask=live)
+
+
+@kernel
+def add_to_keys(
+    d_listed: tl.tensor, table_rows: tl.tensor, extents: tl.tensor, d_table: tl.tensor,
+    factor: tl.tensor, tokens: tl.tensor, head_tiles: tl.tensor, slots: tl.tensor,
+    KEYS: tl.constexpr, COLUMNS: tl.constexpr, GPU: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add the rows that `student_gradients` wrote to the table's. The tile must be that of that kernel."""
+    columns = tl.arange(0, COLUMNS)
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        for slot in range(0, tl.load(extents + token), KEYS):
+            sums = tl.zeros((KEYS, COLUMNS), tl.float32)
+            for task in range(token * head_tiles, (token + 1) * head_tiles):
+                tile = tile_pointers(d_listed + offset_of(task, slots) * COLUMNS, slot, COLUMNS, columns, KEYS)
+                sums += widen(tl.load(tile)) * (factor / _HALF_SCALE)
+            rows = tl.load(table_rows + offset_of(token, slots) + slot + tl.arange(0, KEYS))
+            scatter_add(key_pointers(d_table, rows, COLUMNS), sums, GPU)

@@ -16,6 +16,7 @@ from hp_ops._core.chips import KIB
 from hp_ops._core.kernel_op import is_under_func_transform
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE, unit_stride
+from hp_ops._core.mixed_kernels import mixed_kernel_options, must_rewrite_gathers
 from hp_ops._core.simulation import chip_of, is_dry_run
 from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, next_power_of_2
 
@@ -112,7 +113,9 @@ class Listing:
         launch(
             kernel, grid(chip, tokens * tasks, uses_dot=chip.generation != "gpu"),
             query, *query.stride()[:3], *query.shape[2:], table, self.table_rows, self.extents,
-            self.first, tokens, query.shape[1], slots, *arguments, **tile, COLUMNS=table.shape[1],
+            self.first, tokens, query.shape[1], slots, *arguments,
+            ascend=mixed_kernel_options(chip, single_buffered=True),
+            **tile, COLUMNS=table.shape[1], REWRITE=must_rewrite_gathers(chip),
         )  # fmt: skip
 
     def write_scores(self, query: Tensor, table: Tensor, weights: Tensor, scores: Tensor) -> None:

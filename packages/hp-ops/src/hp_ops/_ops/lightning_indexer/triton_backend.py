@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.launch import Launcher
+from hp_ops._core.launch import SINGLE_BUFFERED, Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE, unit_stride
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import MIN_BLOCK, Tile, ceil_div, grid, spans
@@ -112,6 +112,7 @@ def _causal_scores(scoring: Scoring, queries: slice) -> Tensor:
         query, key, scoring.merge_weight[:, queries].mT.contiguous(), scores, *query.stride()[:3],
         batch, tokens, key.shape[1], first, scoring.compress_ratio, heads, width, places,
         ROWS=rows, KEYS=keys, COLUMNS=whole_row(width), warps=8,
+        ascend=SINGLE_BUFFERED if key.dtype == torch.float32 else {},
     )  # fmt: skip
     return scores
 

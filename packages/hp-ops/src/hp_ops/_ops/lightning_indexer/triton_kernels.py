@@ -11,6 +11,18 @@ def relu(values: tl.tensor) -> tl.tensor:
     return tl.maximum(values, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
+@device_function
+def _head_scores(
+    query: tl.tensor, weights: tl.tensor, keys: tl.tensor, row: tl.tensor, tokens: tl.tensor, token_stride: tl.tensor,
+    width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One head's share of a tile of scores. `query` and `weights` point at that head's first token."""
+    row_lanes, columns = row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    live = (row_lanes < tokens)[:, None] & (columns < width)[None, :]
+    queries = tl.load(tile_pointers(query, row, token_stride, columns, ROWS), mask=live, other=0.0)
+    return relu(dot(queries, tl.trans(keys))) * load(weights + row_lanes, row_lanes < tokens)[:, None]
+
+
 @kernel
 def causal_scores(
     query: tl.tensor, key: tl.tensor, weights: tl.tensor, scores: tl.tensor,
@@ -32,13 +44,15 @@ def causal_scores(
             row_lanes, key_lanes = row + tl.arange(0, ROWS), place + tl.arange(0, KEYS)
             key_pointers = tile_pointers(key + offset_of(sample, length) * width, place, width, columns, KEYS)
             keys = tl.load(key_pointers, mask=(key_lanes < length)[:, None] & (columns < width)[None, :], other=0.0)
-            sums = tl.zeros((ROWS, KEYS), tl.float32)
-            for head in range(heads):
-                start = query + offset_of(sample, sample_stride) + offset_of(head, head_stride)
-                live = (row_lanes < tokens)[:, None] & (columns < width)[None, :]
-                queries = tl.load(tile_pointers(start, row, token_stride, columns, ROWS), mask=live, other=0.0)
-                weight = load(weights + offset_of(sample * heads + head, tokens) + row_lanes, row_lanes < tokens)
-                sums += relu(dot(queries, tl.trans(keys))) * weight[:, None]
+            own_query, own_weights = (
+                query + offset_of(sample, sample_stride),
+                weights + offset_of(sample, heads) * tokens,
+            )
+            # The first head starts the sum, because CANN 8.5's compiler has no room for a tile of zeros beside it.
+            sums = _head_scores(own_query, own_weights, keys, row, tokens, token_stride, width, ROWS, COLUMNS)
+            for head in range(1, heads):
+                start, head_weights = own_query + offset_of(head, head_stride), own_weights + offset_of(head, tokens)
+                sums += _head_scores(start, head_weights, keys, row, tokens, token_stride, width, ROWS, COLUMNS)
             out = tile_pointers(scores + offset_of(sample, tokens) * places, row, places, key_lanes, ROWS)
             tl.store(out, sums, mask=(row_lanes < tokens)[:, None] & (key_lanes < places)[None, :])
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import triton.language as tl
 
+from hp_ops._core.triton_gather import gather_operand
 from hp_ops._core.triton_language import device_function, dot, kernel, load, offset_of, widen
 from hp_ops._ops.lightning_indexer.triton_kernels import relu
 
@@ -68,14 +69,15 @@ def listed_scores(
     heads: tl.tensor, width: tl.tensor, table: tl.tensor, table_rows: tl.tensor, extents: tl.tensor,
     first: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, slots: tl.tensor,
     weights: tl.tensor, scores: tl.tensor, scores_stride: tl.tensor,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, REWRITE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`[tokens, slots]` scores from `[tokens, heads]` weights. Tiles past a query's extent are left unwritten."""
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
         start = query_start(query, first + token, sequence, sample_stride, token_stride)
         for slot in range(0, tl.load(extents + token), KEYS):
             lanes = slot + tl.arange(0, KEYS)
-            keys = tl.load(key_pointers(table, tl.load(table_rows + offset_of(token, slots) + lanes), COLUMNS))
+            rows = tl.load(table_rows + offset_of(token, slots) + lanes)
+            keys = gather_operand(key_pointers(table, rows, COLUMNS), REWRITE)
             sums = tl.zeros((KEYS,), tl.float32)
             for head in range(0, heads, HEADS):
                 head_lanes = head + tl.arange(0, HEADS)

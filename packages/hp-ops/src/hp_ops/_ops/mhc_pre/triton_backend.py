@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.launch import Launcher
+from hp_ops._core.launch import AscendOptions, Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE, as_rows
+from hp_ops._core.mixed_kernels import mixed_kernel_options
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, next_power_of_2, tile_capacity
 from hp_ops._ops.mhc_pre.parameters import fill_logit_gradients, folded_weight, unfold_gradient
@@ -48,6 +49,11 @@ def _parts(operand: Tensor, x: Tensor) -> tuple[Tensor, Tensor | None]:
     return rounded, (operand - rounded).to(x.dtype)
 
 
+def _dot_options(x: Tensor) -> AscendOptions:
+    """The cube core reads bf16 streams itself. Others are multiplied in fp32, and fp16 ones widened first."""
+    return {} if x.dtype == torch.bfloat16 else mixed_kernel_options(chip_of(x), single_buffered=True)
+
+
 def mhc_pre_forward(
     x: Tensor,
     phi: Tensor,
@@ -69,7 +75,7 @@ def mhc_pre_forward(
     _launch(
         "project", grid(chip, ceil_div(rows, tile_rows), uses_dot=True),
         x, *_parts(folded_weight(phi, gamma, mix.dtype), x), rstd, mix, x.stride(0), rows, n * width, norm_eps,
-        warps=8, **tile,
+        warps=8, ascend=_dot_options(x), **tile,
     )  # fmt: skip
     _launch(
         "collapse", grid(chip, ceil_div(rows, _GATE_ROWS)),
@@ -117,7 +123,7 @@ def mhc_pre_backward(
     _launch(
         "stream_gradients", grid(chip, groups * column_tiles, uses_dot=True),
         x, weight, d_in, d_mix, d_mix_rest, gates.T.contiguous(), shrink, d_x, partials,
-        *sizes, groups, warps=8, **tile,
+        *sizes, groups, warps=8, ascend=_dot_options(x), **tile,
     )  # fmt: skip
     if partials is not None and d_phi is not None:
         unfold_gradient(partials.sum(0) if groups > 1 else partials[0], phi, gamma, d_phi, d_gamma)

@@ -171,7 +171,9 @@ def stream_gradients(
         live_weights = (mixes < m)[:, None] & (columns < width)[None, :]
         weights = _operand(tile_pointers(weight + start, 0, features, columns, MIXES), live_weights, d_mix_rest)
         d_weights = tl.zeros((MIXES, COLUMNS), tl.float32)
-        for row in range(group * ROWS, rows, groups * ROWS):
+        # CANN 8.5's compiler crashes on a sum of products over a loop that starts at a computed value.
+        for trip in range(tl.cdiv(rows - group * ROWS, groups * ROWS)):
+            row = (trip * groups + group) * ROWS
             row_lanes = row + tl.arange(0, ROWS)
             live = (row_lanes < rows)[:, None] & (columns < width)[None, :]
             live_mixes = (row_lanes < rows)[:, None] & (mixes < m)[None, :]

@@ -1,12 +1,13 @@
-"""Each kernel takes a span of `tokens` queries. The scratch that they hand on is `[tokens, heads, listed]`.
+"""Each kernel takes a span of `tokens` queries. Scores, weights and their gradients are `[tokens, heads, listed]`.
 
 Keys are gathered and scattered without a mask: Ascend reads a gathered row whole whatever its mask says, and turns a
 masked scatter into a loop over single elements. So a table's rows are whole tiles wide, and each sample's `length` keys
-are followed by `KEYS` rows of zeros for padding to point at.
+are followed by `PADDING` rows of zeros for padding to point at.
 """
 
 import triton.language as tl
 
+from hp_ops._core.triton_gather import gather_operand, scatter_add
 from hp_ops._core.triton_language import device_function, dot, kernel, load, offset_of, store, tile_pointers
 
 
@@ -21,12 +22,13 @@ def _listed(
 
 @device_function
 def _row_starts(
-    indices: tl.tensor, token: tl.tensor, slots: tl.tensor, listed: tl.tensor, sample: tl.tensor, length: tl.tensor,
-    width: tl.tensor, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    indices: tl.tensor, token: tl.tensor, slot: tl.tensor, listed: tl.tensor, sample: tl.tensor, length: tl.tensor,
+    width: tl.tensor, PADDING: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`[KEYS, 1]` offsets into the table, in 64 bits because it may pass 2^31 elements."""
-    rows, real = _listed(indices, token, slots, listed, length)
-    rows = tl.where(real, rows, length + tl.arange(0, KEYS)).to(tl.int64) + offset_of(sample, length + KEYS)
+    rows, real = _listed(indices, token, slot + tl.arange(0, KEYS), listed, length)
+    spare = length + slot % PADDING + tl.arange(0, KEYS)
+    rows = tl.where(real, rows, spare).to(tl.int64) + offset_of(sample, length + PADDING)
     return (rows * (COLUMNS * tl.cdiv(width, COLUMNS)))[:, None]
 
 
@@ -45,19 +47,20 @@ def dots_with_keys(
     query: tl.tensor, d_out: tl.tensor, table: tl.tensor, indices: tl.tensor, scores: tl.tensor, d_weights: tl.tensor,
     first: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, length: tl.tensor,
     heads: tl.tensor, listed: tl.tensor, width: tl.tensor,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    PADDING: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, REWRITE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`scores = query . keys`, and from the same gather `d_weights = d_out . keys`, unless those two are None."""
     head_tiles, key_tiles = tl.cdiv(heads, HEADS), tl.cdiv(listed, KEYS)
     for task in range(tl.program_id(0), tokens * head_tiles * key_tiles, tl.num_programs(0)):
         token, head = task // key_tiles // head_tiles, task // key_tiles % head_tiles * HEADS
-        slots = task % key_tiles * KEYS + tl.arange(0, KEYS)
-        rows = _row_starts(indices, token, slots, listed, (first + token) // sequence, length, width, KEYS, COLUMNS)
+        sample, slot = (first + token) // sequence, task % key_tiles * KEYS
+        slots = slot + tl.arange(0, KEYS)
+        rows = _row_starts(indices, token, slot, listed, sample, length, width, PADDING, KEYS, COLUMNS)
         start = offset_of(token, heads) * width
         sums, d_sums = tl.zeros((HEADS, KEYS), tl.float32), tl.zeros((HEADS, KEYS), tl.float32)
         for column in range(0, width, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)
-            keys = tl.trans(tl.load(table + rows + columns[None, :]))
+            keys = tl.trans(gather_operand(table + rows + columns[None, :], REWRITE))
             sums += dot(_operand(query + start, head, heads, width, columns, width, HEADS), keys)
             if d_out is not None:
                 d_sums += dot(_operand(d_out + start, head, heads, width, columns, width, HEADS), keys)
@@ -122,37 +125,35 @@ def sums_of_keys(
     weights: tl.tensor, table: tl.tensor, indices: tl.tensor, out: tl.tensor,
     first: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, length: tl.tensor,
     heads: tl.tensor, listed: tl.tensor, width: tl.tensor,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    PADDING: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, REWRITE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out = weights @ keys`: the output from the weights, or the query's gradient from the scores'."""
     head_tiles, column_tiles = tl.cdiv(heads, HEADS), tl.cdiv(width, COLUMNS)
     for task in range(tl.program_id(0), tokens * head_tiles * column_tiles, tl.num_programs(0)):
         token, head = task // column_tiles // head_tiles, task // column_tiles % head_tiles * HEADS
         columns = task % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
-        own_weights = weights + offset_of(token, heads) * listed
+        sample, own_weights = (first + token) // sequence, weights + offset_of(token, heads) * listed
         sums = tl.zeros((HEADS, COLUMNS), tl.float32)
         for slot in range(0, listed, KEYS):
             slots = slot + tl.arange(0, KEYS)
-            rows = _row_starts(indices, token, slots, listed, (first + token) // sequence, length, width, KEYS, COLUMNS)
-            keys = tl.load(table + rows + columns[None, :])
+            rows = _row_starts(indices, token, slot, listed, sample, length, width, PADDING, KEYS, COLUMNS)
+            keys = gather_operand(table + rows + columns[None, :], REWRITE)
             sums += dot(_operand(own_weights, head, heads, listed, slots, listed, HEADS), keys)
         live = (head + tl.arange(0, HEADS) < heads)[:, None] & (columns < width)[None, :]
         store(tile_pointers(out + offset_of(token, heads) * width, head, width, columns, HEADS), sums, live)
 
 
 @kernel
-def add_to_keys(
-    d_scores: tl.tensor, query: tl.tensor, weights: tl.tensor, d_out: tl.tensor, indices: tl.tensor, d_table: tl.tensor,
-    first: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, length: tl.tensor,
-    heads: tl.tensor, listed: tl.tensor, width: tl.tensor,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, RELAXED: tl.constexpr,
+def key_gradients(
+    d_scores: tl.tensor, query: tl.tensor, weights: tl.tensor, d_out: tl.tensor, d_listed: tl.tensor,
+    tokens: tl.tensor, heads: tl.tensor, listed: tl.tensor, width: tl.tensor,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each listed row's gradient, as a key and as a value. All heads are summed on chip before the one atomic add."""
+    """`[tokens, listed, width]`: each listed row's gradient, as a key and as a value, summed over the heads."""
     key_tiles, column_tiles = tl.cdiv(listed, KEYS), tl.cdiv(width, COLUMNS)
     for task in range(tl.program_id(0), tokens * key_tiles * column_tiles, tl.num_programs(0)):
-        token = task // column_tiles // key_tiles
-        slots = task // column_tiles % key_tiles * KEYS + tl.arange(0, KEYS)
-        columns = task % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
+        token, slot = task // column_tiles // key_tiles, task // column_tiles % key_tiles * KEYS
+        slots, columns = slot + tl.arange(0, KEYS), task % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
         scratch, start = offset_of(token, heads) * listed, offset_of(token, heads) * width
         sums = tl.zeros((KEYS, COLUMNS), tl.float32)
         for head in range(0, heads, HEADS):
@@ -160,12 +161,23 @@ def add_to_keys(
             sums += dot(as_key, _operand(query + start, head, heads, width, columns, width, HEADS))
             as_value = tl.trans(_operand(weights + scratch, head, heads, listed, slots, listed, HEADS))
             sums += dot(as_value, _operand(d_out + start, head, heads, width, columns, width, HEADS))
-        rows = _row_starts(indices, token, slots, listed, (first + token) // sequence, length, width, KEYS, COLUMNS)
-        # This changes no value. Without a vector instruction here, Ascend's compiler never moves the product from the
-        # cube core to the vector core that scatters it.
-        sums *= tl.where(columns < width, 1.0, 0.0)[None, :]
-        # Nothing reads the table before the kernel ends, so a GPU needs no fences. Ascend takes only the default order.
-        if RELAXED:
-            tl.atomic_add(d_table + rows + columns[None, :], sums, sem="relaxed")
-        else:
-            tl.atomic_add(d_table + rows + columns[None, :], sums)
+        live = (slots < listed)[:, None] & (columns < width)[None, :]
+        store(tile_pointers(d_listed + offset_of(token, listed) * width, slot, width, columns, KEYS), sums, live)
+
+
+@kernel
+def add_to_keys(
+    d_listed: tl.tensor, indices: tl.tensor, d_table: tl.tensor,
+    first: tl.tensor, tokens: tl.tensor, sequence: tl.tensor, length: tl.tensor, listed: tl.tensor, width: tl.tensor,
+    PADDING: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, GPU: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add the rows that `key_gradients` wrote to the table's."""
+    key_tiles, column_tiles = tl.cdiv(listed, KEYS), tl.cdiv(width, COLUMNS)
+    for task in range(tl.program_id(0), tokens * key_tiles * column_tiles, tl.num_programs(0)):
+        token, slot = task // column_tiles // key_tiles, task // column_tiles % key_tiles * KEYS
+        slots, columns = slot + tl.arange(0, KEYS), task % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
+        live = (slots < listed)[:, None] & (columns < width)[None, :]
+        tile = load(tile_pointers(d_listed + offset_of(token, listed) * width, slot, width, columns, KEYS), live)
+        sample = (first + token) // sequence
+        rows = _row_starts(indices, token, slot, listed, sample, length, width, PADDING, KEYS, COLUMNS)
+        scatter_add(d_table + rows + columns[None, :], tile, GPU)
