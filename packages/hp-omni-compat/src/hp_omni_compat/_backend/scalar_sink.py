@@ -78,9 +78,11 @@ class _Attention(torch.autograd.Function):
         table = pad(key_value[:, 0], (0, 0, 0, rows - keys)).contiguous().view(-1, 1, width)
         key_rope = table.new_zeros(batch, rows, rope_width)
         key_rope[:, keys, :_TERMS] = 1
+        # The indices become int32 first, because Ascend fills and pads int64 on its slow AI CPU.
+        indices = torch.where((indices < 0) | (indices >= keys), -1, indices).int()
         indices = pad(indices.flatten(0, 1), (0, 1), value=-1)
-        on_sink = (indices < 0) | (indices >= keys)
-        indices = indices.masked_fill(on_sink, keys).int().contiguous()[:, None]
+        on_sink = indices < 0
+        indices = indices.masked_fill(on_sink, keys).contiguous()[:, None]
 
         bound = min(_LARGEST_SINK, torch.finfo(query.dtype).max * scale / 2)
         sinks = sinks.to(compute_dtype(query)).clamp(-bound, bound)
