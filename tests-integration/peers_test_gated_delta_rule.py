@@ -11,8 +11,8 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 
 import hp_ops
 from hp_ops._conformance.cases import Draw
-from hp_ops._conformance.compare import errors, evaluate
-from hp_ops._ops.gated_delta_rule.cases import rule_case
+from hp_ops._conformance.compare import errors, evaluate, is_floating
+from hp_ops._ops.gated_delta_rule.cases import repeating_case, rule_case
 
 DEVICE = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else "cpu"
 
@@ -50,3 +50,21 @@ def test_results_and_gradients_agree(peer, case, backend):
     theirs = {name: result.cpu() for name, result in evaluate(peer, arguments).items()}
     assert len(ours) == 8
     assert max(errors(ours, theirs).values()) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        repeating_case(128, noise=0.03, sizes=(128, 128), states=False),
+        repeating_case(130, keys=2, rate=1.0, heads=(1, 2)),
+    ],
+    ids=["nearly one key", "two keys"],
+)
+def test_bf16_agrees_with_transformers_when_keys_repeat(case, backend):
+    """Transformers' function gets the same values in fp32, since some releases normalise in the inputs' dtype."""
+    arguments = case(Draw(torch.bfloat16, DEVICE))
+    wide = {name: value.float() if is_floating(value) else value for name, value in arguments.items()}
+    ours = evaluate(functools.partial(hp_ops.chunk_gated_delta_rule, backend=backend), arguments)
+    theirs = {name: result.cpu() for name, result in evaluate(transformers_fallback, wide).items()}
+    assert max(errors(ours, theirs).values()) < 5e-3

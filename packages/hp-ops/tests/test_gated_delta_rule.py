@@ -16,12 +16,14 @@ from ops_support import (
 )
 
 import hp_ops
-from hp_ops._conformance.compare import evaluate, expected_results, is_floating
+from hp_ops._conformance.compare import evaluate, expected_results, incoming_gradient, is_floating
+from hp_ops._conformance.launches import planned_launches
 from hp_ops._core import tiling
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.simulation import Simulation, simulate
+from hp_ops._costs.source import kernel_cost
 from hp_ops._ops.gated_delta_rule import chunk_table
-from hp_ops._ops.gated_delta_rule.cases import rule_case
+from hp_ops._ops.gated_delta_rule.cases import repeating_case, rule_case
 
 SUITE = SUITES["chunk_gated_delta_rule"]
 BY_TOKEN = ("q", "k", "v", "g", "beta")
@@ -86,11 +88,67 @@ def test_torch_rounds_once_when_bf16_keys_nearly_repeat(length):
         assert_close(evaluate(on_backend(SUITE, "torch"), arguments), expected_results(SUITE, arguments), 4e-3)
 
 
-def test_triton_keeps_to_its_documented_limit_when_bf16_keys_nearly_repeat():
-    arguments = nearly_repeated_keys(128)
-    actual, expected = evaluate(on_backend(SUITE, "triton"), arguments), expected_results(SUITE, arguments)
-    assert_close({"d g": actual.pop("d g")}, {"d g": expected.pop("d g")}, 0.1)
-    assert_close(actual, expected, 5e-2)
+def slow(*values, id):
+    return pytest.param(*values, id=id, marks=pytest.mark.exhaustive)
+
+
+@own_backends
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16, id="fp16")])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(repeating_case(130, states=False), id="one key"),
+        pytest.param(repeating_case(130, rate=2.0, decay=0.0), id="reflections"),
+        pytest.param(repeating_case(70, noise=0.02, queries="keys"), id="queries like the keys"),
+        slow(repeating_case(130, noise=0.03, states=False, sizes=(128, 128)), id="nearly one key"),
+        slow(repeating_case(130, noise=0.003, rate=1.0, decay=0.0, states=False), id="beta 1"),
+        slow(repeating_case(130, rate=1.0, decay=0.0, sizes=(256, 32)), id="beta 1 with a state, K 256"),
+        slow(repeating_case(130, keys=3, heads=(1, 2), states=False, sizes=(64, 80)), id="three keys, grouped heads"),
+        slow(repeating_case(130, decay=0.1, states=False), id="moderate decay"),
+        slow(repeating_case(130, keys=2, decay=3.0), id="fast decay"),
+        slow(repeating_case(130, noise=0.01, normalize=False, states=False), id="no norm"),
+        slow(repeating_case(200, bounds=[0, 70, 70, 200]), id="packed"),
+        slow(repeating_case(1100, states=False), id="long"),
+        slow(repeating_case(1100, noise=0.01, rate=2.0, decay=0.0), id="long reflections"),
+        slow(repeating_case(1100, rate=0.5, decay=0.0, queries="repeat", same_values=True), id="one token"),
+    ],
+)
+def test_half_precision_holds_when_keys_repeat(case, dtype, backend):
+    """To half of the operator's tolerance. Each update almost cancels the one before."""
+    arguments = case(draw_for(dtype))
+    assert_close(evaluate(on_backend(SUITE, backend), arguments), expected_results(SUITE, arguments), 1e-2)
+
+
+@own_backends
+@pytest.mark.parametrize(("values", "gradients"), [(2**40, 2**-27), slow(2**-27, 2**40, id="tiny values")])
+def test_bf16_is_as_precise_at_any_scale(backend, values, gradients):
+    """Scaling by a power of two changes no rounding, unless an intermediate has less range than bf16."""
+    rule, arguments = on_backend(SUITE, backend), repeating_case(70, noise=0.03)(draw_for(torch.bfloat16))
+    scaled = arguments | {name: arguments[name] * values for name in ("v", "initial_state")}
+    results = evaluate(rule, scaled, gradient=lambda output: incoming_gradient(output) * gradients)
+    for name, plain in evaluate(rule, arguments).items():
+        factor = values if "output" in name else gradients if name in ("d v", "d initial_state") else values * gradients
+        assert torch.equal(results[name], plain * factor), name
+
+
+@own_backends
+@pytest.mark.parametrize("rate", [1.0, slow(255 / 256, id="the last bf16 below 1")])
+def test_a_gate_gradient_that_cancels_is_tiny_beside_its_usual_size(backend, rate):
+    """With beta at 1 one key erases all that the state held, so decay has no effect, and no error is relative."""
+    arguments, usual = (repeating_case(130, rate=rate, keys=n, states=False)(draw_for(torch.bfloat16)) for n in (1, 2))
+    actual, expected = evaluate(on_backend(SUITE, backend), arguments), expected_results(SUITE, arguments)
+    error = (actual.pop("d g").cpu() - expected.pop("d g")).norm()
+    assert error < 2e-4 * expected_results(SUITE, usual)["d g"].norm()
+    assert_close(actual, expected, 1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_kernels_with_fp32_products_are_single_buffered(dtype):
+    launches = planned_launches(SUITE, rule_case(1, 128), CHIPS["910b3"], dtype)
+    wide = [launch for launch in launches if "float32" in kernel_cost(launch).matmul_flops]
+    assert {launch.ascend.get("multibuffer") for launch in wide} == {False}
+    if dtype == torch.bfloat16:
+        assert [launch.name for launch in wide] == ["chunk_inverses"]
 
 
 def test_triton_is_precise_on_such_keys_when_v_is_fp32():
@@ -192,7 +250,7 @@ def test_chunks_cover_each_token_once_whatever_the_device_holds(bounds):
 def test_a_chips_own_inversion_is_right_when_keys_nearly_repeat(chip, backend):
     dtype = torch.float32 if backend == "torch" else torch.bfloat16
     arguments = rule_case(1, 70, sizes=(16, 48), decay=0.001)(draw_for(dtype))
-    arguments["k"] = arguments["k"] + (30 if backend == "torch" else 1) * arguments["k"][:, :1]
+    arguments["k"] = arguments["k"] + 30 * arguments["k"][:, :1]
     with simulate(Simulation(CHIPS[chip])):
         assert_matches_reference(SUITE, backend, arguments, dtype)
 

@@ -1,6 +1,8 @@
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from hp_ops._conformance.cases import Case, Draw, Suite
 from hp_ops._conformance.layer import Layer
@@ -26,6 +28,32 @@ def rule_case(
             "use_qk_l2norm_in_kernel": normalize,
             "cu_seqlens": None if bounds is None else draw.exactly(bounds, torch.int32),
             **options,
+        }
+
+    return build
+
+
+def repeating_case(
+    length: int, *, keys: int = 1, noise: float = 0.0, rate: float = 0.99, decay: float = 0.001,
+    queries: Literal["random", "repeat", "keys"] = "random", same_values: bool = False,
+    sizes: tuple[int, int] = (32, 32), **options: Any,
+) -> Case:  # fmt: skip
+    """A few keys take turns, each time with `noise` added, and beta is `rate`. `options` are `rule_case`'s."""
+
+    def build(draw: Draw) -> dict[str, Any]:
+        arguments = rule_case(1, length, sizes=sizes, decay=decay, **options)(draw)
+
+        def repeated(tensor: Tensor) -> Tensor:
+            return tensor[:, torch.arange(length) % keys] + noise * tensor
+
+        q, k, v = arguments["q"], repeated(arguments["k"]), arguments["v"]
+        if not arguments["use_qk_l2norm_in_kernel"]:
+            k = functional.normalize(k, dim=-1)
+        return arguments | {
+            "q": {"random": q, "repeat": repeated(q), "keys": k + noise * q}[queries],
+            "k": k,
+            "v": repeated(v) if same_values else v,
+            "beta": torch.full_like(arguments["beta"], rate),
         }
 
     return build

@@ -37,5 +37,8 @@ MIN_LOG_DECAY = -40.0
 
 
 def matrix_dtype(q: Tensor, k: Tensor, v: Tensor, compute: torch.dtype) -> torch.dtype:
-    """The dtype of the saved inverse and of the kernels' matrix operands. fp16 lacks the range for a state."""
+    """The dtype of the saved inverse and of the kernels' matrix operands. fp16 lacks the range for a state.
+
+    An inverse in bf16 keeps its rounding error, transposed, in its empty upper triangle.
+    """
     return torch.bfloat16 if q.dtype == k.dtype == v.dtype == torch.bfloat16 and compute == torch.float32 else compute

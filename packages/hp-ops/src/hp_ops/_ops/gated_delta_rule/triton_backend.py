@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
-from hp_ops._core.launch import Launcher
+from hp_ops._core.launch import SINGLE_BUFFERED, AscendOptions, Launcher
 from hp_ops._core.layout import as_rows
+from hp_ops._core.mixed_kernels import mixed_kernel_options
 from hp_ops._core.simulation import chip_of, is_dry_run
 from hp_ops._core.tiling import block_size, ceil_div, grid, row_tile
 from hp_ops._ops.gated_delta_rule.chunk_table import chunk_table
@@ -60,6 +61,9 @@ class _Stages:
         self.geometry = (self.table, self.chunks, self.tokens, self.key_heads, self.group)
 
         self.gates, self.inverse, self.beta = gates.contiguous(), inverse.contiguous(), _heads_first(beta)
+        self.parts = 2 if inverse.dtype == torch.bfloat16 else 1
+        # Double buffering is reported to race where fp32 products mix with vector work.
+        self.ascend: AscendOptions = SINGLE_BUFFERED if self.parts == 1 else {}
         self.q, self.k, self.v = self.operand(q), self.operand(k), as_rows(v.flatten(2))
         self.q_factors = self.norm_factors(self.q, scale, normalize)
         self.k_factors = self.norm_factors(self.k, 1.0, normalize)
@@ -71,11 +75,11 @@ class _Stages:
     def _programs(self, tasks_per_chunk: int) -> int:
         return grid(self.chip, self.chunks * tasks_per_chunk, uses_dot=True)
 
-    def _norm_kernel(self, name: str, x: Tensor, result: Tensor, *numbers: float) -> None:
+    def _norm_kernel(self, name: str, tensors: tuple[Tensor, ...], *numbers: float) -> None:
         tile = row_tile(self.chip, self.key_size, 40)
         _norms(
             name, grid(self.chip, ceil_div(self.tokens, tile.rows) * self.key_heads),
-            x, result, x.stride(0), self.tokens, self.key_heads, self.key_size, *numbers,
+            *tensors, tensors[0].stride(0), self.tokens, self.key_heads, self.key_size, *numbers,
             ROWS=tile.rows, COLUMNS=tile.columns,
         )  # fmt: skip
 
@@ -83,14 +87,14 @@ class _Stages:
         factors = self.gates.new_empty(self.key_heads, self.tokens)
         if not normalize:
             return factors.fill_(scale)
-        self._norm_kernel("norm_factors", x, factors, scale, L2_EPS)
+        self._norm_kernel("norm_factors", (x, factors), scale, L2_EPS)
         return factors
 
-    def norm_gradient(self, x: Tensor, d_x: Tensor) -> None:
-        self._norm_kernel("norm_gradient", x, d_x, L2_EPS)
+    def norm_gradient(self, x: Tensor, d_direct: Tensor, d_x: Tensor) -> None:
+        self._norm_kernel("norm_gradient", (x, d_direct, d_x), L2_EPS)
 
     def _inversion_precision(self) -> str | None:
-        """Of its products on NVIDIA's tensor cores, or None for plain fp32. Rounding to bf16 hides tf32x3's error."""
+        """Of its products on NVIDIA's tensor cores, or None for plain fp32. The saved 16 bits hide tf32x3's error."""
         if self.chip.generation != "gpu" or self.inverse.dtype != torch.bfloat16 or torch.version.hip is not None:
             return None
         # The interpreters multiply in fp32 whatever is asked, and triton-ascend's refuses the name tf32x3.
@@ -98,18 +102,33 @@ class _Stages:
 
     def chunk_inverses(self, g: Tensor) -> None:
         _matrices(
-            "chunk_inverses", self._programs(self.key_heads),
+            "chunk_inverses", self._programs(self.heads),
             self.k, self.k_factors, _heads_first(g).clamp_(min=MIN_LOG_DECAY), self.beta, self.gates, self.inverse,
             self.k.stride(0), *self.geometry, self.key_size,
-            KEYS=self.keys, PRECISION=self._inversion_precision(), warps=8,
+            KEYS=self.keys, PARTS=self.parts, PRECISION=self._inversion_precision(), warps=8,
+            ascend=mixed_kernel_options(self.chip, single_buffered=True),
         )  # fmt: skip
 
+    def _new_matrices(self, heads: int) -> Tensor:
+        return self.inverse.new_empty(heads, self.parts, self.tokens, CHUNK)
+
+    def inverse_parts(self) -> Tensor:
+        if self.parts == 1:
+            return self.inverse
+        parts = self._new_matrices(self.heads)
+        _matrices(
+            "inverse_parts", grid(self.chip, self.chunks * self.heads),
+            self.inverse, parts, self.table, self.chunks, self.tokens, self.heads,
+        )  # fmt: skip
+        return parts
+
     def chunk_scores(self) -> Tensor:
-        scores = torch.empty_like(self.inverse)
+        scores = self._new_matrices(self.heads)
         _matrices(
             "chunk_scores", self._programs(self.key_heads),
             self.q, self.k, self.q_factors, self.k_factors, self.gates, scores,
-            self.q.stride(0), self.k.stride(0), *self.geometry, self.key_size, KEYS=self.keys,
+            self.q.stride(0), self.k.stride(0), *self.geometry, self.key_size,
+            KEYS=self.keys, PARTS=self.parts, ascend=self.ascend,
         )  # fmt: skip
         return scores
 
@@ -122,44 +141,51 @@ class _Stages:
         stages = 3 if keys * self.k.element_size() <= 256 else 1
         _scans(
             name, grid(self.chip, sequences * self.heads * ceil_div(self.value_size, values), uses_dot=True),
-            self.q, self.k, by_value, self.q_factors, self.k_factors, self.gates, self.beta, self.inverse, *tensors,
+            self.q, self.k, by_value, self.q_factors, self.k_factors, self.gates, self.beta, *tensors,
             self.q.stride(0), self.k.stride(0), by_value.stride(0), self.table, self.firsts, sequences, self.tokens,
-            self.heads, self.group, self.key_size, self.value_size, KEYS=keys, VALUES=values, STAGES=stages, warps=8,
+            self.heads, self.group, self.key_size, self.value_size,
+            KEYS=keys, VALUES=values, PARTS=self.parts, STAGES=stages, warps=8,
+            ascend=mixed_kernel_options(self.chip, single_buffered=self.parts == 1),
         )  # fmt: skip
 
-    def scan(self, scores: Tensor, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:
-        self._scan_kernel("scan", self.v, scores, _contiguous(initial), out, final, None, None)
+    def _new_states_and_tokens(self) -> tuple[Tensor, Tensor]:
+        return (
+            self.inverse.new_empty(self.chunks, self.heads, self.parts, self.key_size, self.value_size),
+            self.inverse.new_empty(self.tokens, self.heads, self.parts, self.value_size),
+        )
 
-    def replay_scan(self, initial: Tensor | None) -> tuple[Tensor, Tensor]:
-        states = self.inverse.new_empty(self.chunks, self.heads, self.key_size, self.value_size)
-        updates = self.inverse.new_empty(self.v.shape)
-        self._scan_kernel("scan", self.v, None, _contiguous(initial), None, None, states, updates)
+    def scan(self, inverse: Tensor, scores: Tensor, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:
+        self._scan_kernel("scan", self.v, inverse, scores, _contiguous(initial), out, final, None, None)
+
+    def replay_scan(self, inverse: Tensor, initial: Tensor | None) -> tuple[Tensor, Tensor]:
+        states, updates = self._new_states_and_tokens()
+        self._scan_kernel("scan", self.v, inverse, None, _contiguous(initial), None, None, states, updates)
         return states, updates
 
     def scan_back(
-        self, d_out: Tensor, scores: Tensor, d_final: Tensor | None, d_initial: Tensor | None
+        self, d_out: Tensor, inverse: Tensor, scores: Tensor, d_final: Tensor | None, d_initial: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        d_states = self.inverse.new_empty(self.chunks, self.heads, self.key_size, self.value_size)
-        d_errors = self.inverse.new_empty(self.v.shape)
-        self._scan_kernel("scan_back", d_out, scores, _contiguous(d_final), d_initial, d_states, d_errors)
+        d_states, d_errors = self._new_states_and_tokens()
+        self._scan_kernel("scan_back", d_out, inverse, scores, _contiguous(d_final), d_initial, d_states, d_errors)
         return d_states, d_errors
 
-    def score_gradients(self, d_out: Tensor, updates: Tensor, scores: Tensor, d_gates: Tensor) -> Tensor:
-        d_qk = self.inverse.new_empty(self.key_heads, self.tokens, CHUNK)
+    def score_gradients(self, d_out: Tensor, updates: Tensor, d_gates: Tensor) -> Tensor:
+        d_qk = self._new_matrices(self.key_heads)
         _pairs(
             "score_gradients", self._programs(self.key_heads),
-            d_out, updates, scores, self.q_factors, self.k_factors, self.gates, d_qk, d_gates,
-            d_out.stride(0), *self.geometry, self.value_size, VALUES=self.values,
+            self.q, self.k, d_out, updates, self.q_factors, self.k_factors, self.gates, d_qk, d_gates,
+            self.q.stride(0), self.k.stride(0), d_out.stride(0), *self.geometry, self.key_size, self.value_size,
+            KEYS=self.keys, VALUES=self.values, PARTS=self.parts, warps=8, ascend=self.ascend,
         )  # fmt: skip
         return d_qk
 
     def system_gradients(self, d_errors: Tensor, updates: Tensor, d_gates: Tensor, d_beta: Tensor) -> Tensor:
-        d_kk = self.inverse.new_empty(self.key_heads, self.tokens, CHUNK)
+        d_kk = self._new_matrices(self.key_heads)
         _pairs(
             "system_gradients", self._programs(self.key_heads),
             self.k, d_errors, updates, self.k_factors, self.gates, self.beta, d_kk, d_gates, d_beta,
             self.k.stride(0), *self.geometry, self.key_size, self.value_size,
-            KEYS=self.keys, VALUES=self.values, warps=8,
+            KEYS=self.keys, VALUES=self.values, PARTS=self.parts, warps=8, ascend=self.ascend,
         )  # fmt: skip
         return d_kk
 
@@ -168,7 +194,7 @@ class _Stages:
             "query_gradient", self._programs(self.key_heads * self.key_blocks),
             self.q, self.k, d_out, states, d_qk, self.q_factors, self.gates, d_q, d_gates,
             self.q.stride(0), self.k.stride(0), d_out.stride(0), *self.geometry, self.key_size, self.value_size,
-            KEYS=self.keys, VALUES=self.values,
+            KEYS=self.keys, VALUES=self.values, PARTS=self.parts, ascend=self.ascend,
         )  # fmt: skip
 
     def key_gradient(self, sources: tuple[Tensor, ...], d_k: Tensor, d_gates: Tensor, d_beta: Tensor) -> None:
@@ -176,18 +202,18 @@ class _Stages:
             "key_gradient", self._programs(self.key_heads * self.key_blocks),
             self.q, self.k, *sources, self.k_factors, self.gates, self.beta, d_k, d_gates, d_beta,
             self.q.stride(0), self.k.stride(0), *self.geometry, self.key_size, self.value_size,
-            KEYS=self.keys, VALUES=self.values, warps=8,
+            KEYS=self.keys, VALUES=self.values, PARTS=self.parts, warps=8, ascend=self.ascend,
         )  # fmt: skip
 
     def value_and_gate_gradients(
-        self, d_errors: Tensor, gate_parts: Tensor, beta_parts: Tensor, d_v: Tensor
+        self, d_errors: Tensor, gate_terms: Tensor, beta_terms: Tensor, d_v: Tensor
     ) -> tuple[Tensor, Tensor]:
         d_g, d_beta = torch.empty_like(self.gates), torch.empty_like(self.gates)
         _inputs(
             "value_and_gate_gradients", grid(self.chip, self.chunks * self.heads),
-            self.v, d_errors, self.beta, gate_parts, beta_parts, d_v, d_g, d_beta,
-            self.v.stride(0), len(beta_parts), self.table, self.chunks, self.tokens, self.heads, self.value_size,
-            VALUES=self.values,
+            self.v, d_errors, self.beta, gate_terms, beta_terms, d_v, d_g, d_beta,
+            self.v.stride(0), len(beta_terms), self.table, self.chunks, self.tokens, self.heads, self.value_size,
+            VALUES=self.values, PARTS=self.parts,
         )  # fmt: skip
         return d_g.movedim(0, 2), d_beta.movedim(0, 2)
 
@@ -199,7 +225,7 @@ def gated_delta_rule_forward(
 ) -> None:  # fmt: skip
     stages = _Stages(q, k, v, beta, cu_seqlens, gates, inverse, scale, normalize)
     stages.chunk_inverses(g)
-    stages.scan(stages.chunk_scores(), initial_state, out, final)
+    stages.scan(stages.inverse_parts(), stages.chunk_scores(), initial_state, out, final)
 
 
 def gated_delta_rule_backward(
@@ -209,21 +235,25 @@ def gated_delta_rule_backward(
     d_q: Tensor, d_k: Tensor, d_v: Tensor, d_g: Tensor, d_beta: Tensor, d_initial: Tensor | None,
 ) -> None:  # fmt: skip
     stages = _Stages(q, k, v, beta, cu_seqlens, gates, inverse, scale, normalize)
-    d_out, scores = stages.operand(d_out), stages.chunk_scores()
-    states, updates = stages.replay_scan(initial_state)
-    d_states, d_errors = stages.scan_back(d_out, scores, d_final, d_initial)
+    d_out, inverse = stages.operand(d_out), stages.inverse_parts()
+    d_states, d_errors = stages.scan_back(d_out, inverse, stages.chunk_scores(), d_final, d_initial)
+    states, updates = stages.replay_scan(inverse, initial_state)
+    del inverse
 
-    # One part from a chunk matrix, then one from each block of features: for the queries' side, and for the keys'.
-    gate_parts = gates.new_empty(2, 1 + stages.key_blocks, *gates.shape)
-    (by_queries, by_keys), beta_parts = gate_parts, gates.new_empty(gate_parts.shape[1:])
-    d_qk = stages.score_gradients(d_out, updates, scores, by_queries[0])
-    del scores
-    d_kk = stages.system_gradients(d_errors, updates, by_keys[0], beta_parts[0])
-    stages.query_gradient(d_out, states, d_qk, d_q, by_queries[1:])
-    stages.key_gradient((updates, d_errors, states, d_states, d_qk, d_kk), d_k, by_keys[1:], beta_parts[1:])
-    if normalize:
-        stages.norm_gradient(stages.q, d_q)
-        stages.norm_gradient(stages.k, d_k)
-    d_log_decay, d_rate = stages.value_and_gate_gradients(d_errors, gate_parts, beta_parts, d_v)
+    # One term from a chunk matrix, then one from each block of features: for the queries' side, and for the keys'.
+    gate_terms = gates.new_empty(2, 1 + stages.key_blocks, *gates.shape)
+    (by_queries, by_keys), beta_terms = gate_terms, gates.new_empty(gate_terms.shape[1:])
+    d_qk = stages.score_gradients(d_out, updates, by_queries[0])
+    d_kk = stages.system_gradients(d_errors, updates, by_keys[0], beta_terms[0])
+    # The norm's gradient can be a small remainder of the direct one, which therefore stays in fp32.
+    d_direct = gates.new_empty(q.shape) if normalize else None
+    stages.query_gradient(d_out, states, d_qk, d_q if d_direct is None else d_direct, by_queries[1:])
+    if d_direct is not None:
+        stages.norm_gradient(stages.q, d_direct, d_q)
+    sources = (updates, d_errors, states, d_states, d_qk, d_kk)
+    stages.key_gradient(sources, d_k if d_direct is None else d_direct, by_keys[1:], beta_terms[1:])
+    if d_direct is not None:
+        stages.norm_gradient(stages.k, d_direct, d_k)
+    d_log_decay, d_rate = stages.value_and_gate_gradients(d_errors, gate_terms, beta_terms, d_v)
     d_g.copy_(d_log_decay).masked_fill_(g < MIN_LOG_DECAY, 0)
     d_beta.copy_(d_rate)

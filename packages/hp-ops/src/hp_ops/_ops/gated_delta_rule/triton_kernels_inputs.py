@@ -1,38 +1,24 @@
 """The gradients of the inputs.
 
-Those of the gates and beta have terms from many tasks. Each writes a part of its own, `[parts, heads, tokens]`, and
+Those of the gates and beta are sums over many tasks. Each writes a term of its own, `[terms, heads, tokens]`, and
 the last kernel adds them in order: no atomics, so a run repeats bit for bit.
 """
 
 import triton.language as tl
 
-from hp_ops._core.triton_language import device_function, dot, kernel, widen
+from hp_ops._core.triton_language import device_function, kernel, widen
+from hp_ops._ops.gated_delta_rule.triton_parts import matrix_times, read_state_sum, read_token_sum, times_state
 from hp_ops._ops.gated_delta_rule.triton_tiles import (
     CHUNK,
     locate,
     place,
     positions,
-    read_matrix,
     read_scalars,
-    read_state,
     read_tokens,
     state_decays,
     write_scalars,
     write_tokens,
 )
-
-
-@device_function
-def _times_state(
-    head: tl.tensor, stride: tl.tensor, start: tl.tensor, count: tl.tensor, states: tl.tensor, number: tl.tensor,
-    row: tl.tensor, key_size: tl.tensor, value_size: tl.tensor, KEYS: tl.constexpr, VALUES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`[CHUNK, KEYS]`: a value head's tokens times some rows of a state."""
-    products = tl.zeros((CHUNK, KEYS), tl.float32)
-    for column in range(0, value_size, VALUES):
-        state = read_state(states, number, row, key_size, column, value_size, KEYS, VALUES)
-        products += dot(read_tokens(head, stride, start, count, column, value_size, VALUES), tl.trans(state))
-    return products
 
 
 @kernel
@@ -42,7 +28,7 @@ def query_gradient(
     q_stride: tl.tensor, k_stride: tl.tensor, d_out_stride: tl.tensor,
     table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
     key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A task is one block of a key head's features in one chunk."""
     blocks, heads = tl.cdiv(key_size, KEYS), key_heads * group
@@ -55,15 +41,15 @@ def query_gradient(
         factors = read_scalars(q_factors + key_at, count)
         for member in range(group):
             head = key_head * group + member
-            d_read = _times_state(
+            d_read = times_state(
                 d_out + head * value_size, d_out_stride, start, count, states, chunk * heads + head,
-                column, key_size, value_size, KEYS, VALUES,
+                column, key_size, value_size, KEYS, VALUES, 1, PARTS,
             )  # fmt: skip
             d_read *= (tl.exp(read_scalars(gates + place(head, tokens, start), count)) * factors)[:, None]
             write_scalars(d_gates + place(block * heads + head, tokens, start), count, tl.sum(d_read * queries, 1))
             d_queries += d_read
         keys = read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS)
-        d_queries += dot(read_matrix(d_qk, key_at, count), keys)
+        d_queries += matrix_times(d_qk, key_head, tokens, start, count, keys, PARTS, 1, False)
         write_tokens(d_q + feature, key_heads * key_size, start, count, column, key_size, d_queries)
 
 
@@ -74,32 +60,34 @@ def key_gradient(
     d_k: tl.tensor, d_gates: tl.tensor, d_beta: tl.tensor,
     q_stride: tl.tensor, k_stride: tl.tensor, table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
     key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A task is one block of a key head's features in one chunk."""
     blocks, heads = tl.cdiv(key_size, KEYS), key_heads * group
-    width = heads * value_size
+    width = heads * PARTS * value_size
     for task in range(tl.program_id(0), chunks * key_heads * blocks, tl.num_programs(0)):
         chunk, key_head, block = task // blocks // key_heads, task // blocks % key_heads, task % blocks
         start, count = locate(table, chunk)
         feature, column, key_at = key_head * key_size, block * KEYS, place(key_head, tokens, start)
-        queries = read_tokens(q + feature, q_stride, start, count, column, key_size, KEYS)
-        keys = read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS)
-        d_keys = dot(tl.trans(read_matrix(d_qk, key_at, count)), queries) + dot(read_matrix(d_kk, key_at, count), keys)
+        wide_keys = widen(read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS))
+        d_keys = tl.zeros((CHUNK, KEYS), tl.float32)
         factors = read_scalars(k_factors + key_at, count)
         for member in range(group):
             head = key_head * group + member
             number, at = chunk * heads + head, place(head, tokens, start)
-            d_recall, d_write = tl.zeros((CHUNK, KEYS), tl.float32), tl.zeros((CHUNK, KEYS), tl.float32)
+            d_recall = times_state(
+                d_errors + head * PARTS * value_size, width, start, count, states, number,
+                column, key_size, value_size, KEYS, VALUES, PARTS, PARTS,
+            )  # fmt: skip
+            d_write = times_state(
+                updates + head * PARTS * value_size, width, start, count, d_states, number,
+                column, key_size, value_size, KEYS, VALUES, PARTS, PARTS,
+            )  # fmt: skip
             d_keep = tl.zeros((KEYS,), tl.float32)
             for value in range(0, value_size, VALUES):
-                before = read_state(states, number, column, key_size, value, value_size, KEYS, VALUES)
-                d_after = read_state(d_states, number, column, key_size, value, value_size, KEYS, VALUES)
-                d_keep += tl.sum(widen(before) * widen(d_after), 1)
-                d_error = read_tokens(d_errors + head * value_size, width, start, count, value, value_size, VALUES)
-                d_recall += dot(d_error, tl.trans(before))
-                update = read_tokens(updates + head * value_size, width, start, count, value, value_size, VALUES)
-                d_write += dot(update, tl.trans(d_after))
+                before = read_state_sum(states, number, column, key_size, value, value_size, KEYS, VALUES, PARTS)
+                d_after = read_state_sum(d_states, number, column, key_size, value, value_size, KEYS, VALUES, PARTS)
+                d_keep += tl.sum(before * d_after, 1)
             read, write, keep = state_decays(gates + at, count)
             rates = read_scalars(beta + at, count)
             d_recall *= (-read * factors)[:, None]
@@ -107,44 +95,48 @@ def key_gradient(
             d_keys += d_recall * rates[:, None] + d_write
 
             is_last = positions() == count - 1
-            recalled = tl.sum(d_recall * widen(keys), 1)
-            written = tl.where(is_last, 0.0, tl.sum(d_write * widen(keys), 1))
+            recalled = tl.sum(d_recall * wide_keys, 1)
+            written = tl.where(is_last, 0.0, tl.sum(d_write * wide_keys, 1))
             d_last = tl.where(is_last, tl.sum(written) + keep * tl.sum(d_keep), 0.0)
-            part = place(block * heads + head, tokens, start)
-            write_scalars(d_gates + part, count, recalled * rates - written + d_last)
-            write_scalars(d_beta + part, count, recalled)
+            term = place(block * heads + head, tokens, start)
+            write_scalars(d_gates + term, count, recalled * rates - written + d_last)
+            write_scalars(d_beta + term, count, recalled)
+        queries = read_tokens(q + feature, q_stride, start, count, column, key_size, KEYS)
+        d_keys += matrix_times(d_qk, key_head, tokens, start, count, queries, PARTS, 1, True)
+        keys = read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS)
+        d_keys += matrix_times(d_kk, key_head, tokens, start, count, keys, PARTS, 1, False)
         write_tokens(d_k + feature, key_heads * key_size, start, count, column, key_size, d_keys)
 
 
 @device_function
-def _add_parts(first: tl.tensor, parts: tl.tensor, heads: tl.tensor, tokens: tl.tensor, count: tl.tensor) -> tl.tensor:
+def _add_terms(first: tl.tensor, terms: tl.tensor, heads: tl.tensor, tokens: tl.tensor, count: tl.tensor) -> tl.tensor:
     total = tl.zeros((CHUNK,), tl.float32)
-    for part in range(parts):
-        total += read_scalars(first + place(part * heads, tokens, 0), count)
+    for term in range(terms):
+        total += read_scalars(first + place(term * heads, tokens, 0), count)
     return total
 
 
 @kernel
 def value_and_gate_gradients(
-    v: tl.tensor, d_errors: tl.tensor, beta: tl.tensor, gate_parts: tl.tensor, beta_parts: tl.tensor,
+    v: tl.tensor, d_errors: tl.tensor, beta: tl.tensor, gate_terms: tl.tensor, beta_terms: tl.tensor,
     d_v: tl.tensor, d_g: tl.tensor, d_beta: tl.tensor,
-    v_stride: tl.tensor, parts: tl.tensor, table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
-    heads: tl.tensor, value_size: tl.tensor, VALUES: tl.constexpr,
+    v_stride: tl.tensor, terms: tl.tensor, table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
+    heads: tl.tensor, value_size: tl.tensor, VALUES: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """beta has `parts` parts, and the gates twice as many."""
+    """beta has `terms` terms, and the gates twice as many."""
     width = heads * value_size
     for task in range(tl.program_id(0), chunks * heads, tl.num_programs(0)):
         head = task % heads
         start, count = locate(table, task // heads)
         feature, at = head * value_size, place(head, tokens, start)
         rates = read_scalars(beta + at, count)[:, None]
-        d_rates = _add_parts(beta_parts + at, parts, heads, tokens, count)
+        d_rates = _add_terms(beta_terms + at, terms, heads, tokens, count)
         for column in range(0, value_size, VALUES):
-            d_error = widen(read_tokens(d_errors + feature, width, start, count, column, value_size, VALUES))
+            d_error = read_token_sum(d_errors, head, heads, start, count, column, value_size, VALUES, PARTS)
             values = widen(read_tokens(v + feature, v_stride, start, count, column, value_size, VALUES))
             d_rates += tl.sum(d_error * values, 1)
             write_tokens(d_v + feature, width, start, count, column, value_size, d_error * rates)
         write_scalars(d_beta + at, count, d_rates)
-        d_gates = _add_parts(gate_parts + at, 2 * parts, heads, tokens, count)
+        d_gates = _add_terms(gate_terms + at, 2 * terms, heads, tokens, count)
         from_here_on = positions()[:, None] >= positions()[None, :]
         write_scalars(d_g + at, count, tl.sum(tl.where(from_here_on, d_gates[:, None], 0.0), 0))

@@ -25,16 +25,16 @@ def norm_factors(
 
 @kernel
 def norm_gradient(
-    x: tl.tensor, d_x: tl.tensor, stride: tl.tensor, tokens: tl.tensor, heads: tl.tensor, size: tl.tensor,
-    eps: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, d_direct: tl.tensor, d_x: tl.tensor, stride: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
+    size: tl.tensor, eps: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """In place. `d_x` took the factors for constants; the true gradient is its part that leaves the norm unchanged."""
+    """`d_direct` took the factors for constants; the true gradient is its part that leaves the norm unchanged."""
     for task in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * heads, tl.num_programs(0)):
         row, head = task // heads * ROWS, task % heads
         columns = tl.arange(0, COLUMNS)
         live = (row + tl.arange(0, ROWS) < tokens)[:, None] & (columns < size)[None, :]
         values = load(tile_pointers(x + head * size, row, stride, columns, ROWS), live)
-        pointers = tile_pointers(d_x + head * size, row, heads * size, columns, ROWS)
-        direct = load(pointers, live)
+        direct = load(tile_pointers(d_direct + head * size, row, heads * size, columns, ROWS), live)
         along = tl.sum(values * direct, 1) / (tl.sum(values * values, 1) + eps)
+        pointers = tile_pointers(d_x + head * size, row, heads * size, columns, ROWS)
         store(pointers, direct - values * along[:, None], live)

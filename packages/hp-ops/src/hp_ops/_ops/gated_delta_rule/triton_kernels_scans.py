@@ -5,12 +5,12 @@ from typing import Any
 
 import triton.language as tl
 
-from hp_ops._core.triton_language import device_function, dot, kernel, narrow, widen
+from hp_ops._core.triton_language import device_function, kernel, widen
 from hp_ops._ops.gated_delta_rule.chunks import CHUNK
+from hp_ops._ops.gated_delta_rule.triton_parts import matrix_times, tokens_times, write_state_parts, write_token_parts
 from hp_ops._ops.gated_delta_rule.triton_tiles import (
     locate,
     place,
-    read_matrix,
     read_scalars,
     read_state,
     read_tokens,
@@ -47,11 +47,10 @@ def scan(
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
     table: tl.tensor, firsts: tl.tensor, sequences: tl.tensor, tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The forward pass writes `out` and no state. The backward pass replays it for `states` and `updates` instead."""
-    dtype: tl.constexpr = k.dtype.element_ty
-    blocks, width = tl.cdiv(value_size, VALUES), heads * value_size
+    blocks = tl.cdiv(value_size, VALUES)
     for task in range(tl.program_id(0), sequences * heads * blocks, tl.num_programs(0)):
         number, column = task // blocks, task % blocks * VALUES
         sequence, head = number // heads, number % heads
@@ -62,24 +61,24 @@ def scan(
             at, key_at = place(head, tokens, start), place(head // group, tokens, start)
             read, write, keep = state_decays(gates + at, count)
             key_factors = read_scalars(k_factors + key_at, count)
-            before = narrow(state, dtype)
 
-            recalled = dot(read_tokens(k + key_feature, k_stride, start, count, 0, key_size, KEYS), before)
+            recalled = tokens_times(k + key_feature, k_stride, start, count, key_size, state, KEYS, PARTS, False)
             values = widen(read_tokens(v + feature, v_stride, start, count, column, value_size, VALUES))
             errors = (values - recalled * (read * key_factors)[:, None]) * read_scalars(beta + at, count)[:, None]
-            update = dot(read_matrix(inverse, at, count), narrow(errors, dtype))
+            update = matrix_times(inverse, head, tokens, start, count, errors, PARTS, PARTS, False)
 
             if out is None:
-                write_state(states, chunk * heads + head, key_size, column, value_size, before)
-                write_tokens(updates + feature, width, start, count, column, value_size, update)
+                write_state_parts(states, chunk * heads + head, key_size, column, value_size, state, PARTS)
+                write_token_parts(updates, head, heads, start, count, column, value_size, update, PARTS)
             else:
-                result = dot(read_tokens(q + key_feature, q_stride, start, count, 0, key_size, KEYS), before)
+                result = tokens_times(q + key_feature, q_stride, start, count, key_size, state, KEYS, PARTS, False)
                 result *= (read * read_scalars(q_factors + key_at, count))[:, None]
-                result += dot(read_matrix(scores, at, count), narrow(update, dtype))
-                write_tokens(out + feature, width, start, count, column, value_size, result)
+                result += matrix_times(scores, head, tokens, start, count, update, PARTS, PARTS, False)
+                write_tokens(out + feature, heads * value_size, start, count, column, value_size, result)
 
-            keys = read_tokens(k + key_feature, k_stride, start, count, 0, key_size, KEYS)
-            state = state * keep + dot(tl.trans(keys), narrow(update * (write * key_factors)[:, None], dtype))
+            written = update * (write * key_factors)[:, None]
+            state *= keep
+            state += tokens_times(k + key_feature, k_stride, start, count, key_size, written, KEYS, PARTS, True)
         if final is not None:
             write_state(final, number, key_size, column, value_size, state)
 
@@ -92,11 +91,10 @@ def scan_back(
     q_stride: tl.tensor, k_stride: tl.tensor, d_out_stride: tl.tensor,
     table: tl.tensor, firsts: tl.tensor, sequences: tl.tensor, tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`d_states` gets the gradient of the state after each chunk."""
-    dtype: tl.constexpr = k.dtype.element_ty
-    blocks, width = tl.cdiv(value_size, VALUES), heads * value_size
+    blocks = tl.cdiv(value_size, VALUES)
     for task in range(tl.program_id(0), sequences * heads * blocks, tl.num_programs(0)):
         number, column = task // blocks, task % blocks * VALUES
         sequence, head = number // heads, number % heads
@@ -109,21 +107,20 @@ def scan_back(
             at, key_at = place(head, tokens, start), place(head // group, tokens, start)
             read, write, keep = state_decays(gates + at, count)
             key_factors = read_scalars(k_factors + key_at, count)
-            d_after = narrow(d_state, dtype)
-            write_state(d_states, chunk * heads + head, key_size, column, value_size, d_after)
+            write_state_parts(d_states, chunk * heads + head, key_size, column, value_size, d_state, PARTS)
 
             d_result = read_tokens(d_out + feature, d_out_stride, start, count, column, value_size, VALUES)
-            d_update = dot(read_tokens(k + key_feature, k_stride, start, count, 0, key_size, KEYS), d_after)
+            d_update = tokens_times(k + key_feature, k_stride, start, count, key_size, d_state, KEYS, PARTS, False)
             d_update *= (write * key_factors)[:, None]
-            d_update += dot(tl.trans(read_matrix(scores, at, count)), d_result)
-            d_error = dot(tl.trans(read_matrix(inverse, at, count)), narrow(d_update, dtype))
-            write_tokens(d_errors + feature, width, start, count, column, value_size, d_error)
+            d_update += matrix_times(scores, head, tokens, start, count, d_result, PARTS, 1, True)
+            d_error = matrix_times(inverse, head, tokens, start, count, d_update, PARTS, PARTS, True)
+            write_token_parts(d_errors, head, heads, start, count, column, value_size, d_error, PARTS)
 
-            d_read = widen(d_result) * (read * read_scalars(q_factors + key_at, count))[:, None]
-            queries = read_tokens(q + key_feature, q_stride, start, count, 0, key_size, KEYS)
-            d_state = d_state * keep + dot(tl.trans(queries), narrow(d_read, dtype))
+            d_read = widen(read_tokens(d_out + feature, d_out_stride, start, count, column, value_size, VALUES))
+            d_read *= (read * read_scalars(q_factors + key_at, count))[:, None]
+            d_state *= keep
+            d_state += tokens_times(q + key_feature, q_stride, start, count, key_size, d_read, KEYS, PARTS, True)
             d_recalled = d_error * (read * key_factors * read_scalars(beta + at, count))[:, None]
-            keys = read_tokens(k + key_feature, k_stride, start, count, 0, key_size, KEYS)
-            d_state -= dot(tl.trans(keys), narrow(d_recalled, dtype))
+            d_state -= tokens_times(k + key_feature, k_stride, start, count, key_size, d_recalled, KEYS, PARTS, True)
         if d_initial is not None:
             write_state(d_initial, number, key_size, column, value_size, d_state)

@@ -2,12 +2,13 @@
 
 q, k, v and what is shaped like them are `[tokens, heads * size]`. Per-token scalars are `[heads, tokens]` and chunk
 matrices `[heads, tokens, CHUNK]`, because Ascend reads a strided vector many times slower than a contiguous one.
-Tiles come in their stored dtype. A product may overwrite its left operand, so one needed twice is read twice.
+Tiles come in their stored dtype. A product may overwrite its left operand, so one needed twice is read twice. So is
+one that both a product and vector work need: CANN 9.1's compiler can drop the product's copy of a shared load.
 """
 
 import triton.language as tl
 
-from hp_ops._core.triton_language import device_function, dot, load, offset_of, store, tile_pointers
+from hp_ops._core.triton_language import device_function, load, offset_of, store, tile_pointers
 from hp_ops._ops.gated_delta_rule import chunks
 
 CHUNK = tl.constexpr(chunks.CHUNK)
@@ -94,19 +95,6 @@ def read_matrix(matrices: tl.tensor, row: tl.tensor, count: tl.tensor) -> tl.ten
 def write_matrix(matrices: tl.tensor, row: tl.tensor, count: tl.tensor, values: tl.tensor) -> None:
     pointers = tile_pointers(matrices, row, CHUNK, tl.arange(0, CHUNK), CHUNK)
     store(pointers, values, (tl.arange(0, CHUNK) < count)[:, None])
-
-
-@device_function
-def pair_products(
-    left: tl.tensor, left_stride: tl.tensor, right: tl.tensor, right_stride: tl.tensor,
-    start: tl.tensor, count: tl.tensor, size: tl.tensor, COLUMNS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`[CHUNK, CHUNK]`: each token of one head times each token of another."""
-    products = tl.zeros((CHUNK, CHUNK), tl.float32)
-    for column in range(0, size, COLUMNS):
-        rows = read_tokens(left, left_stride, start, count, column, size, COLUMNS)
-        products += dot(rows, tl.trans(read_tokens(right, right_stride, start, count, column, size, COLUMNS)))
-    return products
 
 
 @device_function
