@@ -75,7 +75,7 @@ class Launcher:
         programs: int,
         *arguments: Any,
         warps: int = 4,
-        ascend: AscendOptions = _DEFAULTS,
+        ascend: Any = _DEFAULTS,  # These are AscendOptions, but under that type mypy would refuse `**` of tile sizes.
         **constants: Any,
     ) -> None:
         """Run `programs` copies of a kernel. Run-time arguments go by position, `tl.constexpr` ones by keyword."""
