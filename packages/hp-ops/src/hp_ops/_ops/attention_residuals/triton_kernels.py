@@ -142,8 +142,6 @@ def backward(
                     pull = of_d_out * tl.sum(values * d_mixture, 0)
                     total += pull
                     d_score = pull - probability * tl.where(step == blocks, total, estimate)
-                    if partials is not None:
-                        estimated_keys += values * tl.where(step == blocks, 0.0, probability * inverse)
                 else:
                     pull = tl.load(pulls + at)
                     d_score = pull - probability * estimate
@@ -157,6 +155,8 @@ def backward(
                     store(d_history + offset_of(offset_of(token, blocks) + block, width) + columns, d_values, live)
                 if partials is not None:
                     d_query += values * of_query
+                    if pulls is None:  # Next to `pull`, this crashes CANN 9.0's compiler for the 950.
+                        estimated_keys += values * tl.where(step == blocks, 0.0, probability * inverse)
             if partials is not None and pulls is None:
                 d_query += estimated_keys * (estimate - total)
         if partials is not None:

@@ -4,6 +4,7 @@ import functools
 
 from torch import Tensor
 
+from hp_ops._core.cann import cann_in_force, version_key
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE, unit_stride
@@ -65,6 +66,11 @@ def _plan(
     return max(programs), list(integers), dict(zip(("ROWS", "PAIRS", "K_ROWS", "K_PAIRS"), sizes, strict=False))
 
 
+def _needs_strided_loads(x: Tensor) -> bool:
+    """CANN 9.0's compiler for the 950 crashes when a tile of several rows is split into the halves of its pairs."""
+    return chip_of(x).generation == "950" and version_key(cann_in_force()) < (9, 1)
+
+
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleave: bool, out: Tensor, transposed: bool = False) -> None:
     shape, table_shape = x.shape, cos.shape
     if table_shape[-1] < shape[-1]:
@@ -78,7 +84,10 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleave: bool, out: Tensor, 
         _rotate(x, cos, sin, interleave, out, transposed)
         return
     programs, (integers,), tile = plan
-    _launch("rotate", programs, x, cos, sin, out, *integers, **tile, INTERLEAVE=interleave, TRANSPOSED=transposed)
+    _launch(
+        "rotate", programs, x, cos, sin, out, *integers,
+        **tile, INTERLEAVE=interleave, STRIDED=interleave and _needs_strided_loads(x), TRANSPOSED=transposed,
+    )  # fmt: skip
 
 
 def _rotate_both(
@@ -103,7 +112,7 @@ def _rotate_both(
     programs, (query_integers, key_integers), tiles = plan
     _launch(
         "rotate_both", programs, query, cos, sin, query_out, *query_integers, key, cos, sin, key_out, *key_integers,
-        **tiles, INTERLEAVE=interleave, TRANSPOSED=transposed,
+        **tiles, INTERLEAVE=interleave, STRIDED=interleave and _needs_strided_loads(query), TRANSPOSED=transposed,
     )  # fmt: skip
 
 
