@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> int:
     suites = [suite for suite in all_suites() if "triton" in OPERATORS[suite.operator].backends]
     suites = [suite for suite in suites if not options.operator or suite.operator in options.operator]
     dtypes = [getattr(torch, name) for name in options.dtype or ["bfloat16"]]
-    passed = failed = 0
+    passed = failed = refused = 0
     print(f"{'chip':6}{'CANN':6}{_columns(_WIDTHS)}  kernel  [first launched by]")
     for chip in options.chip or TARGETS:
         for cann in [None] if chip == "cuda" else options.cann or COMPILERS:
@@ -67,6 +67,7 @@ def main(argv: list[str] | None = None) -> int:
             found = collect_variants(suites, CHIPS[chip], dtypes, options.case, cann)
             for origin, reason in found.refusals.items():
                 print(f"{label}refused [{origin}]: {reason}")
+                refused += 1
             with ThreadPoolExecutor(options.jobs) as pool:
                 outcomes = pool.map(partial(check_variant, chip=chip, cann=cann), found.variants)
                 for variant, outcome in zip(found.variants, outcomes, strict=True):
@@ -74,9 +75,12 @@ def main(argv: list[str] | None = None) -> int:
                     passed, failed = passed + (not outcome.faults), failed + bool(outcome.faults)
             if not options.operator and not options.case and chip != "cuda":
                 for name in sorted(all_kernel_names() - {variant.kernel_name for variant in found.variants}):
-                    print(f"{label}FAIL {name} is launched by none of its operator's model sizes")
-                    failed += 1
-    print(f"{passed} passed, {failed} failed")
+                    if found.refusals:
+                        print(f"{label}not checked: {name} is not launched under this CANN")
+                    else:
+                        print(f"{label}FAIL {name} is launched by none of its operator's model sizes")
+                        failed += 1
+    print(f"{passed} passed, {failed} failed, {refused} calls refused")
     return 1 if failed or not passed else 0
 
 

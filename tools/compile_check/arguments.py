@@ -16,8 +16,8 @@ from tools.compile_check.walk.program import Memory
 def walk_arguments(variant: Variant, launch: Launch) -> list[Memory | float]:
     """The run-time arguments of one of a variant's launches, less those that it was specialised on."""
     given = {**dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)), **launch.constants}
-    assume = getattr(sys.modules[launch.module], "assumed_contents", lambda _: {})
-    assumed = assume(given)
+    module = sys.modules[launch.module]
+    assumed = module.assumed_contents(given) if hasattr(module, "assumed_contents") else {}
     arguments: list[Memory | float] = []
     for name in variant.signature:
         value = given[name]

@@ -39,3 +39,31 @@ def add_rows(source, order, target, count, BLOCK: tl.constexpr, WIDTH: tl.conste
         picks = tl.load(order + lanes)[:, None]
         rows = tl.load(source + lanes[:, None] * WIDTH + columns)
         tl.atomic_add(target + picks * WIDTH + columns, rows, mask=picks >= 0 if MASKED else None)
+
+
+@kernel
+def copy_unmasked(source, target, count, BLOCK: tl.constexpr):
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        lanes = start + tl.arange(0, BLOCK)
+        tl.store(target + lanes, tl.load(source + lanes, mask=lanes < count, other=0.0))
+
+
+@kernel
+def add_products_to_rows(left, right, order, target, width, count, BLOCK: tl.constexpr):
+    """The gradient of gathered keys in one kernel: a product, whose rows are added where a list says."""
+    lanes = tl.arange(0, BLOCK)
+    square = lanes[:, None] * BLOCK + lanes[None, :]
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        sums = tl.dot(tl.load(left + start * BLOCK + square), tl.load(right + start * BLOCK + square))
+        sums *= tl.where(lanes + start % BLOCK < width, 1.0, 0.0)[None, :]
+        tl.atomic_add(target + tl.load(order + start + lanes)[:, None] * BLOCK + lanes[None, :], sums)
+
+
+@kernel
+def multiply_gathered(left, table, order, target, count, BLOCK: tl.constexpr, SCALED: tl.constexpr):
+    lanes = tl.arange(0, BLOCK)
+    square = lanes[:, None] * BLOCK + lanes[None, :]
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        rows = tl.load(table + tl.load(order + start + lanes)[:, None] * BLOCK + lanes[None, :])
+        product = tl.dot(tl.load(left + start * BLOCK + square), rows)
+        tl.store(target + start * BLOCK + square, product * 3.0 if SCALED else product)

@@ -112,9 +112,12 @@ class Core:
         return self.contents[view.buffer].take(view.offset, mode="clip").astype(kind)
 
     def _touch_operands(self, operation: Operation, lanes: Lanes) -> None:
-        bits = {name: self._touch(lanes[name], lanes) for name in operation.operands if isinstance(lanes[name], View)}
-        for name in bits:
-            view = lanes[name]
+        operands = {name: lanes[name] for name in operation.operands if isinstance(lanes[name], View)}
+        if operation.name == "hivm.hir.nd2nz":
+            source, target = operands
+            operands[target] = views.rows_of_fractals(operands[target], operands[source].sizes[0])
+        bits = {name: self._touch(view, lanes) for name, view in operands.items()}
+        for name, view in operands.items():
             if name in operation.inputs:
                 self.read.update(dict.fromkeys(view.places, view.buffer))
             if name in operation.outputs:

@@ -39,6 +39,12 @@ def element(view: View, indices: Sequence[Number]) -> View:
     return replace(view, offset=offset, sizes=(), strides=())
 
 
+def rows_of_fractals(view: View, rows: Number) -> View:
+    """The part of a tile in the cube's layout that a copy of so many rows fills."""
+    *outer, height, width = view.sizes
+    return replace(view, sizes=(*outer, np.minimum(height, rows), width))
+
+
 def _dense_strides(sizes: Sequence[Number], innermost: Number = _ONE) -> list[Number]:
     return [math.prod(sizes[axis + 1 :], start=innermost) for axis in range(len(sizes))]
 
@@ -64,7 +70,7 @@ def _planned_at(view: View, addresses: Sequence[Number]) -> View:
 def place(operation: Operation, lanes: Lanes, capacities: Mapping[str, int]) -> View:
     """An on-chip buffer at the address that the compiler planned for it."""
     kind, dynamic = operation.last_memref, [name for names in operation.lists for name in names]
-    if kind.space not in capacities:
+    if kind.space is None or kind.space not in capacities:
         raise WalkError(f"not understood: a buffer placed in {kind.space}")
     view = _buffer(f"the {kind.space} buffer {operation.results[0]}", kind, [lanes[name] for name in dynamic])
     capacity = capacities[kind.space]
@@ -90,14 +96,17 @@ def _view(operation: Operation, lanes: Lanes) -> View:
 
 def _reinterpret_cast(operation: Operation, lanes: Lanes) -> View:
     (offset,), sizes, strides = (tuple(lanes[item] for item in items) for items in operation.lists)
-    return replace(lanes[operation.operands[0]], offset=offset, sizes=sizes, strides=strides)
+    whole: View = lanes[operation.operands[0]]
+    return replace(whole, offset=offset, sizes=sizes, strides=strides)
 
 
 def _subview(operation: Operation, lanes: Lanes) -> View:
     whole = lanes[operation.operands[0]]
     offsets, sizes, steps = ([lanes[item] for item in items] for items in operation.lists)
     empty = math.prod(sizes, start=_ONE) <= 0
-    for first, size, step, extent in zip(offsets, sizes, steps, whole.sizes, strict=True):
+    for axis, (first, size, step, extent) in enumerate(zip(offsets, sizes, steps, whole.sizes, strict=True)):
+        if whole.space == "cbuf" and axis == len(sizes) - 2:
+            continue  # A fractal's 16 rows are always named, however few are meant. See `rows_of_fractals`.
         last = first + (size - 1) * step
         message = f"takes indices {{}} to {{}} along an axis of {{}} in {whole.buffer}"
         require(lanes, empty | ((first >= 0) & (last < extent)), message, first, last, extent)
@@ -113,7 +122,8 @@ def _subview(operation: Operation, lanes: Lanes) -> View:
 
 
 def _collapse_shape(operation: Operation, lanes: Lanes) -> View:
-    whole, sizes, strides = lanes[operation.operands[0]], [], []
+    whole: View = lanes[operation.operands[0]]
+    sizes, strides = [], []
     for group in filter(None, operation.lists):
         axes = [int(axis) for axis in group]
         wide = [axis for axis in axes if varies(whole.sizes[axis]) or whole.sizes[axis] != 1]
@@ -123,7 +133,8 @@ def _collapse_shape(operation: Operation, lanes: Lanes) -> View:
 
 
 def _expand_shape(operation: Operation, lanes: Lanes) -> View:
-    whole, (*groups, shape) = lanes[operation.operands[0]], operation.lists
+    whole: View = lanes[operation.operands[0]]
+    *groups, shape = operation.lists
     sizes = tuple(lanes[item] for item in shape)
     strides = [_ONE] * len(sizes)
     for group, innermost in zip(groups, whole.strides, strict=False):  # A scalar has no strides.
