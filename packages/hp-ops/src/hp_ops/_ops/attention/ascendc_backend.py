@@ -12,7 +12,7 @@ from torch import Tensor
 import hp_eager
 from hp_eager.precision import autocast_operand
 from hp_ops._core.chips import Chip, detect_chip
-from hp_ops._core.operator import constant_when_compiled
+from hp_ops._core.compiling import constant_when_compiled
 from hp_ops._core.packing import host_boundaries
 from hp_ops._core.simulation import current_simulation
 from hp_ops._core.vendor import absence, load_torch_npu, needs_gradient, npu
