@@ -1,8 +1,11 @@
 """The real SmolLM2-135M-Instruct, fused, against itself as Transformers runs it."""
 
 import copy
+import json
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -80,6 +83,25 @@ def test_a_training_step_on_the_triton_kernels_is_stocks(stock, tokenizer):
     assert_matches_stock(results, stock, inputs)
     operators = ("rms_norm", "rotary_mul_qk", "silu_mul", "linear_cross_entropy")
     assert set(calls) == {(f"{name}_{half}", "triton") for name in operators for half in ("forward", "backward")}
+
+
+def test_the_command_checks_the_first_layer_on_the_triton_kernels():
+    """It must turn on Triton's interpreter by itself."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "hp_modules", "check", MODEL, "--backend", "triton", "--layers", "1"]
+    output = subprocess.check_output([*command, "--seq-len", "4", "--json"], env=environment)
+    result = json.loads(output)
+    assert (result["ok"], result["layers"], result["dtype"]) == (True, 1, "bfloat16")
+    on_triton = {operator for operator, backends in result["backends"].items() if backends == ["triton"]}
+    assert on_triton == {"rms_norm", "rotary_mul_qk", "silu_mul", "linear_cross_entropy"}
+
+
+@pytest.mark.exhaustive
+def test_the_whole_model_is_checked_in_bf16_on_text_that_it_can_read(tokenizer):
+    result = hp_modules.check(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16))
+    print(result)
+    assert result.ok
+    assert result.stock.loss < 5  # Random tokens give more than 10.
 
 
 class CountingTrainer(Trainer):

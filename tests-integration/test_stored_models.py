@@ -38,6 +38,22 @@ def test_a_model_that_the_first_release_pickled(family):
     assert our_names(pickle.dumps(model, 2)) == {"hp_modules._stored restore"}
 
 
+@pytest.mark.filterwarnings("error:a stored")
+def test_a_model_that_the_second_release_pickled():
+    """It was fused with the back end "torch", and a user's factory then replaced its last norm."""
+    data = lzma.decompress(Path(__file__).with_name("stored").joinpath("qwen3_next-0.2.0.pt.xz").read_bytes())
+    stored = torch.load(io.BytesIO(data), weights_only=False)
+    model, tokens = stored["model"], stored["tokens"]
+    assert model(tokens, labels=tokens).loss.item() == pytest.approx(stored["loss"], rel=1e-6)
+    assert {backend for _, backend in kernel_calls(model, tokens, labels=tokens)} == {"torch"}
+    with pytest.raises(ValueError, match=r"a release before 0\.3\.0 made it"):
+        hp_modules.unfuse(model)
+    for layer in model.model.layers:
+        hp_modules.unfuse(layer)
+    assert model(tokens, labels=tokens).loss.item() == pytest.approx(stored["loss"], rel=1e-5)
+    assert [name for name, _ in kernel_calls(model, tokens, labels=tokens)] == ["linear_cross_entropy_forward"]
+
+
 def test_it_loads_in_a_process_that_has_not_imported_us():
     program = (
         "import io, lzma, sys, torch\n"

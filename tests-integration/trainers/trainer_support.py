@@ -73,7 +73,7 @@ def torchrun(*arguments):
 
 
 class Run(NamedTuple):
-    printed: str
+    reported: str  # its standard error, where all of hp-fuse's lines go
     ranks: list  # for each rank, a list with the probe's record of each training run
 
 
@@ -89,7 +89,8 @@ def run(command, folder, name, paths=(), **variables):
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, f"{result.stdout[-3000:]}\n{result.stderr[-8000:]}"
     files = sorted(folder.glob(f"{name}.[0-9]"))
-    return Run(result.stdout, [[json.loads(line) for line in file.read_text().splitlines()] for file in files])
+    assert "hp-fuse:" not in result.stdout
+    return Run(result.stderr, [[json.loads(line) for line in file.read_text().splitlines()] for file in files])
 
 
 def stock_and_fused(command, folder, **variables):

@@ -39,7 +39,7 @@ def test_full_sft_on_two_ranks_with_accumulation_and_accuracy(train):
     job = {"stage": "sft", "finetuning_type": "full", "dataset": "sums", "gradient_accumulation_steps": 2}
     job |= {"val_size": 4, "eval_strategy": "steps", "eval_steps": 1, "compute_accuracy": True, "ddp_backend": "gloo"}
     stock, fused = train(job, FORCE_TORCHRUN="1", NPROC_PER_NODE="2")
-    assert fused.printed.count("Replaced (") == 1
+    assert fused.reported.count("Replaced (") == fused.reported.count("Back ends:") == 1
     assert len(fused.ranks) == 2
     for (theirs,), (ours,) in zip(stock.ranks, fused.ranks, strict=True):
         assert_same_logs(theirs, ours, "eval_loss", "eval_accuracy")
@@ -50,7 +50,7 @@ def test_dpo_with_lora_gets_its_logits(train):
     stock, fused = train({"stage": "dpo", "finetuning_type": "lora", "dataset": "pairs"})
     assert_same_logs(stock.ranks[0][0], fused.ranks[0][0], "rewards/margins", "logits/chosen")
     assert_fused(fused.ranks[0][0], passes=3, losses=0)
-    assert "the trainer computes the loss itself" in fused.printed
+    assert "the trainer computes the loss itself" in fused.reported
 
 
 FULL = {"finetuning_type": "full"}

@@ -33,6 +33,6 @@ def test_logs_equal_stocks(runs, index, metrics, passes):
 
 
 def test_one_report_says_that_the_head_is_trls(runs):
-    printed = runs[1].printed
+    printed = runs[1].reported
     assert printed.count("Replaced (") == printed.count("the trainer computes the loss itself") == 1
     assert "Qwen3ForSequenceClassification too" in printed

@@ -189,7 +189,11 @@ def test_a_dry_runs_own_tensors_take_the_fused_path():
 
 
 def test_every_factory_is_public():
-    assert {name for name in hp_modules.__all__ if name[0].isupper()} == {*builtins(), "ImportNotAllowed"}
+    assert {name for name in hp_modules.__all__ if name[0].isupper()} == {
+        *builtins(),
+        "CheckResult",
+        "ImportNotAllowed",
+    }
 
 
 def test_the_manual_lists_every_factory():

@@ -53,7 +53,7 @@ def test_models_are_fused_inside_the_block_alone(folder, load, capsys):
     torch.manual_seed(0)
     after = load(folder)
     assert torch.equal(state, torch.get_rng_state())
-    assert capsys.readouterr().out.count("hp-fuse:") == 1
+    assert capsys.readouterr().err.count("hp-fuse:") == 1
     assert "linear_cross_entropy_forward" in operators(inside)
     assert not operators(after)
     assert_same_training(after, inside)
@@ -88,7 +88,7 @@ def test_policy_reference_and_reward_models_share_one_report(folder, capsys):
         AutoModelForCausalLM.from_pretrained(folder)
         reference = AutoModelForCausalLM.from_pretrained(folder)
         reward = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
-    printed = capsys.readouterr().out
+    printed = capsys.readouterr().err
     assert (printed.count("Replaced"), printed.count(" too: ")) == (1, 2)
     assert all(kernel_calls(model, batch()["input_ids"]) for model in (reference, reward))
 
@@ -97,7 +97,7 @@ def test_other_ranks_print_nothing(folder, capsys, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     with hp_modules.fuse_on_load():
         assert operators(AutoModelForCausalLM.from_pretrained(folder))
-    assert capsys.readouterr().out == ""
+    assert capsys.readouterr() == ("", "")
 
 
 def test_a_model_that_cannot_be_fused_runs_as_stock(stock, folder, capsys, monkeypatch):
@@ -107,7 +107,7 @@ def test_a_model_that_cannot_be_fused_runs_as_stock(stock, folder, capsys, monke
     with hp_modules.fuse_on_load(), monkeypatch.context() as patch:
         patch.setattr(type(stock), "loss_function", property(refuse))  # This is read last, when all else is fused.
         model = AutoModelForCausalLM.from_pretrained(folder)
-    assert "stays stock, because fusing it failed: RuntimeError('no loss today')" in capsys.readouterr().out
+    assert "stays stock, because fusing it failed: RuntimeError('no loss today')" in capsys.readouterr().err
     assert not operators(model)
 
 
@@ -121,7 +121,7 @@ def test_code_that_is_patched_after_loading_wins(stock, loaded, patched, duplica
     else:
         monkeypatch.setattr(sys.modules[kind.__module__], patched, lambda q, k, *_: (q, k))
     assert_same_training(stock, loaded)
-    assert capsys.readouterr().out.count(f"Qwen3Attention is not fused after all: its {patched} was patched") == 1
+    assert capsys.readouterr().err.count(f"Qwen3Attention is not fused after all: its {patched} was patched") == 1
     assert "linear_cross_entropy_forward" in operators(loaded)
 
 
@@ -138,7 +138,7 @@ def test_sequence_parallelism_gets_the_arguments_that_stock_gives_it(stock, load
     slices = {"position_ids": (torch.arange(12) % 7).expand(2, -1), "attention_mask": torch.ones(2, 12)}
     assert_same_training(stock, loaded, batch() | slices)
     assert masks == [None] * 4
-    assert "Qwen3Model is not fused after all: its attention function was patched" in capsys.readouterr().out
+    assert "Qwen3Model is not fused after all: its attention function was patched" in capsys.readouterr().err
 
 
 def test_a_patch_wins_beneath_a_wrapper(stock, loaded, monkeypatch):
@@ -152,10 +152,12 @@ def test_the_report_tells_of_another_librarys_kernel(loaded, capsys):
     for layer in loaded.model.layers:
         layer.mlp.forward = types.MethodType(lambda self, x: self.down_proj(self.up_proj(x)), layer.mlp)
     training_step(loaded)
-    assert (
-        capsys.readouterr().out
-        == "hp-fuse: Qwen3MLP is not fused after all: it was given another forward after loading\n"
-    )
+    assert capsys.readouterr().err.splitlines() == [
+        "hp-fuse: Qwen3MLP is not fused after all: it was given another forward after loading",
+        "hp-fuse: after the first step",
+        "Back ends:",
+        "  torch: attention, linear_cross_entropy, rms_norm, rotary_mul_qk",
+    ]
 
 
 @pytest.mark.parametrize("way", ["decoder", "no labels", "hook", "fused"])
@@ -167,7 +169,7 @@ def test_the_report_tells_who_computes_the_loss(loaded, way, capsys):
         (loaded.train().model if way == "decoder" else loaded.train())(
             **{name: value for name, value in batch().items() if name != "labels" or way in ("hook", "fused")}
         )
-    printed = capsys.readouterr().out
+    printed = capsys.readouterr().err
     assert printed.count("the fused loss is not in effect") == (way != "fused")
     assert ("lm_head is adapted, hooked or wrapped" in printed) == (way == "hook")
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from _hp_fuse.cli import main
+
 HP_FUSE = str(Path(sys.executable).with_name("hp-fuse"))
 pytestmark = pytest.mark.stack_independent
 
@@ -73,3 +75,60 @@ def test_mistakes_get_one_line(arguments, status, message):
     result = run(*arguments)
     assert result.returncode == status
     assert message in result.stderr.splitlines()[-1]
+
+
+NORMS = "plan_overrides: [{match: '*norm', replace_module: hp_modules.RMSNorm}]"
+OWN = "plan_overrides: [{match: '*norm', replace_module: own.Norm}]"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "plan", "setting", "message"),
+    [
+        (["--backend", "rmsnorm=torch"], None, "", "--backend: unknown operator 'rmsnorm'"),
+        ([], None, "rms_norm=tritn", "HP_OPS_BACKEND: unknown backend 'tritn'"),
+        (["--skip", ""], None, "", "not an empty text"),
+        (["--plan", "plan.yaml"], None, "", "'plan.yaml' is not a file"),
+        (["--plan", "plan.yaml"], "plan_overrides: [", "", "cannot be read as YAML"),
+        (["--plan", "plan.yaml"], "model: qwen3", "", "'plan.yaml' replaces no module"),
+        (["--plan", "plan.yaml"], NORMS.replace("RMS", "Rms"), "", "no factory of ours stands for"),
+        (["--plan", "plan.yaml"], OWN, "", "add --allow-import own"),
+        (["--plan", "plan.yaml", "--allow-import", "own"], OWN, "", "own.Norm could not be imported"),
+    ],
+)
+def test_bad_options_are_refused_before_the_command_starts(
+    arguments, plan, setting, message, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HP_OPS_BACKEND", setting)
+    monkeypatch.setattr(os, "execvpe", lambda *_: pytest.fail("the command started"))
+    if plan is not None:
+        Path("plan.yaml").write_text(plan)
+    with pytest.raises(SystemExit, match="2"):
+        main([*arguments, "true"])
+    assert message in capsys.readouterr().err
+
+
+def test_a_child_in_another_folder_gets_the_options_and_the_report_goes_to_standard_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my plan.yaml").write_text(NORMS)
+    program = (
+        "import torch, transformers as t\n"
+        "config = t.LlamaConfig(vocab_size=8, hidden_size=32, intermediate_size=8, num_hidden_layers=1)\n"
+        "model, tokens = t.LlamaForCausalLM(config), torch.ones(1, 4).long()\n"
+        "for _ in range(2): model(tokens, labels=tokens).loss.backward()\n"
+        "print('trained')"
+    )
+    options = ["--plan", "my plan.yaml", "--backend", "rms_norm=eager", "--skip", "*.input_*", "--skip", "absent"]
+    result = run(*options, "sh", "-c", 'cd / && "$@"', "sh", sys.executable, "-c", program)
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    assert result.stderr[result.stderr.index("hp-fuse:") :].splitlines() == [
+        "hp-fuse: LlamaForCausalLM",
+        "Replaced (2):",
+        "  RMSNorm: model.layers.0.post_attention_layernorm, model.norm",
+        "Left alone (1):",
+        "  skip names *.input_*: model.layers.0.input_layernorm",
+        "Note: skip 'absent' matches nothing that would be fused",
+        "hp-fuse: after the first step",
+        "Back ends:",
+        "  eager: rms_norm",
+    ]

@@ -78,7 +78,7 @@ def test_a_loss_made_from_the_logits(read, own_loss_weight, capsys):
 
     for _ in range(2):
         assert_same_results(step(fused), step(stock))
-    assert capsys.readouterr().out.count("the trainer reads the logits") == 1
+    assert capsys.readouterr().err.count("the trainer reads the logits") == 1
     # The head's product is not made twice again.
     assert "linear_cross_entropy_forward" not in dict(kernel_calls(fused, **INPUTS))
     assert "linear_cross_entropy_forward" in dict(kernel_calls(fused.eval(), **INPUTS))

@@ -1,6 +1,8 @@
 """Structure-preserving replacement of a model's modules with fused ones."""
 
 from hp_modules import _legacy_pickles  # noqa: F401  It makes fused modules picklable, and old pickles loadable.
+from hp_modules._check.result import CheckResult
+from hp_modules._check.run import check
 from hp_modules._core.factory import module_replacement
 from hp_modules._fuse import apply_plan, fuse
 from hp_modules._layers.attention.factory import GQAAttention
@@ -16,10 +18,12 @@ from hp_modules._layers.swiglu_mlp import SwiGLUMLP
 from hp_modules._on_load.loaders import fuse_on_load
 from hp_modules._plans.load import load_plan
 from hp_modules._plans.targets import ImportNotAllowed
+from hp_modules._unfuse import unfuse
 
 __all__ = [
     "AttentionResiduals",
     "CausalLMLoss",
+    "CheckResult",
     "GQAAttention",
     "GatedDeltaNet",
     "GroupedExperts",
@@ -30,8 +34,10 @@ __all__ = [
     "SwiGLUMLP",
     "TritonGDN",
     "apply_plan",
+    "check",
     "fuse",
     "fuse_on_load",
     "load_plan",
     "module_replacement",
+    "unfuse",
 ]

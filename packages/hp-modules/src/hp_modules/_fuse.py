@@ -1,24 +1,36 @@
 """`fuse` and `apply_plan`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from hp_modules._core.backend_text import OTHERS, entries
 from hp_modules._core.errors import LeftAlone, NothingToReplace
 from hp_modules._core.factory import Factory, builtins, is_builtin
+from hp_modules._core.first_step import watch_first_step
 from hp_modules._core.forwards import holds_fused_forward
-from hp_modules._core.fusion import apply_in_place, find_fusion, fusion_of, has_lost_forward, install
+from hp_modules._core.fusion import (
+    Fusion,
+    apply_in_place,
+    find_fusion,
+    fusion_of,
+    has_lost_forward,
+    install,
+    require_not_skipped,
+)
+from hp_modules._core.originals import Before
+from hp_modules._core.skips import Skips, skip_names
 from hp_modules._core.swap import all_or_nothing, replaced_by, structure, swap_in
 from hp_modules._core.zero3 import with_torch_linear
 from hp_modules._plans.load import Plan
-from hp_modules._plans.matching import match_rules
+from hp_modules._plans.matching import match_rules, modules_by_name
 from hp_modules._recognition.attention import may_be_decoder, overrides_decoder
 from hp_modules._recognition.structure import qualified_name
 from hp_modules._report import Report
-from hp_ops.backends import check_backend_name
+from hp_ops.backends import check_backend_text
 
 # A user would expect classes with such names to be fused, so the report says when they were not.
 _LOOKS_FUSABLE = re.compile(
@@ -26,53 +38,65 @@ _LOOKS_FUSABLE = re.compile(
 )
 
 
-def fuse(model: nn.Module, backend: str = "auto", *, quiet: bool = False) -> Report:
-    """Replace, in place, every module that a factory knows. Returns the report, and prints it unless `quiet`."""
-    _check_arguments(model, backend)
-    entries = sorted(builtins().values(), key=lambda entry: entry.last_resort)
+def fuse(model: nn.Module, backend: str = "auto", *, skip: str | Iterable[str] = (), quiet: bool = False) -> Report:
+    """Replace, in place, every module that a factory knows. Returns the report, and prints it unless `quiet`.
+
+    `backend` is a back end's name, or a text such as "triton,rms_norm=torch". `skip` holds the names of factories and
+    the patterns of modules to leave alone.
+    """
+    context = _context(model, backend, skip)
+    known = sorted(builtins().values(), key=lambda entry: entry.last_resort)
     report = Report()
     with all_or_nothing(model), with_torch_linear():
-        for name, module in _children_first(model):
+        for name, module in children_first(model):
             if _repair(name, module, report):
                 continue
             factory, fusion = (
-                next((entry.factory for entry in entries if entry.claims(module)), None),
+                next((entry.factory for entry in known if entry.claims(module)), None),
                 find_fusion(module),
             )
             earlier = replaced_by(module) or (fusion.factory if fusion else None)
             if earlier is not None and (factory is None or earlier != factory.__name__):
                 _record(report, name, earlier, changed=False)
             elif factory is not None:
-                _replace(model, name, module, factory, {}, backend, report)
+                _replace(model, name, module, factory, {}, context, report)
             elif overrides_decoder(module):
                 report.skipped[name] = "it overrides its decoder's forward, so packed samples may mix as in stock"
             elif _was_expected(module):
                 report.skipped[name] = f"no factory knows {type(module).__name__}"
-    return _finish(report, quiet)
+        if "skips" in context:
+            _fuse_decoders_around_delta_nets(model, backend, report)
+    return _finish(model, context, report, quiet)
 
 
-def apply_plan(model: nn.Module, plan: Plan, *, backend: str = "auto", quiet: bool = False) -> Report:
+def apply_plan(
+    model: nn.Module, plan: Plan, *, backend: str = "auto", skip: str | Iterable[str] = (), quiet: bool = False
+) -> Report:
     """Make, in place, all the replacements of a plan from `load_plan`, or on an error none of them.
 
-    `backend` serves the entries that name none. Returns the report, and prints it unless `quiet`.
+    `backend` serves the entries that name none, and `skip` is that of `fuse`. Returns the report, and prints it unless
+    `quiet`.
     """
-    _check_arguments(model, backend)
+    context = _context(model, backend, skip)
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must come from load_plan, but it is a {type(plan).__name__}")
     rules = match_rules(model, plan)
     report = Report(notes=list(plan.notes))
     with all_or_nothing(model), with_torch_linear():
-        for name, module in _children_first(model):
+        for name, module in children_first(model):
             if module in rules and not _repair(name, module, report):
-                _replace(model, name, module, rules[module].factory, rules[module].options, backend, report)
+                _replace(model, name, module, rules[module].factory, rules[module].options, context, report)
         _fuse_decoders_around_delta_nets(model, backend, report)
-    return _finish(report, quiet)
+    return _finish(model, context, report, quiet)
 
 
-def _check_arguments(model: nn.Module, backend: str) -> None:
+def _context(model: nn.Module, backend: str, skip: str | Iterable[str]) -> dict[str, Any]:
+    """Check the arguments, and return what each factory is told of them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    check_backend_name(backend)
+    check_backend_text(backend)
+    names = skip_names(skip)
+    return {"backend": backend} | ({"skips": Skips(names, modules_by_name(model))} if names else {})
 
 
 def _was_expected(module: nn.Module) -> bool:
@@ -86,7 +110,7 @@ def _was_expected(module: nn.Module) -> bool:
     return has_stacked_weights or _LOOKS_FUSABLE.search(name) is not None
 
 
-def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
+def children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Each module once, after everything inside it, so that a parent's factory sees its replaced children."""
     order: dict[nn.Module, str] = {}
 
@@ -126,7 +150,10 @@ def _fuse_decoders_around_delta_nets(model: nn.Module, backend: str, report: Rep
             fusions = [find_fusion(part) for part in module.modules()]
             if any(fusion is not None and "chunk_gated_delta_rule" in fusion.backends for fusion in fusions):
                 outcome = Report()
-                _replace(model, name, module, decoders.factory, {}, backend, outcome)
+                _replace(model, name, module, decoders.factory, {}, {"backend": backend}, outcome)
+                if outcome.replaced and name in report.skipped:
+                    del report.skipped[name]
+                    report.replaced |= outcome.replaced
                 what = "tells every layer" if outcome.replaced else "cannot tell its attention layers"
                 report.notes.append(f"the decoder {name} {what} where packed samples begin".replace("  ", " "))
 
@@ -137,7 +164,7 @@ def _replace(
     module: nn.Module,
     factory: Factory,
     options: Mapping[str, Any],
-    backend: str,
+    context: Mapping[str, Any],
     report: Report,
 ) -> None:
     ours = is_builtin(factory)
@@ -145,9 +172,11 @@ def _replace(
     if replaced_by(module) == label:
         report.unchanged[name] = label
         return
-    before = {} if ours else structure(module)
+    tensors, before = ({}, None) if ours else (structure(module), Before(module))
     try:
-        new = factory(module=module, module_fqn=name, context={"backend": backend}, **options)
+        if not ours:
+            require_not_skipped(module, {**context, "factory": label})
+        new = factory(module=module, module_fqn=name, context=dict(context), **options)
     except NothingToReplace:
         return
     except LeftAlone as refusal:
@@ -157,19 +186,27 @@ def _replace(
         else:
             report.skipped[name] = str(refusal.__cause__ or refusal)
         return
-    if not ours:
-        _check_structure(before, new, f"{label} cannot replace {name or 'the model'}")
-        swap_in(model, module, new, label)
+    if before is not None:
+        _check_structure(tensors, new, f"{label} cannot replace {name or 'the model'}")
+        swap_in(model, module, new, label, before)
         report.replaced[name] = label
         return
-    fusion, requested = fusion_of(new), options.get("backend") or backend
+    fusion = fusion_of(new)
     changed = fusion != find_fusion(module)
     if changed:
         apply_in_place(module, new)
     _record(report, name, label, changed)
-    lacking = [operator for operator, chosen in fusion.backends.items() if chosen == "auto" != requested]
-    report.notes += [f"{operator} has no {requested} back end, and chooses as auto does" for operator in lacking]
-    report.notes += fusion.notes
+    report.notes += [*_lacking_backends(fusion), *fusion.notes]
+
+
+def _lacking_backends(fusion: Fusion) -> list[str]:
+    named = entries(fusion.request["backend"])
+    requested = named.get(OTHERS, "auto")
+    return [
+        f"{operator} has no {requested} back end, and chooses as auto does"
+        for operator, chosen in fusion.backends.items()
+        if chosen == "auto" != requested and operator not in named and operator != "moe_experts"
+    ]
 
 
 def _check_structure(before: Mapping[str, Tensor], new: object, refusal: str) -> None:
@@ -183,7 +220,10 @@ def _check_structure(before: Mapping[str, Tensor], new: object, refusal: str) ->
         raise ValueError(f"{refusal}: the replacement must hold the source's own tensors, but {copied} are new")
 
 
-def _finish(report: Report, quiet: bool) -> Report:
+def _finish(model: nn.Module, context: Mapping[str, Any], report: Report, quiet: bool) -> Report:
+    if "skips" in context:
+        report.notes += context["skips"].unused(builtins())
+    watch_first_step(model, report)
     report.notes = list(dict.fromkeys(report.notes))
     if not quiet:
         print(report)

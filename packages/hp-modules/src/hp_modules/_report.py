@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 
@@ -14,6 +14,8 @@ class Report:
     unchanged: dict[str, str] = field(default_factory=dict)  # module -> the factory that had replaced it already
     skipped: dict[str, str] = field(default_factory=dict)  # module -> why it was left alone
     notes: list[str] = field(default_factory=list)
+    # This is filled as the model runs its first step, so it has no part in comparing two reports.
+    backends: dict[str, list[str]] = field(default_factory=dict, compare=False)  # operator -> those that ran
 
     def __str__(self) -> str:
         lines = [] if self.replaced else ["Replaced nothing."]
@@ -26,8 +28,19 @@ class Report:
                 lines.append(f"{title} ({len(section)}):")
                 lines += [f"  {label}: {_summary(names)}" for label, names in groups.items()]
         lines += [f"Note: {note}" for note in self.notes]
-        # Names come from models and plan files, and must not steer the terminal.
-        return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+        return printable(lines + backend_lines(self.backends))
+
+
+def backend_lines(backends: Mapping[str, list[str]]) -> list[str]:
+    operators = defaultdict(list)
+    for operator, names in backends.items():
+        operators[" and ".join(names)].append(operator)
+    return ["Back ends:", *(f"  {name}: {', '.join(each)}" for name, each in operators.items())] if backends else []
+
+
+def printable(lines: Iterable[str]) -> str:
+    """The lines as one text. Names come from models and plan files, and must not steer the terminal."""
+    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
 
 
 def _summary(names: Iterable[str]) -> str:

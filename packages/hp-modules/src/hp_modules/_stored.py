@@ -4,7 +4,6 @@ Loading runs the factory again, so a stored model depends on no private function
 `restore`, so neither may move, and `restore` may only gain arguments that have defaults.
 """
 
-import contextlib
 import copyreg
 import functools
 import warnings
@@ -14,10 +13,10 @@ from typing import Any
 
 from torch import nn
 
-from hp_modules._core.errors import LeftAlone, UnknownModule
+from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import builtins
-from hp_modules._core.forwards import call_stock, forward_attribute, is_fused_forward, runs_class_forward
-from hp_modules._core.fusion import Fusion, PickleHook, apply_in_place, find_fusion, fused_function, fusion_of
+from hp_modules._core.forwards import call_stock, forward_attribute, has_known_forward
+from hp_modules._core.fusion import Fusion, PickleHook, apply_again, find_fusion, fused_function, fusion_of
 
 
 def restore(module: nn.Module, factory: str, request: Mapping[str, Any], stock_attributes: Mapping[str, Any]) -> None:
@@ -47,19 +46,15 @@ def _set_state(
     vars(module).update(stock_attributes)
     for name in ("_hp_fusion", "_hp_restorer", "_replicate_for_data_parallel", "named_modules"):
         vars(module).pop(name, None)
-    # A factory declines a module whose forward is wrapped, so the wrapper is set aside while it runs.
     attribute = forward_attribute(module)
-    wrapper = None if runs_class_forward(module) else vars(module)[attribute]
-    vars(module).pop(attribute, None)
+    if has_known_forward(module):
+        vars(module).pop(attribute, None)
+        if attribute != "forward":
+            vars(module)[attribute] = MethodType(type(module).forward, module)
     try:
-        with contextlib.suppress(UnknownModule):  # This child is fused by its parent's factory, which runs next.
-            apply_in_place(module, builtins()[factory].factory(module=module, **request))
+        apply_again(module, builtins()[factory].factory, request)
     except LeftAlone as refusal:
         warnings.warn(f"a stored {type(module).__name__} is no longer fused: {refusal}", stacklevel=1)
-    if wrapper is not None and not is_fused_forward(wrapper):
-        vars(module)[attribute] = wrapper
-    elif attribute != "forward":
-        vars(module).setdefault(attribute, MethodType(type(module).forward, module))
 
 
 def _reduce_hook(hook: PickleHook) -> tuple[Any, ...]:

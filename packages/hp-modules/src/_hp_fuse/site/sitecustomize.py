@@ -12,9 +12,14 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 def _fuse_on_load() -> None:
     try:
+        import json
+
         import hp_modules
 
-        hp_modules.fuse_on_load(os.environ.get("HP_FUSE_BACKEND", "auto"))
+        options = json.loads(os.environ.get("HP_FUSE_OPTIONS", "{}"))
+        if "plan" in options:
+            options["plan"] = hp_modules.load_plan(options["plan"], allow_imports=options.pop("allow_imports"))
+        hp_modules.fuse_on_load(**options)
     except Exception as error:
         print(f"hp-fuse: {sys.executable} will fuse nothing: {error!r}", file=sys.stderr)
 

@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from hp_modules._core.errors import LeftAlone, UnknownModule
-from hp_ops.backends import has_backend
+from hp_modules._core.fusion import require_not_skipped
+from hp_ops.backends import backend_for
 
 Context = Mapping[str, Any] | None
 Factory = Callable[..., nn.Module]
@@ -107,6 +108,7 @@ def builtin(
                     raise UnknownModule(
                         f"{type(module).__module__}.{type(module).__qualname__} is not a class that it knows"
                     )
+                require_not_skipped(module, context)
                 return build(module=module, module_fqn=module_fqn, context=context, **options)
             except (LeftAlone, UnknownModule) as refusal:
                 raise type(refusal)(f"{name} cannot replace {module_fqn or 'this module'}: {refusal}") from refusal
@@ -117,11 +119,6 @@ def builtin(
         return cast(_Factory, factory)
 
     return declare
-
-
-def backend_for(operator: str, requested: str) -> str:
-    """The `backend` to call an operator with: the requested one if the operator has it, and otherwise `auto`."""
-    return requested if has_backend(operator, requested) else "auto"
 
 
 def builtins() -> Mapping[str, Builtin]:

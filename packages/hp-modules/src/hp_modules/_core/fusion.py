@@ -22,8 +22,8 @@ from hp_modules._core.forwards import (
     call_stock,
     forward_attribute,
     has_known_forward,
+    is_fused_forward,
     runs_class_forward,
-    runs_fused_forward,
 )
 from hp_modules._core.function_copy import unwrap, used_globals, with_globals
 
@@ -50,13 +50,14 @@ class Fusion:
     request: dict[str, Any] = field(compare=False)  # the factory's `backend` and options, for fusing again
     stock_attributes: dict[str, Any] = field(compare=False)  # the former values of attributes that the factory set
     before_call: Callable[[nn.Module], None] | None = field(default=None, compare=False)  # It may `uninstall`.
+    first_step: Any = field(default=None, compare=False)  # the `FirstStep` that is watching, until it has seen one
 
     @property
     def has_forward(self) -> bool:
         return self.forward is not None or bool(self.overrides)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Fusion":
-        return replace(self, stock_attributes=copy.deepcopy(self.stock_attributes, memo))
+        return replace(self, stock_attributes=copy.deepcopy(self.stock_attributes, memo), first_step=None)
 
 
 @dataclass
@@ -95,6 +96,7 @@ def replacement(
     `attributes` are set on the copy. `notes` go to the report, and `settings` to `fusion_of(module).settings`.
     """
     assert context is not None
+    require_not_skipped(module, context)
     earlier = find_fusion(module)
     stock = {name: vars(module)[name] for name in attributes or ()} | (earlier.stock_attributes if earlier else {})
     variants = overrides if isinstance(overrides, tuple) else (overrides,)
@@ -111,6 +113,13 @@ def replacement(
     vars(fused).update(attributes or {})
     install(fused, fusion)
     return fused
+
+
+def require_not_skipped(module: nn.Module, context: Mapping[str, Any]) -> None:
+    """Decline a module that the user wants left alone. A parent that cannot do without it then declines too."""
+    reason = context["skips"].reason(module, context["factory"]) if "skips" in context else None
+    if reason is not None:
+        raise LeftAlone(reason)
 
 
 def replace_children(fused: nn.Module, names: Sequence[str], factory: Forward, context: object) -> None:
@@ -146,6 +155,21 @@ def apply_in_place(source: nn.Module, fused: nn.Module) -> None:
 def rebind(new: nn.Module, source: nn.Module) -> None:
     """Bind to `new` the methods that it has from `source` by a shallow copy, so that they use its own weights."""
     vars(new).update({name: _rebound(value, source, new) for name, value in vars(new).items()})
+
+
+def apply_again(module: nn.Module, factory: Forward, request: Mapping[str, Any]) -> None:
+    """Run a factory, in place, on a module that it has taken before. A wrapper around the forward stays."""
+    # A factory declines a module whose forward is wrapped, so the wrapper is set aside while it runs.
+    attribute = forward_attribute(module)
+    wrapper = None if has_known_forward(module) else vars(module)[attribute]
+    if wrapper is not None:
+        vars(module)[attribute] = MethodType(type(module).forward, module)
+    try:
+        with contextlib.suppress(UnknownModule):  # This child is fused by its parent's factory, which runs next.
+            apply_in_place(module, factory(module=module, **request))
+    finally:
+        if wrapper is not None:
+            vars(module)[attribute] = wrapper
 
 
 def has_lost_forward(module: nn.Module) -> bool:
@@ -187,8 +211,12 @@ def install(module: nn.Module, fusion: Fusion) -> None:
 def uninstall(module: nn.Module) -> None:
     """Make the module stock again. A wrapper that still holds the fused forward gets the class's through it."""
     state = vars(module)
-    if runs_fused_forward(module):
-        state[forward_attribute(module)] = MethodType(type(module).forward, module)
+    if is_fused_forward(state.get("forward")):
+        del state["forward"]
+        state.pop("_kernel_repo", None)  # The hub kernel that we replaced is not coming back.
+    # Accelerate keeps the forward that it has wrapped in an attribute.
+    for name in [name for name, value in state.items() if isinstance(value, MethodType) and is_fused_forward(value)]:
+        state[name] = MethodType(type(module).forward, module)
     state.update(fusion_of(module).stock_attributes)
     for name in ("_hp_fusion", "_hp_restorer", "_replicate_for_data_parallel", "named_modules"):
         state.pop(name, None)
@@ -218,8 +246,12 @@ def _build_function(
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         fusion = self.__dict__.get("_hp_fusion")
-        if fusion is not None and fusion.before_call is not None and not is_compiling():
-            fusion.before_call(self)
+        # Compiled code must not read the watchers, or it would be compiled again once they are gone.
+        if fusion is not None and not is_compiling():
+            if fusion.first_step is not None and fusion.first_step.wants(self):
+                return fusion.first_step.run(self, forward, args, kwargs)
+            if fusion.before_call is not None:
+                fusion.before_call(self)
         if "_hp_fusion" not in self.__dict__:
             return call_stock(self, *args, **kwargs)
         if not args and first in kwargs:  # Each class has its own name for the first argument; ours have one.

@@ -1,40 +1,54 @@
 """Putting replacements into a model, and taking them all back if one fails."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from hp_modules._core.fusion import HOOK_TABLES, TABLES, apply_in_place, is_replacement_of, rebind
+from hp_modules._core.originals import REPLACED_BY, Before
 
-_REPLACED_BY = "_hp_replaced_by"
 
-
-@contextmanager
-def all_or_nothing(model: nn.Module) -> Iterator[None]:
-    """On an error, give every module back its attributes, children, parameters and hooks."""
+def snapshot(model: nn.Module) -> Callable[[], None]:
+    """A function that gives every module back its present class, attributes, children, parameters and hooks."""
     saved = [
-        (module, dict(vars(module)), {name: copy.copy(table) for name, table in vars(module).items() if name in TABLES})
+        (
+            module,
+            type(module),
+            dict(vars(module)),
+            {name: copy.copy(vars(module)[name]) for name in TABLES if name in vars(module)},
+        )
         for module in model.modules()
         if not isinstance(module, ScriptModule)  # Its tables are not dicts, and nothing changes them.
     ]
-    try:
-        yield
-    except BaseException:
-        for module, attributes, tables in saved:
+
+    def restore() -> None:
+        for module, kind, attributes, tables in saved:
+            object.__setattr__(module, "__class__", kind)
             vars(module).clear()
             vars(module).update(attributes)
             for name, table in tables.items():  # Hook handles point at these, so they are refilled in place.
                 attributes[name].clear()
                 attributes[name].update(table)
+
+    return restore
+
+
+@contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[None]:
+    restore = snapshot(model)
+    try:
+        yield
+    except BaseException:
+        restore()
         raise
 
 
 def replaced_by(module: nn.Module) -> str | None:
     """The qualified name of the user's factory that made this module."""
-    return vars(module).get(_REPLACED_BY)
+    return vars(module).get(REPLACED_BY)
 
 
 def structure(module: nn.Module) -> dict[str, Tensor]:
@@ -47,7 +61,7 @@ def structure(module: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def swap_in(model: nn.Module, source: nn.Module, new: nn.Module, factory: str) -> None:
+def swap_in(model: nn.Module, source: nn.Module, new: nn.Module, factory: str, before: Before) -> None:
     """Put what a user's factory returned wherever the model has `source`."""
     if is_replacement_of(new, source):
         apply_in_place(source, new)
@@ -59,10 +73,15 @@ def swap_in(model: nn.Module, source: nn.Module, new: nn.Module, factory: str) -
             _take_over_hooks(source, new)
             rebind(new, source)
         new.training = source.training
-        kept = set(new.modules())
-        for parent in [module for module in model.modules() if module not in kept]:
-            parent._modules.update({name: new for name, child in parent._modules.items() if child is source})
-    vars(new)[_REPLACED_BY] = factory
+        put_in_place_of(model, source, new)
+    before.record_on(new)
+    vars(new)[REPLACED_BY] = factory
+
+
+def put_in_place_of(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    kept = set(new.modules())
+    for parent in [module for module in model.modules() if module not in kept]:
+        parent._modules.update({name: new for name, child in parent._modules.items() if child is old})
 
 
 def _take_over_hooks(source: nn.Module, new: nn.Module) -> None:

@@ -24,7 +24,7 @@ _IMPLEMENTATION = "_hp_fused"
 @builtin(
     claims=may_be_experts,
     named="Experts",
-    operators=["moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute"],
+    operators=["moe_experts", "moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute"],
     targets=["GroupedExperts", "replace_qwen3_moe_grouped_experts", "replace_deepseek_v32_grouped_experts"],
 )
 def GroupedExperts(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
@@ -56,9 +56,8 @@ def _routed_forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Te
     if not are_plain(*inputs, *weights) or tokens.dim() != 2 or not can_skip_children(module, form.skipped):
         return _stock_experts(module, *inputs)
     biases = {} if form.down_bias is None else {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    named = [backend for backend in fusion.backends.values() if backend != "auto"]
     options: dict[str, Any] = {**biases, **form.gating.options(module)}
-    return hp_ops.moe_experts(tokens, indices, probs, gate_up, down, **options, backend=named[0] if named else "auto")
+    return hp_ops.moe_experts(tokens, indices, probs, gate_up, down, **options, backend=fusion.backends["moe_experts"])
 
 
 def _stock_experts(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:

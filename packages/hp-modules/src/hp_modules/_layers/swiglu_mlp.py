@@ -12,12 +12,15 @@ from hp_modules._recognition.mlps import MLPForm, may_be_mlp, recognise_mlp
 from hp_ops.layers import glu_linear
 
 
-@builtin(claims=may_be_mlp, named="MLP", operators=["silu_mul"], targets=["replace_qwen3_swiglu_mlp"])
+@builtin(claims=may_be_mlp, named="MLP", operators=["silu_mul", "swiglu"], targets=["replace_qwen3_swiglu_mlp"])
 def SwiGLUMLP(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """A gated MLP that saves gate and up. It saves their product only if the down projection is no plain Linear."""
     form, notes = recognise_mlp(module), []
     if not can_skip_call(module.get_submodule(form.down), nn.Linear):  # FSDP's weights become plain only at the call.
         notes.append(f"an MLP saves the input of its {form.down} while that is adapted, hooked, wrapped or sharded")
+    assert context is not None
+    operator = "silu_mul" if len(form.inputs) == 2 else "swiglu"
+    context = {**context, "backends": {operator: context["backends"][operator]}}
     return replacement(module, context, _forward, notes=notes, form=form)
 
 
@@ -34,7 +37,7 @@ def _project(module: Any, form: MLPForm, x: Tensor) -> Any:
         gate = getattr(module, form.inputs[0])(x)
         up = getattr(module, form.inputs[1])(x) if len(form.inputs) == 2 else None  # Otherwise `gate` holds both.
     down, options = getattr(module, form.down), form.gating.options(module)
-    backend = fusion_of(module).backends["silu_mul"] if are_plain(gate, up) else "eager"
+    backend = fusion_of(module).backends["swiglu" if up is None else "silu_mul"] if are_plain(gate, up) else "eager"
     if are_plain(gate, up) and can_skip_call(down, nn.Linear) and are_plain(down.weight, down.bias):
         return glu_linear(gate, up, down.weight, down.bias, **options, backend=backend)
     if up is None:

@@ -1,11 +1,12 @@
-"""The report of a job that is fused as it loads. Rank 0 prints each thing once."""
+"""The report of a job that is fused as it loads. Rank 0 prints each thing once, to standard error."""
 
 import os
+import sys
 
 import torch.distributed as dist
 from torch import nn
 
-from hp_modules._report import Report
+from hp_modules._report import Report, backend_lines, printable
 
 # What torchrun, DeepSpeed, Accelerate, Slurm and MPI set before there is a process group.
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK")
@@ -28,6 +29,13 @@ class Journal:
         self._has_report = bool(report.replaced)
         self._said |= {*(f"left alone: {reason}" for reason in report.skipped.values()), *report.notes}
 
+    def ran(self, report: Report) -> None:
+        """A later model's back ends are printed only if one of them is new."""
+        pairs = {f"{operator}={name}" for operator, names in report.backends.items() for name in names}
+        if not pairs <= self._said:
+            self._said |= pairs
+            _print("hp-fuse: after the first step", *backend_lines(report.backends))
+
     def note(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
@@ -35,8 +43,8 @@ class Journal:
 
 
 def _print(*lines: str) -> None:
-    if _is_rank_0():  # Names come from models, and must not steer the terminal.
-        print("\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines), flush=True)
+    if _is_rank_0():
+        print(printable(lines), file=sys.stderr, flush=True)
 
 
 def _is_rank_0() -> bool:

@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
+import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 from torch import nn
 
 from _hp_fuse import after_import
-from hp_modules._fuse import fuse
+from hp_modules._core.first_step import after_first_step
+from hp_modules._core.skips import skip_names
+from hp_modules._fuse import apply_plan, fuse
 from hp_modules._layers.loss.lazy import give_lazy_logits
 from hp_modules._on_load.first_call import watch_first_calls
 from hp_modules._on_load.journal import Journal
-from hp_ops.backends import check_backend_name
+from hp_modules._plans.load import Plan, load_plan
+from hp_modules._report import Report
+from hp_ops.backends import check_backend_text
 
 _MODULE = "transformers.modeling_utils"
 _requests: list["_Request"] = []  # The last one is in force.
@@ -23,22 +28,30 @@ _hooked: dict[str, tuple[Any, Any]] = {}  # a method's name -> (Transformers' fu
 _thread = threading.local()
 
 
-def fuse_on_load(backend: str = "auto") -> contextlib.AbstractContextManager[None]:
+def fuse_on_load(
+    backend: str = "auto", *, plan: Plan | str | os.PathLike[str] | None = None, skip: str | Iterable[str] = ()
+) -> contextlib.AbstractContextManager[None]:
     """From this call on, or inside it as a `with` block, fuse each model that Transformers loads or builds.
 
+    `backend` and `skip` are those of `fuse`. A `plan`, from `load_plan` or as a file's path, is applied in its place.
     A model that cannot be fused stays stock. Unlike after `fuse`, a call with labels still returns logits, which are
-    computed only if they are read. Rank 0 prints the report.
+    computed only if they are read. Rank 0 prints the report to standard error.
     """
-    check_backend_name(backend)
-    request = _Request(backend)
+    check_backend_text(backend)
+    options: dict[str, Any] = {"backend": backend, "skip": skip_names(skip), "quiet": True}
+    if plan is None:
+        request = _Request(functools.partial(fuse, **options))
+    else:
+        plan = plan if isinstance(plan, Plan) else load_plan(plan)
+        request = _Request(functools.partial(apply_plan, plan=plan, **options))
     _requests.append(request)
     after_import(_MODULE, _hook)
     return request
 
 
 class _Request(contextlib.AbstractContextManager[None]):
-    def __init__(self, backend: str) -> None:
-        self.backend, self.journal = backend, Journal()
+    def __init__(self, apply: Callable[[nn.Module], Report]) -> None:
+        self.apply, self.journal = apply, Journal()
 
     def __enter__(self) -> None:
         if self not in _requests:
@@ -54,12 +67,13 @@ class _Request(contextlib.AbstractContextManager[None]):
     def fuse(self, model: nn.Module) -> None:
         try:
             with _making_a_model():
-                report = fuse(model, self.backend, quiet=True)
+                report = self.apply(model)
         except Exception as error:  # `fuse` has left the model as it was.
             self.journal.note(f"{type(model).__name__} stays stock, because fusing it failed: {error!r}")
             return
         give_lazy_logits(model, report, self.journal.note)
         watch_first_calls(model, self.journal)
+        after_first_step(model, functools.partial(self.journal.ran, report))
         self.journal.fused(model, report)
 
 

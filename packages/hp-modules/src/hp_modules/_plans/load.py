@@ -10,7 +10,7 @@ from typing import Any
 from hp_modules._core.factory import PROTOCOL, Factory, is_builtin, signature_of
 from hp_modules._plans.targets import ImportNotAllowed, resolve_target
 from hp_modules._plans.yaml_file import read_yaml
-from hp_ops.backends import check_backend_name
+from hp_ops.backends import check_backend_text
 
 _SHARDING_KEYS = (
     *("local_compute_fn", "inner_target", "inner_wrapper", "inner_out_src", "region_dispatch", "params"),
@@ -118,7 +118,7 @@ def _target(key: str, target: object, allowed: Collection[str]) -> tuple[Factory
             raise ValueError(f"{factory.__name__} needs the option {option}")
     if is_builtin(factory) and options.get("backend") is not None:
         options["backend"] = str(options["backend"]).strip().lower()
-        check_backend_name(options["backend"])
+        check_backend_text(options["backend"])
     return factory, options
 
 

@@ -18,7 +18,7 @@ _WRAPPING = re.compile(rf"\.({'|'.join(_INSERTS)})(?=\.|$)")
 
 def match_rules(model: nn.Module, plan: Plan) -> dict[nn.Module, Rule]:
     """The rule for each module that has one. Raises if the plan does not fit the model."""
-    names = _names(model)
+    names = modules_by_name(model)
     matched: dict[nn.Module, Rule] = {}
     for rule in plan.rules:
         for pattern in rule.patterns:
@@ -34,7 +34,7 @@ def match_rules(model: nn.Module, plan: Plan) -> dict[nn.Module, Rule]:
     return matched
 
 
-def _names(model: nn.Module) -> dict[str, list[nn.Module]]:
+def modules_by_name(model: nn.Module) -> dict[str, list[nn.Module]]:
     """Modules by each of their names, with and without wrapping. A wrapper's name stands for what it wraps."""
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):

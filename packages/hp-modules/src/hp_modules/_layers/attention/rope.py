@@ -23,13 +23,13 @@ def rotate(form: RopeForm, stock: Callable[..., Any], backends: Mapping[str, str
     if not is_known or [tensor.dim() for tensor in tensors] != ranks or not are_plain(*tensors):
         return stock(*args, **kwargs)
     heads, cos, sin = form.prepare(call)
-    backend = backends["rotary_mul"]
+    backend, paired = backends["rotary_mul"], backends["rotary_mul_qk"]
     rotate_one = functools.partial(hp_ops.rotary_mul, rotary_mode=form.mode, backend=backend)
     rotated: tuple[Tensor, ...]
-    if form.tensors == 1 or backends["rotary_mul_qk"] != backend:  # A plug-in may have only the single rotation.
+    if form.tensors == 1 or (paired == "auto" and backend != "auto"):  # A plug-in may have only the single rotation.
         rotated = tuple(rotate_one(x, cos, sin) for x in heads)
     else:
-        rotated = hp_ops.rotary_mul_qk(heads[0], heads[1], cos, sin, form.mode, backend=backend)
+        rotated = hp_ops.rotary_mul_qk(heads[0], heads[1], cos, sin, form.mode, backend=paired)
     for out, x in zip(rotated, heads, strict=True):
         note_rotation(out, rotate_one, x, cos, sin)
     return rotated[0] if form.tensors == 1 else rotated

@@ -64,6 +64,10 @@ def give_lazy_logits(model: nn.Module, report: Report, note: Callable[[str], Non
     report.notes = [_LAZY_LOGITS if text == NO_LOGITS else text for text in report.notes]
 
 
+def forget_demand(module: nn.Module) -> None:
+    vars(module).pop(_ATTRIBUTE, None)
+
+
 def demand_on(model: nn.Module) -> Demand | None:
     """None unless `fuse_on_load` fused the model."""
     demand = model.__dict__.get(_ATTRIBUTE)

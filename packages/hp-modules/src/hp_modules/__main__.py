@@ -1,0 +1,5 @@
+import sys
+
+from hp_modules._cli.main import main
+
+sys.exit(main())

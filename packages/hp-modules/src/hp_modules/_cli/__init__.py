@@ -1,0 +1,1 @@
+"""The `hp-modules` command."""
