@@ -51,7 +51,10 @@ def _parts(operand: Tensor, x: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def _dot_options(x: Tensor) -> AscendOptions:
     """The cube core reads bf16 streams itself. Others are multiplied in fp32, and fp16 ones widened first."""
-    return {} if x.dtype == torch.bfloat16 else mixed_kernel_options(chip_of(x), single_buffered=True)
+    if x.dtype == torch.bfloat16:
+        # With several slots of workspace, CANN 9.1's compiler drops that read in `stream_gradients`.
+        return {"limit_auto_multi_buffer_only_for_local_buffer": True}
+    return mixed_kernel_options(chip_of(x), single_buffered=True)
 
 
 def mhc_pre_forward(
@@ -75,7 +78,7 @@ def mhc_pre_forward(
     _launch(
         "project", grid(chip, ceil_div(rows, tile_rows), uses_dot=True),
         x, *_parts(folded_weight(phi, gamma, mix.dtype), x), rstd, mix, x.stride(0), rows, n * width, norm_eps,
-        warps=8, ascend=_dot_options(x), **tile,
+        warps=8, ascend=_dot_options(x), **tile, TWO_LOOPS=chip.generation != "gpu" and x.dtype != torch.float16,
     )  # fmt: skip
     _launch(
         "collapse", grid(chip, ceil_div(rows, _GATE_ROWS)),

@@ -31,21 +31,32 @@ def _operand(pointers: tl.tensor, live: tl.tensor, rest: tl.tensor) -> tl.tensor
 def project(
     x: tl.tensor, weight: tl.tensor, weight_rest: tl.tensor, rstd: tl.tensor, mix: tl.tensor,
     x_stride: tl.tensor, rows: tl.tensor, features: tl.tensor, eps: tl.tensor,
-    STREAMS: tl.constexpr, MIXES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STREAMS: tl.constexpr, MIXES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TWO_LOOPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The projection and the RMS of each token's `features` = n * D values, from one read of them."""
+    """The projection and the RMS of each token's `features` = n * D values.
+
+    Ascend's cube and vector cores each read the values for themselves, side by side. If one loop holds the work of
+    both, CANN 9.1's compiler drops the cube core's read. `TWO_LOOPS` gives each its own.
+    """
     m: tl.constexpr = STREAMS * (STREAMS + 2)
     mixes = tl.arange(0, MIXES)
     for row in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row_lanes = row + tl.arange(0, ROWS)
         squares = tl.zeros((ROWS,), tl.float32)
+        if TWO_LOOPS:
+            for column in range(0, features, COLUMNS):
+                columns = column + tl.arange(0, COLUMNS)
+                live = (row_lanes < rows)[:, None] & (columns < features)[None, :]
+                wide = load(tile_pointers(x, row, x_stride, columns, ROWS), live)
+                squares += tl.sum(wide * wide, 1)
         products = tl.zeros((MIXES, ROWS), tl.float32)
         for column in range(0, features, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)
             live_columns = (columns < features)[None, :]
             live, live_weights = (row_lanes < rows)[:, None] & live_columns, (mixes < m)[:, None] & live_columns
             values = _operand(tile_pointers(x, row, x_stride, columns, ROWS), live, weight_rest)
-            squares += tl.sum(widen(values) * widen(values), 1)
+            if not TWO_LOOPS:
+                squares += tl.sum(widen(values) * widen(values), 1)
             weights = _operand(tile_pointers(weight, 0, features, columns, MIXES), live_weights, weight_rest)
             products += dot(weights, tl.trans(values))
             if weight_rest is not None:
