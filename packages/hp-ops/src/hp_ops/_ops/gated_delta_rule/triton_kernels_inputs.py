@@ -45,9 +45,12 @@ def query_gradient(
                 d_out + head * value_size, d_out_stride, start, count, states, chunk * heads + head,
                 column, key_size, value_size, KEYS, VALUES, 1, PARTS,
             )  # fmt: skip
-            d_read *= (tl.exp(read_scalars(gates + place(head, tokens, start), count)) * factors)[:, None]
-            write_scalars(d_gates + place(block * heads + head, tokens, start), count, tl.sum(d_read * queries, 1))
+            d_read *= tl.exp(read_scalars(gates + place(head, tokens, start), count))[:, None]
+            term = place(block * heads + head, tokens, start)
+            write_scalars(d_gates + term, count, tl.sum(d_read * queries, 1) * factors)
             d_queries += d_read
+        # The factors come after the loop, because CANN 9.0 cannot add an fp32 product straight to a loop's result.
+        d_queries *= factors[:, None]
         keys = read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS)
         d_queries += matrix_times(d_qk, key_head, tokens, start, count, keys, PARTS, 1, False)
         write_tokens(d_q + feature, key_heads * key_size, start, count, column, key_size, d_queries)
@@ -90,17 +93,18 @@ def key_gradient(
                 d_keep += tl.sum(before * d_after, 1)
             read, write, keep = state_decays(gates + at, count)
             rates = read_scalars(beta + at, count)
-            d_recall *= (-read * factors)[:, None]
-            d_write *= (write * factors)[:, None]
+            d_recall *= (-read)[:, None]
+            d_write *= write[:, None]
             d_keys += d_recall * rates[:, None] + d_write
 
             is_last = positions() == count - 1
-            recalled = tl.sum(d_recall * wide_keys, 1)
-            written = tl.where(is_last, 0.0, tl.sum(d_write * wide_keys, 1))
+            recalled = tl.sum(d_recall * wide_keys, 1) * factors
+            written = tl.where(is_last, 0.0, tl.sum(d_write * wide_keys, 1) * factors)
             d_last = tl.where(is_last, tl.sum(written) + keep * tl.sum(d_keep), 0.0)
             term = place(block * heads + head, tokens, start)
             write_scalars(d_gates + term, count, recalled * rates - written + d_last)
             write_scalars(d_beta + term, count, recalled)
+        d_keys *= factors[:, None]
         queries = read_tokens(q + feature, q_stride, start, count, column, key_size, KEYS)
         d_keys += matrix_times(d_qk, key_head, tokens, start, count, queries, PARTS, 1, True)
         keys = read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS)
