@@ -74,7 +74,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         (batch, heads, length, width), keys, listed = query.shape, key_value.shape[2], indices.shape[2]
         # With no more rows than indices, the backward takes a shortcut that assumes each row to be listed once.
-        rows = torch.sym_max(keys + 1, listed + 2)
+        rows = max(keys + 1, listed + 2)
         table = pad(key_value[:, 0], (0, 0, 0, rows - keys)).contiguous().view(-1, 1, width)
         key_rope = table.new_zeros(batch, rows, rope_width)
         key_rope[:, keys, :_TERMS] = 1
