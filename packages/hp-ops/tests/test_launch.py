@@ -1,6 +1,5 @@
 """Each vendor's compiler gets its own options, and no other's."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -21,7 +20,7 @@ def keywords_of_a_launch(device_type, **keywords):
     tensor = torch.empty(1)
     if device_type != "cpu":
         tensor = tensor.as_subclass(Placed)
-        tensor.device = SimpleNamespace(type=device_type)
+        tensor.device = mock.Mock(type=device_type)
     kernel = mock.MagicMock()
     with mock.patch.object(Launch, "kernel", kernel), mock.patch("torch.get_device_module"):
         Launcher("kernels")("scale", 3, tensor, BLOCK=64, **keywords)

@@ -1,5 +1,6 @@
 """Starts Triton kernels. Every launch goes through here, so that a simulation can record or skip it."""
 
+import functools
 import importlib
 import sys
 from dataclasses import dataclass
@@ -26,6 +27,12 @@ class AscendOptions(TypedDict, total=False):
 # buffering, CANN 9.1's compiler indexes the former's workspace past its end, and the latter are reported to race.
 SINGLE_BUFFERED: AscendOptions = {"multibuffer": False}
 _DEFAULTS: AscendOptions = {}
+
+
+@functools.cache  # Reading a device's type takes longer than this look-up.
+def _runtime_of(device: torch.device) -> tuple[Any, bool]:
+    """torch's module for a device, and whether that is an NPU. After `transfer_to_npu`, `is_cuda` cannot tell."""
+    return torch.get_device_module(device), device.type == "npu"
 
 
 @dataclass(slots=True)
@@ -56,10 +63,10 @@ class Launch:
             start(*self.arguments, **self.constants)
             return
         device = tensor.device
-        # torch_npu's `transfer_to_npu` makes `is_cuda` true of an NPU's tensors, so the device is asked.
-        options = self.ascend if device.type == "npu" else {"num_warps": self.warps}
+        runtime, is_npu = _runtime_of(device)
+        options = self.ascend if is_npu else {"num_warps": self.warps}
         # Triton launches on the current device, which need not be the tensors'.
-        with torch.get_device_module(device).device(device):
+        with runtime.device(device):
             start(*self.arguments, **self.constants, **options)
 
 
