@@ -70,13 +70,15 @@ def test_only_the_first_layers_are_built(folder):
     assert all(torch.equal(value, whole[name]) for name, value in model.state_dict().items())
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma3", "llama4", "smollm3", "deepseek_v4", "glm_moe_dsa", "gpt2"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3_5", "gemma3n", "gemma4", "llama4", "smollm3", "deepseek_v4", "glm_moe_dsa", "gpt2"]
+)
 def test_a_cropped_config_is_a_valid_one(model_type):
     config = transformers.AutoConfig.for_model(model_type)
     before = config.get_text_config().to_dict()
     crop(config, 3)
-    after = type(config).from_dict(config.to_dict()).get_text_config()
-    assert after.num_hidden_layers == 3
+    assert type(config).from_dict(config.to_dict()).get_text_config().num_hidden_layers == 3
+    after = config.get_text_config()
     for name in before.keys() & {"layer_types", "mlp_layer_types", "no_rope_layers", "indexer_types"}:
         assert getattr(after, name) == before[name][:3]
 

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+# A list with such a name is as long as the model is deep only by chance.
+_NOT_BY_LAYER = re.compile("token|architectures|section|^_")
+
 
 def load_model(source: str, layers: int | None, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model, on the host. The config is cropped first, so the weights of later layers are never loaded."""
@@ -58,10 +61,11 @@ def crop(config: Any, layers: int) -> None:
         raise ValueError(f"--layers cannot crop {config.model_type}, whose config has no num_hidden_layers")
     if layers >= depth:
         return
+    overrides = text.to_dict().get("per_layer_config") or {}
     # Some lists go on into the layers that predict further tokens.
     lengths = (depth, depth + (getattr(text, "num_nextn_predict_layers", None) or 0))
     for name, value in list(vars(text).items()):
-        if isinstance(value, (list, tuple)) and re.search("layer|block|types|ratios|pattern", name):
+        if isinstance(value, (list, tuple)) and not _NOT_BY_LAYER.search(name):
             if _lists_layer_numbers(name, value):
                 vars(text)[name] = type(value)(number for number in value if number < layers)
             elif len(value) in lengths:
@@ -69,6 +73,12 @@ def crop(config: Any, layers: int) -> None:
     if getattr(text, "num_kv_shared_layers", 0):  # These are the last layers.
         text.num_kv_shared_layers = max(0, text.num_kv_shared_layers - (depth - layers))
     text.num_hidden_layers = layers
+    if overrides:
+        text.per_layer_config = {number: each for number, each in overrides.items() if int(number) < layers}
+    try:
+        type(config).from_dict(config.to_dict())
+    except Exception as error:  # Each config has rules of its own, and errors of its own for them.
+        raise ValueError(f"{config.model_type} cannot be cropped to --layers {layers}: {error}") from error
 
 
 def _lists_layer_numbers(name: str, value: Any) -> bool:
