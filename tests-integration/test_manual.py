@@ -12,7 +12,7 @@ from hp_ops._core.operator import OPERATORS
 from tools.release import PINNED_SETS
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")])
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/*.md")])
 
 
 def examples(page):
@@ -69,6 +69,8 @@ def test_the_table_of_back_ends():
 def test_the_table_of_cann_releases():
     listed = [row for row in table_rows("install.md") if row[-1].endswith(".txt")]
     assert listed == [
-        [pins.cann, pins.torch, pins.torch_npu, pins.triton_ascend or "none published", pins.numpy, f"{name}.txt"]
+        [pins.cann, pins.torch, pins.torch_npu, pins.triton_ascend or "none", f"{name}.txt"]
         for name, pins in PINNED_SETS.items()
     ]
+    (numpy,) = {pins.numpy for pins in PINNED_SETS.values()}
+    assert f"Every set has numpy {numpy}." in (ROOT / "docs/install.md").read_text()

@@ -61,7 +61,7 @@ def public_api():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
-    for module in ("hp_ops._cli.main", "hp_census._cli", "_hp_fuse.cli"):
+    for module in ("hp_ops._cli.main", "hp_census._cli", "_hp_fuse.cli", "hp_modules._cli.main"):
         yield from flags(parser_of(module))
 
 
