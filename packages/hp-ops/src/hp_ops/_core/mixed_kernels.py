@@ -1,8 +1,9 @@
-"""What Huawei's older compilers need of kernels whose vector cores prepare an operand for the cube core."""
+"""What Huawei's compilers need of kernels whose vector cores and cube core hand each other tiles."""
 
 from hp_ops._core.cann import cann_in_force, version_key
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import SINGLE_BUFFERED, AscendOptions
+from hp_ops._core.tiling import MIN_BLOCK
 
 
 def _is_before_cann_9_1(chip: Chip) -> bool:
@@ -29,3 +30,8 @@ def must_rewrite_gathers(chip: Chip) -> bool:
 def gathered_kib(chip: Chip) -> int:
     """The largest tile that a kernel gathers on Ascend. Rewriting one takes room for a copy in fp32."""
     return 32 if must_rewrite_gathers(chip) else 64
+
+
+def shortest_row(chip: Chip) -> int:
+    """The fewest columns in a tile. The 950's compilers crash as they narrow rows of 16 to half precision."""
+    return 2 * MIN_BLOCK if chip.generation == "950" else MIN_BLOCK

@@ -87,6 +87,7 @@ SUITES = [
         realistic=Layer(_layer),
         model_sizes={
             "DeepSeek-V4": _model(4096, 1024, 512, 64, 64, 512),
+            "a rank's 8 heads": _model(512, 128, 128, 8, 8, 512),
             # Triton compiles a size of 1 as a constant.
             "sizes of 1, fp32 keys": _model(2048, 512, 1, 1, 1, 512, torch.float32),
         },

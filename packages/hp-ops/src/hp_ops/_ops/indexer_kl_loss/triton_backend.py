@@ -14,7 +14,7 @@ from hp_ops._core.determinism import must_repeat_exactly
 from hp_ops._core.key_table import check_in_range, listed_gradient_dtype
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import unit_stride
-from hp_ops._core.mixed_kernels import gathered_kib
+from hp_ops._core.mixed_kernels import gathered_kib, shortest_row
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import block_size, ceil_div, grid, spans
 from hp_ops._ops.lightning_indexer import listed_keys
@@ -96,7 +96,8 @@ def indexer_kl_loss_forward(
 def _write_mass(listing: Listing, query: Tensor, table: Tensor, sinks: Tensor, scale: float, sums: Tensor) -> None:
     """Fill `sums[:, 0]` up to each extent with the attention of `[B,S,N,Da]` queries, summed over the heads."""
     (count, _, slots), chip = sums.shape, chip_of(sums)
-    heads = block_size(query.shape[2], tile_side(table, 64, ascend_kib=64, gpu_kib=128 // table.itemsize))
+    most_heads = tile_side(table, 64, ascend_kib=64, gpu_kib=128 // table.itemsize)
+    heads = block_size(max(query.shape[2], shortest_row(chip)), most_heads)
     keys = tile_side(table, 64, ascend_kib=gathered_kib(chip), gpu_kib=16)
     head_tiles = max(ceil_div(query.shape[2], heads), 1)
     step = min(max(_TERMS // (head_tiles * slots * heads), 1), count)

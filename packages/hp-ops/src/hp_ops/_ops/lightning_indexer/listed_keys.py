@@ -16,7 +16,7 @@ from hp_ops._core.chips import KIB
 from hp_ops._core.kernel_op import is_under_func_transform
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE, unit_stride
-from hp_ops._core.mixed_kernels import mixed_kernel_options, must_rewrite_gathers
+from hp_ops._core.mixed_kernels import mixed_kernel_options, must_rewrite_gathers, shortest_row
 from hp_ops._core.simulation import chip_of, is_dry_run
 from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, next_power_of_2
 
@@ -57,7 +57,7 @@ def whole_row(width: int) -> int:
 def new_table(key: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """A table of zeros for `[B,C,D]` keys, and the view of it that has their shape."""
     batch, length, width = key.shape
-    table = key.new_zeros(PADDING + batch * length, whole_row(width), dtype=dtype)
+    table = key.new_zeros(PADDING + batch * length, max(whole_row(width), shortest_row(chip_of(key))), dtype=dtype)
     return table, table[PADDING:].view(batch, length, table.shape[1])[..., :width]
 
 

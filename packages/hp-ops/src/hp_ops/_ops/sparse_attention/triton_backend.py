@@ -17,7 +17,7 @@ from hp_ops._core.determinism import must_repeat_exactly
 from hp_ops._core.key_table import check_in_range, listed_gradient_dtype
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import MAX_ROW_STRIDE
-from hp_ops._core.mixed_kernels import gathered_kib, mixed_kernel_options, must_rewrite_gathers
+from hp_ops._core.mixed_kernels import gathered_kib, mixed_kernel_options, must_rewrite_gathers, shortest_row
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, spans
 
@@ -38,9 +38,10 @@ def refuse_sparse_attention_with_sink(chip: Chip, key_value: Tensor, sparse_indi
 
 def _columns(query: Tensor, operands: torch.dtype) -> int:
     # Bytes of a row that one gather takes. A GPU keeps three stages of each operand in its shared memory. On a 950,
-    # `add_to_keys` would overflow the unified buffer with 1024.
-    row_bytes = {"gpu": 128, "950": 512, "unknown": 512}.get(chip_of(query).generation, 1024)
-    return block_size(query.shape[-1], row_bytes // operands.itemsize)
+    # `key_gradients` would overflow the unified buffer with 1024.
+    chip = chip_of(query)
+    row_bytes = {"gpu": 128, "950": 512, "unknown": 512}.get(chip.generation, 1024)
+    return block_size(max(query.shape[-1], shortest_row(chip)), row_bytes // operands.itemsize)
 
 
 def _zero_table(query: Tensor, key_value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
