@@ -20,8 +20,10 @@ def _run(kernel: str, iters: int, eps: float, *matrices: Tensor) -> None:
     n, chip = matrices[0].shape[-1], chip_of(matrices[0])
     # Ascend's compiler fails on the backward with a single lane.
     tokens, lanes = matrices[0].numel() // (n * n), max(next_power_of_2(n), 2)
+    # CANN 9.0's compiler for the 950 has no room for the backward of 32 of the largest matrices.
+    most = 16 if lanes == _MAX_SIZE and chip.generation == "950" else 64
     # Ascend pads a last axis to 32 bytes, so a row of the matrix takes at least 8 lanes until it is transposed.
-    per_task = max(row_tile(chip, lanes * max(lanes, 8), 96, max_rows=64).rows, MIN_BLOCK)
+    per_task = max(row_tile(chip, lanes * max(lanes, 8), 96, max_rows=most).rows, MIN_BLOCK)
     _launch(
         kernel, grid(chip, ceil_div(tokens, per_task)), *matrices, tokens, iters - 1, eps,
         SIZE=n, LANES=lanes, TOKENS=per_task, warps=warps(lanes * lanes * per_task),
