@@ -77,6 +77,12 @@ def test_a_span_of_queries_may_end_inside_a_sample():
         assert_matches_reference(SUITE, "triton", SUITE.cases["typical"](draw_for()))
 
 
+def test_the_keys_gradients_may_be_added_in_parts_of_a_span():
+    """Backward spans of three queries, and parts of one."""
+    with mock.patch.object(triton_backend, "_SCRATCH", 3 * 3 * 7 * 16), guarded_memory():
+        assert_matches_reference(SUITE, "triton", SUITE.cases["typical"](draw_for()))
+
+
 def test_atomics_are_refused_when_results_must_repeat():
     arguments = listing([[0, 1]])
     torch._C._set_deterministic_algorithms(True)

@@ -6,7 +6,7 @@ The atomic adds have a kernel of their own, because Ascend cannot be trusted wit
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, spans
 
 _launch = Launcher(f"{__package__}.triton_kernels")
-# Bytes of scratch in one pass. At DeepSeek-V4's sizes, 4,096 queries are then three spans forward and ten backward.
+# Bytes of scratch in one pass. At DeepSeek-V4's sizes, 4,096 queries are then three spans forward and six backward.
 _SCRATCH = 320 << 20
 # The most keys in a tile. It does not follow the number listed, which grows during generation.
 _KEYS = 64
@@ -91,6 +91,15 @@ class _Span:
         )  # fmt: skip
 
     def add_key_gradients(self, d_scores: Tensor, weights: Tensor, d_out: Tensor, d_table: Tensor) -> None:
+        """The listed keys' gradients take the room of the scratch's fp32 buffers, as many queries at once as fit."""
+        room, first = _SCRATCH * 4 // (4 + self.query.itemsize), self.tokens.start
+        query_bytes = self.indices.shape[1] * self.query.shape[2] * listed_gradient_dtype(self.query.dtype).itemsize
+        for rows in spans(len(self.query), ceil_div(room, query_bytes)):
+            tokens = slice(first + rows.start, first + rows.stop)
+            part = replace(self, tokens=tokens, query=self.query[rows], indices=self.indices[rows])
+            part._add_at_once(d_scores[rows], weights[rows], d_out[rows], d_table)
+
+    def _add_at_once(self, d_scores: Tensor, weights: Tensor, d_out: Tensor, d_table: Tensor) -> None:
         (tokens, heads, width), listed, chip = self.query.shape, self.indices.shape[1], chip_of(self.query)
         d_listed = self.query.new_empty(tokens, listed, width, dtype=listed_gradient_dtype(self.query.dtype))
         programs, tile = self._tiling(_KEYS, "HEADS")
@@ -114,21 +123,14 @@ class _Span:
         )  # fmt: skip
 
 
-def _spans(
-    query: Tensor, key_value: Tensor, indices: Tensor, scratch_pairs: int, key_value_trains: bool = False
-) -> Iterator[_Span]:
-    """A pass holds `scratch_pairs` pairs of buffers, one in fp32 and one in the operands' dtype.
-
-    If `key_value_trains`, the listed keys' gradients then take the place of those in fp32.
-    """
-    _, heads, sequence, width = query.shape
+def _spans(query: Tensor, key_value: Tensor, indices: Tensor, scratch_pairs: int) -> Iterator[_Span]:
+    """A pass holds `scratch_pairs` pairs of buffers, one in fp32 and one in the operands' dtype."""
+    _, heads, sequence, _ = query.shape
     dtype = torch.promote_types(query.dtype, key_value.dtype)
     table, keys = _zero_table(query, key_value, dtype)
     keys.copy_(key_value)
     query, indices = query.transpose(1, 2).flatten(0, 1), indices.flatten(0, 1)
-    gradient_bytes = width * listed_gradient_dtype(dtype).itemsize if key_value_trains else 0
-    buffers = scratch_pairs * heads
-    query_bytes = (buffers * dtype.itemsize + max(buffers * 4, gradient_bytes)) * indices.shape[1]
+    query_bytes = scratch_pairs * (4 + dtype.itemsize) * heads * indices.shape[1]
     for tokens in spans(len(query), ceil_div(_SCRATCH, query_bytes)):
         rows = query[tokens].to(dtype).contiguous()
         yield _Span(tokens, sequence, key_value.shape[2], rows, table, indices[tokens].contiguous())
@@ -171,7 +173,7 @@ def sparse_attention_backward(
     d_out = d_out.flatten(0, 1)
     sink_terms = d_out.new_empty(d_out.shape[:2], dtype=torch.float32)
     d_table, d_keys = _zero_table(query, key_value, torch.float32) if key_value_trains else (None, None)
-    for span in _spans(query, key_value, sparse_indices, 2, key_value_trains):
+    for span in _spans(query, key_value, sparse_indices, 2):
         rows, table, indices = span.query, span.table, span.indices
         d_rows = d_out[span.tokens].to(rows.dtype).contiguous()
         scores, d_weights = span.scratch(torch.float32), span.scratch(torch.float32)
