@@ -17,6 +17,10 @@ from hp_ops._core.libraries import triton_is_interpreting
 from hp_ops._core.simulation import is_dry_run
 
 
+class Refused(ValueError):
+    """A named back end cannot take a call."""
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """One operator on one back end. Each function gets the operator's checked arguments, all by keyword.

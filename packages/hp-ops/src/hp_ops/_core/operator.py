@@ -130,7 +130,7 @@ class Operator(Generic[_Result]):
                 self.load(backend, device)  # This raises the ImportError again, with its cause.
             reason = self._objection(backend, arguments, False)
             if reason is not None:
-                raise ValueError(f"backend {backend!r} cannot run {self.name} here: {reason}")
+                raise backends.Refused(f"backend {backend!r} cannot run {self.name} here: {reason}")
             return BackendChoice(backend, {})
         passed_over: dict[str, str] = {}
         for candidate in _auto_order(device):

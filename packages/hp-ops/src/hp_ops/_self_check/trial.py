@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from hp_ops._conformance.cases import Draw, Suite, all_suites
-from hp_ops._conformance.compare import Results, errors, evaluate, expected_results, with_leaves
-from hp_ops._core.backends import OWN_BACKENDS
-from hp_ops._core.operator import explain_backend
+from hp_ops._conformance.compare import Results, errors, evaluate, expected_results
+from hp_ops._core.backends import OWN_BACKENDS, Refused
+from hp_ops._core.device_kind import device_kind
 from hp_ops._core.recording import leave_thread_unrecorded
-from hp_ops._core.simulation import chip_of
 from hp_ops._self_check.cache import PATIENCE, Verdict
 from hp_ops._self_check.kind import TOKENS, Arguments, Kind
 from hp_ops._self_check.operand import Operand
@@ -59,12 +58,13 @@ def _find_fault(kind: Kind, backend: str, device: torch.device) -> str | None:
     suite = next(suite for suite in all_suites() if suite.operator == kind.operator)
     for tokens in TOKENS:
         case = kind.small_case(tokens)
-        refusal = _refusal(suite, kind, case, backend, device)
-        if refusal is None:
+        try:
+            fault = _compare(suite, suite.function, kind, case, backend, device)
             break
+        except Refused as error:
+            refusal = str(error)
     else:
         return f"it takes no case that is small enough to check ({refusal})"
-    fault = _compare(suite, suite.function, kind, case, backend, device)
     private = kind.private_case(case) if backend in OWN_BACKENDS else None
     if fault is None and private is not None:
         return _compare(suite, private[0], kind, private[1], backend, device)
@@ -78,36 +78,26 @@ def drawn(case: Arguments, device: torch.device) -> tuple[Arguments, list[str]]:
     return {**case, **tensors}, [name for name, operand in operands.items() if not operand.requires_grad]
 
 
-def _under_autocast(function: Callable[..., Any], kind: Kind, device: torch.device) -> Callable[..., Any]:
-    return function if kind.autocast is None else torch.autocast(device.type, kind.autocast)(function)
-
-
-def _refusal(suite: Suite, kind: Kind, case: Arguments, backend: str, device: torch.device) -> str | None:
-    try:
-        explain = _under_autocast(explain_backend, kind, device)
-        explain(suite.function, **with_leaves(*drawn(case, device)), backend=backend)
-    except ValueError as error:
-        return str(error)
-    return None
-
-
 def _compare(
     suite: Suite, function: Callable[..., Any], kind: Kind, case: Arguments, backend: str, device: torch.device
 ) -> str | None:
-    arguments, frozen = drawn(case, device)
-    expected = expected_results(suite, arguments, frozen=frozen, function=function)
+    arguments, frozen = drawn(case, torch.device("cpu"))
 
     def results_of(backend: str) -> Results:
-        call = _under_autocast(functools.partial(function, backend=backend), kind, device)
-        return evaluate(call, drawn(case, device)[0], frozen=frozen)
+        call: Callable[..., Any] = functools.partial(function, backend=backend)
+        if kind.autocast is not None:
+            call = torch.autocast(device.type, kind.autocast)(call)
+        results = evaluate(call, drawn(case, device)[0], frozen=frozen)
+        return {name: result.cpu() for name, result in results.items()}
 
     results, own_results = results_of(backend), results_of("torch")
+    expected = expected_results(suite, arguments, frozen=frozen, function=function)
     for name in sorted(results.keys() & own_results.keys()):
         if results[name].dtype != own_results[name].dtype:
             return f"{name} is {results[name].dtype}, not {own_results[name].dtype}"
     dtypes = [each.dtype for each in case.values() if isinstance(each, Operand) and each.dtype.is_floating_point]
     coarsest = kind.autocast or min(dtypes, key=lambda dtype: dtype.itemsize)
-    tolerance = suite.tolerance(coarsest, chip_of(next(iter(arguments.values()))).device_type)
+    tolerance = suite.tolerance(coarsest, device_kind(device))
     # Where a sum cancels, or the user has allowed TF32, the back end that `auto` would fall to is as far off.
     own = {name: error for name, error in errors(own_results, expected).items() if math.isfinite(error)}
     over = {
