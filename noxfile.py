@@ -120,6 +120,12 @@ def _install_ascend_stack(session: nox.Session, torch: str, *packages: str) -> N
     session.install(*PIP_INSTALL, "-c", str(CONSTRAINTS), "triton-ascend")
 
 
+def _compile_for_ascend(session: nox.Session, *arguments: str) -> None:
+    _skip_without_ascend_python(session)
+    _install(session, *_folders(*NEEDS["hp-ops"]), "triton-ascend", "pybind11", "numpy<2")
+    session.run("python", "-m", "tools.compile_check", *arguments)
+
+
 # The longest sessions come first, so that two at a time finish together.
 
 
@@ -145,10 +151,8 @@ def oldest_stack(session: nox.Session) -> None:
 
 @nox.session(name="ascend-compile", python=ASCEND_PYTHON)
 def ascend_compile(session: nox.Session) -> None:
-    """Compile every Triton kernel for 910B, 910C and 950, and show that planted faults are caught."""
-    _skip_without_ascend_python(session)
-    _install(session, *_folders(*NEEDS["hp-ops"]), "triton-ascend", "ascendnpu-ir", "pybind11", "numpy<2")
-    session.run("python", "-m", "tools.compile_check", *session.posargs)
+    """Compile every Triton kernel for the 910B3 with each CANN's compiler, and show that planted faults are caught."""
+    _compile_for_ascend(session, *(session.posargs or ("--chip", "910b3")))
     if not session.posargs:
         _pytest(session, "tools/tests/ascend_test_planted_faults.py", interpret=False)
 
@@ -274,6 +278,12 @@ def oldest_stack_in_full(session: nox.Session) -> None:
     packages = (*NEEDS["hp-modules"], "hp-census")
     _install_ascend_stack(session, OLDEST_TORCH, *packages)
     _pytest(session, *(f"packages/{package}" for package in packages), "-m", "not stack_independent")
+
+
+@nox.session(name="ascend-compile-full", python=ASCEND_PYTHON, default=False)
+def ascend_compile_in_full(session: nox.Session) -> None:
+    """Compile every Triton kernel for 910B, 910C and 950, with each CANN's compiler."""
+    _compile_for_ascend(session, *session.posargs)
 
 
 @nox.session(name="torch-2.10", python=ASCEND_PYTHON, default=False)

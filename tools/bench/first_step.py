@@ -19,7 +19,6 @@ from hp_ops._self_check import fingerprint
 from hp_ops._self_check.verdicts import self_check_fault
 from tools.bench import host_time
 
-
 MODELS = {
     "toy": {},
     "SmolLM2-135M's sizes": {

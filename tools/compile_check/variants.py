@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from hp_ops import _ops
-from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.cases import Suite
 from hp_ops._conformance.launches import planned_launches
+from hp_ops._core.backends import Refused
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launch
-from hp_ops._core.simulation import current_simulation
 from tools.compile_check.walk.program import Work
 
 _POINTERS = {
@@ -101,18 +101,6 @@ class Collection:
     refusals: dict[str, str] = field(default_factory=dict)  # why the Triton back end declined, by origin
 
 
-def _under(cann: str | None, case: Case) -> Case:
-    """The case, which first sets the CANN release of the simulation that draws it."""
-
-    def drawn(draw: Draw) -> Any:
-        simulation = current_simulation()
-        assert simulation is not None
-        simulation.cann = cann
-        return case(draw)
-
-    return drawn
-
-
 def _sizes(launch: Launch) -> str:
     arguments = [(each.shape, each.stride()) if isinstance(each, torch.Tensor) else each for each in launch.arguments]
     return repr((launch.programs, arguments))
@@ -131,10 +119,8 @@ def collect_variants(
                 continue
             origin = f"{suite.operator}, {name}, {str(dtype).removeprefix('torch.')}"
             try:
-                launches = planned_launches(suite, _under(cann, case), chip, dtype, function)
-            except ValueError as error:
-                if not str(error).startswith("backend 'triton' cannot run"):
-                    raise
+                launches = planned_launches(suite, case, chip, dtype, function, cann)
+            except Refused as error:
                 refusals[origin] = str(error).partition(": ")[2]
                 continue
             for launch in launches:

@@ -15,11 +15,13 @@ from hp_ops._core.simulation import Simulation, simulate
 
 
 def planned_launches(
-    suite: Suite, case: Case, chip: Chip, dtype: torch.dtype, function: Callable[..., Any] | None = None
-) -> list[Launch]:
-    """Forward and backward on fake tensors, as the launch code configures them for `chip`."""
+    suite: Suite, case: Case, chip: Chip, dtype: torch.dtype, function: Callable[..., Any] | None = None,
+    cann: str | None = None,
+) -> list[Launch]:  # fmt: skip
+    """Forward and backward on fake tensors, as the launch code configures them for `chip` and `cann`."""
     launches: list[Launch] = []
-    with simulate(Simulation(chip, dry_run=True, on_launch=launches.append)), FakeTensorMode(), ExpandKernelOps():
+    simulation = Simulation(chip, dry_run=True, cann=cann, on_launch=launches.append)
+    with simulate(simulation), FakeTensorMode(), ExpandKernelOps():
         arguments: dict[str, Any] = {**case(Draw(dtype, values=False)), "backend": "triton"}
         evaluate(function or suite.function, arguments, gradient=lambda output: output.new_empty(output.shape))
     return launches
