@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.compiler import is_compiling
@@ -27,6 +27,7 @@ from hp_modules._core.forwards import (
 )
 from hp_modules._core.function_copy import unwrap, used_globals, with_globals
 
+_Settings = TypeVar("_Settings")
 Forward = Callable[..., Any]
 # Takes each operator's back end, and returns the globals to replace in the class's own forward.
 Overrides = Callable[[Mapping[str, str]], Mapping[str, object]]
@@ -45,7 +46,7 @@ class Fusion:
     backends: dict[str, str]  # operator -> the `backend` to call it with
     forward: Forward | None
     overrides: tuple[Overrides, ...]
-    settings: dict[str, Any]  # whatever the fused forward needs to know
+    settings: Any  # the factory's own record of whatever the fused forward needs to know
     notes: tuple[str, ...] = field(compare=False)
     request: dict[str, Any] = field(compare=False)  # the factory's `backend` and options, for fusing again
     stock_attributes: dict[str, Any] = field(compare=False)  # the former values of attributes that the factory set
@@ -74,6 +75,12 @@ def fusion_of(module: nn.Module) -> Fusion:
     return module._hp_fusion  # type: ignore[return-value]
 
 
+def settings_of(module: nn.Module, kind: type[_Settings]) -> _Settings:
+    """The record that the module's factory gave to `replacement`. `kind` is its class."""
+    settings: _Settings = fusion_of(module).settings
+    return settings
+
+
 def find_fusion(module: nn.Module) -> Fusion | None:
     """The module's own fusion, if any. A wrapper that forwards attribute lookups to a fused module has none."""
     return module.__dict__.get("_hp_fusion")
@@ -87,13 +94,14 @@ def replacement(
     overrides: Overrides | tuple[Overrides, ...] = (),
     attributes: Mapping[str, Any] | None = None,
     notes: Sequence[str] = (),
-    **settings: Any,
+    settings: object = None,
+    **loose: Any,
 ) -> nn.Module:
     """A shallow copy of `module` that runs `forward(module, ...)`. `context` is the one that `@builtin` passed in.
 
     With `overrides` and no `forward`, the copy runs its class's own forward with those globals replaced. With both,
     `forward` gets that function as an extra first argument, or one such function for each entry of a tuple.
-    `attributes` are set on the copy. `notes` go to the report, and `settings` to `fusion_of(module).settings`.
+    `attributes` are set on the copy. `notes` go to the report, and `settings` to `settings_of`.
     """
     assert context is not None
     require_not_skipped(module, context)
@@ -101,7 +109,7 @@ def replacement(
     stock = {name: vars(module)[name] for name in attributes or ()} | (earlier.stock_attributes if earlier else {})
     variants = overrides if isinstance(overrides, tuple) else (overrides,)
     factory, backends, request = context["factory"], context["backends"], context["request"]
-    fusion = Fusion(factory, backends, forward, variants, settings, tuple(notes), request, stock)
+    fusion = Fusion(factory, backends, forward, variants, loose if settings is None else settings, tuple(notes), request, stock)
     if fusion.has_forward and not has_known_forward(module):
         raise LeftAlone("something else has replaced its forward")
     fused = object.__new__(type(module))
