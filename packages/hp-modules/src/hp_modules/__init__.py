@@ -1,6 +1,6 @@
 """Structure-preserving replacement of a model's modules with fused ones."""
 
-from hp_modules import _legacy_pickles  # noqa: F401  It makes fused modules picklable, and old pickles loadable.
+from hp_modules import _legacy_pickles, _stored  # noqa: F401  They make pickles of fused modules load and save.
 from hp_modules._check.result import CheckResult
 from hp_modules._check.run import check
 from hp_modules._core.factory import module_replacement

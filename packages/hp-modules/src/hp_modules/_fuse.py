@@ -113,15 +113,16 @@ def _was_expected(module: nn.Module) -> bool:
 def children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Each module once, after everything inside it, so that a parent's factory sees its replaced children."""
     order: dict[nn.Module, str] = {}
-
-    def visit(name: str, module: nn.Module) -> None:
-        for child_name, child in module.named_children():
-            if child not in order and not isinstance(child, ScriptModule):  # TorchScript runs no Python forward.
-                visit(f"{name}.{child_name}" if name else child_name, child)
-        order[module] = name
-
-    visit("", model)
+    _visit("", model, order)
     return [(name, module) for module, name in order.items()]
+
+
+def _visit(name: str, module: nn.Module, order: dict[nn.Module, str]) -> None:
+    """As an inner function this would refer to itself, and keep the model alive until a garbage collection."""
+    for child_name, child in module.named_children():
+        if child not in order and not isinstance(child, ScriptModule):  # TorchScript runs no Python forward.
+            _visit(f"{name}.{child_name}" if name else child_name, child, order)
+    order[module] = name
 
 
 def _repair(name: str, module: nn.Module, report: Report) -> bool:

@@ -13,10 +13,11 @@ from typing import Any
 
 from torch import nn
 
+from hp_modules._core.binding import PickleHook, unbind
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import builtins
 from hp_modules._core.forwards import call_stock, forward_attribute, has_known_forward
-from hp_modules._core.fusion import Fusion, PickleHook, apply_again, find_fusion, fused_function, fusion_of
+from hp_modules._core.fusion import Fusion, apply_again, find_fusion, fused_function, fusion_of
 
 
 def restore(module: nn.Module, factory: str, request: Mapping[str, Any], stock_attributes: Mapping[str, Any]) -> None:
@@ -44,8 +45,8 @@ def _set_state(
     vars(module).clear()
     module.__setstate__(state)
     vars(module).update(stock_attributes)
-    for name in ("_hp_fusion", "_hp_restorer", "_replicate_for_data_parallel", "named_modules"):
-        vars(module).pop(name, None)
+    vars(module).pop("_hp_fusion", None)
+    unbind(module)
     attribute = forward_attribute(module)
     if has_known_forward(module):
         vars(module).pop(attribute, None)
@@ -58,8 +59,9 @@ def _set_state(
 
 
 def _reduce_hook(hook: PickleHook) -> tuple[Any, ...]:
-    fusion = fusion_of(hook.module)
-    return restore, (hook.module, fusion.factory, fusion.request, fusion.stock_attributes)
+    module = hook.owner()
+    fusion = fusion_of(module)
+    return restore, (module, fusion.factory, fusion.request, fusion.stock_attributes)
 
 
 def _reduce_fusion(fusion: Fusion) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from hp_modules._core import hub_kernels
+from hp_modules._core.binding import Owner, WeaklyBound, bind, rebind, unbind
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.forwards import (
     call_stock,
@@ -26,6 +27,7 @@ from hp_modules._core.forwards import (
     runs_class_forward,
 )
 from hp_modules._core.function_copy import unwrap, used_globals, with_globals
+from hp_modules._core.stock_calls import decode, starts_decoding, wants_stock
 
 _Settings = TypeVar("_Settings")
 Forward = Callable[..., Any]
@@ -50,6 +52,7 @@ class Fusion:
     notes: tuple[str, ...] = field(compare=False)
     request: dict[str, Any] = field(compare=False)  # the factory's `backend` and options, for fusing again
     stock_attributes: dict[str, Any] = field(compare=False)  # the former values of attributes that the factory set
+    fallback: Forward = call_stock  # what runs in place of the fused forward
     before_call: Callable[[nn.Module], None] | None = field(default=None, compare=False)  # It may `uninstall`.
     first_step: Any = field(default=None, compare=False)  # the `FirstStep` that is watching, until it has seen one
 
@@ -59,16 +62,6 @@ class Fusion:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Fusion":
         return replace(self, stock_attributes=copy.deepcopy(self.stock_attributes, memo), first_step=None)
-
-
-@dataclass
-class PickleHook:
-    """An attribute of a fused module. Pickle stores it as a call of `_stored.restore`, which fuses again on loading."""
-
-    module: nn.Module
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PickleHook":
-        return PickleHook(copy.deepcopy(self.module, memo))
 
 
 def fusion_of(module: nn.Module) -> Fusion:
@@ -95,6 +88,7 @@ def replacement(
     attributes: Mapping[str, Any] | None = None,
     notes: Sequence[str] = (),
     settings: object = None,
+    fallback: Forward = call_stock,
     **loose: Any,
 ) -> nn.Module:
     """A shallow copy of `module` that runs `forward(module, ...)`. `context` is the one that `@builtin` passed in.
@@ -102,6 +96,7 @@ def replacement(
     With `overrides` and no `forward`, the copy runs its class's own forward with those globals replaced. With both,
     `forward` gets that function as an extra first argument, or one such function for each entry of a tuple.
     `attributes` are set on the copy. `notes` go to the report, and `settings` to `settings_of`.
+    `fallback(module, ...)` serves the calls that the fused forward must not take.
     """
     assert context is not None
     require_not_skipped(module, context)
@@ -109,7 +104,17 @@ def replacement(
     stock = {name: vars(module)[name] for name in attributes or ()} | (earlier.stock_attributes if earlier else {})
     variants = overrides if isinstance(overrides, tuple) else (overrides,)
     factory, backends, request = context["factory"], context["backends"], context["request"]
-    fusion = Fusion(factory, backends, forward, variants, loose if settings is None else settings, tuple(notes), request, stock)
+    fusion = Fusion(
+        factory,
+        backends,
+        forward,
+        variants,
+        loose if settings is None else settings,
+        tuple(notes),
+        request,
+        stock,
+        fallback,
+    )
     if fusion.has_forward and not has_known_forward(module):
         raise LeftAlone("something else has replaced its forward")
     fused = object.__new__(type(module))
@@ -117,7 +122,8 @@ def replacement(
     shared = HOOK_TABLES if any(vars(module).get(name) for name in HOOK_TABLES) else ()
     for name, value in vars(module).items():
         is_copied = name in TABLES and name not in shared
-        vars(fused)[name] = copy.copy(value) if is_copied else _rebound(value, module, fused)
+        vars(fused)[name] = copy.copy(value) if is_copied else value
+    rebind(fused, module)
     vars(fused).update(attributes or {})
     install(fused, fusion)
     return fused
@@ -156,13 +162,9 @@ def apply_in_place(source: nn.Module, fused: nn.Module) -> None:
         if name in TABLES:
             vars(source)[name].update(value)
         else:
-            vars(source)[name] = _rebound(value, fused, source)
+            vars(source)[name] = value
+    rebind(source, fused)
     install(source, fusion_of(fused))
-
-
-def rebind(new: nn.Module, source: nn.Module) -> None:
-    """Bind to `new` the methods that it has from `source` by a shallow copy, so that they use its own weights."""
-    vars(new).update({name: _rebound(value, source, new) for name, value in vars(new).items()})
 
 
 def apply_again(module: nn.Module, factory: Forward, request: Mapping[str, Any]) -> None:
@@ -186,34 +188,15 @@ def has_lost_forward(module: nn.Module) -> bool:
     return fusion is not None and fusion.has_forward and runs_class_forward(module)
 
 
-def _rebound(value: Any, old: nn.Module, new: nn.Module) -> Any:
-    """An attribute of `old`, for use by `new`: a method or partial that was bound to `old` is bound to `new`."""
-    if isinstance(value, MethodType) and value.__self__ is old:
-        return MethodType(value.__func__, new)
-    if isinstance(value, PickleHook) and value.module is old:
-        return PickleHook(new)
-    if isinstance(value, functools.partial) and value.args and value.args[0] is old:
-        rebound = functools.partial(value.func, new, *value.args[1:], **value.keywords)
-        vars(rebound).update({name: _rebound(item, old, new) for name, item in vars(value).items()})
-        return rebound
-    return value
-
-
 def install(module: nn.Module, fusion: Fusion) -> None:
     """Record the fusion on the module, and bind its forward."""
-    state = vars(module)
-    state.update(_hp_fusion=fusion, _hp_restorer=PickleHook(module))
-    if not fusion.has_forward:
-        return
-    methods: dict[str, Forward] = {
-        forward_attribute(module): fused_function(module),
-        "_replicate_for_data_parallel": _replicate_for_data_parallel,
-    }
-    if hub_kernels.is_kernelizable(module):
-        methods["named_modules"] = hub_kernels.named_modules
-    for name, method in methods.items():
-        state.pop(name, None)  # Pickle must load the PickleHook before these, so they move to the end.
-        state[name] = MethodType(method, module)
+    vars(module)["_hp_fusion"] = fusion
+    methods: dict[str, Forward] = {}
+    if fusion.has_forward:
+        methods[forward_attribute(module)] = fused_function(module)
+        if hub_kernels.is_kernelizable(module):
+            methods["named_modules"] = hub_kernels.named_modules
+    bind(module, methods)
 
 
 def uninstall(module: nn.Module) -> None:
@@ -223,11 +206,12 @@ def uninstall(module: nn.Module) -> None:
         del state["forward"]
         state.pop("_kernel_repo", None)  # The hub kernel that we replaced is not coming back.
     # Accelerate keeps the forward that it has wrapped in an attribute.
-    for name in [name for name, value in state.items() if isinstance(value, MethodType) and is_fused_forward(value)]:
-        state[name] = MethodType(type(module).forward, module)
+    for name, value in list(state.items()):
+        if isinstance(value, (MethodType, WeaklyBound)) and is_fused_forward(value):
+            state[name] = MethodType(type(module).forward, module)
     state.update(fusion_of(module).stock_attributes)
-    for name in ("_hp_fusion", "_hp_restorer", "_replicate_for_data_parallel", "named_modules"):
-        state.pop(name, None)
+    del state["_hp_fusion"]
+    unbind(module)
 
 
 def fused_function(module: nn.Module) -> Forward:
@@ -251,9 +235,15 @@ def _build_function(
     run = copies[0] if fused is None else functools.partial(fused, *copies) if copies else fused
     signature = inspect.signature(stock if hasattr(stock, "__signature__") else unwrap(stock))
     first = [*signature.parameters, ""][1]
+    is_whole_model = "input_ids" in signature.parameters and "inputs_embeds" in signature.parameters
 
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(module: nn.Module | Owner, /, *args: Any, **kwargs: Any) -> Any:
+        self = module() if isinstance(module, Owner) else module
         fusion = self.__dict__.get("_hp_fusion")
+        if fusion is not None and wants_stock():
+            return fusion.fallback(self, *args, **kwargs)
+        if fusion is not None and is_whole_model and starts_decoding(args, kwargs):
+            return decode(fusion.fallback, self, *args, **kwargs)
         # Compiled code must not read the watchers, or it would be compiled again once they are gone.
         if fusion is not None and not is_compiling():
             if fusion.first_step is not None and fusion.first_step.wants(self):
@@ -271,10 +261,3 @@ def _build_function(
     forward.__doc__ = stock.__doc__
     vars(forward).update(__signature__=signature, is_fused=True)
     return forward
-
-
-def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
-    """DataParallel copies `__dict__`, which would leave each replica's forward bound to the original's weights."""
-    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
-    rebind(replica, module)
-    return replica

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hp_modules._core.binding import Owner, owned
 from hp_ops.backends import constant_when_compiled
 
 
@@ -30,12 +31,13 @@ def _is_forward_of(function: object, class_name: str) -> bool:
     return has_the_name and not hasattr(function, "__wrapped__")
 
 
-def named_modules(module: nn.Module, /, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(module: nn.Module | Owner, /, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
     """A fused module's `named_modules`, which puts the fused forward back once `kernelize` has walked past.
 
     `kernelize` writes to the instance's `__dict__` and has no way for one instance to opt out. It may also start
     from a parent that we never saw. This is the only method of the instance that it calls.
     """
+    module = owned(module)
     walk: Iterator[tuple[str, nn.Module]] = type(module).named_modules(module, *args, **kwargs)
     if torch.compiler.is_compiling() or not _is_kernelize(sys._getframe().f_back):
         return walk

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from hp_modules._core.fusion import HOOK_TABLES, TABLES, find_fusion, rebind, uninstall
+from hp_modules._core.binding import rebind
+from hp_modules._core.fusion import HOOK_TABLES, TABLES, find_fusion, uninstall
 
 ORIGINAL, REPLACED_BY = "_hp_original", "_hp_replaced_by"
 

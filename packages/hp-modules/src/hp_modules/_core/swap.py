@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from hp_modules._core.fusion import HOOK_TABLES, TABLES, apply_in_place, is_replacement_of, rebind
+from hp_modules._core.binding import rebind
+from hp_modules._core.fusion import HOOK_TABLES, TABLES, apply_in_place, is_replacement_of
 from hp_modules._core.originals import REPLACED_BY, Before
 
 

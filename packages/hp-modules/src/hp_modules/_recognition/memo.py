@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _NOT_SETTINGS = frozenset(
     [*vars(nn.Module()), "forward", "named_modules", "_replicate_for_data_parallel", "_hp_fusion", "_hp_restorer"]
-) | {"_is_hf_initialized", "_kernel_funcs", "_kernel_repo", "_hf_hook", "_old_forward"}
+) | {"__reduce_ex__", "_is_hf_initialized", "_kernel_funcs", "_kernel_repo", "_hf_hook", "_old_forward"}
 _MAX_REMEMBERED = 512
 
 

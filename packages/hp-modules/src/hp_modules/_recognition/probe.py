@@ -18,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from hp_modules._core.binding import rebind
 from hp_modules._core.errors import LeftAlone
-from hp_modules._core.fusion import TABLES, find_fusion, rebind
+from hp_modules._core.fusion import TABLES, find_fusion
 from hp_modules._recognition.structure import children_of, weight_shapes
 
 _Form = TypeVar("_Form")

@@ -1,0 +1,136 @@
+"""A fused module is copied, freed and transformed as any other is."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import hp_modules
+from hp_ops.backends import record_backends
+
+SIZES = {
+    "vocab_size": 99, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2,
+    "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2,
+}  # fmt: skip
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+KINDS = {"llama": {}, "qwen3": {}, "qwen3_moe": EXPERTS}
+IDS = torch.arange(3, 27).view(2, 12)
+COPIES = {"shallow": copy.copy, "deep": copy.deepcopy, "pickled": lambda each: pickle.loads(pickle.dumps(each))}
+
+
+def build(kind="llama", fused=True, dtype=torch.float32):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **KINDS[kind])).to(dtype).train()
+    if fused:
+        hp_modules.fuse(model, quiet=True)
+    return model
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("origin", ["fused", "trained", "on load", *COPIES])
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_del_frees_the_weights_at_once(kind, origin, no_collector):
+    if origin == "on load":
+        with hp_modules.fuse_on_load():
+            model = build(kind, fused=False)
+    else:
+        model = COPIES.get(origin, lambda each: each)(build(kind))
+    if origin != "fused":
+        model(IDS, labels=IDS).loss.backward()
+    watched = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
+    del model
+    assert [type(each()).__name__ for each in watched if each() is not None] == []
+
+
+def test_a_forward_outlives_the_name_of_its_model(no_collector):
+    forward, expected = build().forward, build(fused=False)(IDS, labels=IDS).loss
+    output = forward(IDS, labels=IDS)
+    torch.testing.assert_close(output.loss, expected)
+    assert output.logits is None
+    weight = weakref.ref(forward.__self__.lm_head.weight)
+    del forward, output
+    assert weight() is None
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_is_fused_and_runs_on_its_own_attributes(how):
+    model, x = build(), torch.randn(3, 32)
+    for source in (model.model.norm, model.model.layers[0].mlp):
+        before, twin = source(x), COPIES[how](source)
+        twin._parameters = {name: torch.nn.Parameter(2 * weight) for name, weight in source._parameters.items()}
+        twin._modules = {
+            **twin._modules,
+            **{name: torch.nn.Linear(64, 32) for name in source._modules if "down" in name},
+        }
+        with record_backends() as ran:
+            out = twin(x)
+        assert ran
+        torch.testing.assert_close(out, type(twin).forward(twin, x))
+        assert not torch.allclose(out, before)
+        torch.testing.assert_close(source(x), before)
+
+
+def test_unfusing_a_shallow_copy_leaves_the_original_fused():
+    norm = build().model.norm
+    twin = copy.copy(norm)
+    hp_modules.unfuse(twin)
+    assert b"hp_modules" not in pickle.dumps(twin)
+    with record_backends() as ran:
+        norm(torch.ones(32))
+    assert list(ran) == ["rms_norm"]
+
+
+def test_derivatives_of_torch_func_and_of_forward_mode_are_stocks():
+    def derivatives(model):
+        model.set_attn_implementation("eager")
+        weights = dict(model.named_parameters())
+
+        def loss(weights):
+            return torch.func.functional_call(model, weights, IDS, {"labels": IDS}).loss
+
+        with forward_ad.dual_level():
+            duals = {name: forward_ad.make_dual(each, torch.ones_like(each)) for name, each in weights.items()}
+            tangent = forward_ad.unpack_dual(loss(duals)).tangent
+        return torch.func.grad(loss)(weights), tangent
+
+    torch.testing.assert_close(derivatives(build()), derivatives(build(fused=False)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_decoding_runs_the_stock_forwards_and_prefill_the_fused(kind):
+    model, stock = build(kind).eval(), build(kind, fused=False).eval()
+    with torch.no_grad():
+        with record_backends() as in_prefill:
+            cache = model(IDS).past_key_values
+        with record_backends() as in_decoding:
+            logits = model(IDS[:, :1], past_key_values=cache).logits
+        with record_backends() as afterwards:
+            model(IDS)
+        torch.testing.assert_close(logits, stock(IDS[:, :1], past_key_values=stock(IDS).past_key_values).logits)
+    assert in_prefill == afterwards != in_decoding == {}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_hook_may_edit_any_modules_output_in_place(kind):
+    def halve(module, args, output):
+        (output[0] if isinstance(output, tuple) else output).mul_(0.5)
+
+    def gradients(model):
+        for name, module in model.named_modules():
+            if name.endswith(("norm", "mlp", "self_attn", "experts", "_proj")):
+                module.register_forward_hook(halve)
+        return torch.autograd.grad(model(IDS, labels=IDS).loss, list(model.parameters()))
+
+    torch.testing.assert_close(gradients(build(kind)), gradients(build(kind, fused=False)), rtol=1e-4, atol=1e-5)
