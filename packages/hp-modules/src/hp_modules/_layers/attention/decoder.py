@@ -11,14 +11,15 @@ from transformers import masking_utils
 
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import has_known_forward, runs_fused_forward
-from hp_modules._core.fusion import find_fusion, fusion_of, replacement
+from hp_modules._core.fusion import replacement, settings_of
 from hp_modules._core.guards import are_plain, hooks_see_keywords, unwrapped, wrappers_of
-from hp_modules._layers.attention.layer import is_stock_sdpa
+from hp_modules._layers.attention.layer import AttentionSettings, is_stock_sdpa
 from hp_modules._layers.attention.mask_description import MaskDescription
-from hp_modules._layers.packing.decoder_call import StepMask, is_empty, run_decoder
-from hp_modules._layers.packing.leaks import token_mixers
+from hp_modules._layers.delta_net.layer import DeltaNetSettings
+from hp_modules._layers.packing.decoder_call import DecoderSettings, StepMask, decoder_settings, is_empty, run_decoder
 from hp_modules._layers.packing.samples import is_readable
-from hp_modules._recognition.attention import DESCRIBED_MASKS, DecoderForm, mask_functions, recognise_decoder
+from hp_modules._layers.packing.settings import find_settings
+from hp_modules._recognition.attention import DESCRIBED_MASKS, DecoderForm, mask_functions
 
 # With any other argument, such as a model's own overlay for image tokens, the mask is Transformers' to build.
 _PLAIN_ARGUMENTS = frozenset(
@@ -27,14 +28,14 @@ _PLAIN_ARGUMENTS = frozenset(
 
 
 def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
-    form, names = recognise_decoder(decoder), tuple(mask_functions(decoder))
+    names = tuple(mask_functions(decoder))
     overrides = (_MaskOverrides(names, compact=True), _MaskOverrides(names, compact=False))
-    return replacement(decoder, context, _forward, overrides=overrides, form=form, mixers=token_mixers(decoder, form))
+    return replacement(decoder, context, _forward, overrides=overrides, settings=decoder_settings(decoder))
 
 
 def _forward(compact: Callable[..., Any], dense: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`compact` and `dense` are the decoder's own forward, with mask functions that give descriptions or tensors."""
-    form, implementation = fusion_of(model).settings["form"], model.config._attn_implementation
+    form, implementation = settings_of(model, DecoderSettings).form, model.config._attn_implementation
     can_describe = (implementation == "eager" or is_stock_sdpa(implementation)) and all(
         _accepts_description(block, form, model.config) for block in getattr(model, form.stack)
     )
@@ -53,12 +54,12 @@ def _accepts_description(wrapped: nn.Module, form: DecoderForm, config: Any) -> 
 
 
 def _takes_description(layer: Any, config: Any) -> bool:
-    fusion = None if layer is None else find_fusion(layer)
-    if fusion is None:
-        return layer is None
-    if "chunk_gated_delta_rule" in fusion.backends:  # A delta net is given the padding, and never a causal mask.
+    if layer is None:
         return True
-    is_ours = config._attn_implementation in fusion.settings.get("described_under", ()) and layer.config is config
+    settings = find_settings(layer)
+    if not isinstance(settings, AttentionSettings):
+        return isinstance(settings, DeltaNetSettings)  # A delta net is given the padding, and never a causal mask.
+    is_ours = config._attn_implementation in settings.described_under and layer.config is config
     return is_ours and runs_fused_forward(layer) and not hooks_see_keywords(layer)
 
 

@@ -54,8 +54,8 @@ def GQAAttention(
     if not layer.is_stock_sdpa(implementation) and not (with_sinks and implementation == "eager"):
         notes.append(f"attention keeps the {implementation} implementation" + "; only its RoPE is fused" * bool(ropes))
     overrides = layer.LayerOverrides(attention.interface_name(module), tuple(ropes), with_sinks)
-    # These are the implementations under which the layer can take a description of its mask.
     described = (("sdpa", "eager") if with_sinks else ("sdpa",)) if attention.only_attends_with_mask(module) else ()
-    fused = replacement(module, context, layer.forward, overrides=overrides, notes=notes, described_under=described)
+    settings = layer.AttentionSettings(described)
+    fused = replacement(module, context, layer.forward, overrides=overrides, notes=notes, settings=settings)
     replace_children(fused, list(module._modules), RMSNorm, context)
     return fused

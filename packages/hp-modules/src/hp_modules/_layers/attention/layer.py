@@ -19,6 +19,11 @@ from hp_modules._recognition.attention import EAGER
 from hp_modules._recognition.rope import RopeForm
 
 
+@dataclass(frozen=True)
+class AttentionSettings:
+    described_under: tuple[str, ...]  # the implementations under which the layer can take a description of its mask
+
+
 def forward(stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """`stock` is the class's own forward, with our globals."""
     with recomputing(module, args[0] if args else None):

@@ -1,5 +1,6 @@
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,10 +10,11 @@ from hp_modules._core.errors import LeftAlone, NothingToReplace
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import names_in, unwrap
-from hp_modules._core.fusion import find_fusion, fusion_of, replace_children, replacement
+from hp_modules._core.fusion import find_fusion, fusion_of, replace_children, replacement, settings_of
 from hp_modules._core.guards import are_plain
 from hp_modules._layers.delta_net.helpers import stock_rule_attribute
 from hp_modules._layers.delta_net.layer import replace_layer
+from hp_modules._layers.packing.leaks import reads_samples
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts
 from hp_modules._layers.rms_norm import spans_rows
 from hp_modules._recognition.delta_nets import RULE, RULE_GLOBALS, SILU, may_be_delta_net, recognise_delta_net
@@ -21,6 +23,17 @@ from hp_modules._recognition.source import given_keywords
 from hp_modules._recognition.structure import children_of
 
 _NOT_TOLD = "this model's code does not tell its gated delta nets where packed samples begin, so they are refused"
+
+
+@dataclass(frozen=True)
+class GatedNormSettings:
+    form: NormForm
+    gate_name: str  # of the forward's second argument
+
+
+@dataclass(frozen=True)
+class BlockSettings:
+    """The block around a delta net only passes samples on, and has nothing to remember."""
 
 
 def _may_be_block(module: nn.Module) -> bool:
@@ -47,14 +60,16 @@ def GatedDeltaNet(*, module: nn.Module, module_fqn: str = "", context: Context =
         return _fused_layer(module, context)
     if may_be_norm(module, 2):
         gate_name = list(inspect.signature(type(module).forward).parameters)[2]
-        return replacement(module, context, _norm_forward, form=recognise_norm(module), gate_name=gate_name)
+        return replacement(
+            module, context, _norm_forward, settings=GatedNormSettings(recognise_norm(module), gate_name)
+        )
     return _fused_block(module, context)
 
 
 def _norm_forward(norm: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    fusion = fusion_of(norm)
-    form: NormForm = fusion.settings["form"]
-    gate = args[0] if args else kwargs.get(fusion.settings["gate_name"])
+    fusion, settings = fusion_of(norm), settings_of(norm, GatedNormSettings)
+    form = settings.form
+    gate = args[0] if args else kwargs.get(settings.gate_name)
     weight = None if form.weight is None else getattr(norm, form.weight)
     is_ordinary = len(args) + len(kwargs) == 1 and are_plain(x, gate, weight) and spans_rows(weight, x)
     if not is_ordinary or gate is None or gate.shape != x.shape:
@@ -80,7 +95,7 @@ def _fused_block(block: nn.Module, context: Mapping[str, Any]) -> nn.Module:
     layers = {name: child for name, child in children_of(block).items() if may_be_delta_net(child)}
     if not layers:
         raise NothingToReplace("a block of full attention needs no change itself")
-    fused = replacement(block, context, _block_forward)
+    fused = replacement(block, context, _block_forward, settings=BlockSettings())
     for name, layer in layers.items():
         if find_fusion(layer) is None:
             try:
@@ -88,7 +103,7 @@ def _fused_block(block: nn.Module, context: Mapping[str, Any]) -> nn.Module:
             except LeftAlone as refusal:
                 raise LeftAlone(f"its gated delta net cannot be fused: {refusal}") from refusal
         is_told = f"self.{name}" in given_keywords(type(block).forward)
-        if not is_told or not fusion_of(fused.get_submodule(name)).settings.get("reads_samples"):
+        if not is_told or not reads_samples(fused.get_submodule(name)):
             raise LeftAlone(_NOT_TOLD)
     return fused
 

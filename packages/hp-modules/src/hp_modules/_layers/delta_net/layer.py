@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,16 +10,24 @@ from torch import Tensor, nn
 
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import used_globals
-from hp_modules._core.fusion import fusion_of, replacement
+from hp_modules._core.fusion import fusion_of, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._layers.delta_net.helpers import LayerGlobals, WithConvolution, rule_attribute, rule_globals
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, refuse, stated_starts
+from hp_modules._layers.packing.settings import MixerSettings
 from hp_modules._recognition.delta_nets import SILU, Convolution, DeltaNetForm
 
 _NO_DECODER = (
     "This gated delta net keeps packed samples apart, but its decoder is not fused, so the attention layers may not. "
     "Use hp_modules.fuse or a plan, or pass position_ids that restart, use_cache=False and no attention_mask."
 )
+
+
+@dataclass(frozen=True)
+class DeltaNetSettings(MixerSettings):
+    convolution: Convolution | None = None  # None leaves the layer's own
+    convolves_only_packed: bool = False
+    masks_one_row: bool = False  # The layer's own code masks padding only in a batch of several rows.
 
 
 def replace_layer(
@@ -29,6 +38,11 @@ def replace_layer(
     notes: Sequence[str] = (),
 ) -> nn.Module:
     attributes = rule_attribute(layer, context["backends"])
+    # The releases that keep the rule in an attribute mask padding only in a batch of several rows.
+    masks_one_row = bool(attributes) and "apply_mask_to_padding_states" in used_globals(type(layer).forward)
+    settings = DeltaNetSettings(
+        form.convolution, convolves_only_packed, masks_one_row, reads_samples=form.reads_samples
+    )
     return replacement(
         layer,
         context,
@@ -36,11 +50,7 @@ def replace_layer(
         overrides=(rule_globals, rule_globals if form.convolution is None else LayerGlobals(form.convolution)),
         attributes=attributes,
         notes=notes,
-        convolution=form.convolution,
-        convolves_only_packed=convolves_only_packed,
-        reads_samples=form.reads_samples,
-        # The releases that keep the rule in an attribute mask padding only in a batch of several rows.
-        masks_one_row=bool(attributes) and "apply_mask_to_padding_states" in used_globals(type(layer).forward),
+        settings=settings,
     )
 
 
@@ -54,13 +64,13 @@ def _forward(
     **kwargs: Any,
 ) -> Any:
     fusion = fusion_of(layer)
-    settings, mask = fusion.settings, kwargs.get("attention_mask")
-    convolution: Convolution | None = settings["convolution"]
-    if settings["masks_one_row"] and mask is not None and mask.shape == (1, hidden_states.shape[1]):
+    settings, mask = settings_of(layer, DeltaNetSettings), kwargs.get("attention_mask")
+    convolution = settings.convolution
+    if settings.masks_one_row and mask is not None and mask.shape == (1, hidden_states.shape[1]):
         hidden_states = hidden_states.masked_fill(mask[..., None] == 0, 0)
     is_plain = are_plain(hidden_states, *layer._parameters.values())
-    samples = _samples_of(hidden_states, kwargs) if settings["reads_samples"] else None
-    is_wanted = samples is not None or not settings["convolves_only_packed"]
+    samples = _samples_of(hidden_states, kwargs) if settings.reads_samples else None
+    is_wanted = samples is not None or not settings.convolves_only_packed
     if convolution is None or not (is_plain and is_wanted and _can_convolve(layer, convolution, hidden_states)):
         if samples is not None and hidden_states.shape[1] > 1:
             refuse(samples, "a delta net's convolution is hooked, wrapped or sharded, or its activation is not silu")

@@ -6,7 +6,7 @@ from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.fusion import replacement
 from hp_modules._layers.delta_net.helpers import rule_attribute, rule_globals, stock_rule_attribute
-from hp_modules._layers.delta_net.layer import replace_layer
+from hp_modules._layers.delta_net.layer import DeltaNetSettings, replace_layer
 from hp_modules._recognition.delta_nets import RULE, RULE_GLOBALS, may_be_delta_net, recognise_delta_net
 from hp_modules._recognition.structure import qualified_name
 
@@ -41,4 +41,5 @@ def TritonGDN(*, module: nn.Module, module_fqn: str = "", context: Context = Non
         if form.reads_samples:
             return replace_layer(module, context, form, convolves_only_packed=True)
     attributes = rule_attribute(module, backends)
-    return replacement(module, context, attributes=attributes, overrides=() if attributes else rule_globals)
+    overrides, settings = () if attributes else rule_globals, DeltaNetSettings(reads_samples=False)
+    return replacement(module, context, attributes=attributes, overrides=overrides, settings=settings)

@@ -12,16 +12,15 @@ from hp_modules._core.fusion import fusion_of, replacement
 from hp_modules._core.guards import accepts_mask_description, are_plain, unwrapped
 from hp_modules._layers.indexed_attention.indexer import has_our_selection
 from hp_modules._layers.indexed_attention.layer import SELECTS_ALL
-from hp_modules._layers.packing.decoder_call import StepMask, is_empty, run_decoder
-from hp_modules._layers.packing.leaks import reads_samples, token_mixers
+from hp_modules._layers.packing.decoder_call import StepMask, decoder_settings, is_empty, run_decoder
+from hp_modules._layers.packing.leaks import reads_samples
 from hp_modules._layers.packing.samples import is_readable
-from hp_modules._recognition.attention import recognise_decoder
 
 
 def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
-    form = recognise_decoder(decoder)
-    mixers = token_mixers(decoder, form)
-    return replacement(decoder, context, _forward, overrides=(_for_fused, _for_stock), form=form, mixers=mixers)
+    return replacement(
+        decoder, context, _forward, overrides=(_for_fused, _for_stock), settings=decoder_settings(decoder)
+    )
 
 
 def _forward(
@@ -30,7 +29,7 @@ def _forward(
     layers = [unwrapped(unwrapped(block).get_submodule("self_attn")) for block in model.layers]
     if not all(reads_samples(layer) for layer in layers):
         return run_decoder(for_stock, for_stock, model, args, kwargs)
-    if _selects_all(model, layers, {**by_name(fusion_of(model).settings["form"].arguments, args), **kwargs}):
+    if _selects_all(model, layers, {**by_name(fusion_of(model).settings.form.arguments, args), **kwargs}):
         kwargs[SELECTS_ALL] = True
     return run_decoder(for_fused, for_fused, model, args, kwargs)
 

@@ -1,6 +1,7 @@
 """What a fused decoder does before its own forward: it finds the packed samples and tells every layer of them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,15 +10,28 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
 from hp_modules._core.forwards import by_name, call_stock
-from hp_modules._core.fusion import fusion_of
+from hp_modules._core.fusion import settings_of
 from hp_modules._core.guards import are_plain, unwrapped
-from hp_modules._layers.packing.leaks import compresses, leak_through, mixers_in, reads_samples
+from hp_modules._layers.packing.leaks import Mixers, compresses, leak_through, mixers_in, reads_samples, token_mixers
 from hp_modules._layers.packing.samples import SAMPLES, Samples, find_samples, has_boundaries, refuse
+from hp_modules._recognition.attention import DecoderForm, recognise_decoder
 
 # These attention implementations see what a mask shows them. The others read boundaries from their keywords.
 _MASKED = (None, "sdpa", "eager", "flex_attention")
 _VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _ATTENTION_MASKS = ("full_attention", "sliding_attention", "chunked_attention")
+
+
+@dataclass(frozen=True)
+class DecoderSettings:
+    form: DecoderForm
+    mixers: Mixers
+
+
+def decoder_settings(decoder: nn.Module) -> DecoderSettings:
+    """What `run_decoder` needs to find in the decoder's fusion."""
+    form = recognise_decoder(decoder)
+    return DecoderSettings(form, token_mixers(decoder, form))
 
 
 class StepMask(NamedTuple):
@@ -60,12 +74,12 @@ def run_decoder(
 
     `preferred` may describe masks rather than build them, which is right only once the samples are known.
     """
-    settings = fusion_of(model).settings
-    form = settings["form"]
+    settings = settings_of(model, DecoderSettings)
+    form = settings.form
     if len(args) > len(form.arguments):  # The stock forward has the right error for this.
         return call_stock(model, *args, **kwargs)
     call = dict(**by_name(form.arguments, args), **kwargs)
-    mixers = mixers_in([unwrapped(block) for block in getattr(model, form.stack)], settings["mixers"])
+    mixers = mixers_in([unwrapped(block) for block in getattr(model, form.stack)], settings.mixers)
     mask, positions = call.get("attention_mask"), _text_positions(call)
     samples = _samples_of(model, call, positions, mixers)
     if any(reads_samples(mixer) for mixer in mixers):
@@ -142,7 +156,7 @@ def _samples_of(model: Any, call: dict[str, Any], positions: Tensor | None, mixe
     samples = find_samples(call, tokens, positions, real, split_at_gaps)
     if samples is None:
         return None
-    kinds = fusion_of(model).settings["mixers"]
+    kinds = settings_of(model, DecoderSettings).mixers
     reasons = [leak_through(mixer, kinds, call, samples, cache) for mixer in mixers]
     leaks = [reason for reason in reasons if reason is not None]
     if leaks or not is_new:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from hp_modules._core.function_copy import used_globals
-from hp_modules._core.fusion import find_fusion, has_lost_forward
+from hp_modules._core.fusion import has_lost_forward
 from hp_modules._core.guards import unwrapped
 from hp_modules._layers.packing.samples import Samples
+from hp_modules._layers.packing.settings import MixerSettings, find_settings
 from hp_modules._recognition.attention import DecoderForm, interface_name
 from hp_modules._recognition.memo import reachable_functions
 from hp_modules._recognition.source import given_keywords
@@ -68,8 +69,10 @@ def mixers_in(blocks: Sequence[nn.Module], mixers: Mixers) -> list[nn.Module]:
 
 def reads_samples(mixer: nn.Module) -> bool:
     """Whether the layer is fused, and takes the decoder's `Samples` by keyword."""
-    fusion = find_fusion(mixer)
-    return fusion is not None and fusion.settings.get("reads_samples", False) and not has_lost_forward(mixer)
+    settings = find_settings(mixer)
+    if isinstance(settings, dict):
+        return settings.get("reads_samples", False) and not has_lost_forward(mixer)
+    return isinstance(settings, MixerSettings) and settings.reads_samples and not has_lost_forward(mixer)
 
 
 def compresses(mixer: nn.Module) -> bool:

@@ -11,16 +11,12 @@ from hp_modules._core.factory import Context
 from hp_modules._core.function_copy import with_globals
 from hp_modules._core.fusion import replacement
 from hp_modules._core.guards import accepts_mask_description
-from hp_modules._layers.packing.decoder_call import StepMask, run_decoder
-from hp_modules._layers.packing.leaks import token_mixers
+from hp_modules._layers.packing.decoder_call import StepMask, decoder_settings, run_decoder
 from hp_modules._layers.sparse_attention.window import build_window
-from hp_modules._recognition.attention import recognise_decoder
 
 
 def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
-    form = recognise_decoder(decoder)
-    mixers = token_mixers(decoder, form)
-    return replacement(decoder, context, _forward, overrides=(_windows, _masks), form=form, mixers=mixers)
+    return replacement(decoder, context, _forward, overrides=(_windows, _masks), settings=decoder_settings(decoder))
 
 
 def _forward(
