@@ -4,13 +4,17 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+from modules_support import tiny_model
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hp_modules
+import hp_ops
 from hp_ops.backends import record_backends
 
 SIZES = {
@@ -122,15 +126,72 @@ def test_decoding_runs_the_stock_forwards_and_prefill_the_fused(kind):
     assert in_prefill == afterwards != in_decoding == {}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_hook_may_edit_any_modules_output_in_place(kind):
+def test_generate_runs_our_operators_for_the_prompt_alone():
+    model = build().eval()
+    with mock.patch.object(hp_ops, "rms_norm", side_effect=hp_ops.rms_norm) as norm:
+        model.generate(IDS, max_new_tokens=1)
+        in_prefill = norm.call_count
+        model.generate(IDS, max_new_tokens=4, min_new_tokens=4)
+    assert norm.call_count == 2 * in_prefill > 0
+
+
+@pytest.mark.parametrize("backend", ["auto", pytest.param("triton", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "deepseek_v4", "deepseek_v32", "inkling2"])
+def test_a_hook_may_edit_a_fused_modules_output_in_place_where_stock_allows_it(family, backend):
     def halve(module, args, output):
         (output[0] if isinstance(output, tuple) else output).mul_(0.5)
 
-    def gradients(model):
-        for name, module in model.named_modules():
-            if name.endswith(("norm", "mlp", "self_attn", "experts", "_proj")):
-                module.register_forward_hook(halve)
-        return torch.autograd.grad(model(IDS, labels=IDS).loss, list(model.parameters()))
+    def gradients(model, names):
+        handles = [model.get_submodule(name).register_forward_hook(halve) for name in names]
+        try:
+            found = torch.autograd.grad(model(IDS, labels=IDS).loss, list(model.parameters()), allow_unused=True)
+        finally:
+            for handle in handles:
+                handle.remove()
+        return torch.cat([each.flatten() for each in found if each is not None])
 
-    torch.testing.assert_close(gradients(build(kind)), gradients(build(kind, fused=False)), rtol=1e-4, atol=1e-5)
+    def is_allowed(name):
+        try:
+            return gradients(stock, [name]) is not None
+        except RuntimeError:
+            return False
+
+    stock, model = tiny_model(family), tiny_model(family)
+    names = [name for name in hp_modules.fuse(model, backend, quiet=True).replaced if "." in name and is_allowed(name)]
+    assert len(names) > 5
+    expected = gradients(stock, names)
+    assert (gradients(model, names) - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_residual_added_in_place_raises_advice_that_works(checkpointed):
+    def gradient(model):
+        layer, x = model.model.layers[0], torch.randn(3, 32, dtype=torch.bfloat16, requires_grad=True)
+
+        def block(x):
+            x = x.clone()
+            x += layer.mlp(layer.post_attention_layernorm(x))
+            return x.square()
+
+        out = checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)
+        return torch.autograd.grad(out.sum(), x)[0]
+
+    with pytest.raises(RuntimeError, match=r"x = x \+ f\(norm\(x\)\).*skip=\['RMSNorm'\]"):
+        gradient(build(dtype=torch.bfloat16))
+    expected = gradient(build(fused=False, dtype=torch.bfloat16))
+    model = build(fused=False, dtype=torch.bfloat16)
+    hp_modules.fuse(model, skip=["RMSNorm"], quiet=True)
+    assert (gradient(model) - expected).norm() < 2e-2 * expected.norm()
+
+
+def test_a_checkpoint_still_frees_a_norms_input():
+    norm, inputs = build().model.norm, []
+
+    def block(x):
+        hidden = 2 * x
+        inputs.append(weakref.ref(hidden.untyped_storage()))
+        return norm(hidden)
+
+    out = checkpoint(block, torch.ones(3, 32, requires_grad=True), use_reentrant=False)
+    assert out.requires_grad
+    assert inputs[0]() is None

@@ -80,6 +80,28 @@ def _unchanged(tensor: Tensor, version: int) -> Tensor:
     return tensor
 
 
+def require_unchanged(x: Tensor, out: Tensor) -> None:
+    """Make the backward of a norm's result `out` raise, with advice, if its input `x` has been changed in place.
+
+    A stock norm often saves an fp32 copy, and so allows that. Autograd's own error would not say what to do, and under
+    a checkpoint autograd would not notice.
+    """
+    if torch.compiler.is_compiling() or out.grad_fn is None or type(x) is not Tensor:
+        return
+    counter = x.detach()
+    counter.data = x.new_empty(0)  # It still shares the version counter, but keeps no memory from a checkpoint.
+    out.grad_fn.register_prehook(functools.partial(_refuse_changed_input, counter, x._version))
+
+
+def _refuse_changed_input(counter: Tensor, version: int, gradients: object) -> None:
+    if counter._version != version:
+        raise RuntimeError(
+            "the input of a fused norm has been modified by an inplace operation, and backward needs it. Write "
+            "`x = x + f(norm(x))` for `x += f(norm(x))`, or leave the norms alone with fuse(model, skip=['RMSNorm']) "
+            "or hp-fuse --skip RMSNorm"
+        )
+
+
 class _Holder(torch.autograd.Function):
     """A node outside the model's graph that only holds a saved tensor. Its backward never runs."""
 

@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _is_decoding: ContextVar[bool] = ContextVar("is_decoding", default=False)
 
 
@@ -27,7 +28,7 @@ def starts_decoding(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether this call of a whole model adds one token to a cache. Compiled code has no host's time to save."""
     if is_compiling() or torch.is_grad_enabled():
         return False
-    if kwargs.get("past_key_values") is None and kwargs.get("cache_params") is None:
+    if all(kwargs.get(name) is None for name in _CACHE_NAMES):
         return False
     tokens = args[0] if args else kwargs.get("input_ids")
     tokens = kwargs.get("inputs_embeds") if tokens is None else tokens
