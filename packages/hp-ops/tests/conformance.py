@@ -56,6 +56,41 @@ def floating_names(arguments):
     return [name for name, value in arguments.items() if is_floating(value)]
 
 
+def second_derivatives(function, arguments, names, squared):
+    """The derivative of the penalty on each gradient by each input alone, or the error that it raised.
+
+    Unless the outputs are `squared` first, the incoming gradients have no graph.
+    """
+    leaves, found = with_leaves(arguments), {}
+    roots = [output for output in outputs_of(function(**leaves)) if output.requires_grad]
+    if not roots:
+        return found
+    total = sum(((root * root if squared else root) * incoming_gradient(root)).sum() for root in roots)
+    try:
+        gradients = torch.autograd.grad(total, [leaves[name] for name in names], create_graph=True)
+    except RuntimeError as error:
+        return {"any": error}
+    for first, gradient in zip(names, gradients, strict=True):
+        penalty = gradient.square().sum() + 0 * sum(leaves[name].nan_to_num(0, 0, 0).sum() for name in names)
+        for second in names:
+            try:
+                (found[first, second],) = torch.autograd.grad(penalty, leaves[second], retain_graph=True)
+            except RuntimeError as error:
+                found[first, second] = error
+    return found
+
+
+def assert_second_derivatives(function, reference, arguments, names, may_refuse=True):
+    for squared in (False, True):
+        found = second_derivatives(function, arguments, names, squared)
+        errors = [str(value) for value in found.values() if isinstance(value, RuntimeError)]
+        assert all(may_refuse and "derivative" in error for error in errors), errors
+        if len(errors) < len(found):
+            for pair, expected in second_derivatives(reference, arguments, names, squared).items():
+                if isinstance(found[pair], torch.Tensor):
+                    assert (found[pair] - expected).norm() <= 1e-3 * expected.norm() + 1e-6, pair
+
+
 class Conformance:
     """Subclass with a `backend`. It runs on each operator that has that back end."""
 
@@ -163,6 +198,12 @@ class Conformance:
             torch.testing.assert_close(list(torch.autograd.grad(roots, inputs, incoming)), first)
         for tensor, before in watched:
             torch.testing.assert_close(tensor, before, rtol=0, atol=0, equal_nan=True)
+
+    def test_a_second_derivative_is_right_or_an_error(self, suite):
+        arguments = typical(suite)
+        names = [name for name in floating_names(arguments) if name not in suite.constants]
+        functions = on_backend(suite, self.backend), getattr(hp_eager, suite.operator)
+        assert_second_derivatives(*functions, arguments, names, may_refuse=self.backend != "eager")
 
     def test_empty_inputs_launch_nothing_and_stay_connected(self, suite, empty):
         arguments, launches = suite.empty[empty](draw_for()), []

@@ -23,6 +23,7 @@ def test_every_public_operator_has_a_suite():
 
 class TestEager(Conformance):
     backend = "eager"
+    exhaustive = ("test_a_second_derivative_is_right_or_an_error",)
 
 
 class TestTorch(CustomOpConformance):

@@ -55,7 +55,7 @@ def test_the_custom_op_runs_only_when_something_needs_to_see_it(call, dispatched
 def test_a_second_derivative_is_an_error_and_not_zero():
     x = X.clone().requires_grad_()
     (gradient,) = torch.autograd.grad(norm(x).pow(3).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(RuntimeError, match="no second derivative"):
         gradient.sum().backward()
 
 

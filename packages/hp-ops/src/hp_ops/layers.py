@@ -1,6 +1,7 @@
 """An operator joined to the matrix product beside it, so that the tensor between them need not be saved."""
 
+from hp_ops._core.first_order import first_order_only
 from hp_ops._ops.linear_cross_entropy.op import head_loss
 from hp_ops._ops.swiglu.projected import glu_linear
 
-__all__ = ["glu_linear", "head_loss"]
+__all__ = ["first_order_only", "glu_linear", "head_loss"]

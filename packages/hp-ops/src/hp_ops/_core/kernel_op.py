@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from hp_eager.precision import without_autocast
+from hp_ops._core.first_order import first_order_only
 from hp_ops._core.routes import direct_apply, is_plain_call
 
 _Parameters = ParamSpec("_Parameters")
@@ -131,7 +132,8 @@ class KernelOp(Generic[_Parameters, _Result]):
         """Set the autograd formula: `save(ctx, inputs, output)`, and `backward(ctx, *output_gradients)`.
 
         An output that nothing used has None for its gradient. `backward` returns the gradients of the leading
-        arguments; the rest get None. `ctx.backend` is the back end of the forward.
+        arguments; the rest get None. `ctx.backend` is the back end of the forward. `save` must save what
+        `first_order_only` needs.
         """
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -139,6 +141,7 @@ class KernelOp(Generic[_Parameters, _Result]):
             ctx.backend, ctx.argument_count = inputs[-1], len(inputs)
             save(ctx, inputs, output)
 
+        @first_order_only
         def padded_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
             for gradient in gradients:
                 if gradient is not None:

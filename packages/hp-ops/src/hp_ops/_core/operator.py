@@ -24,6 +24,7 @@ from hp_ops._core.backend_text import (
 from hp_ops._core.backends import OWN_BACKENDS, Kernel
 from hp_ops._core.chips import Chip, detect_chip
 from hp_ops._core.compiling import constant_when_compiled
+from hp_ops._core.first_order import refuse_create_graph
 from hp_ops._core.libraries import require_triton
 from hp_ops._core.recording import record
 from hp_ops._core.routes import call_signature
@@ -114,6 +115,8 @@ class Operator(Generic[_Result]):
         if backend != "eager" and _main_tensor(arguments).numel() == 0:  # Vendors' kernels reject empty inputs.
             return self._fused("torch", **arguments)
         result: _Result = backends.REGISTRY[backend].kernels[self.name].run(**arguments)
+        if backend == "ascendc" and not torch.compiler.is_compiling():  # torch.compile refuses by itself.
+            refuse_create_graph(result)
         return result
 
     def choose(self, backend: str, arguments: dict[str, Any], *, may_run: bool = True) -> BackendChoice:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import hp_ops
 from hp_eager.precision import compute_dtype
+from hp_ops.layers import first_order_only
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, backends: Mapping[str, str]) -> Tensor:
@@ -36,7 +36,7 @@ class NormalizeAndRotate(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         out, rstd, cos, sin = ctx.saved_tensors
         split = out.shape[-1] - cos.shape[-1]

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from hp_ops._core.first_order import first_order_only
 from hp_ops._core.scaling import multiply_into
 
 Operands = tuple[Tensor, Tensor, Tensor]  # query, key and value, or their gradients, as `[B, N, S, D]`
@@ -57,7 +57,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, rule, out, *rest = ctx.saved_tensors
         statistics, d_sinks = tuple(rest), None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hp_eager.precision import autocast_operand, compute_dtype, without_autocast
+from hp_ops._core.first_order import first_order_only
 from hp_ops._core.scaling import multiply_into
 from hp_ops._ops.experts.routes import bias_rows, rows_of, sum_routes, weigh_rows
 from hp_ops._ops.grouped_matmul.op import grouped_matmul_bias_backward, grouped_matmul_forward, weight_gradient
@@ -57,6 +58,7 @@ class GateUp(torch.autograd.Function):
         return _project(rows, weight, bias, row_experts, ends, backends.matmul)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         weight, tokens, sorted_indices, ends = ctx.saved_tensors
         matmul, _, unpermute = ctx.backends
@@ -90,6 +92,7 @@ class SaveForDown(torch.autograd.Function):
         return product.new_empty((), dtype=_product_dtype(product, weight)).expand(probs.shape[0], weight.shape[1])
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         weight, bias, probs, row_experts, sorted_indices, ends, gate_up = ctx.saved_tensors
         weight_trains, bias_trains, probs_train = ctx.needs_input_grad[1:4]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 import hp_eager
 from hp_eager.precision import compute_dtype, without_autocast
+from hp_ops._core.first_order import first_order_only
 from hp_ops._core.kernel_op import KernelOp, is_under_func_transform
 from hp_ops._core.operator import Operator
 from hp_ops._ops.indexer_kl_loss import torch_backend, triton_backend
@@ -77,7 +78,7 @@ def indexer_kl_loss_forward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:
-    ctx.mark_non_differentiable(*[gradient for gradient in output[1:] if gradient is not None])
+    # The gradients stay in the graph, so that a second derivative reaches its error through them.
     ctx.save_for_backward(*output[1:])
 
 
@@ -101,6 +102,7 @@ class _AcrossRanks(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, d_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         gradients = [] if d_loss is None else _backward(ctx, d_loss)
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

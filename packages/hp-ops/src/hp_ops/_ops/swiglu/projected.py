@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hp_eager.precision import autocast_operand, without_autocast
 from hp_ops._core.backends import OWN_BACKENDS
+from hp_ops._core.first_order import first_order_only
 from hp_ops._ops.swiglu.gating import Gating
 from hp_ops._ops.swiglu.op import SILU_MUL, SWIGLU, silu_mul_backward, silu_mul_forward, swiglu_backward, swiglu_forward
 
@@ -72,6 +73,7 @@ class _SaveForProjection(torch.autograd.Function):
         return weight.new_empty((), dtype=dtype).expand(*gate.shape[:-1], weight.shape[0])
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
         weight_trains, bias_trains = ctx.needs_input_grad[2:4]
