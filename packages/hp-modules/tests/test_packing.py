@@ -97,11 +97,17 @@ def test_rows_that_are_packed_and_padded(family, described_by):
 
 
 @pytest.mark.parametrize("family", ["mistral", "deepseek_v4"])
-def test_a_masked_token_inside_a_packed_sample(family):
-    stock, mask = stock_model(family), torch.ones_like(TOKENS)
+@pytest.mark.parametrize("described_by", ["position_ids", "seq_idx"])
+def test_a_masked_token_inside_a_packed_sample(family, described_by):
+    stock, mask, positions = stock_model(family), torch.ones_like(TOKENS), POSITIONS["position_ids"].clone()
     mask[0, 17] = 0
-    logits = fused_copy(stock)(TOKENS, attention_mask=mask, **POSITIONS).logits
-    expected = stock(TOKENS[:, 12:], attention_mask=mask[:, 12:], position_ids=torch.arange(14)[None]).logits
+    description = {"position_ids": positions}
+    if described_by == "position_ids":  # These mark samples only if they count just the real tokens.
+        positions[0, 18:] -= 1
+    else:
+        description["seq_idx"] = COLLATED["seq_idx"]
+    logits = fused_copy(stock)(TOKENS, attention_mask=mask, **description).logits
+    expected = stock(TOKENS[:, 12:], attention_mask=mask[:, 12:], position_ids=positions[:, 12:]).logits
     torch.testing.assert_close(logits[:, 18:], expected[:, 6:], rtol=1e-4, atol=1e-4)
 
 

@@ -17,7 +17,7 @@ from hp_modules._core.function_copy import used_globals
 from hp_modules._core.guards import unwrapped
 from hp_modules._recognition.memo import remembered
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
-from hp_modules._recognition.source import Flow, is_transformers_code, syntax_of, undecorated
+from hp_modules._recognition.source import Flow, given_keywords, is_transformers_code, syntax_of, undecorated
 from hp_modules._recognition.structure import class_forward
 
 MASK = "attention_mask"
@@ -89,6 +89,15 @@ def may_be_decoder(module: nn.Module) -> bool:
     return any(name in DESCRIBED_MASKS for name in mask_functions(module)) and _stack_name(module) is not None
 
 
+def decoder_given_masks(module: nn.Module) -> str | None:
+    """The child that is a decoder and gets the module's keywords, if the module makes masks itself."""
+    forward = class_forward(module)
+    if not any(name.startswith("create_") and "mask" in name for name in used_globals(forward)):
+        return None
+    decoders = [name for name, child in module.named_children() if may_be_decoder(unwrapped(child))]
+    return next((name for name in decoders if f"self.{name}" in given_keywords(forward)), None)
+
+
 def overrides_decoder(module: nn.Module) -> bool:
     """Whether a base class of the module is a decoder, though the forward of its own class makes no masks."""
     forwards = [vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)]
@@ -115,9 +124,10 @@ class DecoderForm(NamedTuple):
     arguments: tuple[str, ...]  # the names of the forward's positional arguments
     takes_step_mask: bool  # `attention_mask` goes to Transformers' mask functions and nowhere else
     masks_by_positions: bool  # those functions are given `position_ids`, in which they can find packed samples
-    # For each class of block that only hands its mask on to children: the class, where its forward was written, and
-    # the names of those children. It is empty if the decoder itself looks at the masks that it makes.
-    routes: tuple[tuple[type, str, tuple[str, ...]], ...]
+    # For each forward of a block that only hands its mask on to children: that forward, and the names of those
+    # children. It is empty if the decoder itself looks at the masks that it makes.
+    routes: tuple[tuple[Callable[..., Any], tuple[str, ...]], ...]
+    self_attention: tuple[str, ...]  # the names under which blocks hold the layers that those masks are for
 
 
 def recognise_decoder(decoder: nn.Module) -> DecoderForm:
@@ -141,10 +151,14 @@ def recognise_decoder(decoder: nn.Module) -> DecoderForm:
     routes = []
     for kind in dict.fromkeys(type(unwrapped(block)) for block in getattr(decoder, stack)) if all(is_block) else ():
         with suppress(LeftAlone):
-            routes.append((kind, kind.forward.__module__, _receivers(kind, {use.argument for use in uses})))
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    names = tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
-    return DecoderForm(stack, names, takes_step_mask, masks_by_positions, tuple(routes))
+            routes.append((kind.forward, _receivers(kind, {use.argument for use in uses})))
+    layers = tuple(dict.fromkeys(["self_attn", *(name for _, names in routes for name in names)]))
+    return DecoderForm(stack, positional_names(decoder), takes_step_mask, masks_by_positions, tuple(routes), layers)
+
+
+def positional_names(module: nn.Module) -> tuple[str, ...]:
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
 
 
 def _receivers(block: Any, arguments: set[int | str | None]) -> tuple[str, ...]:

@@ -69,6 +69,8 @@ def recognise_delta_net(layer: nn.Module, rule_attribute: object) -> DeltaNetFor
     calls = [(name, call) for name in rules for call in _calls(forward, name)]
     if not calls:
         raise LeftAlone(f"its forward does not call {RULE} itself")
+    if rule_attribute is not None and _calls_super(forward):
+        raise LeftAlone("it keeps its rule in an attribute, and its forward calls super")
     for name, call in calls:
         keywords = {SHORT_NAMES.get(keyword, keyword) for keyword in call.keywords}
         unknown = sorted(keywords - {*RULE_OPERANDS, *RULE_OPTIONS})
@@ -162,9 +164,14 @@ def _calls_convolution(helper: object) -> bool:
         return False
 
 
+def _calls_super(forward: Callable[..., Any]) -> bool:
+    """Such a forward cannot take the stand-in for `self` through which we replace attributes."""
+    return "super" in names_in(undecorated(forward).__code__)
+
+
 def _convolution_in_attribute(layer: Any, forward: Callable[..., Any], child: str) -> Convolution | None:
     calls, conv1d = _calls(forward, f"self.{CONVOLUTION}"), getattr(layer, child)
-    if "super" in names_in(undecorated(forward).__code__):  # The fused forward gives it a stand-in for `self`.
+    if _calls_super(forward):
         return None
     if layer.causal_conv1d_fn is not None:
         _require_convolution(layer.causal_conv1d_fn, calls)

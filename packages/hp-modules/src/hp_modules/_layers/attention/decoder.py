@@ -6,20 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import masking_utils
+from torch import Tensor, nn
 
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import has_known_forward, runs_fused_forward
 from hp_modules._core.fusion import replacement, settings_of
 from hp_modules._core.guards import are_plain, hooks_see_keywords, unwrapped, wrappers_of
-from hp_modules._layers.attention.layer import AttentionSettings, is_stock_sdpa
+from hp_modules._layers.attention.layer import AttentionSettings
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.delta_net.layer import DeltaNetSettings
 from hp_modules._layers.packing.decoder_call import DecoderSettings, StepMask, decoder_settings, is_empty, run_decoder
+from hp_modules._layers.packing.implementations import reads_masks
 from hp_modules._layers.packing.samples import is_readable
 from hp_modules._layers.packing.settings import find_settings
 from hp_modules._recognition.attention import DESCRIBED_MASKS, DecoderForm, mask_functions
+from hp_modules._recognition.source import is_transformers_code
 
 # With any other argument, such as a model's own overlay for image tokens, the mask is Transformers' to build.
 _PLAIN_ARGUMENTS = frozenset(
@@ -28,16 +29,18 @@ _PLAIN_ARGUMENTS = frozenset(
 
 
 def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
-    names = tuple(mask_functions(decoder))
-    overrides = (_MaskOverrides(names, compact=True), _MaskOverrides(names, compact=False))
+    functions, is_foreign = tuple(mask_functions(decoder).items()), not is_transformers_code(type(decoder).forward)
+    overrides = tuple(_MaskOverrides(functions, compact, is_foreign) for compact in (True, False))
     return replacement(decoder, context, _forward, overrides=overrides, settings=decoder_settings(decoder))
 
 
 def _forward(compact: Callable[..., Any], dense: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`compact` and `dense` are the decoder's own forward, with mask functions that give descriptions or tensors."""
     form, implementation = settings_of(model, DecoderSettings).form, model.config._attn_implementation
-    can_describe = (implementation == "eager" or is_stock_sdpa(implementation)) and all(
-        _accepts_description(block, form, model.config) for block in getattr(model, form.stack)
+    can_describe = (
+        implementation in ("eager", "sdpa")
+        and reads_masks(implementation)
+        and all(_accepts_description(block, form, model.config) for block in getattr(model, form.stack))
     )
     return run_decoder(compact if can_describe else dense, dense, model, args, kwargs)
 
@@ -47,8 +50,8 @@ def _accepts_description(wrapped: nn.Module, form: DecoderForm, config: Any) -> 
     block = unwrapped(wrapped)
     if any(hooks_see_keywords(module) for module in wrappers_of(wrapped)) or not has_known_forward(block):
         return False
-    for kind, written_in, receivers in form.routes:
-        if isinstance(block, kind) and type(block).forward.__module__ == written_in:
+    for forward, receivers in form.routes:
+        if type(block).forward is forward:
             return all(_takes_description(block._modules[name], config) for name in receivers if name in block._modules)
     return False
 
@@ -65,35 +68,43 @@ def _takes_description(layer: Any, config: Any) -> bool:
 
 @dataclass(frozen=True)
 class _MaskOverrides:
-    names: tuple[str, ...]
+    functions: tuple[tuple[str, Callable[..., Any]], ...]
     compact: bool
+    checks_positions: bool  # The decoder is not Transformers', so the positions that it makes itself may be any.
 
     def __call__(self, backends: Mapping[str, str]) -> dict[str, object]:
         return {
-            name: functools.partial(_make_mask, name, getattr(masking_utils, name), self.compact) for name in self.names
+            name: functools.partial(_make_mask, name, stock, self.compact, self.checks_positions)
+            for name, stock in self.functions
         }
 
 
-def _make_mask(name: str, stock: Callable[..., Any], compact: bool, /, *args: Any, **arguments: Any) -> Any:
+def _make_mask(
+    name: str, stock: Callable[..., Any], compact: bool, checks_positions: bool, /, *args: Any, **arguments: Any
+) -> Any:
     """A MaskDescription where the keys are just this call's tokens, and otherwise Transformers' own mask."""
     if args:
         return stock(*args, **arguments)
     step, config = StepMask.of(arguments.get("attention_mask")), arguments["config"]
     tokens, samples = step.given, step.samples
     embeddings: Any = arguments["inputs_embeds"] if "inputs_embeds" in arguments else arguments.get("input_embeds")
+    cache = arguments.get("cache", arguments.get("past_key_values"))
+    window = getattr(config, "sliding_window", None) if "sliding" in name else None
+    may_be_split = checks_positions and tokens is None and samples is None and cache is None
     describable = (
         compact
         and name in DESCRIBED_MASKS
         and all(key in _PLAIN_ARGUMENTS or value is None for key, value in arguments.items())
         and getattr(config, "is_causal", True)
-        and is_empty(arguments.get("cache", arguments.get("past_key_values")))
+        and is_empty(cache)
+        and ("sliding" not in name or (isinstance(window, int) and window > 0))
+        and not (may_be_split and _may_jump(arguments.get("position_ids")))
         and are_plain(embeddings, tokens)
         and (tokens is None or tokens.shape == embeddings.shape[:2])
         and (samples is None or samples.isolates_padding)
     )
     if not describable:
         return step.stock_mask(stock, arguments, is_causal="causal" in name)
-    window = config.sliding_window if "sliding" in name else None
     window = window if window is not None and embeddings.shape[1] > window else None
     if samples is not None:
         return MaskDescription(None, samples.host_cu_seqlens, window)
@@ -101,3 +112,10 @@ def _make_mask(name: str, stock: Callable[..., Any], compact: bool, /, *args: An
         tokens = tokens.to(embeddings.device, torch.bool)[:, None, None]
         tokens = None if is_readable(tokens) and tokens.all() else tokens
     return MaskDescription(tokens, None, window)
+
+
+def _may_jump(positions: Tensor | None) -> bool:
+    """Whether Transformers may cut a row at these positions. Fake tensors give no result that could be wrong."""
+    if positions is None:
+        return False
+    return bool((positions.diff() != 1).any()) if is_readable(positions) else torch.compiler.is_compiling()

@@ -13,7 +13,11 @@ from hp_modules._recognition.rope import recognise_rope, rope_helpers
 
 
 def _claims(module: nn.Module) -> bool:
-    return attention.interface_name(module) is not None or attention.may_be_decoder(module)
+    return (
+        attention.interface_name(module) is not None
+        or attention.may_be_decoder(module)
+        or attention.decoder_given_masks(module) is not None
+    )
 
 
 @builtin(
@@ -34,10 +38,13 @@ def GQAAttention(
     if ulysses_degree != 1:
         raise ValueError(f"GQAAttention does not split sequences: ulysses_degree must be 1, not {ulysses_degree!r}")
     # These import Transformers, which a module that this factory claims has loaded by now.
-    from hp_modules._layers.attention import decoder, layer
+    from hp_modules._layers.attention import decoder, layer, outer_model
+    from hp_modules._layers.packing.implementations import is_stock_sdpa
 
     if attention.may_be_decoder(module):
         return decoder.replace_decoder(module, context)
+    if (child := attention.decoder_given_masks(module)) is not None:
+        return outer_model.replace_outer_model(module, child, context)
     if not getattr(module, "is_causal", True):
         raise LeftAlone("it is not causal self-attention")
     notes, ropes, with_sinks = [], [], None
@@ -51,7 +58,7 @@ def GQAAttention(
         with suppress(LeftAlone):
             with_sinks = attention.recognise_sinks(module, eager), eager
     implementation: Any = getattr(getattr(module, "config", None), "_attn_implementation", None)
-    if not layer.is_stock_sdpa(implementation) and not (with_sinks and implementation == "eager"):
+    if not is_stock_sdpa(implementation) and not (with_sinks and implementation == "eager"):
         notes.append(f"attention keeps the {implementation} implementation" + "; only its RoPE is fused" * bool(ropes))
     overrides = layer.LayerOverrides(attention.interface_name(module), tuple(ropes), with_sinks)
     described = (("sdpa", "eager") if with_sinks else ("sdpa",)) if attention.only_attends_with_mask(module) else ()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hp_ops
@@ -15,6 +14,7 @@ from hp_modules._core.guards import are_plain
 from hp_modules._core.recompute import recomputing
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.attention.rope import rotate
+from hp_modules._layers.packing.implementations import is_stock_sdpa
 from hp_modules._recognition.attention import EAGER
 from hp_modules._recognition.rope import RopeForm
 
@@ -49,15 +49,6 @@ class LayerOverrides:
         return overrides
 
 
-def is_stock_sdpa(implementation: str | None) -> bool:
-    """Whether this is "sdpa" as it ships. Context parallelism patches Transformers' function or torch's."""
-    return (
-        implementation == "sdpa"
-        and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
-        and nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
-    )
-
-
 class _Registry:
     """Transformers' registry of attention functions, with ours for "sdpa". The config is never touched."""
 
@@ -68,6 +59,9 @@ class _Registry:
         return (
             self._sdpa if implementation == "sdpa" else ALL_ATTENTION_FUNCTIONS.get_interface(implementation, default)
         )
+
+    def get(self, implementation: str, default: Any = None) -> Any:
+        return self._sdpa if implementation == "sdpa" else ALL_ATTENTION_FUNCTIONS.get(implementation, default)
 
     def __getitem__(self, implementation: str) -> Callable[..., Any]:
         return self._sdpa if implementation == "sdpa" else ALL_ATTENTION_FUNCTIONS[implementation]
@@ -86,11 +80,15 @@ def _attend_as_sdpa(
     """Takes `[B, N, S, D]`, and returns `[B, S, N, D]` and no weights."""
     mask = attention_mask
     is_boolean = isinstance(mask, Tensor) and are_plain(mask) and mask.dtype == torch.bool
+    causal = bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
+    if isinstance(mask, MaskDescription) and all(part is None for part in mask):
+        mask = None  # Transformers makes no mask here, and leaves it to the layer whether attention is causal.
     can_serve = (
         is_stock_sdpa("sdpa")
         and (mask is None or is_boolean or isinstance(mask, MaskDescription))
         and _is_ordinary(query, key, value, rest, options)
         and all(options.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
+        and (mask is not None or not causal or query.shape[2] <= key.shape[2])
     )
     if not can_serve:
         mask = mask.dense(query) if isinstance(mask, MaskDescription) else mask
@@ -103,7 +101,6 @@ def _attend_as_sdpa(
         mask = mask[..., : key.shape[2]] if mask.shape[-1] > key.shape[2] else mask
         return attend(query, key, value, mask=mask).transpose(1, 2), None
     length = query.shape[2]
-    causal = bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
     if causal and 1 < length < key.shape[2]:  # A static cache has not written its later keys yet.
         key, value = key[:, :, :length], value[:, :, :length]
     return attend(query, key, value, causal=causal).transpose(1, 2), None
@@ -124,9 +121,11 @@ def _attend_with_sinks(
 
 
 def _is_ordinary(query: Tensor, key: Tensor, value: Tensor, rest: tuple[Any, ...], options: Mapping[str, Any]) -> bool:
-    """Whether the call has ordinary tensors, no dropout, and no wish for the attention weights."""
+    """Whether the call has ordinary tensors, a number as its scale, no dropout, and no wish for the weights."""
     wants_more = rest or options.get("dropout") or options.get("output_attentions")
-    return not wants_more and are_plain(query, key, value) and query.dim() == key.dim() == value.dim() == 4
+    if wants_more or isinstance(options.get("scaling"), Tensor):
+        return False
+    return are_plain(query, key, value) and query.dim() == key.dim() == value.dim() == 4
 
 
 def _attend_as_described(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import hp_ops
 from hp_modules._core.function_copy import with_globals
+from hp_modules._core.stock_calls import wants_stock
 from hp_modules._layers.packing.samples import SAMPLES, Samples, padded_cu_seqlens, refuse, stated_starts
 from hp_modules._recognition.delta_nets import (
     CONVOLUTION,
@@ -44,7 +45,10 @@ class RuleAttribute:
     stock: Callable[..., Any]
 
     def __call__(self, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
-        return _rule(self.backend, *operands, **options)
+        rule: Callable[..., tuple[Tensor, Tensor | None]] = (
+            self.stock if wants_stock() else functools.partial(_rule, self.backend)
+        )
+        return rule(*operands, **options)
 
     def __deepcopy__(self, memo: object) -> "RuleAttribute":
         return self
@@ -79,13 +83,18 @@ class LayerGlobals:
         return rule_globals(backends) | (ours if caller is None else {caller[0]: with_globals(caller[1], ours)})
 
 
-class WithConvolution:
-    """A layer that keeps `causal_conv1d_fn` in an attribute, as its forward should see it for one call."""
+class WithHelpers:
+    """A layer that keeps its rule or its convolution in an attribute, as its forward should see it for one call.
 
-    def __init__(self, layer: nn.Module, backend: str) -> None:
-        ours = functools.partial(_convolve_or_call, getattr(layer, CONVOLUTION), backend)
+    The layer itself keeps its own, which its stock forward needs and its user may replace.
+    """
+
+    def __init__(self, layer: nn.Module, backends: Mapping[str, str], convolves: bool) -> None:
         object.__setattr__(self, "_layer", layer)
-        object.__setattr__(self, CONVOLUTION, ours)
+        object.__setattr__(self, RULE, functools.partial(_rule, backends[RULE]))
+        if convolves:
+            ours = functools.partial(_convolve_or_call, getattr(layer, CONVOLUTION), backends["causal_conv1d"])
+            object.__setattr__(self, CONVOLUTION, ours)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)

@@ -12,8 +12,8 @@ from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import fusion_of, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
-from hp_modules._layers.delta_net.helpers import LayerGlobals, WithConvolution, rule_attribute, rule_globals
-from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, refuse, stated_starts
+from hp_modules._layers.delta_net.helpers import LayerGlobals, WithHelpers, rule_globals, stock_rule_attribute
+from hp_modules._layers.packing.samples import SAMPLES, UNREAD, Samples, has_boundaries, refuse, stated_starts
 from hp_modules._layers.packing.settings import MixerSettings
 from hp_modules._recognition.delta_nets import SILU, Convolution, DeltaNetForm
 
@@ -27,6 +27,7 @@ _NO_DECODER = (
 class DeltaNetSettings(MixerSettings):
     convolution: Convolution | None = None  # None leaves the layer's own
     convolves_only_packed: bool = False
+    holds_rule: bool = False  # The rule is an attribute of the layer, and not a global of its forward.
     masks_one_row: bool = False  # The layer's own code masks padding only in a batch of several rows.
 
 
@@ -37,18 +38,17 @@ def replace_layer(
     convolves_only_packed: bool = False,
     notes: Sequence[str] = (),
 ) -> nn.Module:
-    attributes = rule_attribute(layer, context["backends"])
+    holds_rule = stock_rule_attribute(layer) is not None
     # The releases that keep the rule in an attribute mask padding only in a batch of several rows.
-    masks_one_row = bool(attributes) and "apply_mask_to_padding_states" in used_globals(type(layer).forward)
+    masks_one_row = holds_rule and "apply_mask_to_padding_states" in used_globals(type(layer).forward)
     settings = DeltaNetSettings(
-        form.convolution, convolves_only_packed, masks_one_row, reads_samples=form.reads_samples
+        form.convolution, convolves_only_packed, holds_rule, masks_one_row, reads_samples=form.reads_samples
     )
     return replacement(
         layer,
         context,
         _forward,
         overrides=(rule_globals, rule_globals if form.convolution is None else LayerGlobals(form.convolution)),
-        attributes=attributes,
         notes=notes,
         settings=settings,
     )
@@ -63,25 +63,31 @@ def _forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    fusion = fusion_of(layer)
+    if kwargs.pop(UNREAD, False):
+        del kwargs[SAMPLES]
+        return call_stock(layer, hidden_states, *args, **kwargs)
+    backends = fusion_of(layer).backends
     settings, mask = settings_of(layer, DeltaNetSettings), kwargs.get("attention_mask")
     convolution = settings.convolution
     if settings.masks_one_row and mask is not None and mask.shape == (1, hidden_states.shape[1]):
         hidden_states = hidden_states.masked_fill(mask[..., None] == 0, 0)
+    seen: Any = WithHelpers(layer, backends, convolves=False) if settings.holds_rule else layer
     is_plain = are_plain(hidden_states, *layer._parameters.values())
     samples = _samples_of(hidden_states, kwargs) if settings.reads_samples else None
     is_wanted = samples is not None or not settings.convolves_only_packed
     if convolution is None or not (is_plain and is_wanted and _can_convolve(layer, convolution, hidden_states)):
         if samples is not None and hidden_states.shape[1] > 1:
             refuse(samples, "a delta net's convolution is hooked, wrapped or sharded, or its activation is not silu")
-        return (rule_only if is_plain else call_stock)(layer, hidden_states, *args, **kwargs)
+        if not is_plain:
+            return call_stock(layer, hidden_states, *args, **kwargs)
+        return rule_only(seen, hidden_states, *args, **kwargs)
     if convolution.stock is not None:
         if samples is not None:
             kwargs.update({"cu_seq_lens_q": None, "seq_idx": None, SAMPLES: samples})
-        return with_convolution(layer, hidden_states, *args, **kwargs)
+        return with_convolution(seen, hidden_states, *args, **kwargs)
     if samples is not None:  # This forward hands on only these two keywords, so they carry the samples.
         kwargs.update({"cu_seq_lens_q": samples, "seq_idx": samples})
-    return with_convolution(WithConvolution(layer, fusion.backends["causal_conv1d"]), hidden_states, *args, **kwargs)
+    return with_convolution(WithHelpers(layer, backends, convolves=True), hidden_states, *args, **kwargs)
 
 
 def _samples_of(hidden_states: Tensor, keywords: Mapping[str, Any]) -> Samples | None:

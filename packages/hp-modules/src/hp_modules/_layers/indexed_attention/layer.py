@@ -13,10 +13,11 @@ from hp_modules._core.factory import Context
 from hp_modules._core.forwards import holds_fused_forward, runs_fused_forward
 from hp_modules._core.fusion import fusion_of, replace_children, replacement
 from hp_modules._core.guards import are_plain, unwrapped
-from hp_modules._layers.attention.layer import LayerOverrides, is_stock_sdpa
+from hp_modules._layers.attention.layer import LayerOverrides
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.indexed_attention import absorbed
 from hp_modules._layers.indexed_attention.indexer import has_our_selection, refuse_samples, replace_indexer
+from hp_modules._layers.packing.implementations import is_stock_sdpa
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts, stated_starts
 from hp_modules._layers.rms_norm import RMSNorm
 from hp_modules._recognition.attention import interface_name

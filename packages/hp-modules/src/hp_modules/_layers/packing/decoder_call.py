@@ -12,14 +12,24 @@ from transformers.cache_utils import DynamicCache
 from hp_modules._core.forwards import by_name, call_stock
 from hp_modules._core.fusion import settings_of
 from hp_modules._core.guards import are_plain, unwrapped
+from hp_modules._layers.packing.implementations import reads_boundaries, reads_masks
 from hp_modules._layers.packing.leaks import Mixers, compresses, leak_through, mixers_in, reads_samples, token_mixers
-from hp_modules._layers.packing.samples import SAMPLES, Samples, find_samples, has_boundaries, refuse
+from hp_modules._layers.packing.samples import (
+    SAMPLES,
+    UNREAD,
+    Samples,
+    find_samples,
+    has_boundaries,
+    is_readable,
+    refuse,
+    samples_at,
+)
+from hp_modules._layers.packing.square_masks import attention_masks, is_square, restarts_kept_apart, restricted
 from hp_modules._recognition.attention import DecoderForm, recognise_decoder
 
-# These attention implementations see what a mask shows them. The others read boundaries from their keywords.
-_MASKED = (None, "sdpa", "eager", "flex_attention")
+# The keyword under which a model that makes its decoder's masks passes on the `StepMask` that it made them from.
+PADDING = "hp_padding"
 _VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-_ATTENTION_MASKS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 @dataclass(frozen=True)
@@ -47,14 +57,18 @@ class StepMask(NamedTuple):
     def stock_mask(self, create: Callable[..., Any], arguments: Mapping[str, Any], is_causal: bool = True) -> Any:
         """What one of Transformers' mask functions gives for `arguments`, with the samples hidden from each other."""
         arguments = {**arguments, "attention_mask": self.given}
-        if self.samples is None or not is_causal or arguments["config"]._attn_implementation not in _MASKED:
+        if self.samples is None or not is_causal or not reads_masks(arguments["config"]._attn_implementation):
             return create(**arguments)
+        cache = "cache" if "cache" in arguments else "past_key_values"
         if self.samples.isolates_padding:  # Transformers finds samples in positions only if it has no mask or cache.
-            cache = "cache" if "cache" in arguments else "past_key_values"
             return create(
                 **{**arguments, "attention_mask": None, cache: None, "position_ids": self.samples.positions(None)}
             )
         numbers, theirs = self.samples.numbers(), arguments.get("and_mask_function")
+        positions = arguments.get("position_ids")
+        if self.given is None and arguments.get(cache) is None and positions is not None:
+            # These are the cuts that Transformers would make. Given the positions, it would pass them to our function.
+            numbers = numbers + nn.functional.pad(positions.diff() != 1, (1, 0)).cumsum(1, dtype=torch.int32)
 
         def same_sample(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             same = numbers[row, query] == numbers[row, key]
@@ -79,29 +93,24 @@ def run_decoder(
     if len(args) > len(form.arguments):  # The stock forward has the right error for this.
         return call_stock(model, *args, **kwargs)
     call = dict(**by_name(form.arguments, args), **kwargs)
-    mixers = mixers_in([unwrapped(block) for block in getattr(model, form.stack)], settings.mixers)
-    mask, positions = call.get("attention_mask"), _text_positions(call)
-    samples = _samples_of(model, call, positions, mixers)
+    padding = call.pop(PADDING, None)
+    blocks = [unwrapped(block) for block in getattr(model, form.stack)]
+    mixers = mixers_in(blocks, settings.mixers)
+    mask, is_known = call.get("attention_mask"), _is_known_call(model, form, blocks, call)
+    samples = _samples_of(model, call, padding, mixers) if is_known else None
     if any(reads_samples(mixer) for mixer in mixers):
         call[SAMPLES] = samples
-    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
-        # A vision-language model makes a dict of masks for its decoder. Flash attention needs boundaries instead.
-        if samples is not None and model.config._attn_implementation not in _MASKED:
-            call.update(_varlen_keywords(model, {**call, "attention_mask": None}, samples))
-        elif samples is not None and isinstance(mask, dict):
-            call["attention_mask"] = {
-                kind: _restrict(each, samples) if kind in _ATTENTION_MASKS else each for kind, each in mask.items()
-            }
-        elif samples is not None and has_boundaries(call):
-            call["attention_mask"] = _restrict(mask, samples)
-        return call_stock(model, **call)
+        if not is_known and has_boundaries(call):
+            call[UNREAD] = True
+    if not _is_padding(mask):
+        return call_stock(model, **(call if samples is None else _with_masks_cut(model, call, padding, samples)))
     if samples is None:
-        # Transformers may find samples in positions that we could not read. An offset moves the mask's diagonal.
-        is_unread = mask is None and positions is None and call.get("position_ids") is not None and _rows(call) != 3
-        return (dense if is_unread or call.get("cache_position") is not None else preferred)(model, **call)
+        # An offset in `cache_position` moves the mask's diagonal.
+        is_plain = is_known and call.get("cache_position") is None and not _stock_may_split(call)
+        return (preferred if is_plain else dense)(model, **call)
     if call.get("position_ids") is None:
         call["position_ids"] = samples.positions(None if mask is None else mask.to(samples.starts.device) != 0)
-    if model.config._attn_implementation not in _MASKED:
+    if not reads_masks(model.config._attn_implementation):
         call.update(_varlen_keywords(model, call, samples))
         return call_stock(model, **{**call, "attention_mask": None if samples.isolates_padding else mask})
     if form.takes_step_mask:
@@ -113,14 +122,50 @@ def run_decoder(
         return call_stock(
             model, **{**call, "attention_mask": None, "use_cache": False, "position_ids": samples.positions(None)}
         )
-    if mask is not None or has_boundaries(call):
-        refuse(samples, f"{type(model).__name__} needs position_ids that restart, and no attention_mask")
-    return call_stock(model, **{**call, "use_cache": False})
+    if mask is not None or has_boundaries(call) or _may_keep_cache(model, call):
+        refuse(samples, f"{type(model).__name__} needs position_ids that restart, no attention_mask and no cache")
+    return call_stock(model, **call)
 
 
-def _rows(call: Mapping[str, Any]) -> int | None:
-    """How many kinds of position a multimodal call has."""
-    return len(call["position_ids"]) if call["position_ids"].dim() == 3 else None
+def _is_known_call(model: Any, form: DecoderForm, blocks: list[nn.Module], call: Mapping[str, Any]) -> bool:
+    """Whether this is causal attention by Transformers' own functions, with at most an ordinary cache.
+
+    In any other call positions, masks and boundaries mean what they mean in stock, and we do not read them.
+    """
+    implementation, cache = model.config._attn_implementation, _cache(call)
+    if not reads_masks(implementation) and not reads_boundaries(implementation):
+        return False
+    if cache is not None and type(cache) is not DynamicCache:
+        return False
+    if call.get("cu_seq_lens_k") is not None and not is_empty(cache):  # These count the cache's tokens too.
+        return False
+    switches = (call.get("is_causal"), getattr(model.config, "is_causal", None))
+    layers = [block._modules.get(name) for block in blocks for name in form.self_attention]
+    return all(switch is None or switch for switch in switches) and all(
+        getattr(unwrapped(layer), "is_causal", True) for layer in layers if layer is not None
+    )
+
+
+def _is_padding(mask: object) -> bool:
+    return mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
+
+
+def _cache(call: Mapping[str, Any]) -> Any:
+    return call.get("past_key_values") if call.get("cache") is None else call["cache"]
+
+
+def _may_keep_cache(model: Any, call: Mapping[str, Any]) -> bool:
+    use_cache = getattr(model.config, "use_cache", False) if call.get("use_cache") is None else call["use_cache"]
+    recomputes = model.training and getattr(model, "gradient_checkpointing", False) and torch.is_grad_enabled()
+    return _cache(call) is not None or bool(use_cache and not recomputes)
+
+
+def _stock_may_split(call: Mapping[str, Any]) -> bool:
+    """With neither a mask nor a cache, Transformers' masks cut a row at any step in its positions other than 1."""
+    if call.get("position_ids") is None or call.get("attention_mask") is not None or _cache(call) is not None:
+        return False
+    positions = _text_positions(call)
+    return positions is None or not is_readable(positions) or bool((positions.cpu().diff() != 1).any())
 
 
 def _tokens(call: Mapping[str, Any]) -> Any:
@@ -132,28 +177,43 @@ def _text_positions(call: Mapping[str, Any]) -> Tensor | None:
     positions, tokens = call.get("position_ids"), _tokens(call)
     if not isinstance(positions, Tensor) or not isinstance(tokens, Tensor) or not are_plain(positions):
         return None
-    positions = positions[0] if _rows(call) == 4 else positions
-    return positions if positions.dim() == 2 and positions.shape[1:] == tokens.shape[1:2] else None
+    positions = positions[0] if positions.dim() == 3 and len(positions) == 4 else positions
+    fits = positions.dim() == 2 and positions.shape[1:] == tokens.shape[1:2] and len(positions) in (1, len(tokens))
+    return positions if fits else None
 
 
-def _samples_of(model: Any, call: dict[str, Any], positions: Tensor | None, mixers: list[nn.Module]) -> Samples | None:
-    """The samples of a call, provided that this model can keep them apart."""
-    tokens, mask = _tokens(call), call.get("attention_mask")
-    cache = call.get("past_key_values") if call.get("cache") is None else call["cache"]
-    masked, is_new = model.config._attn_implementation in _MASKED, is_empty(cache)
-    if not has_boundaries(call) and (positions is None or not is_new or (cache is not None and not model.training)):
-        return None
+def _find_samples(call: Mapping[str, Any], padding: StepMask | None, has_mixers: bool) -> Samples | None:
+    tokens, positions = _tokens(call), _text_positions(call)
     if not isinstance(tokens, Tensor) or tokens.dim() < 2 or tokens.shape[1] < 2 or not are_plain(tokens):
         return None
-    # Under context parallelism flash attention's boundaries cover more than this rank's tokens, so they stay unread.
-    if not masked and (not is_new or (_has_varlen_keywords(call) and not mixers)):
+    if positions is None and not has_boundaries(call):
         return None
-    real = mask != 0 if isinstance(mask, Tensor) and mask.shape == tokens.shape[:2] else None
-    # With neither a mask nor a cache Transformers takes any jump in the positions for a new sample, and so do we.
-    use_cache = getattr(model.config, "use_cache", False) if call.get("use_cache") is None else call["use_cache"]
-    recomputes = model.training and getattr(model, "gradient_checkpointing", False) and torch.is_grad_enabled()
-    split_at_gaps = masked and mask is None and cache is None and (recomputes or not use_cache)
-    samples = find_samples(call, tokens, positions, real, split_at_gaps)
+    mask = call.get("attention_mask") if padding is None else padding.given
+    if mask is None:
+        return find_samples(call, tokens, positions, None)
+    if _is_padding(mask):
+        fits = are_plain(mask) and mask.shape == tokens.shape[:2]
+        return find_samples(call, tokens, positions, mask != 0) if fits else None
+    if has_boundaries(call):
+        return find_samples(call, tokens, None, None)
+    # The caller's own mask decides what attention sees. The other layers follow it only where it keeps samples apart.
+    assert positions is not None
+    starts = restarts_kept_apart(mask, positions.expand(tokens.shape[:2])) if has_mixers else None
+    return None if starts is None else samples_at(starts, tokens)
+
+
+def _samples_of(model: Any, call: dict[str, Any], padding: StepMask | None, mixers: list[nn.Module]) -> Samples | None:
+    """The samples of a call, provided that this model can keep them apart."""
+    cache = _cache(call)
+    is_new = is_empty(cache)
+    if not has_boundaries(call) and (not is_new or (cache is not None and not model.training)):
+        return None
+    # Under context parallelism flash attention's boundaries cover more than this rank's tokens, so they stay unread.
+    if not reads_masks(model.config._attn_implementation) and (
+        not is_new or (_has_varlen_keywords(call) and not mixers)
+    ):
+        return None
+    samples = _find_samples(call, padding, bool(mixers))
     if samples is None:
         return None
     kinds = settings_of(model, DecoderSettings).mixers
@@ -167,14 +227,17 @@ def _samples_of(model: Any, call: dict[str, Any], positions: Tensor | None, mixe
     return samples
 
 
-def _restrict(mask: object, samples: Samples) -> Tensor:
-    """A `[B, 1 or N, S, S]` mask, boolean or additive, with other samples hidden. None stands for a causal one."""
-    if mask is None:
-        mask = samples.starts.new_ones(1, 1, *[samples.starts.shape[1]] * 2).tril()
-    if not isinstance(mask, Tensor) or mask.dim() != 4:
-        raise ValueError(f"packed samples need an attention_mask of 2 or 4 axes, not a {type(mask).__name__}")
-    numbers = samples.numbers().to(mask.device)[:, None, :, None]
-    return torch.where(numbers == numbers.mT, mask, torch.finfo(mask.dtype).min if mask.is_floating_point() else False)
+def _with_masks_cut(model: Any, call: dict[str, Any], padding: StepMask | None, samples: Samples) -> dict[str, Any]:
+    """A call that came with its masks made, with the samples hidden from each other."""
+    mask = call["attention_mask"]
+    if padding is None and not has_boundaries(call):  # The samples were read from the mask.
+        return call
+    if not reads_masks(model.config._attn_implementation):
+        return {**call, **_varlen_keywords(model, {**call, "attention_mask": None}, samples)}
+    can_cut = all(each is None or is_square(each, samples.starts.shape[1]) for each in attention_masks(mask))
+    if padding is not None and padding.given is not None and not can_cut:
+        refuse(samples, f"{model.config._attn_implementation} needs position_ids that restart, and no attention_mask")
+    return {**call, "attention_mask": restricted(mask, samples)}
 
 
 def _has_varlen_keywords(call: Mapping[str, Any]) -> bool:

@@ -12,6 +12,8 @@ from hp_eager.packing import check_boundaries, sequence_numbers
 
 # The keyword that carries `Samples`, or None for an unpacked batch, from a fused decoder to its layers.
 SAMPLES = "hp_samples"
+# A decoder sets this keyword where it leaves a call's `cu_seq_lens_q` or `seq_idx` to its layers' stock code.
+UNREAD = "hp_boundaries_unread"
 _REFUSAL = "the packed samples of this batch cannot be kept apart: "
 
 
@@ -68,24 +70,29 @@ def stated_starts(keywords: Mapping[str, Any], rows: int, length: int) -> Tensor
 
 
 def restarts(positions: Tensor, real: Tensor | None = None) -> Tensor:
-    """bool `[B, S]`: True where a real token's position is not past that of the real token before it."""
+    """bool `[B, S]`: True where a run of positions 0, 1, 2 and so on follows another. No value is read.
+
+    It is all False unless the batch's real tokens are wholly such runs, and not all at 0. Other positions, such as
+    repeated, shuffled or offset ones, mean something else than packing.
+    """
     if real is None:
-        return functional.pad(positions.diff() <= 0, (1, 0))
-    # The positions of padding are arbitrary, so each token is compared with the last real one.
+        real = torch.ones_like(positions, dtype=torch.bool)
+    # The positions of padding are arbitrary, so each token is compared with the last real one before it.
     places = torch.arange(positions.shape[1], device=positions.device)
-    last_real = torch.where(real, places, -1).cummax(1).values[:, :-1]
-    falls = positions[:, 1:] <= positions.gather(1, last_real.clamp_min(0))
-    return functional.pad(falls & real[:, 1:] & (last_real >= 0), (1, 0))
+    last_real = functional.pad(torch.where(real, places, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
+    follows, is_zero = last_real >= 0, positions == 0
+    continues = follows & (positions == positions.gather(1, last_real.clamp_min(0)) + 1)
+    are_runs = (is_zero | continues | ~real).all() & (continues & real).any()
+    return is_zero & real & follows & are_runs
 
 
 def find_samples(
-    keywords: Mapping[str, Any], tokens: Tensor, positions: Tensor | None, real: Tensor | None, split_at_gaps: bool
+    keywords: Mapping[str, Any], tokens: Tensor, positions: Tensor | None, real: Tensor | None
 ) -> Samples | None:
     """The samples that a decoder's call describes, or None if each row holds one.
 
     `tokens` is `[B, S, ...]`. `cu_seq_lens_q` or `seq_idx` in `keywords` decides if given, and otherwise `positions`,
-    `[B or 1, S]`. `real` is bool `[B, S]`, False for padding. With `split_at_gaps` a jump forward in the positions
-    begins a sample too. While tracing the answer is never None, because it would depend on values.
+    `[B or 1, S]`. `real` is bool `[B, S]`, False for padding.
     """
     (rows, length), readable = tokens.shape[:2], is_readable(tokens)
     if readable:  # The host needs the boundaries anyway, and these small integer operations are slow on an NPU.
@@ -96,13 +103,16 @@ def find_samples(
         if "cu_seq_lens_q" in keywords:
             _check_cu_seq_lens(keywords["cu_seq_lens_q"], rows * length)
     if has_boundaries(keywords):
-        starts = stated_starts(keywords, rows, length)
-    else:
-        assert positions is not None
-        positions = (positions.cpu() if readable else positions).expand(rows, length)
-        starts = functional.pad(positions.diff() != 1, (1, 0)) if split_at_gaps else restarts(positions, real)
-    if not readable:
+        return samples_at(stated_starts(keywords, rows, length), tokens, real)
+    assert positions is not None
+    return samples_at(restarts((positions.cpu() if readable else positions).expand(rows, length), real), tokens, real)
+
+
+def samples_at(starts: Tensor, tokens: Tensor, real: Tensor | None = None) -> Samples | None:
+    """None if nothing starts. While tracing the answer is never None, because it would depend on values."""
+    if not is_readable(tokens):
         return Samples(starts.to(tokens.device))
+    starts = starts.cpu()
     return _read_samples(starts, real, tokens.device) if starts.any() else None
 
 
