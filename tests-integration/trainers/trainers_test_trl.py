@@ -23,13 +23,20 @@ def runs(tmp_path_factory):
     [
         pytest.param(0, ("mean_token_accuracy", "entropy"), 1, id="SFT with packing"),
         pytest.param(1, ("rewards/margins", "logits/chosen"), 2, id="DPO: policy and reference"),
-        pytest.param(2, ("reward", "kl"), 6 + 3, id="GRPO: six new tokens, policy, reference and reward"),
+        pytest.param(2, ("reward", "kl"), 1 + 3, id="GRPO: prefill, policy, reference and reward"),
     ],
 )
 def test_logs_equal_stocks(runs, index, metrics, passes):
     stock, fused = (run.ranks[0][index] for run in runs)
     assert_same_logs(stock, fused, *metrics)
     assert_fused(fused, passes=passes, losses=0)
+
+
+def test_grpo_with_continuous_batching_equals_stock(runs):
+    stock, fused = (run.ranks[0][3] for run in runs)
+    assert_same_logs(stock, fused, "reward", "kl", "completions/mean_length")
+    assert all(entry["completions/min_length"] > 0 for entry in fused["logs"] if "reward" in entry)
+    assert fused["operators"]["silu_mul_backward"] > 0
 
 
 def test_one_report_says_that_the_head_is_trls(runs):

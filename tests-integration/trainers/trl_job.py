@@ -1,4 +1,4 @@
-"""A script as TRL's users write it, which knows nothing of fusing: SFT, then DPO, then GRPO with a reward model."""
+"""A script as TRL's users write it, which knows nothing of fusing: SFT, then DPO, then GRPO in two ways."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,13 @@ trl.SFTTrainer("model", arguments, train_dataset=texts).train()
 pairs = Dataset.from_list([dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows])
 trl.DPOTrainer("model", args=trl.DPOConfig(**common, per_device_train_batch_size=2), train_dataset=pairs).train()
 
+common |= {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 6, "beta": 0.1}
+prompts = pairs.select_columns("prompt")
+trl.GRPOTrainer("model", "reward", trl.GRPOConfig(**common), train_dataset=prompts).train()
+
 arguments = trl.GRPOConfig(
-    **common, per_device_train_batch_size=4, num_generations=2, max_completion_length=6, beta=0.1
+    **common | {"max_steps": 2},
+    use_transformers_continuous_batching=True,
+    transformers_continuous_batching_config={"num_blocks": 16, "max_batch_tokens": 64, "seed": 0},
 )
-trl.GRPOTrainer("model", "reward", arguments, train_dataset=pairs.select_columns("prompt")).train()
+trl.GRPOTrainer("model", "reward", arguments, train_dataset=prompts).train()
