@@ -9,6 +9,7 @@ import json
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -79,7 +80,7 @@ def shared_head(folder, layout, on_load=False):
     dist.barrier()
     if layout.startswith("fsdp"):
         for unit in (*model.model.layers, *([model.lm_head] if layout == "fsdp head" else []), model):
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            fully_shard(unit, mesh=mesh, reshard_after_forward=layout != "fsdp kept")
     elif layout != "transformers":
         gathers = layout == "gathered"
         style = ColwiseParallel(output_layouts=Replicate() if gathers else Shard(-1), use_local_output=gathers)
@@ -125,9 +126,29 @@ def lazy_logits(folder, layout):
         assert_same_results(results(model, output.loss), results(stock, stock(**INPUTS).loss))
     outputs = []
     assert "linear_cross_entropy_forward" in dict(kernel_calls(lambda: outputs.append(model(**INPUTS))))
-    for _ in range(2):
+    for _ in range(3):
         ours, theirs = outputs.pop() if outputs else model(**INPUTS), stock(**INPUTS)
         assert_same_results(results(model, ours.logits.square().mean()), results(stock, theirs.logits.square().mean()))
+    assert type(ours.logits) is torch.Tensor
+
+
+def one_rank_reads(folder, layout, length=40, in_trainer=False):
+    """Rank 0 alone reads: first the likeliest tokens and then the logits, each after the weights have changed."""
+    stock, model = shared_head(folder, layout, on_load=True)
+    inputs = {name: value[:, :length] for name, value in INPUTS.items() if name != "use_cache"}
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, foreach=False) for each in (model, stock)]
+    with mock.patch("hp_modules._layers.loss.call.is_in_training_step", return_value=in_trainer):
+        for step in range(5):
+            ours, theirs = model(**inputs), stock(**inputs)
+            assert_same_results(results(model, ours.loss), results(stock, theirs.loss))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            if dist.get_rank() == 0 and step == 0:
+                assert torch.equal(ours.logits.argmax(-1), theirs.logits.argmax(-1))
+            elif dist.get_rank() == 0 and step >= 2:
+                assert_same_results({"logits": ours.logits.detach() + 0}, {"logits": theirs.logits.detach()})
+            dist.barrier()
 
 
 CHECKS = {
@@ -147,6 +168,15 @@ CHECKS = {
     **{
         f"lazy logits: {each}": functools.partial(lazy_logits, layout=each)
         for each in ("gathered", "transformers", "fsdp root", "fsdp head")
+    },
+    **{
+        f"one rank reads: {each}": functools.partial(one_rank_reads, layout=each)
+        for each in ("gathered", "transformers", "fsdp root", "fsdp head")
+    },
+    "one rank reads: few tokens": functools.partial(one_rank_reads, layout="gathered", length=3),
+    **{
+        f"one rank reads in a trainer: {each}": functools.partial(one_rank_reads, layout=each, in_trainer=True)
+        for each in ("fsdp root", "fsdp kept")
     },
 }
 

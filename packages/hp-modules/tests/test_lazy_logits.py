@@ -117,7 +117,7 @@ def test_a_tuple_has_them_in_their_place():
     torch.testing.assert_close(*(model(**INPUTS, return_dict=False)[:2] for model in (fused, stock)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("length", [4, 40])
+@pytest.mark.parametrize("length", [6, 40])
 def test_the_likeliest_tokens_come_from_the_fused_loss(length):
     stock, fused = pair()
     inputs = {name: value[:, :length] for name, value in INPUTS.items() if name != "use_cache"}

@@ -1,6 +1,7 @@
 """Language models whose logits go from a linear head, perhaps scaled and soft-capped, to the loss and nowhere else."""
 
 import ast
+import copy
 import inspect
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,18 +11,21 @@ from torch import nn
 
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import names_in
-from hp_modules._recognition.memo import remembered
+from hp_modules._recognition.logits import DOES_MORE, STEP_METHODS, Sites, find_sites
 from hp_modules._recognition.probe import is_close, on_the_host
-from hp_modules._recognition.source import Flow, Use, is_transformers_code, syntax_of
+from hp_modules._recognition.source import Flow, is_written_in, syntax_of, undecorated
 from hp_modules._recognition.structure import class_forward
 
-_STOCK_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss"
+_LOSSES, _FUNCTIONAL = "transformers.loss.loss_utils", "torch.nn.functional"
 _TANH = ("torch.tanh", "F.tanh", "nn.functional.tanh", "torch.nn.functional.tanh")
 
 
 class HeadForm(NamedTuple):
-    path: tuple[str, ...]  # the head's name, after that of the language model that holds it if the model has one
-    passed_through: tuple[tuple[str, type], ...]  # the children that must take deferred logits: a soft cap, that model
+    child: str  # the name of the head, or of the language model that holds it
+    inner: "HeadForm | None"  # that language model's own form
+    caps: tuple[str, ...]  # the children that only scale and cap
+    tree: ast.FunctionDef  # a private copy of the forward's
+    sites: Sites
 
 
 def may_be_language_model(module: Any) -> bool:
@@ -35,85 +39,80 @@ def _head_of(model: Any) -> Any:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else getattr(model, "lm_head", None)
 
 
-@remembered
 def require_causal_loss(loss: Any) -> None:
-    """The function must be Transformers' causal loss, and must still be a plain cross entropy."""
-    if not is_transformers_code(loss) or f"{loss.__module__}.{loss.__qualname__}" != _STOCK_LOSS:
+    """The function, its helpers and a Linear must be as their packages define them, and give a plain cross entropy."""
+    if not _is_defined_as(loss, _LOSSES, "ForCausalLMLoss"):
         raise LeftAlone("it has a loss function of its own")
+    helpers = [
+        (loss.__globals__.get("fixed_cross_entropy"), _LOSSES, "fixed_cross_entropy"),
+        (nn.functional.cross_entropy, _FUNCTIONAL, "cross_entropy"),
+        (nn.functional.pad, _FUNCTIONAL, "pad"),
+    ]
+    patched = loss.__globals__.get("nn") is not nn or not all(_is_defined_as(*helper) for helper in helpers)
+    if patched or not _is_cross_entropy(loss):
+        raise LeftAlone("something else has patched Transformers' cross entropy")
+    if not _is_defined_as(nn.Linear.forward, "torch.nn.modules.linear", "forward"):
+        raise LeftAlone("something else has patched torch's Linear")
+
+
+def _is_defined_as(function: Any, module: str, name: str) -> bool:
+    """`functools.wraps` gives a patch the names of the original, but neither its globals nor its code."""
+    if not inspect.isfunction(function) or function.__globals__.get("__name__") != module:
+        return False
+    return function.__code__.co_name == name and not hasattr(function, "__wrapped__")
+
+
+def _is_cross_entropy(loss: Any) -> bool:
     with on_the_host():
         logits, labels = 30 * torch.randn(1, 5, 7, dtype=torch.float32), torch.tensor([[1, 2, -100, 6, 0]])
         chosen = logits.log_softmax(-1)[0, [0, 2, 3], [2, 6, 0]]
-        if not is_close(loss(logits, labels, 7)[None], -chosen.mean()[None]):
-            raise LeftAlone("something else has patched Transformers' cross entropy")
+        found = torch.stack([loss(logits, labels, 7), loss(logits, labels, 7, num_items_in_batch=3)])
+        return is_close(found, -chosen.mean().expand(2))
 
 
 def recognise_head(model: nn.Module) -> HeadForm:
     """Find the child whose result the forward only scales, caps, gives to `loss_function`, and returns."""
-    tree, head = _Simplify().visit(ast.parse(ast.unparse(syntax_of(type(model).forward))).body[0]), _head_of(model)
-    caps = {name: child for name, child in model.named_children() if _only_scales_and_caps(child)}
+    forward, head = type(model).forward, _head_of(model)
+    tree = copy.deepcopy(syntax_of(forward))
+    caps = tuple(name for name, child in model.named_children() if _only_scales_and_caps(child))
     for name, child in model.named_children():
         if child is head:
-            sources, form = {f"self.{name}"}, HeadForm((name,), ())
-        elif (
-            may_be_language_model(child)
-            and _head_of(child) is head
-            and not (inner := recognise_head(child)).passed_through
-        ):
-            sources, form = _logits_from(tree, name), HeadForm((name, *inner.path), ((name, type(child)),))
-        else:
-            continue
-        flow = Flow(
-            tree,
-            is_source=lambda node: isinstance(node, ast.Attribute | ast.Subscript) and ast.unparse(node) in sources,  # noqa: B023
-            passes=lambda node: _is_scale_or_cap(node) or _callee(node).removeprefix("self.") in caps,
-        )
-        losses = [use for use in flow.uses if use.callee == "self.loss_function" and use.argument in (0, "logits")]
-        if len(losses) == 1 and all(use in losses or _is_returned(use) for use in flow.uses):
-            return form._replace(passed_through=(*form.passed_through, *((n, type(cap)) for n, cap in caps.items())))
-    raise LeftAlone("its forward does more with the logits than scale them, cap them and take the loss")
-
-
-def _logits_from(tree: ast.FunctionDef, child: str) -> set[str]:
-    """The expressions by which the forward takes the logits out of its language model's output."""
-    assignments = [
-        node for node in ast.walk(tree) if isinstance(node, ast.Assign) and _callee(node.value) == f"self.{child}"
-    ]
-    return {f"{ast.unparse(node.targets[0])}{part}" for node in assignments for part in ("[0]", ".logits")}
-
-
-def _callee(node: ast.AST) -> str:
-    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-
-
-def _is_scale_or_cap(node: ast.AST) -> bool:
-    if isinstance(node, ast.BinOp | ast.AugAssign):
-        return isinstance(node.op, ast.Mult | ast.Div)
-    method = node.func if isinstance(node, ast.Call) else node
-    return _callee(node) in _TANH or (
-        isinstance(method, ast.Attribute) and method.attr in ("float", "to", "contiguous", "tanh")
-    )
+            return HeadForm(name, None, caps, tree, find_sites(undecorated(forward), tree, name, caps, nested=False))
+    for name, child in model.named_children():
+        # The end of the inner forward runs between the head and the loss, and only Transformers' is known to be idle.
+        is_stock = all(is_written_in(each, ["transformers"]) for each in (forward, class_forward(child)))
+        if is_stock and may_be_language_model(child) and _head_of(child) is head:
+            inner = recognise_head(child)
+            if inner.inner is None and not inner.caps:
+                sites = find_sites(undecorated(forward), tree, name, caps, nested=True)
+                return HeadForm(name, inner, caps, tree, sites)
+    raise LeftAlone(DOES_MORE)
 
 
 def _only_scales_and_caps(module: nn.Module) -> bool:
     with suppress(LeftAlone):
         if not module._modules and not module._parameters:
-            tree = syntax_of(class_forward(module))
+            forward = class_forward(module)
+            tree = syntax_of(forward)
             names = [argument.arg for argument in tree.args.args[1:]]
             flow = Flow(tree, *names, passes=lambda node: _is_scale_or_cap(node) or isinstance(node, ast.Return))
-            return len(names) == 1 and not flow.uses
+            is_plain = forward is undecorated(forward) and all(map(_is_arithmetic, ast.walk(tree)))
+            return len(names) == 1 and not flow.uses and is_plain
     return False
 
 
-def _is_returned(use: Use) -> bool:
-    return use.argument == "logits" and "Output" in use.callee
+def _is_arithmetic(node: ast.AST) -> bool:
+    """Whether the node neither changes a mode, nor writes in place, nor calls code that might."""
+    if isinstance(node, ast.Call):
+        return _is_scale_or_cap(node)
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return isinstance(node.ctx, ast.Load)
+    return not isinstance(node, ast.With | ast.AugAssign)
 
 
-class _Simplify(ast.NodeTransformer):
-    """Drops the code that a fused call never runs, and what reads no more of the logits than their shape or type."""
-
-    def visit_If(self, node: ast.If) -> Any:
-        return ast.Pass() if ast.unparse(node.test) == "not return_dict" else self.generic_visit(node)
-
-    def visit_Attribute(self, node: ast.Attribute) -> Any:
-        is_metadata = node.attr in ("shape", "device", "dtype", "out_features")
-        return ast.Constant(None) if is_metadata else self.generic_visit(node)
+def _is_scale_or_cap(node: ast.AST) -> bool:
+    if isinstance(node, ast.BinOp):
+        return isinstance(node.op, ast.Mult | ast.Div)
+    method = node.func if isinstance(node, ast.Call) else node
+    is_tanh = isinstance(node, ast.Call) and ast.unparse(method) in _TANH
+    return is_tanh or (isinstance(method, ast.Attribute) and method.attr in STEP_METHODS)

@@ -1,103 +1,142 @@
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
-from hp_modules._core.function_copy import used_globals
-from hp_modules._core.fusion import fusion_of, replacement
+from hp_modules._core.fusion import fusion_of, replacement, settings_of
 from hp_modules._core.guards import can_skip_children
-from hp_modules._layers.loss.deferred import WithoutLogits, accuracy_of
+from hp_modules._layers.loss.call import FusedCall, accuracy_of
 from hp_modules._layers.loss.heads import can_hold_loss
 from hp_modules._layers.loss.lazy import NO_LOGITS, Need, demand_on
-from hp_modules._recognition.losses import HeadForm, may_be_language_model, recognise_head, require_causal_loss
+from hp_modules._layers.loss.outputs import define_outputs_with_accuracy, logits_in, with_accuracy, without_logits
+from hp_modules._layers.loss.rewrite import KEYWORD, rewritten
+from hp_modules._layers.loss.settings import LossSettings
+from hp_modules._recognition.losses import may_be_language_model, recognise_head, require_causal_loss
+from hp_modules._recognition.source import undecorated
 
-_WITH_ACCURACY: dict[type, type] = {}  # a class of output -> its subclass that also has `token_accuracy`
+_OPERATOR = "linear_cross_entropy"
+_OPTIONS = ("skip_logits", "return_token_accuracy")
 
 
-@builtin(claims=may_be_language_model, named="ForCausalLM$", operators=["linear_cross_entropy"])
+@builtin(claims=may_be_language_model, named="ForCausalLM$", operators=[_OPERATOR])
 def CausalLMLoss(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """A language model that, in training mode and given labels, returns the loss and never holds the logits."""
-    require_causal_loss(module.loss_function)
-    form, notes = recognise_head(module), [NO_LOGITS]
+    settings, notes = _settings_for(module), [NO_LOGITS]
     assert context is not None
-    if not _can_fuse_head(module, form, context["backends"]["linear_cross_entropy"]):
-        notes.append(_needs_logits(form))
-    labels_at = list(inspect.signature(type(module).forward).parameters).index("labels") - 1
-    _define_outputs_with_accuracy(type(module).forward)
-    return replacement(
-        module, context, _forward, notes=notes, form=form, loss=module.loss_function, labels_at=labels_at
+    if not _can_fuse_head(module, settings, context["backends"][_OPERATOR]):
+        notes.append(_needs_logits(settings))
+    define_outputs_with_accuracy(type(module).forward)
+    return replacement(module, context, _forward, notes=notes, settings=settings, fallback=_stock_forward)
+
+
+def _settings_for(model: Any) -> LossSettings:
+    require_causal_loss(model.loss_function)
+    form, forward = recognise_head(model), type(model).forward
+    code, parameters = undecorated(forward).__code__, inspect.signature(undecorated(forward)).parameters
+    for option in _OPTIONS:
+        if option in parameters or option in code.co_consts:
+            raise LeftAlone(f"its forward has a `{option}` of its own")
+    path, passed_through, inner_forward = [form.child], list(form.caps), None
+    if form.inner is not None:
+        path, passed_through = [form.child, form.inner.child], [form.child, *form.caps]
+        inner_forward = rewritten(type(getattr(model, form.child)).forward, form.inner.tree, form.inner.sites)
+    positional = code.co_varnames[1 : code.co_argcount]
+    default = getattr(parameters.get("return_dict"), "default", None)
+    return LossSettings(
+        loss=model.loss_function,
+        path=tuple(path),
+        passed_through=tuple((name, type(getattr(model, name))) for name in passed_through),
+        positions=tuple((name, positional.index(name)) for name in ("labels", "return_dict") if name in positional),
+        return_dict=default if isinstance(default, bool) else None,
+        builds_tuple=bool(form.sites.in_tuples),
+        forward=rewritten(forward, form.tree, form.sites),
+        inner_forward=inner_forward,
     )
 
 
-def _needs_logits(form: HeadForm) -> str:
-    return f"the loss needs the whole logits while {form.path[-1]} is adapted, hooked or wrapped"
+def _needs_logits(settings: LossSettings) -> str:
+    return f"the loss needs the whole logits while {settings.path[-1]} is adapted, hooked or wrapped"
 
 
 def why_not_fused(model: nn.Module) -> str | None:
     """What keeps this fused model from running the fused loss now, if anything does."""
-    fusion = fusion_of(model)
-    if model.loss_function is not fusion.settings["loss"]:
+    settings = settings_of(model, LossSettings)
+    if model.loss_function is not settings.loss:
         return "the model has been given a loss function of its own"
-    form = fusion.settings["form"]
-    return None if _can_fuse_head(model, form, fusion.backends["linear_cross_entropy"]) else _needs_logits(form)
+    return None if _can_fuse_head(model, settings, fusion_of(model).backends[_OPERATOR]) else _needs_logits(settings)
 
 
-def _can_fuse_head(model: nn.Module, form: HeadForm, backend: str) -> bool:
+def _can_fuse_head(model: nn.Module, settings: LossSettings, backend: str) -> bool:
     """Whether the head's matrix product can move into the loss."""
-    head = functools.reduce(getattr, form.path, model)
-    return can_hold_loss(head, backend) and can_skip_children(model, form.passed_through)
+    if not can_skip_children(model, settings.passed_through):
+        return False
+    return can_hold_loss(functools.reduce(getattr, settings.path, model), backend)
 
 
-def _define_outputs_with_accuracy(forward: Callable[..., Any]) -> None:
-    """DDP and FSDP rebuild an output from its fields, so `token_accuracy` must be one.
+def _argument(name: str, settings: LossSettings, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    for each, position in settings.positions:
+        if each == name and position < len(args):
+            return args[position]
+    return kwargs.get(name)
 
-    The classes are made while fusing, because torch.compile cannot trace the making of a class.
-    """
-    from transformers.utils.generic import ModelOutput
 
-    for kind in used_globals(forward).values():
-        if isinstance(kind, type) and issubclass(kind, ModelOutput) and kind not in _WITH_ACCURACY:
-            field = ("token_accuracy", Tensor | None, dataclasses.field(default=None))
-            _WITH_ACCURACY[kind] = dataclasses.make_dataclass(kind.__name__, [field], bases=(kind,))
+def _wants_named_outputs(model: Any, settings: LossSettings, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    for wish in (_argument("return_dict", settings, args, kwargs), settings.return_dict):
+        if wish is not None:
+            return bool(wish)
+    return bool(getattr(getattr(model, "config", None), "return_dict", True))
 
 
 def _forward(
     model: Any, /, *args: Any, skip_logits: bool | None = None, return_token_accuracy: bool = False, **kwargs: Any
 ) -> Any:
+    settings = settings_of(model, LossSettings)
+    labels = _argument("labels", settings, args, kwargs)
+    demand = demand_on(model) if skip_logits is None else None
+    fuses = labels is not None and (skip_logits is None or skip_logits is True) and why_not_fused(model) is None
+    if fuses:
+        is_named = _wants_named_outputs(model, settings, args, kwargs)
+        if settings.builds_tuple and not is_named:
+            fuses = False
+        elif demand is not None:  # The caller knows nothing of fusing, and lazy logits cannot be compiled.
+            is_eager = not torch.compiler.is_compiling()
+            fuses = is_eager and demand.needs.setdefault(model.training, Need.NOTHING) < Need.LOGITS
+        elif skip_logits is None:  # A tuple without the logits would move everything after them.
+            fuses = model.training and is_named
+    if not fuses:
+        options = {"skip_logits": skip_logits, "return_token_accuracy": return_token_accuracy}
+        return _stock_forward(model, *args, **options, **kwargs)  # type: ignore[arg-type]
+    call = FusedCall(model, settings, fusion_of(model).backends[_OPERATOR], return_token_accuracy, demand)
+    output = settings.forward(model, *args, **kwargs, **{KEYWORD: call})
+    drops_logits = bool(skip_logits) and not call.left_out_logits
+    return _with_options(output, {**kwargs, "labels": labels}, drops_logits, return_token_accuracy, call.accuracy)
+
+
+def _stock_forward(
+    model: Any, /, *args: Any, skip_logits: bool | None = None, return_token_accuracy: bool = False, **kwargs: Any
+) -> Any:
     if skip_logits is not None and not isinstance(skip_logits, bool):
         raise TypeError(f"skip_logits must be True, False or None, not {skip_logits!r}")
-    settings = fusion_of(model).settings
-    labels = args[settings["labels_at"]] if len(args) > settings["labels_at"] else kwargs.get("labels")
-    if labels is None:
-        return call_stock(model, *args, **kwargs)
-    named_outputs = model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
-    can_fuse, demand = why_not_fused(model) is None, demand_on(model) if skip_logits is None else None
-    if demand is not None:  # The caller knows nothing of fusing, and lazy logits cannot be compiled.
-        can_defer = can_fuse and not torch.compiler.is_compiling()
-        skip_logits = can_defer and demand.needs.setdefault(model.training, Need.NOTHING) < Need.LOGITS
-    elif skip_logits is None:  # A tuple without the logits would move everything after them.
-        skip_logits = model.training and named_outputs and can_fuse
+    output = call_stock(model, *args, **kwargs)
     if not skip_logits and not return_token_accuracy:
-        return call_stock(model, *args, **kwargs)
+        return output
+    labels = _argument("labels", settings_of(model, LossSettings), args, kwargs)
+    if labels is None:
+        return output
+    return _with_options(output, {**kwargs, "labels": labels}, bool(skip_logits), return_token_accuracy)
 
-    kwargs["return_dict"] = True
-    if skip_logits and can_fuse:
-        without_logits = WithoutLogits(model, settings["form"].path, return_token_accuracy, demand)
-        output = type(model).forward(without_logits, *args, **kwargs)
-        accuracy, logits = without_logits.accuracy, without_logits.logits
-    else:
-        output = call_stock(model, *args, **kwargs)
-        accuracy = accuracy_of(output.logits.argmax(-1), labels, kwargs) if return_token_accuracy else None
-        logits = None if skip_logits else output.logits
-    fields = dict(output.items(), logits=logits)
-    if return_token_accuracy:
-        output = _WITH_ACCURACY[type(output)](**fields, token_accuracy=accuracy)
-    else:
-        output = type(output)(**fields)
-    return output if named_outputs else output.to_tuple()
+
+def _with_options(
+    output: Any, arguments: Mapping[str, Any], drops_logits: bool, wants_accuracy: bool, accuracy: Tensor | None = None
+) -> Any:
+    """`accuracy` is what the fused loss found, if it ran."""
+    if wants_accuracy and accuracy is None and (logits := logits_in(output)) is not None:
+        accuracy = accuracy_of(logits.argmax(-1), arguments)
+    output = without_logits(output) if drops_logits else output
+    return with_accuracy(output, accuracy) if wants_accuracy else output

@@ -20,17 +20,33 @@ from hp_modules._recognition.structure import qualified_name
 # and any other tensors whose gradients must pass through the head's hooks.
 LossOf = Callable[[Tensor, Tensor, Tensor | None, Any], tuple[Tensor, ...]]
 
+_ZERO3_LINEAR = "deepspeed.runtime.zero.linear"
 _TORCH_STYLE = "torch.distributed.tensor.parallel.style.ColwiseParallel."
 _TRANSFORMERS_STYLE = "transformers.distributed.tensor_parallel.ColwiseParallel"
 
 
 def can_hold_loss(head: nn.Module, backend: str) -> bool:
     """Whether the head's call is one matrix product, and whatever it takes to bring the operands together."""
+    linear = nn.functional.linear
+    if linear is not torch._C._nn.linear and getattr(linear, "__module__", "") != _ZERO3_LINEAR:
+        return False
     if can_skip_call(head, nn.Linear) or is_linear_with_placement_hooks(head):
         return True
     if torch.compiler.is_compiling():  # Hooks that compile whole today would become a break in the graph.
         return False
     return _is_zero3_linear(head) or (backend != "eager" and _vocabulary_mesh(head) is not None)
+
+
+def keeps_weight_until_backward(head: nn.Module, model: nn.Module) -> bool:
+    """Whether the weight that the head's call saw keeps its memory. FSDP may free it, where ZeRO-3 only lets go."""
+    if not vars(head).get("_is_fsdp_managed_module"):
+        return True
+    for unit in (head, model):
+        if belongs_to_fsdp(type(unit)):
+            state = unit._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            return not any(getattr(group, "_reshard_after_forward", True) for group in groups)
+    return False
 
 
 def loss_in_head(head: Any, hidden: Tensor, loss_of: LossOf) -> tuple[Tensor, ...]:
@@ -39,7 +55,9 @@ def loss_in_head(head: Any, hidden: Tensor, loss_of: LossOf) -> tuple[Tensor, ..
         return loss_of(hidden, head.weight, head.bias, None)
     # torch.compile stops at FSDP's hooks in any case.
     loss, *rest = torch.compiler.disable(_call)(head, hidden, loss_of)
-    return loss.to(torch.promote_types(loss.dtype, torch.float32)), *rest  # FSDP may have cast it, as it would logits.
+    # FSDP may have cast the loss, as it would logits. The model's hooks go on copies, so that in backward they run
+    # before the head's, as they do on a rank that computes the logits.
+    return loss.to(torch.promote_types(loss.dtype, torch.float32), copy=True), *(each.view_as(each) for each in rest)
 
 
 def _call(head: Any, hidden: Tensor, loss_of: LossOf) -> Any:

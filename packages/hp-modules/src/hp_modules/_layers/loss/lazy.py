@@ -5,16 +5,20 @@ at once: the likeliest tokens from within the fused loss, or real logits from th
 """
 
 import enum
+import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hp_modules._core.fusion import find_fusion
-from hp_modules._layers.loss.product import HeadProduct
+from hp_modules._layers.loss.product import HeadProduct, logits_of
+from hp_modules._layers.loss.settings import LossSettings
 from hp_modules._report import Report
 
 NO_LOGITS = (
@@ -43,14 +47,33 @@ class Demand:
 
     note: Callable[[str], None]
     needs: dict[bool, Need] = field(default_factory=dict)
+    wishes: dict[bool, Need] = field(default_factory=dict)  # reads that the other ranks have not yet heard of
 
     def raise_to(self, training: bool, need: Need) -> None:
         self.needs[training] = max(self.needs.get(training, need), need)
         if need is Need.LOGITS and training:
             self.note("the trainer reads the logits, so from now on they are computed and the loss is not fused")
 
+    def listener(self, training: bool, is_split: bool, bias: Tensor | None) -> Callable[[Need], None]:
+        """What to tell of a read, which may be on this rank alone. It must not change this rank's collectives."""
+        if is_split:
+            return functools.partial(self._wish, training)
+        # ZeRO reduces gradients in the order of their arrival, and the two losses differ in that of a bias.
+        is_bound = bias is not None and bias.requires_grad and "deepspeed" in sys.modules and dist.is_initialized()
+        limit = Need.PREDICTIONS if is_bound else Need.LOGITS
+        return lambda need: self.raise_to(training, min(need, limit))
+
+    def _wish(self, training: bool, need: Need) -> None:
+        self.wishes[training] = max(self.wishes.get(training, need), need)
+
+    def agree(self, training: bool, group: Any, device: torch.device) -> None:
+        """Every rank that shares a split head calls this, so that they all change course in the same call."""
+        wish = torch.tensor([self.wishes.get(training, Need.NOTHING)], dtype=torch.int32, device=device)
+        dist.all_reduce(wish, dist.ReduceOp.MAX, group)
+        self.raise_to(training, Need(int(wish)))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Demand":
-        return Demand(self.note, dict(self.needs))
+        return Demand(self.note, dict(self.needs), dict(self.wishes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle names nothing private of ours, so a stored model is as `fuse` leaves it."""
@@ -59,7 +82,7 @@ class Demand:
 
 def give_lazy_logits(model: nn.Module, report: Report, note: Callable[[str], None]) -> None:
     for module in model.modules():
-        if (fusion := find_fusion(module)) and fusion.factory == "CausalLMLoss":
+        if (fusion := find_fusion(module)) and isinstance(fusion.settings, LossSettings):
             vars(module)[_ATTRIBUTE] = Demand(note)
     report.notes = [_LAZY_LOGITS if text == NO_LOGITS else text for text in report.notes]
 
@@ -164,16 +187,30 @@ class _Compute(torch.autograd.Function):
 
 
 class Defer(torch.autograd.Function):
-    """`Defer.apply(source, hidden, weight, bias)` gives lazy logits that depend on those three tensors."""
+    """`Defer.apply(source, first_row, hidden, weight, bias)` gives lazy logits that depend on those three tensors.
+
+    weight and bias are the head's rows from `first_row` on. If it has others, hidden's gradient is a partial sum.
+    """
 
     @staticmethod
-    def forward(ctx: Any, source: Source, *operands: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, source: Source, first_row: int, hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.product = source.product
+        # DDP keeps this node for as long as the loss, so it must not hold the product.
+        ctx.finish, ctx.rows = source.product.finish, slice(first_row, first_row + len(weight))
+        ctx.save_for_backward(hidden, weight, bias)
         return LazyLogits(source, source.product.dtype)
 
     @staticmethod
     def backward(ctx: Any, d_logits: Tensor | None) -> tuple[Tensor | None, ...]:
         if d_logits is None:
-            return None, None, None, None
-        return None, *ctx.product.gradients(d_logits, list(ctx.needs_input_grad[1:]))
+            return None, None, None, None, None
+        wanted, create_graph = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views keep this inner backward from running the operands' hooks.
+            operands = [None if each is None else each.view_as(each) for each in ctx.saved_tensors]
+            logits = logits_of(ctx.finish, *operands)  # type: ignore[arg-type]
+        trained: list[Any] = [each for each, want in zip(operands, wanted, strict=True) if want]
+        found = iter(torch.autograd.grad(logits, trained, d_logits[..., ctx.rows], create_graph=create_graph))
+        return None, None, *(next(found) if want else None for want in wanted)

@@ -1,6 +1,13 @@
-"""A head's matrix product that the fused loss never wrote out, with what it takes to compute it later."""
+"""A head's matrix product that the fused loss never wrote out, with what it takes to compute it later on one rank.
+
+Nothing tells us of a write through `.data`, and FSDP frees what it has gathered. So a product is *secured*: it gets
+a copy of the weight, or the logits themselves if they are smaller. A trainer drops its logits before its backward,
+and should not pay for that. There the product borrows the weight, and is secured only if it lives to see a backward.
+"""
 
 import functools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,101 +19,125 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from hp_eager.precision import without_autocast
 
 _ARGMAX_ROWS = 256
-_unread: "weakref.WeakSet[HeadProduct]" = weakref.WeakSet()
+_unsecured: "weakref.WeakSet[HeadProduct]" = weakref.WeakSet()
+
+
+def is_in_training_step() -> bool:
+    """Whether `Trainer.training_step` made this call. It keeps only the loss, and goes straight on to the backward."""
+    return any(
+        frame.f_code.co_name == "training_step" and frame.f_globals.get("__name__") == "transformers.trainer"
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 class HeadProduct:
-    """Stands for `finish(linear(hidden, weight, bias))`, `[..., V]`.
+    """Stands for `finish(linear(hidden, weight, bias))`, `[..., classes]`, with the values that they have now.
 
-    weight and bias are what the head's call saw: its rows from `first_row` on, which FSDP or ZeRO-3 may have released.
+    One of `secure`, `secure_at_backward` and `gather` must follow. `owns_weight` says that nobody else writes to it.
     """
 
     def __init__(
-        self, head: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, first_row: int, classes: int,
-        finish: Callable[[Tensor], Tensor],
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, finish: Callable[[Tensor], Tensor], classes: int,
+        owns_weight: bool,
     ) -> None:  # fmt: skip
-        self._head, self._hidden, self._finish = head, hidden.detach(), finish
-        self._parameters = {"weight": weight} | ({} if bias is None else {"bias": bias})
-        self._rows = slice(first_row, first_row + len(weight))
+        self._hidden, self.finish = hidden.detach().clone(), finish
+        self._weight: Tensor | None = weight.detach()
+        self._bias = None if bias is None else bias.detach().clone()
+        self._owns_weight = owns_weight
+        self._borrowed_as: tuple[int, Tensor] | None = None  # the weight's version and digest
         self._values: Tensor | None = None
         self.device, self.shape = hidden.device, (*hidden.shape[:-1], classes)
-        is_autocast = torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64
-        self.dtype = torch.get_autocast_dtype(hidden.device.type) if is_autocast else hidden.dtype
-        if weight.requires_grad and weight is head.weight and len(weight) == classes:
-            _watch_optimizers()
-            _unread.add(self)
+        self.dtype = finish(hidden.new_empty(0)).dtype
 
     def compute(self) -> Tensor:
-        with torch.no_grad():
-            return self._logits(self._hidden, *self._whole()) if self._values is None else self._values.clone()
+        if self._values is not None:
+            return self._values.clone()
+        return logits_of(self.finish, self._hidden, self._unchanged_weight(), self._bias)
 
     def argmax(self) -> Tensor:
         if self._values is not None:
             return self._values.argmax(-1)
-        with torch.no_grad():
-            parameters, chunks = self._whole(), self._hidden.flatten(0, -2).split(_ARGMAX_ROWS)
-            return torch.cat([self._logits(rows, *parameters).argmax(-1) for rows in chunks]).view(self.shape[:-1])
+        weight, chunks = self._unchanged_weight(), self._hidden.flatten(0, -2).split(_ARGMAX_ROWS)
+        likeliest = [logits_of(self.finish, rows, weight, self._bias).argmax(-1) for rows in chunks]
+        return torch.cat(likeliest).view(self.shape[:-1])
 
-    def gradients(self, d_logits: Tensor, wanted: list[bool]) -> list[Tensor | None]:
-        """Those of hidden, and of our rows of weight and bias. Under tensor parallelism hidden's is a partial sum."""
-        rows = [each[self._rows] for each in self._whole()]
-        operands = [
-            each.detach().requires_grad_(want) for each, want in zip([self._hidden, *rows], wanted, strict=False)
-        ]
-        with torch.enable_grad():
-            logits = self._logits(*operands)
-        trained = [each for each in operands if each.requires_grad]
-        found = iter(torch.autograd.grad(logits, trained, d_logits[..., self._rows]))
-        return [next(found) if want else None for want in wanted]
+    def secure(self) -> None:
+        if self._has_changed():
+            self._weight = None
+        elif self._prefers_values():
+            self._values, self._weight = self.compute(), None
+        elif not self._owns_weight:
+            self._weight = self._unchanged_weight().clone()
+        self._borrowed_as = None
 
-    def survive_update(self) -> None:
-        """Keep the smaller of the logits and a copy of the weight, because the optimizer is about to change it."""
-        if all(map(_is_resident, self._parameters.values())):
-            if self.shape[-1] * self._hidden.shape[:-1].numel() <= self._parameters["weight"].numel():
-                self._values = self.compute()
-            else:
-                self._parameters = {
-                    name: each.detach().to(self.dtype, copy=True) for name, each in self._parameters.items()
-                }
+    def secure_at_backward(self, loss: Tensor) -> None:
+        if not self._owns_weight:
+            weight = self._unchanged_weight()
+            self._borrowed_as = weight._version, _digest(weight)
+        _unsecured.add(self)
+        loss.register_hook(_secure_all)  # type: ignore[no-untyped-call]
+        _watch_optimizers()
 
-    def _logits(self, hidden: Tensor, *parameters: Tensor) -> Tensor:
-        with without_autocast(hidden):
-            return self._finish(nn.functional.linear(hidden.to(self.dtype), *parameters)).to(self.dtype)
+    def gather(self, mesh: Any) -> None:
+        """Secure a head whose rows are split across the mesh. Every rank is here now, and perhaps not at the read."""
+        classes = self.shape[-1]
+        if self._prefers_values():
+            self._values, self._weight = _whole(self.compute(), len(self.shape) - 1, classes, mesh), None
+        else:
+            self._weight = _whole(self._unchanged_weight(), 0, classes, mesh)
+            self._bias = None if self._bias is None else _whole(self._bias, 0, classes, mesh)
 
-    def _whole(self) -> list[Tensor]:
-        """The whole weight and bias. Gathering a sharded one is a collective, which every rank must reach."""
-        wholes = [
-            seen if _is_resident(seen) and len(seen) == self.shape[-1] else _gathered(getattr(self._head, name))
-            for name, seen in self._parameters.items()
-        ]
-        return [each.detach().to(self.device, self.dtype) for each in wholes]
+    def _prefers_values(self) -> bool:
+        """The logits cost a second product. Before a backward, which sets the peak, they must be far the smaller."""
+        tokens, width = self._hidden.shape[:-1].numel(), self._hidden.shape[-1]
+        return tokens <= (width // 4 if torch.is_grad_enabled() else width)
+
+    def _has_changed(self) -> bool:
+        if self._weight is None or self._borrowed_as is None:
+            return False
+        weight, (version, digest) = self._weight, self._borrowed_as
+        is_freed = weight.untyped_storage().size() == 0
+        return is_freed or weight._version != version or not torch.equal(_digest(weight), digest)
+
+    def _unchanged_weight(self) -> Tensor:
+        if self._weight is None or self._has_changed():
+            raise RuntimeError(
+                "these logits can no longer be computed, because the head's weight was changed between the forward "
+                "and the backward of a training step: read them before the change, or pass skip_logits=False"
+            )
+        return self._weight
 
 
-def _is_resident(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and tensor.untyped_storage().size() > 0
+def logits_of(finish: Callable[[Tensor], Tensor], hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """hidden has the dtype in which the head multiplied."""
+    with without_autocast(hidden):
+        bias = None if bias is None else bias.to(hidden.dtype)
+        return finish(nn.functional.linear(hidden, weight.to(hidden.dtype), bias))
 
 
-def _gathered(parameter: Any) -> Tensor:
-    if hasattr(parameter, "full_tensor"):
-        whole: Tensor = parameter.detach().to(parameter.device_mesh.device_type).full_tensor()
-        return whole
-    if hasattr(parameter, "ds_id"):
-        import deepspeed  # type: ignore[import-not-found,unused-ignore]
+def _digest(weight: Tensor) -> Tensor:
+    """The logits of a fixed token, `[V]`. They show a write that bumps no version, and take no copy of the weight."""
+    token = torch.arange(weight.shape[1], dtype=torch.float32, device=weight.device).cos()
+    with without_autocast(weight):
+        return torch.mv(weight, token.to(weight.dtype)).nan_to_num()
 
-        with deepspeed.zero.GatheredParameters([parameter]):
-            return parameter.detach().clone()  # type: ignore[no-any-return]
-    raise RuntimeError(
-        "these logits were read after the head's weight was released: read them before backward, or call the model "
-        "with skip_logits=False"
-    )
+
+def _whole(share: Tensor, axis: int, classes: int, mesh: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Shard
+
+    layout = torch.empty((*share.shape[:axis], classes, *share.shape[axis + 1 :]), device="meta")
+    split = DTensor.from_local(share, mesh, [Shard(axis)], run_check=False, shape=layout.shape, stride=layout.stride())
+    whole = split.full_tensor()
+    return whole.clone() if mesh.size() == 1 else whole
+
+
+def _secure_all(*_: object) -> None:
+    with torch.no_grad():
+        while _unsecured:
+            _unsecured.pop().secure()
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """A loop may keep a model's output, and read its logits only after the update."""
-
-    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        while _unread:
-            _unread.pop().survive_update()
-
-    register_optimizer_step_pre_hook(before_step)
+    """A step's loss need not have come from the fused one."""
+    register_optimizer_step_pre_hook(_secure_all)
