@@ -83,8 +83,11 @@ def _attend_as_sdpa(
     causal = bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
     if isinstance(mask, MaskDescription) and all(part is None for part in mask):
         mask = None  # Transformers makes no mask here, and leaves it to the layer whether attention is causal.
+    # With nothing to save for backward and no mask to spare, our operator would only add to the time and the peak.
+    gains = torch.is_grad_enabled() or isinstance(mask, MaskDescription) or backend != "auto"
     can_serve = (
-        is_stock_sdpa("sdpa")
+        gains
+        and is_stock_sdpa("sdpa")
         and (mask is None or is_boolean or isinstance(mask, MaskDescription))
         and _is_ordinary(query, key, value, rest, options)
         and all(options.get(name) is None for name in ("position_bias", "softcap", "s_aux"))

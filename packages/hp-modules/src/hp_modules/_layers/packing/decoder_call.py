@@ -128,7 +128,7 @@ def run_decoder(
 
 
 def _is_known_call(model: Any, form: DecoderForm, blocks: list[nn.Module], call: Mapping[str, Any]) -> bool:
-    """Whether this is causal attention by Transformers' own functions, with at most an ordinary cache.
+    """Whether this is causal or fully masked attention by Transformers' own functions, with no unusual cache.
 
     In any other call positions, masks and boundaries mean what they mean in stock, and we do not read them.
     """
@@ -139,6 +139,9 @@ def _is_known_call(model: Any, form: DecoderForm, blocks: list[nn.Module], call:
         return False
     if call.get("cu_seq_lens_k") is not None and not is_empty(cache):  # These count the cache's tokens too.
         return False
+    masks = attention_masks(call.get("attention_mask"))
+    if reads_masks(implementation) and masks and not any(_is_padding(mask) for mask in masks):
+        return True  # Masks that come ready made decide by themselves, as PaliGemma's do.
     switches = (call.get("is_causal"), getattr(model.config, "is_causal", None))
     layers = [block._modules.get(name) for block in blocks for name in form.self_attention]
     return all(switch is None or switch for switch in switches) and all(
