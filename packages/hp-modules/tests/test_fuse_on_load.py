@@ -121,11 +121,12 @@ def test_code_that_is_patched_after_loading_wins(stock, loaded, patched, duplica
     else:
         monkeypatch.setattr(sys.modules[kind.__module__], patched, lambda q, k, *_: (q, k))
     assert_same_training(stock, loaded)
-    assert capsys.readouterr().err.count(f"Qwen3Attention is not fused after all: its {patched} was patched") == 1
+    said = "is not fused after all: its forward was patched" if patched == "forward" else f"keeps its own {patched}"
+    assert capsys.readouterr().err.count(f"Qwen3Attention {said}") == 1
     assert "linear_cross_entropy_forward" in operators(loaded)
 
 
-def test_sequence_parallelism_gets_the_arguments_that_stock_gives_it(stock, loaded, monkeypatch, capsys):
+def test_sequence_parallelism_gets_the_arguments_that_stock_gives_it(stock, loaded, monkeypatch):
     """Its attention gathers the whole sequence, so a rank's own positions must not become boundaries or a mask."""
     functions, masks = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS, []
     sdpa = functions["sdpa"]
@@ -138,7 +139,6 @@ def test_sequence_parallelism_gets_the_arguments_that_stock_gives_it(stock, load
     slices = {"position_ids": (torch.arange(12) % 7).expand(2, -1), "attention_mask": torch.ones(2, 12)}
     assert_same_training(stock, loaded, batch() | slices)
     assert masks == [None] * 4
-    assert "Qwen3Model is not fused after all: its attention function was patched" in capsys.readouterr().err
 
 
 def test_a_patch_wins_beneath_a_wrapper(stock, loaded, monkeypatch):

@@ -1,6 +1,8 @@
 """`fuse` and `apply_plan`."""
 
+import functools
 import re
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,12 +21,14 @@ from hp_modules._core.fusion import (
     fusion_of,
     has_lost_forward,
     install,
+    is_in_effect,
     require_not_skipped,
 )
 from hp_modules._core.originals import Before
 from hp_modules._core.skips import Skips, skip_names
 from hp_modules._core.swap import all_or_nothing, replaced_by, structure, swap_in
 from hp_modules._core.zero3 import with_torch_linear
+from hp_modules._layers.delta_net.layer import DeltaNetSettings
 from hp_modules._plans.load import Plan
 from hp_modules._plans.matching import match_rules, modules_by_name
 from hp_modules._recognition.attention import may_be_decoder, overrides_decoder
@@ -57,7 +61,7 @@ def fuse(model: nn.Module, backend: str = "auto", *, skip: str | Iterable[str] =
             )
             earlier = replaced_by(module) or (fusion.factory if fusion else None)
             if earlier is not None and (factory is None or earlier != factory.__name__):
-                _record(report, name, earlier, changed=False)
+                _record_earlier(report, name, module, earlier)
             elif factory is not None:
                 _replace(model, name, module, factory, {}, context, report)
             elif overrides_decoder(module):
@@ -143,13 +147,23 @@ def _record(report: Report, name: str, factory: str, changed: bool) -> None:
     (report.replaced if changed or name in report.replaced else report.unchanged)[name] = factory
 
 
+def _record_earlier(report: Report, name: str, module: nn.Module, factory: str) -> None:
+    """Record a module that was fused before, unless it has changed so that it runs its stock forward."""
+    refusal = None if find_fusion(module) is None or is_in_effect(module) else fusion_of(module).refusal
+    if refusal is None:
+        _record(report, name, factory, changed=False)
+    else:
+        report.replaced.pop(name, None)
+        report.skipped[name] = refusal.reason
+
+
 def _fuse_decoders_around_delta_nets(model: nn.Module, backend: str, report: Report) -> None:
     """A fused delta net takes packed samples that stock refuses, so the attention beside it must be told of them."""
     decoders = builtins()["GQAAttention"]
     for name, module in model.named_modules():
         if find_fusion(module) is None and may_be_decoder(module):
             fusions = [find_fusion(part) for part in module.modules()]
-            if any(fusion is not None and "chunk_gated_delta_rule" in fusion.backends for fusion in fusions):
+            if any(fusion is not None and isinstance(fusion.settings, DeltaNetSettings) for fusion in fusions):
                 outcome = Report()
                 _replace(model, name, module, decoders.factory, {}, {"backend": backend}, outcome)
                 if outcome.replaced and name in report.skipped:
@@ -183,7 +197,7 @@ def _replace(
     except LeftAlone as refusal:
         earlier = find_fusion(module)
         if earlier is not None and earlier.factory == label:  # Something has wrapped it since it was fused.
-            report.unchanged[name] = label
+            _record_earlier(report, name, module, label)
         else:
             report.skipped[name] = str(refusal.__cause__ or refusal)
         return
@@ -225,7 +239,27 @@ def _finish(model: nn.Module, context: Mapping[str, Any], report: Report, quiet:
     if "skips" in context:
         report.notes += context["skips"].unused(builtins())
     watch_first_step(model, report)
+    for name, module in model.named_modules():
+        if fusion := find_fusion(module):
+            fusion.listeners += (functools.partial(_update, weakref.ref(report), name, weakref.ref(module)),)
     report.notes = list(dict.fromkeys(report.notes))
     if not quiet:
         print(report)
     return report
+
+
+def _update(
+    held: "weakref.ref[Report]", name: str, listed: "weakref.ref[nn.Module]", module: nn.Module, reason: str | None
+) -> None:
+    """Keep a report true when a change makes a module run its stock forward, or the fused one again."""
+    report = held()
+    if report is None or listed() is not module:  # Copies of the module have its listeners too.
+        return
+    if reason is not None:
+        report.replaced.pop(name, None)
+        report.unchanged.pop(name, None)
+        report.skipped[name] = reason
+        return
+    if report.skipped.pop(name, None) is not None:
+        report.replaced[name] = fusion_of(module).factory
+    report.notes = list(dict.fromkeys([*report.notes, *fusion_of(module).notes]))

@@ -10,7 +10,7 @@ from torch import nn
 from hp_modules._core.backend_text import overlaid
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import builtins
-from hp_modules._core.fusion import apply_again, find_fusion, fusion_of, uninstall
+from hp_modules._core.fusion import OnlyFused, apply_again, find_fusion, fusion_of, uninstall
 from hp_modules._core.swap import replaced_by, snapshot
 from hp_modules._fuse import children_first, fuse
 from hp_modules._layers.loss.lazy import forget_demand
@@ -57,16 +57,9 @@ class Variants:
         for _, module in children_first(self._model):
             if fusion := find_fusion(module):
                 text = overlaid(fusion.request["backend"], changes)
-                request = fusion.request | {"backend": text, "context": {"skips": _OnlyFused()}}
+                request = fusion.request | {"backend": text, "context": {"skips": OnlyFused()}}
                 with contextlib.suppress(LeftAlone):
                     apply_again(module, builtins()[fusion.factory].factory, request)
-
-
-class _OnlyFused:
-    """Keeps a factory that runs again from fusing a child that the user had skipped."""
-
-    def reason(self, module: nn.Module, factory: str) -> str | None:
-        return None if find_fusion(module) else "it was not fused"
 
 
 def _forget_watchers(model: nn.Module) -> None:
@@ -74,7 +67,9 @@ def _forget_watchers(model: nn.Module) -> None:
     for module in model.modules():
         forget_demand(module)
         if find_fusion(module):
-            vars(module)["_hp_fusion"] = dataclasses.replace(fusion_of(module), before_call=None, first_step=None)
+            vars(module)["_hp_fusion"] = dataclasses.replace(
+                fusion_of(module), before_call=None, first_step=None, listeners=()
+            )
 
 
 def _without_dropout(model: nn.Module) -> None:

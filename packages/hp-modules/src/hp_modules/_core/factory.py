@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from hp_modules._core.dependencies import collecting
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.fusion import require_not_skipped
 from hp_ops.backends import backend_for
@@ -98,6 +99,7 @@ def builtin(
             requested = (context or {}).get("backend", "auto") if backend is None else backend
             backends = {operator: backend_for(operator, requested) for operator in operators}
             context = {**(context or {}), "factory": name, "backend": requested, "backends": backends}
+            context["run_again"] = factory
             context["request"] = {"backend": requested, **options}
             try:
                 if not isinstance(module, nn.Module):
@@ -109,7 +111,8 @@ def builtin(
                         f"{type(module).__module__}.{type(module).__qualname__} is not a class that it knows"
                     )
                 require_not_skipped(module, context)
-                return build(module=module, module_fqn=module_fqn, context=context, **options)
+                with collecting():
+                    return build(module=module, module_fqn=module_fqn, context=context, **options)
             except (LeftAlone, UnknownModule) as refusal:
                 raise type(refusal)(f"{name} cannot replace {module_fqn or 'this module'}: {refusal}") from refusal
 

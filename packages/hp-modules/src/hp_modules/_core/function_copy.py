@@ -1,5 +1,6 @@
 """Running a class's own forward with some of its globals replaced, for one instance and with no patching."""
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -13,6 +14,14 @@ from hp_modules._core.errors import LeftAlone
 def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that the code names, in its lambdas and comprehensions too."""
     return frozenset(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+@functools.lru_cache(maxsize=1024)
+def globals_in(code: CodeType, opnames: tuple[str, ...] = ("LOAD_GLOBAL",)) -> tuple[str, ...]:
+    """The globals and builtins that the code loads, in its lambdas and comprehensions too."""
+    names = {each.argval for each in dis.get_instructions(code) if each.opname in opnames}
+    inner = (globals_in(each, opnames) for each in code.co_consts if isinstance(each, CodeType))
+    return tuple(sorted(names.union(*inner)))
 
 
 def wrapped_by(function: Any) -> Any:
@@ -36,9 +45,15 @@ def used_globals(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def with_globals(function: Any, overrides: Mapping[str, object]) -> Callable[..., Any]:
-    """A private copy of `function`, decorators included, that sees `overrides` in place of those globals."""
+    """A private copy of `function`, decorators included, that sees `overrides` in place of those globals.
+
+    The copy keeps the present values of the other globals. A fusion's guard has it made again when one changes.
+    """
     inner, closure, scope = wrapped_by(function), function.__closure__, function.__globals__
     if inner is None:
+        code = function.__code__
+        if globals_in(code, ("STORE_GLOBAL", "DELETE_GLOBAL")) or "globals" in globals_in(code):
+            raise LeftAlone(f"{function.__qualname__} may assign a global, which a copy of it cannot do")
         # If the copy's globals had a `__name__`, torch.compile would read those of the real module of that name.
         scope = {name: value for name, value in scope.items() if name != "__name__"} | dict(overrides)
     elif any(cell.cell_contents is inner for cell in closure or ()):

@@ -2,32 +2,39 @@
 
 A factory calls `replacement`, which makes a shallow copy of the module and binds the fused forward to that copy as an
 instance attribute. `fuse` then calls `apply_in_place`, which makes the original module equal to the copy.
+
+Each call first asks `is_in_effect`, which runs the factory again if something that it relied on has changed.
 """
 
 import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
 from hp_modules._core import hub_kernels
 from hp_modules._core.binding import Owner, WeaklyBound, bind, rebind, unbind
+from hp_modules._core.dependencies import collecting, guard_for
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.forwards import (
     call_stock,
     forward_attribute,
     has_known_forward,
+    holds_fused_forward,
     is_fused_forward,
     runs_class_forward,
 )
-from hp_modules._core.function_copy import unwrap, used_globals, with_globals
+from hp_modules._core.function_copy import unwrap, with_globals
+from hp_modules._core.reads import Guard, guard_of
 from hp_modules._core.stock_calls import decode, starts_decoding, wants_stock
+from hp_modules._core.zero3 import with_torch_linear
 
 _Settings = TypeVar("_Settings")
 Forward = Callable[..., Any]
@@ -38,6 +45,17 @@ _BLANK = vars(nn.Module())
 HOOK_TABLES = tuple(name for name, value in _BLANK.items() if "hooks" in name and isinstance(value, dict))
 # The attributes of every module that are mutable containers: its parameters, buffers, children and hooks.
 TABLES = tuple(name for name, value in _BLANK.items() if isinstance(value, (dict, set)))
+
+
+# A value that changes at every step, as one on a schedule does, would otherwise cost a trial at every step.
+_MAX_CHANGES = 64
+
+
+class Refusal(NamedTuple):
+    """Why a fused module runs its stock forward. That stands for as long as the guard holds."""
+
+    reason: str
+    guard: Guard
 
 
 @dataclass
@@ -52,8 +70,16 @@ class Fusion:
     notes: tuple[str, ...] = field(compare=False)
     request: dict[str, Any] = field(compare=False)  # the factory's `backend` and options, for fusing again
     stock_attributes: dict[str, Any] = field(compare=False)  # the former values of attributes that the factory set
+    guard: Guard  # over all that the decision rests on
+    run_again: Forward = field(compare=False)  # the factory itself
+    run: Forward = field(compare=False)  # `forward`, with its copies of the class's forward
+    first_argument: str = field(compare=False)  # its name in the class's forward
     fallback: Forward = call_stock  # what runs in place of the fused forward
-    before_call: Callable[[nn.Module], None] | None = field(default=None, compare=False)  # It may `uninstall`.
+    refusal: Refusal | None = field(default=None, compare=False)
+    changes: int = field(default=0, compare=False)  # how often the factory has run again
+    # Each is told the module, and the reason why it is no longer fused or None if it is again.
+    listeners: tuple[Callable[[nn.Module, str | None], None], ...] = field(default=(), compare=False)
+    before_call: Callable[[nn.Module], None] | None = field(default=None, compare=False)
     first_step: Any = field(default=None, compare=False)  # the `FirstStep` that is watching, until it has seen one
 
     @property
@@ -104,6 +130,9 @@ def replacement(
     stock = {name: vars(module)[name] for name in attributes or ()} | (earlier.stock_attributes if earlier else {})
     variants = overrides if isinstance(overrides, tuple) else (overrides,)
     factory, backends, request = context["factory"], context["backends"], context["request"]
+    if (forward is not None or variants) and not has_known_forward(module):
+        raise LeftAlone("something else has replaced its forward")
+    guard, class_forward = guard_for(module), type(module).forward
     fusion = Fusion(
         factory,
         backends,
@@ -113,10 +142,13 @@ def replacement(
         tuple(notes),
         request,
         stock,
+        guard,
+        context["run_again"],
+        _with_copies(class_forward, forward, variants, tuple(backends.items()), guard),
+        _first_argument(class_forward),
         fallback,
+        listeners=earlier.listeners if earlier else (),
     )
-    if fusion.has_forward and not has_known_forward(module):
-        raise LeftAlone("something else has replaced its forward")
     fused = object.__new__(type(module))
     # The handles of existing hooks point at the source's tables, so the two modules share those.
     shared = HOOK_TABLES if any(vars(module).get(name) for name in HOOK_TABLES) else ()
@@ -169,17 +201,80 @@ def apply_in_place(source: nn.Module, fused: nn.Module) -> None:
 
 def apply_again(module: nn.Module, factory: Forward, request: Mapping[str, Any]) -> None:
     """Run a factory, in place, on a module that it has taken before. A wrapper around the forward stays."""
-    # A factory declines a module whose forward is wrapped, so the wrapper is set aside while it runs.
+    # An UnknownModule is a child that is fused by its parent's factory, which runs next.
+    with _without_wrapper(module), contextlib.suppress(UnknownModule):
+        apply_in_place(module, factory(module=module, **request))
+
+
+@contextlib.contextmanager
+def _without_wrapper(module: nn.Module) -> Iterator[None]:
+    """A factory declines a module whose forward is wrapped, so the wrapper is set aside while it runs."""
     attribute = forward_attribute(module)
-    wrapper = None if has_known_forward(module) else vars(module)[attribute]
+    wrapper = None if has_known_forward(module) or not _had_forward(module) else vars(module)[attribute]
     if wrapper is not None:
         vars(module)[attribute] = MethodType(type(module).forward, module)
     try:
-        with contextlib.suppress(UnknownModule):  # This child is fused by its parent's factory, which runs next.
-            apply_in_place(module, factory(module=module, **request))
+        yield
     finally:
         if wrapper is not None:
             vars(module)[attribute] = wrapper
+
+
+def _had_forward(module: nn.Module) -> bool:
+    """A module that was fused with no forward of ours has none beneath its wrapper, which its factory must then see."""
+    fusion = find_fusion(module)
+    return holds_fused_forward(module) if fusion is None else fusion.has_forward
+
+
+def is_in_effect(module: nn.Module) -> bool:
+    """Whether the module is fused, and its fusion is right for it as it now is. This may give it a new fusion.
+
+    Compiled code cannot run a factory, so there any change means the stock forward.
+    """
+    fusion: Fusion | None = module.__dict__.get("_hp_fusion")
+    if fusion is None:
+        return False
+    holds = fusion.guard.holds(module)
+    if is_compiling() or (holds and fusion.refusal is None):
+        return holds
+    if holds:
+        return _change(module, replace(fusion, refusal=None))
+    if fusion.refusal is not None and fusion.refusal.guard.holds(module):
+        return False
+    return _change(module, _decide_again(module, fusion))
+
+
+def _change(module: nn.Module, fusion: Fusion) -> bool:
+    """A shallow copy of the module shares its Fusion, so that is replaced and never changed."""
+    vars(module)["_hp_fusion"] = fusion
+    for listener in fusion.listeners:
+        listener(module, None if fusion.refusal is None else fusion.refusal.reason)
+    return fusion.refusal is None
+
+
+class OnlyFused:
+    """Keeps a factory that runs again from fusing a child that the user had skipped."""
+
+    def reason(self, module: nn.Module, factory: str) -> str | None:
+        return None if find_fusion(module) else "it was not fused"
+
+
+@_disable_dynamo
+def _decide_again(module: nn.Module, old: Fusion) -> Fusion:
+    if old.changes >= _MAX_CHANGES:
+        return replace(old, refusal=Refusal("what its forward reads keeps changing", guard_of([])))
+    with collecting():
+        try:
+            with _without_wrapper(module), with_torch_linear():
+                context = {"skips": OnlyFused(), "after_change": True}
+                new = fusion_of(old.run_again(module=module, context=context, **old.request))
+            if not new.guard.holds(module):
+                raise LeftAlone("what its forward reads keeps changing")
+        except Exception as error:  # The stock forward may work whatever went wrong here.
+            reason = f"{old.guard.describe_change(module)} after fusing, and now {error.__cause__ or error}"
+            refusal = Refusal(reason, guard_for(module))
+            return replace(old, refusal=refusal, changes=old.changes + 1)
+    return replace(new, before_call=old.before_call, first_step=old.first_step, changes=old.changes + 1)
 
 
 def has_lost_forward(module: nn.Module) -> bool:
@@ -214,27 +309,41 @@ def uninstall(module: nn.Module) -> None:
     unbind(module)
 
 
-def fused_function(module: nn.Module) -> Forward:
-    """The function to bind as the module's `forward`. All modules of one class and fusion share it."""
-    fusion, stock = fusion_of(module), type(module).forward
-    # A copy of `stock` that was made for an earlier model would miss a global that has been patched since.
-    global_ids = tuple(map(id, used_globals(stock).values())) if fusion.overrides else ()
-    return _build_function(stock, fusion.forward, fusion.overrides, tuple(fusion.backends.items()), global_ids)
+def _signature(stock: Forward) -> inspect.Signature:
+    return inspect.signature(stock if hasattr(stock, "__signature__") else unwrap(stock))
 
 
-@functools.cache
-def _build_function(
+@functools.lru_cache(maxsize=256)
+def _first_argument(stock: Forward) -> str:
+    """The name of the argument after `self`, if a call may give that either by name or by position."""
+    parameters = list(_signature(stock).parameters.values())[1:2]
+    return next((each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD), "")
+
+
+@functools.lru_cache(maxsize=256)
+def _with_copies(
     stock: Forward,
     fused: Forward | None,
     variants: tuple[Overrides, ...],
     backends: tuple[tuple[str, str], ...],
-    global_ids: tuple[int, ...],
+    guard: Guard,
 ) -> Forward:
-    """The function built has the stock signature, which `Trainer` and `generate` read. `global_ids` is a cache key."""
+    """`guard` is a cache key. It has the values of the globals that the copies keep."""
     copies = [with_globals(stock, overrides(dict(backends))) for overrides in variants]
-    run = copies[0] if fused is None else functools.partial(fused, *copies) if copies else fused
-    signature = inspect.signature(stock if hasattr(stock, "__signature__") else unwrap(stock))
-    first = [*signature.parameters, ""][1]
+    if fused is None:
+        return copies[0] if copies else call_stock
+    return functools.partial(fused, *copies) if copies else fused
+
+
+def fused_function(module: nn.Module) -> Forward:
+    """The function to bind as the module's `forward`. All modules of one class share it."""
+    return _build_function(type(module).forward)
+
+
+@functools.cache
+def _build_function(stock: Forward) -> Forward:
+    """The function built has the stock signature, which `Trainer` and `generate` read."""
+    signature = _signature(stock)
     is_whole_model = "input_ids" in signature.parameters and "inputs_embeds" in signature.parameters
 
     def forward(module: nn.Module | Owner, /, *args: Any, **kwargs: Any) -> Any:
@@ -250,11 +359,15 @@ def _build_function(
                 return fusion.first_step.run(self, forward, args, kwargs)
             if fusion.before_call is not None:
                 fusion.before_call(self)
-        if "_hp_fusion" not in self.__dict__:
+        if fusion is None:
             return call_stock(self, *args, **kwargs)
-        if not args and first in kwargs:  # Each class has its own name for the first argument; ours have one.
-            args = (kwargs.pop(first),)
-        return run(self, *args, **kwargs)
+        if not is_in_effect(self):
+            return fusion_of(self).fallback(self, *args, **kwargs)
+        fusion = fusion_of(self)
+        # Each class has its own name for the first argument; ours have one.
+        if not args and fusion.first_argument in kwargs:
+            args = (kwargs.pop(fusion.first_argument),)
+        return fusion.run(self, *args, **kwargs)
 
     # torch.compile keeps only a few graphs for each code object, which all kinds of module would otherwise share.
     forward.__code__ = forward.__code__.replace()

@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as every_module
 
+from hp_modules._core.dependencies import package_of
 from hp_modules._core.forwards import has_accelerate_wrapper, has_known_forward, runs_fused_forward
-from hp_modules._core.zero3 import is_zero3_hook
+from hp_modules._core.fusion import is_in_effect
+from hp_modules._core.zero3 import is_zero3_hook, is_zero3_linear
 from hp_modules._recognition.structure import qualified_name
 from hp_ops.simulation import is_dry_run
 
 _PLAIN_TENSORS: tuple[type, ...] = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_LINEAR_FORWARD = nn.Linear.forward if package_of(nn.Linear.forward) == "torch" else None
 _DEVICE_HOOK = "accelerate.hooks.AlignDevicesHook"
 # The names under which torch.compile, FSDP and activation checkpointing hold the module that they wrap.
 WRAPPED_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -61,7 +65,14 @@ def can_skip_call(module: nn.Module, kind: type | None) -> bool:
     """Whether a parent may do this module's work itself, because a call would only run the forward of class `kind`."""
     if type(module) is not kind or not has_known_forward(module) or has_accelerate_wrapper(module):
         return False
+    if kind is nn.Linear and _is_linear_patched():
+        return False
     return not has_hooks(module) or _has_idle_hooks(module)
+
+
+def _is_linear_patched() -> bool:
+    linear = nn.functional.linear
+    return nn.Linear.forward is not _LINEAR_FORWARD or not (linear is torch._C._nn.linear or is_zero3_linear(linear))
 
 
 def _has_idle_hooks(module: nn.Module) -> bool:
@@ -110,7 +121,7 @@ def accepts_mask_description(block: nn.Module) -> bool:
     layer = block._modules.get("self_attn")
     if layer is None:
         return "linear_attn" in block._modules
-    return runs_fused_forward(layer) and not hooks_see_keywords(layer)
+    return runs_fused_forward(layer) and is_in_effect(layer) and not hooks_see_keywords(layer)
 
 
 def hooks_see_keywords(module: nn.Module) -> bool:

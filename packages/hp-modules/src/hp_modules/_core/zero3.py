@@ -15,12 +15,16 @@ def is_zero3_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", "") == "deepspeed.runtime.zero.parameter_offload"
 
 
+def is_zero3_linear(function: object) -> bool:
+    return getattr(function, "__module__", "") == "deepspeed.runtime.zero.linear"
+
+
 @contextmanager
 def with_torch_linear() -> Iterator[None]:
     """ZeRO-3 replaces `F.linear` with an equal function that a trial cannot follow, so recognition gets torch's."""
     linear = nn.functional.linear
     try:
-        if getattr(linear, "__module__", "") == "deepspeed.runtime.zero.linear":
+        if is_zero3_linear(linear):
             nn.functional.linear = torch._C._nn.linear
         yield
     finally:

@@ -1,6 +1,7 @@
 import functools
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import names_in, unwrap
-from hp_modules._core.fusion import Forward, fusion_of, replacement
+from hp_modules._core.fusion import Forward, fusion_of, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._recognition.attention import interface_name
 from hp_modules._recognition.norms import unweighted_norm_eps
@@ -23,6 +24,14 @@ _OPERATOR = "block_attention_residuals"
 # The fingerprints of Inkling's forwards: over blocks in Transformers 5.27 and in 5.23, and over a loop's messages.
 _BLOCKS, _MESSAGES = ("be30dae11394e15e", "298e379258d7e974"), "ec25af69bd8fe898"
 _HELPERS = {"eager_attention_forward": "6f2a6e14c7b6db3b", "repeat_kv": "6c9f7687bd478bf0"}
+
+
+@dataclass(frozen=True)
+class _Settings:
+    form: Form
+    second_argument: str  # its name in the forward
+    weights: tuple[str, ...]
+    parts: tuple[tuple[str, type], ...]  # the modules inside it, which the fused forward does not call
 
 
 def _may_be_inklings(module: nn.Module) -> bool:
@@ -47,29 +56,18 @@ def AttentionResiduals(
     if norm_eps is not None:
         check_number("norm_eps", norm_eps, at_least=0)
     forward: Forward
-    eps = None
     if _may_be_inklings(module):
         version = require_tested(type(module).forward, (*_BLOCKS, _MESSAGES), _HELPERS)
-        forward, eps = _message_forward if version == _MESSAGES else _block_forward, unweighted_norm_eps(module, "norm")
-        form = _inklings_form(eps.value)
+        forward = _message_forward if version == _MESSAGES else _block_forward
+        eps = unweighted_norm_eps(module, "norm")
+        form = Form(True, "[..., N, H]", eps, normalize_values=True, scaled=True, result_dtype="float32")
     else:
         forward, form = _own_forward, _own_form(module, norm_eps)
     if form.normalize_values and context is not None and context["backends"][_OPERATOR] == "ascendc":
         raise LeftAlone("it mixes normalised blocks, which the ascendc kernel cannot: use backend auto or triton")
-    return replacement(
-        module,
-        context,
-        forward,
-        form=form,
-        eps=eps,
-        second_argument=_argument_names(module)[1],
-        weights=tuple(name for name, _ in module.named_parameters()),
-        parts=tuple((name, type(part)) for name, part in module.named_modules() if part is not module),
-    )
-
-
-def _inklings_form(eps: float) -> Form:
-    return Form(True, "[..., N, H]", eps, normalize_values=True, scaled=True, result_dtype="float32")
+    weights = tuple(name for name, _ in module.named_parameters())
+    parts = tuple((name, type(part)) for name, part in module.named_modules() if part is not module)
+    return replacement(module, context, forward, settings=_Settings(form, _argument_names(module)[1], weights, parts))
 
 
 def _argument_names(module: nn.Module) -> list[str]:
@@ -89,10 +87,10 @@ def _attribute(module: nn.Module, path: str) -> Any:
 
 def _plain_weights(module: nn.Module, arguments: Sequence[Any]) -> list[Tensor] | None:
     """The module's weights, or None if the stock forward must run because a child is hooked or has been replaced."""
-    settings = fusion_of(module).settings
-    if not all(can_skip_call(_attribute(module, name), kind) for name, kind in settings["parts"]):
+    settings = settings_of(module, _Settings)
+    if not all(can_skip_call(_attribute(module, name), kind) for name, kind in settings.parts):
         return None
-    weights = [_attribute(module, name) for name in settings["weights"]]
+    weights = [_attribute(module, name) for name in settings.weights]
     tensors = [item for value in arguments for item in (value if isinstance(value, (list, tuple)) else [value])]
     return weights if are_plain(*weights, *tensors) else None
 
@@ -112,17 +110,20 @@ def _message_forward(module: Any, block_states: Tensor, partial_block_states: Te
 
 
 def _mix_for_each(queries: Tensor, module: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
-    fusion = fusion_of(module)
-    form = _inklings_form(fusion.settings["eps"].read(module.norm))
     rows = [[query] for query in queries.view(-1, arguments[0].shape[-1])]
-    return form.mix(arguments, rows, fusion.backends[_OPERATOR])
+    return settings_of(module, _Settings).form.mix(arguments, rows, fusion_of(module).backends[_OPERATOR])
 
 
 def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    fusion = fusion_of(module)
-    arguments = (*args, *kwargs.values())
-    complete = len(arguments) == 2 and list(kwargs) in ([], [fusion.settings["second_argument"]])
+    settings, arguments = settings_of(module, _Settings), (*args, *kwargs.values())
+    complete = len(arguments) == 2 and list(kwargs) in ([], [settings.second_argument])
     weights = _plain_weights(module, arguments) if complete and all(value is not None for value in arguments) else None
-    if weights is None:
+    if weights is None or _is_unequal(settings.form, arguments, weights):
         return call_stock(module, *args, **kwargs)
-    return fusion.settings["form"].mix(arguments, [weights], fusion.backends[_OPERATOR])[0]
+    return settings.form.mix(arguments, [weights], fusion_of(module).backends[_OPERATOR])[0]
+
+
+def _is_unequal(form: Form, arguments: Sequence[Any], weights: Sequence[Tensor]) -> bool:
+    prefix, history = arguments[::-1] if form.history_first else arguments
+    blocks = [history] if isinstance(history, Tensor) else history
+    return any((prefix.dtype, block.dtype, weight.dtype) in form.unequal for block in blocks for weight in weights)

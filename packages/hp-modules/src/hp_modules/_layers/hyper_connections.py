@@ -1,4 +1,5 @@
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 import hp_ops
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
-from hp_modules._core.fusion import Forward, fusion_of, replace_children, replacement
+from hp_modules._core.fusion import Forward, fusion_of, replace_children, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_children
 from hp_modules._recognition.hyper_connections import (
     HyperConnectionForm,
@@ -20,6 +21,17 @@ from hp_modules._recognition.versions import require_tested
 # The fingerprints of the decoder layers that we restate: DeepSeek-V4's in Transformers 5.27, and in 5.8 to 5.23.
 LAYER, _OLDER_LAYER = "4aa5459e95440cea", "b00ab602e958c6c5"
 _CONNECTIONS = ("attn_hc", "ffn_hc")
+
+
+@dataclass(frozen=True)
+class _ConnectionSettings:
+    form: HyperConnectionForm
+    skipped: tuple[tuple[str, type], ...]  # the children that the fused forward does not call
+
+
+@dataclass(frozen=True)
+class _LayerSettings:
+    checkpoints: bool  # the forward that ours replaces does the layer's activation checkpointing
 
 
 def _may_be_layer(module: nn.Module) -> bool:
@@ -41,7 +53,8 @@ def HyperConnections(*, module: nn.Module, module_fqn: str = "", context: Contex
     if _may_be_layer(module):
         return _replace_layer(module, context)
     children = tuple((name, type(child)) for name, child in children_of(module).items())
-    return replacement(module, context, _connection_forward, form=recognise_hyper_connection(module), skipped=children)
+    settings = _ConnectionSettings(recognise_hyper_connection(module), children)
+    return replacement(module, context, _connection_forward, settings=settings)
 
 
 def _replace_layer(layer: nn.Module, context: Context) -> nn.Module:
@@ -50,19 +63,21 @@ def _replace_layer(layer: nn.Module, context: Context) -> nn.Module:
     )
     # Transformers checkpoints a layer inside the forward that ours replaces; older releases did so in `__call__`.
     checkpoints = type(layer).__call__ is nn.Module.__call__ and hasattr(type(layer).forward, "__wrapped__")
-    fused = replacement(layer, context, forward, checkpoints=checkpoints and hasattr(layer, "gradient_checkpointing"))
+    settings = _LayerSettings(checkpoints and hasattr(layer, "gradient_checkpointing"))
+    fused = replacement(layer, context, forward, settings=settings)
     replace_children(fused, _CONNECTIONS, HyperConnections, context)
     return fused
 
 
 def _connection_forward(module: nn.Module, streams: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`mhc_pre` does the work of the module's norm, which is then not called."""
-    fusion = fusion_of(module)
-    form: HyperConnectionForm = fusion.settings["form"]
-    is_ordinary = are_plain(streams, *(getattr(module, name) for name in form.weights)) and streams.dim() == 4
-    if args or kwargs or not is_ordinary or not can_skip_children(module, fusion.settings["skipped"]):
+    settings = settings_of(module, _ConnectionSettings)
+    weights = [getattr(module, name) for name in settings.form.weights]
+    is_ordinary = not args and not kwargs and are_plain(streams, *weights) and streams.dim() == 4
+    is_shown = is_ordinary and all((streams.dtype, weight.dtype) in settings.form.mixes for weight in weights)
+    if not is_shown or not can_skip_children(module, settings.skipped):
         return call_stock(module, streams, *args, **kwargs)
-    return form.compute(module, streams, hp_ops, fusion.backends)
+    return settings.form.compute(module, streams, hp_ops, fusion_of(module).backends)
 
 
 def _write_back(layer: nn.Module, update: Tensor, streams: Tensor, h_post: Tensor, h_res: Tensor) -> Tensor:
@@ -99,7 +114,7 @@ def _older_forward(layer: Any, streams: Tensor, input_ids: Tensor | None = None,
 
 
 def _recomputes(layer: Any) -> bool:
-    is_ours = fusion_of(layer).settings["checkpoints"]
+    is_ours = settings_of(layer, _LayerSettings).checkpoints
     return bool(is_ours and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled())
 
 

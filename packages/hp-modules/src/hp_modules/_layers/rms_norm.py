@@ -7,7 +7,7 @@ from torch import Tensor, nn
 import hp_ops
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
-from hp_modules._core.fusion import fusion_of, replacement
+from hp_modules._core.fusion import fusion_of, replacement, settings_of
 from hp_modules._core.guards import are_plain
 from hp_modules._core.recompute import note_norm
 from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
@@ -21,17 +21,18 @@ from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
 )
 def RMSNorm(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """An RMS norm, plain, zero-centred or unweighted, that saves its input and one value a row."""
-    return replacement(module, context, _forward, form=recognise_norm(module))
+    return replacement(module, context, _forward, settings=recognise_norm(module))
 
 
 def _forward(module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    fusion = fusion_of(module)
-    form: NormForm = fusion.settings["form"]
+    form = settings_of(module, NormForm)
     weight: Tensor | None = None if form.weight is None else getattr(module, form.weight)
-    if args or kwargs or not are_plain(x, weight) or not x.is_floating_point() or not spans_rows(weight, x):
+    is_ordinary = not args and not kwargs and are_plain(x, weight) and spans_rows(weight, x)
+    dtype = form.result_dtype(x, weight) if is_ordinary else None
+    if dtype is None:
         return call_stock(module, x, *args, **kwargs)
-    eps, offset = form.eps.read(module), 1.0 if form.zero_centred else 0.0
-    normalise = functools.partial(_normalise, eps, offset, form.promotes, fusion.backends["rms_norm"])
+    offset = 1.0 if form.zero_centred else 0.0
+    normalise = functools.partial(_normalise, form.eps, offset, dtype, fusion_of(module).backends["rms_norm"])
     out = normalise(x, weight)
     note_norm(module, out, normalise, x, weight)
     return out
@@ -42,8 +43,6 @@ def spans_rows(weight: Tensor | None, x: Tensor) -> bool:
     return weight is None or weight.shape == x.shape[-1:]
 
 
-def _normalise(eps: float, offset: float, promotes: bool, backend: str, x: Tensor, weight: Tensor | None) -> Tensor:
+def _normalise(eps: float, offset: float, dtype: torch.dtype, backend: str, x: Tensor, weight: Tensor | None) -> Tensor:
     out = hp_ops.rms_norm(x, weight, eps, offset=offset, backend=backend)
-    if promotes and weight is not None and weight.dtype != x.dtype:
-        return out.to(torch.promote_types(x.dtype, weight.dtype))
-    return out
+    return out if out.dtype == dtype else out.to(dtype)

@@ -15,7 +15,7 @@ import hp_eager
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import used_globals
 from hp_modules._core.guards import unwrapped
-from hp_modules._recognition.memo import remembered
+from hp_modules._recognition.memo import remembered_in_fp32
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
 from hp_modules._recognition.source import Flow, given_keywords, is_transformers_code, syntax_of, undecorated
 from hp_modules._recognition.structure import class_forward
@@ -52,7 +52,7 @@ def _names(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-@remembered
+@remembered_in_fp32
 def recognise_sinks(layer: Any, eager: Callable[..., Any]) -> str:
     """The name of the layer's parameter that `eager` takes for attention sinks, in otherwise ordinary attention."""
     weights = dict(layer.named_parameters(recurse=False))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import hp_eager
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import names_in, used_globals
-from hp_modules._recognition.memo import remembered
+from hp_modules._recognition.memo import remembered, remembered_after
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random
 from hp_modules._recognition.source import is_written_in, syntax_of, undecorated
 from hp_modules._recognition.structure import children_of, class_forward
@@ -203,7 +203,7 @@ def _require_convolution(helper: object, calls: tuple[_Call, ...]) -> None:
         _try_helper(_try_convolution, CONVOLUTION, helper, call)
 
 
-@remembered
+@remembered_after(lambda purity, convolve, call: purity.function(convolve, {"activation": "silu"}))
 def _try_convolution(convolve: Callable[..., Any], call: _Call) -> None:
     with on_the_host():
         leaves = {"x": random(2, 6, 9), "weight": random(6, 4), "bias": random(6)}

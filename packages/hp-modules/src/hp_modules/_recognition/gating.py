@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 import hp_eager
 from hp_modules._core.errors import LeftAlone
-from hp_modules._recognition.constants import Constant
 from hp_modules._recognition.probe import Watch
 from hp_modules._recognition.structure import children_of
 
@@ -18,23 +17,23 @@ class Gating(NamedTuple):
     """The options of `swiglu`."""
 
     activation: str = "silu"
-    limit: Constant | None = None
-    alpha: Constant | None = None
+    limit: float | None = None
+    alpha: float | None = None
     adds_one: bool = False  # to `up`
     interleaved: bool = False
 
-    def options(self, module: nn.Module) -> dict[str, Any]:
-        """The keywords that differ from the operator's defaults, with the module's present values."""
+    def options(self) -> dict[str, Any]:
+        """The keywords that differ from the operator's defaults."""
         options: dict[str, Any] = {} if self.activation == "silu" else {"activation": self.activation}
-        options["limit"] = None if self.limit is None else self.limit.read(module)
+        options["limit"] = self.limit
         if self.alpha is not None:
-            options["alpha"] = self.alpha.read(module)
+            options["alpha"] = self.alpha
         if self.adds_one:
             options["up_offset"] = 1.0
         return options | {"interleaved": True} if self.interleaved else options
 
-    def reference(self, module: nn.Module, gate_up: Tensor) -> Tensor:
-        return hp_eager.swiglu(gate_up, **self.options(module))
+    def reference(self, gate_up: Tensor) -> Tensor:
+        return hp_eager.swiglu(gate_up, **self.options())
 
 
 def limit_seen(watch: Watch) -> float | None:
@@ -50,13 +49,12 @@ def magnitudes(limit: float | None) -> Tensor:
     return torch.tensor([0.1, 1.0, 3.0, 1e4, (limit or 20) / 2, (limit or 20) * 3], dtype=torch.float32)
 
 
-def gatings(module: nn.Module, watch: Watch, *, with_variants: bool) -> Iterator[Gating]:
+def gatings(watch: Watch, *, with_variants: bool) -> Iterator[Gating]:
     """Every gating that the watched code might be. Only experts have the variants of gpt-oss."""
-    seen = limit_seen(watch)
-    limit = None if seen is None else Constant.of(module, seen)
+    limit = limit_seen(watch)
     yield from (Gating(activation, limit) for activation in ("silu", "gelu_tanh", "gelu"))
     if with_variants:
-        alphas = [Constant.of(module, number) for number in sorted(watch.numbers) if number > 0 and number % 1]
+        alphas = [number for number in sorted(watch.numbers) if number > 0 and number % 1]
         for alpha, adds_one, interleaved in product([None, *alphas], (False, True), (False, True)):
             yield Gating("silu", limit, alpha, adds_one, interleaved)
 

@@ -3,6 +3,7 @@
 A module has the gates that read the streams. It may also have those that write them, and a matrix that mixes them.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from itertools import permutations, product
@@ -12,15 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 import hp_eager
 from hp_modules._core.errors import LeftAlone
-from hp_modules._recognition.memo import remembered
-from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
+from hp_modules._recognition.dtypes import Mix, each_mix, is_all_half, result_dtypes
+from hp_modules._recognition.memo import remembered_in_fp32
+from hp_modules._recognition.probe import Outcome, TrialFailed, Watch, on_the_host, random, trial_copy
 from hp_modules._recognition.structure import children_of, inputs_of, weight_shapes
 
-Number = str | float  # the path of an attribute, which is read at each call, or a literal
+Number = str | float  # a value, or during a trial the path of the attribute that holds it
 
 
 class HyperConnectionForm(NamedTuple):
@@ -29,9 +31,10 @@ class HyperConnectionForm(NamedTuple):
     results: tuple[int, ...]  # what it returns, of h_in (0), h_post (1) and h_res (2)
     norm_eps: Number = 0.0
     hc_eps: Number = 0.0
-    post_gain: str = ""  # the attribute by which h_post multiplies its sigmoid, where `mhc_pre` has 2
+    post_gain: Number = 2.0  # by which h_post multiplies its sigmoid
     post_has_eps: bool = False
-    iterations: str = ""  # the attribute that holds the number of Sinkhorn iterations
+    iterations: Number | None = None  # of Sinkhorn's
+    mixes: tuple[Mix, ...] = ()  # the dtypes of the streams and the weights for which a trial has shown it
 
     def compute(self, module: nn.Module, x: Tensor, library: ModuleType, backends: Mapping[str, str]) -> Any:
         """The module's results for x, `[B, S, n, D]`. `library` is hp_ops, or hp_eager with no `backends`."""
@@ -46,17 +49,17 @@ class HyperConnectionForm(NamedTuple):
         )
         if len(self.results) == 1:
             return h_in
-        if self.post_gain:
+        if self.post_gain != 2:
             h_post = h_post * (_read(module, self.post_gain) / 2)
         if self.post_has_eps:
             h_post = h_post + eps
-        if self.iterations:
-            iters = max(getattr(module, self.iterations), 1)  # The first step is always taken.
+        if self.iterations is not None:
+            iters = max(_read(module, self.iterations), 1)  # The first step is always taken.
             h_res = library.sinkhorn(h_res, iters=iters, eps=eps, **options.get("sinkhorn", {}))
         return tuple((h_in, h_post, h_res)[index] for index in self.results)
 
 
-def _read(module: nn.Module, number: Number) -> Any:
+def _read(module: nn.Module, number: Number | None) -> Any:
     return functools.reduce(getattr, number.split("."), module) if isinstance(number, str) else number
 
 
@@ -75,7 +78,7 @@ def _layouts(module: nn.Module) -> Iterator[HyperConnectionForm]:
                     yield HyperConnectionForm(names, n, tuple(range(alpha[0])))
 
 
-@remembered
+@remembered_in_fp32
 def recognise_hyper_connection(module: nn.Module) -> HyperConnectionForm:
     for name, child in children_of(module).items():
         if children_of(child) or weight_shapes(child):
@@ -106,24 +109,25 @@ def _forms_of(module: nn.Module, layout: HyperConnectionForm) -> Iterator[HyperC
     literals = sorted(number for number in watch.numbers - {*floats.values()} if 0 < number < 1)
     epsilons: list[Number] = [*sorted(floats, key=floats.__getitem__), *literals]
     integers = [name for name, value in vars(trial).items() if type(value) is int and value in watch.numbers]
-    gains = ["", *floats, *integers] if len(layout.results) > 1 else [""]
+    gains: list[Number] = [2.0, *floats, *integers] if len(layout.results) > 1 else [2.0]
     shapes = [(width,), (layout.streams,), (layout.streams, layout.streams)]
-    returned = [result.shape[2:] for result in tree_leaves(trial(x))]
+    returned = [result.shape[2:] for result in tree_leaves(trial.forward(x))]
     orders = [order for order in permutations(layout.results) if [shapes[index] for index in order] == returned]
     counts = [name for name, value in vars(trial).items() if type(value) is int and "iter" in name]
-    for count in counts if len(layout.results) == 3 else [""]:
+    for count in counts if len(layout.results) == 3 else [None]:
         changed = _trial(module, layout)
         for index, path in enumerate(floats):
             owner, _, name = path.rpartition(".")
-            setattr(changed.get_submodule(owner), name, 0.1 + 0.07 * index)
+            vars(changed.get_submodule(owner))[name] = 0.1 + 0.07 * index
         vars(changed).update({count: 2} if count else {})
         outcome, _ = _outcome(changed, x)
         choices = product(gains, (False, True), orders, epsilons, [*epsilons, 0.0])
         for gain, has_eps, results, norm_eps, hc_eps in choices:
             form = HyperConnectionForm(layout.weights, layout.streams, results, norm_eps, hc_eps, gain, has_eps, count)
             if _matches(outcome, form, changed, x) and _matches(actual, form, trial, x):
-                _require_same_dtypes(form, trial, x)
-                yield form
+                numbers = ("norm_eps", "hc_eps", "post_gain", "iterations")
+                values = {name: _read(trial, getattr(form, name)) for name in numbers}
+                yield form._replace(**values, mixes=_mixes(form, trial, x))
                 return
 
 
@@ -136,7 +140,7 @@ def _trial(module: nn.Module, layout: HyperConnectionForm) -> Any:
 
 def _outcome(trial: nn.Module, x: Tensor) -> tuple[Outcome, Watch]:
     watch = Watch(also_allowed=["_softmax"])
-    outcome = Outcome(lambda: trial(x), [x], trial, watch)
+    outcome = Outcome(lambda: trial.forward(x), [x], trial, watch)
     if watch.bounds:
         raise LeftAlone("it clamps, which a hyper-connection does not")
     return outcome, watch
@@ -146,8 +150,17 @@ def _matches(outcome: Outcome, form: HyperConnectionForm, trial: nn.Module, x: T
     return outcome.matches(lambda: form.compute(trial, x, hp_eager, {}))
 
 
-def _require_same_dtypes(form: HyperConnectionForm, trial: nn.Module, x: Tensor) -> None:
-    half = x[:1, :1].detach().bfloat16()
-    theirs, ours = Watch(also_allowed=["_softmax"]).run(trial.bfloat16(), half), form.compute(trial, half, hp_eager, {})
-    if tree_map(lambda result: result.dtype, theirs) != tree_map(lambda result: result.dtype, ours):
+def _mixes(form: HyperConnectionForm, trial: nn.Module, x: Tensor) -> tuple[Mix, ...]:
+    def reference(x: Tensor) -> Any:
+        return form.compute(trial, x, hp_eager, {})
+
+    found, row = [], x[1:, :1].detach()
+    for mix in each_mix(trial, 2):
+        watch, streams = Watch(also_allowed=["_softmax"]), row.to(mix[0])
+        ours = tuple(result.dtype for result in tree_leaves(reference(streams)))
+        with contextlib.suppress(TrialFailed):
+            if result_dtypes(watch, trial.forward, reference, [streams], mix) == ours and not watch.bounds:
+                found.append(mix)
+    if not any(map(is_all_half, found)):
         raise LeftAlone("in half precision its gates are not fp32, or its block's input is")
+    return tuple(found)

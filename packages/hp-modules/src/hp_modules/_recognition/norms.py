@@ -1,6 +1,6 @@
 """RMS norms: `x / rms(x)`, perhaps times a weight or one plus a weight, perhaps times the SiLU of a gate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,19 +9,26 @@ from torch import Tensor, nn
 import hp_eager
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import names_in
-from hp_modules._recognition.constants import Constant
+from hp_modules._recognition.dtypes import Mix, each_mix, is_all_half, result_dtypes
 from hp_modules._recognition.memo import reachable_functions, remembered
-from hp_modules._recognition.probe import Outcome, Watch, is_close, on_the_host, random, trial_copy
+from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
 from hp_modules._recognition.structure import children_of, inputs_of, weight_shapes
 
 _WIDTH = 24  # for a norm with no weight to give one
 
 
 class NormForm(NamedTuple):
-    eps: Constant
+    eps: float
     weight: str | None  # the parameter's name
     zero_centred: bool = False  # the scale is one plus the weight
-    promotes: bool = False  # the result takes the weight's dtype where that is the wider one
+    dtypes: Mapping[Mix, torch.dtype] = {}  # the result's, by those of the input, the gate and the weight
+
+    def result_dtype(self, x: Tensor, weight: Tensor | None, gate: Tensor | None = None) -> torch.dtype | None:
+        """The dtype that the norm returns for these, or None if no trial has shown what it does with them."""
+        if (weight is None) != (self.weight is None):
+            return None
+        inputs = (x.dtype,) if gate is None else (x.dtype, gate.dtype)
+        return self.dtypes.get(inputs if weight is None else (*inputs, weight.dtype))
 
 
 def may_be_norm(module: nn.Module, inputs: int) -> bool:
@@ -39,7 +46,7 @@ def recognise_norm(module: nn.Module) -> NormForm:
     """For a module that `may_be_norm`, with one input or, gated, two."""
     name, gated = next(iter(weight_shapes(module)), None), inputs_of(module) == 2
     with on_the_host():
-        trial, watch = trial_copy(module), Watch()
+        trial, watch = trial_copy(module), Watch(has_real_width=name is not None)
         width = _WIDTH if name is None else len(trial.get_parameter(name))
         if width < 2:  # Over one feature or none, different norms give the same result.
             raise LeftAlone(f"its {name} has {width} values, which are too few to tell what it computes")
@@ -50,20 +57,20 @@ def recognise_norm(module: nn.Module) -> NormForm:
         def reference(form: NormForm, x: Tensor = x, gate: Tensor = inputs[-1]) -> Tensor:
             weight = None if name is None else trial.get_parameter(name)
             if gated:
-                return hp_eager.gated_rms_norm(x, gate, weight, form.eps.value)
-            return hp_eager.rms_norm(x, weight, form.eps.value, offset=float(form.zero_centred))
+                return hp_eager.gated_rms_norm(x, gate, weight, form.eps)
+            return hp_eager.rms_norm(x, weight, form.eps, offset=float(form.zero_centred))
 
-        outcome = Outcome(lambda: trial(*inputs), inputs, trial, watch)
-        epsilons = [Constant.of(module, number) for number in sorted(watch.numbers) if 0 <= number < 1]
+        outcome = Outcome(lambda: trial.forward(*inputs), inputs, trial, watch)
+        epsilons = [number for number in sorted(watch.numbers) if 0 <= number < 1]
         forms = [NormForm(eps, name, centred) for eps in epsilons for centred in (False, True)]
         form = outcome.find(forms, reference, "a gated RMS norm" if gated else "an RMS norm")
-        form = form._replace(promotes=_promotes(trial, watch, gated, width, lambda *inputs: reference(form, *inputs)))
+        dtypes = _dtypes(trial, watch, len(inputs), width, lambda *inputs: reference(form, *inputs))
     if watch.bounds:
         raise LeftAlone("it clamps, which an RMS norm does not")
-    return form
+    return form._replace(dtypes=dtypes)
 
 
-def unweighted_norm_eps(module: nn.Module, child: str) -> Constant:
+def unweighted_norm_eps(module: nn.Module, child: str) -> float:
     """The epsilon of a child that must be an RMS norm with no weight, because a fused parent will do its work."""
     norm = module.get_submodule(child)
     if not may_be_norm(norm, 1) or weight_shapes(norm):
@@ -75,15 +82,26 @@ def unweighted_norm_eps(module: nn.Module, child: str) -> Constant:
     return form.eps
 
 
-def _promotes(trial: nn.Module, watch: Watch, gated: bool, width: int, reference: Callable[..., Any]) -> bool:
-    """Run the norm in half precision too, where it may take other branches, and see which dtype it returns."""
-    dtypes = []
-    for dtype, weight_dtype in ((torch.float16, None), (torch.bfloat16, None), (torch.bfloat16, torch.float32)):
-        inputs = [random(2, width).to(dtype) for _ in range(1 + gated)]
-        result = watch.run(trial.to(weight_dtype or dtype), *inputs)
-        if not is_close(result, reference(*inputs), 5e-2):
-            raise LeftAlone(f"it computes something else in {dtype}")
-        dtypes.append(result.dtype)
-    if dtypes[:2] != [torch.float16, torch.bfloat16] or (gated and dtypes[2] != torch.bfloat16):
-        raise LeftAlone("its result does not have its input's dtype")
-    return bool(dtypes[2] == torch.float32)
+def _dtypes(
+    trial: nn.Module, watch: Watch, count: int, width: int, reference: Callable[..., Any]
+) -> dict[Mix, torch.dtype]:
+    """The result's dtype for each mix in which the norm, given `count` inputs, still equals the reference."""
+    dtypes = {}
+    for mix in each_mix(trial, count + len(weight_shapes(trial))):
+        # The first row is small enough to show an epsilon that depends on the dtype.
+        sizes = torch.tensor([[1e-5 if torch.float64 in mix else 0.03], [1.0]], dtype=torch.float32)
+        inputs = [random(2, width, scale=sizes).detach().to(dtype) for dtype in mix[:count]]
+        try:
+            found = result_dtypes(watch, trial.forward, reference, inputs, mix)
+        except LeftAlone:
+            if is_all_half(mix):
+                raise
+            continue
+        if found is None and is_all_half(mix):
+            raise LeftAlone(f"it computes something else in {mix[0]}")
+        if is_all_half(mix) and found != mix[:1]:
+            raise LeftAlone("its result does not have its input's dtype")
+        # A gated norm's operator returns its input's dtype, and nothing casts that.
+        if found is not None and (count == 1 or found == mix[:1]):
+            dtypes[mix] = found[0]
+    return dtypes

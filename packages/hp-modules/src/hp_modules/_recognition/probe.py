@@ -7,6 +7,7 @@ everywhere. Clamps are the exception: their bounds are recorded, and a form must
 """
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from hp_modules._core.binding import rebind
+from hp_modules._core.binding import rebind, unbind
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.fusion import TABLES, find_fusion
 from hp_modules._recognition.structure import children_of, weight_shapes
@@ -35,31 +36,42 @@ _SMOOTH = frozenset(
 _CLAMPS = ("clamp", "clamp_min", "clamp_max")
 _VALUE_TOLERANCE = 2e-5  # The exact GELU and its tanh approximation differ by more than this.
 _GRADIENT_TOLERANCE = 1e-3
+_MAX_VALUES = 2**22  # in any one tensor of a trial
 
 
 @contextlib.contextmanager
 def on_the_host() -> Iterator[None]:
-    """Real fp32 host tensors and a fixed seed, even if the caller is building a model on fake or meta tensors."""
+    """Real fp32 host tensors and a fixed seed, even if the caller is building a model on fake or meta tensors.
+
+    The caller may also be in the middle of a step, whose checkpoint or offloading must not see what a trial saves.
+    """
     with (
         _disable_current_modes(),
         torch.device("cpu"),
         torch.random.fork_rng([]),
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         torch.default_generator.manual_seed(0)
         yield
 
 
 def random(*shape: int, scale: float | Tensor = 1.0) -> Tensor:
+    _require_small(shape)
     return (torch.randn(shape, dtype=torch.float32) * scale).requires_grad_()
+
+
+def _require_small(shape: Sequence[int]) -> None:
+    if math.prod(map(int, shape)) > _MAX_VALUES:
+        raise LeftAlone(f"a trial would need a tensor of the shape {list(shape)}, which is too large")
 
 
 def trial_copy(module: nn.Module, children: Collection[str] | None = None, shapes: Shapes | None = None) -> Any:
     """A copy of the module that runs its class's own forward on random weights, with no hooks.
 
-    It has the named `children`, and weights of the given `shapes`; by default, the module's own. Buffers and other
-    tensors are dropped, so that code that reads one fails.
+    It has the named `children`, and weights of the given `shapes`; by default, the module's own. Its other attributes
+    are the module's, so only code that is known to be pure may run on it.
     """
     if isinstance(module, torch.jit.ScriptModule):
         raise LeftAlone("it holds a TorchScript module")
@@ -68,17 +80,26 @@ def trial_copy(module: nn.Module, children: Collection[str] | None = None, shape
     fusion, blank = find_fusion(module), vars(nn.Module())
     state = {name: value for name, value in vars(module).items() if not isinstance(value, Tensor)}
     vars(trial).update(state | (fusion.stock_attributes if fusion else {}) | {name: blank[name] for name in TABLES})
-    for name in ("forward", "named_modules", "_compiled_call_impl", "_hp_fusion", "_hf_hook"):
+    for name in ("forward", "_old_forward", "_compiled_call_impl", "_hp_fusion", "_hf_hook"):
         vars(trial).pop(name, None)
+    unbind(trial)
     rebind(trial, module)
     vars(trial)["_call_impl"] = trial.forward  # Global hooks, such as a profiler's, must not see a trial.
     trial._parameters.update({name: None for name, weight in module._parameters.items() if weight is None})
+    trial._buffers.update({name: None for name, buffer in module._buffers.items() if buffer is None})
+    trial._modules.update({name: None for name, child in module._modules.items() if child is None})
     for name, shape in (weight_shapes(module) if shapes is None else shapes).items():
         trial._parameters[name] = nn.Parameter(random(*shape, scale=0.5))
     for name, child in children_of(module).items():
         if children is None or name in children:
             trial._modules[name] = trial_copy(child)
     return trial
+
+
+def set_training(trial: nn.Module, training: bool) -> None:
+    """A class's own `train` is not known to be pure, so it is not called."""
+    for part in trial.modules():
+        vars(part)["training"] = training
 
 
 def _is_made_by_torch(kind: type) -> bool:
@@ -90,16 +111,19 @@ def _is_made_by_torch(kind: type) -> bool:
 class Watch(TorchDispatchMode):
     """Refuses operators that are not smooth, and records the constants that the code uses."""
 
-    def __init__(self, also_allowed: Collection[str] = (), may_branch_on_sizes: bool = False) -> None:
+    def __init__(
+        self, also_allowed: Collection[str] = (), may_branch_on_sizes: bool = False, has_real_width: bool = True
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.numbers: set[float] = set()  # every Python number that met a floating-point tensor
         self.bounds: set[float] = set()  # those of them that were a clamp's bounds
         self._allowed, self._may_branch_on_sizes = _SMOOTH.union(also_allowed), may_branch_on_sizes
+        self._has_real_width = has_real_width
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call the function under watch. Whatever goes wrong in it becomes `LeftAlone`."""
         try:
-            with self, contextlib.nullcontext() if self._may_branch_on_sizes else _OpaqueSizes():
+            with self, contextlib.nullcontext() if self._may_branch_on_sizes else _OpaqueSizes(self._has_real_width):
                 return function(*args, **kwargs)
         except _Stop as stop:
             raise LeftAlone(str(stop)) from None
@@ -110,6 +134,9 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, leaves = func.overloadpacket.__name__.removesuffix("_"), tree_leaves((args, kwargs))
+        for sizes in args[:2]:
+            if isinstance(sizes, list) and not func.is_view and all(isinstance(size, int) for size in sizes):
+                _require_small(sizes if name.removeprefix("new_") in ("zeros", "ones", "empty", "full") else ())
         result = func(*args, **(kwargs or {}))
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise _Stop("it draws random numbers")
@@ -155,7 +182,11 @@ for _name in "add radd sub rsub mul rmul floordiv rfloordiv mod rmod lt le gt ge
 
 
 class _OpaqueSizes(TorchFunctionMode):
-    """Returns an activation's sizes as `_Size`s, so that a branch on one stops the trial. The last size is fixed."""
+    """Returns an activation's sizes as `_Size`s, so that a branch on one stops the trial."""
+
+    def __init__(self, has_real_width: bool) -> None:
+        super().__init__()
+        self._has_real_width = has_real_width  # The last size is then that of every call, and stays an int.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", "")
@@ -170,10 +201,11 @@ class _OpaqueSizes(TorchFunctionMode):
         if name in ("__len__", "is_cuda", "is_cpu"):
             raise _Stop(f"it reads its input's {name.strip('_')}, on which it may branch")
         if isinstance(result, torch.Size):
-            fixed = 1 if len(result) > 1 else 0
+            fixed = 1 if len(result) > 1 and self._has_real_width else 0
             return torch.Size([*map(_Size, result[: len(result) - fixed]), *result[len(result) - fixed :]])
         is_width = name == "size" and args[0].dim() > 1 and args[1:] in ((-1,), (args[0].dim() - 1,))
-        return _Size(result) if name in ("size", "numel", "dim", "ndim") and not is_width else result
+        is_fixed = is_width and self._has_real_width
+        return _Size(result) if name in ("size", "numel", "dim", "ndim") and not is_fixed else result
 
 
 class Outcome:
@@ -184,18 +216,18 @@ class Outcome:
         self._leaves, self._results = [*inputs, *trial.parameters()], []
         before = [leaf._version for leaf in self._leaves]
         for training in (False, True):
-            state = [dict(vars(part)) for part in trial.train(training).modules()]
-            with torch.set_grad_enabled(training):
+            set_training(trial, training)
+            with torch.enable_grad():
                 self._results.append(tree_leaves(watch.run(run)))
-            for old, part in zip(state, trial.modules(), strict=True):
-                if any(old.get(name, old) is not value for name, value in vars(part).items()):
-                    raise LeftAlone("its forward keeps something in an attribute")
         if before != [leaf._version for leaf in self._leaves]:
             raise LeftAlone("its forward writes to its input")
-        if not all(isinstance(result, Tensor) and result.dtype == torch.float32 for result in self._results[1]):
+        if not all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in tree_leaves(self._results)):
             raise LeftAlone("its forward does not return fp32 tensors for fp32 inputs")
         self._d_outs = [torch.randn_like(result) for result in self._results[1]]
-        self._gradients = self._differentiate(self._results[1])
+
+    @functools.cached_property
+    def _gradients(self) -> list[list[Tensor]]:
+        return [self._differentiate(results) for results in self._results]
 
     def _differentiate(self, results: Sequence[Tensor]) -> list[Tensor]:
         with torch.enable_grad():
@@ -214,7 +246,8 @@ class Outcome:
         for results in self._results:
             if len(results) != len(expected) or not all(map(is_close, results, expected)):
                 return False
-        pairs = zip(self._gradients, self._differentiate(expected), strict=True)
+        gradients = self._differentiate(expected)
+        pairs = (pair for found in self._gradients for pair in zip(found, gradients, strict=True))
         return all(is_close(ours.flatten(), theirs.flatten(), _GRADIENT_TOLERANCE) for ours, theirs in pairs)
 
     def find(self, forms: Iterable[_Form], reference: Callable[[_Form], Any], what: str) -> _Form:

@@ -1,17 +1,18 @@
 """How a module's attention residual maps onto the operator, and finding that out by running an unknown module."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 import hp_ops
 from hp_modules._core.errors import LeftAlone, UnknownModule
-from hp_modules._core.fusion import HOOK_TABLES
-from hp_modules._recognition.probe import on_the_host
+from hp_modules._recognition.dtypes import Mix, each_mix
+from hp_modules._recognition.memo import remembered
+from hp_modules._recognition.probe import is_close, on_the_host, set_training, trial_copy
 from hp_modules._recognition.structure import shape_of
 
 _LAYOUTS: dict[str, Callable[[list[Tensor]], Any]] = {
@@ -35,6 +36,7 @@ class Form(NamedTuple):
     normalize_values: bool
     scaled: bool  # scores are divided by the root of H
     result_dtype: str = "promoted"
+    unequal: tuple[Mix, ...] = ()  # the dtypes of the prefix, the history and the weights in which a trial differed
 
     def mix(self, arguments: Sequence[Any], queries: Sequence[Sequence[Tensor]], backend: str) -> list[Tensor]:
         """One result for each query, which is one weight of H values or the product of two."""
@@ -73,10 +75,17 @@ def discover_form(module: nn.Module, norm_eps: float | None) -> Form:
     epsilons = [norm_eps] if norm_eps is not None else _epsilons(module)
     if not epsilons:
         raise LeftAlone("no attribute gives its norm's epsilon: pass the option norm_eps")
+    return _try_forms(module, width, tuple(epsilons))
+
+
+@remembered
+def _try_forms(module: nn.Module, width: int, epsilons: tuple[float, ...]) -> Form:
     with on_the_host(), torch.no_grad():
-        trial = _trial_copy(module, width)
+        trial = trial_copy(module)
+        for weight in trial.parameters():  # This gives scores of about 1, at which a wrong formula shows most.
+            weight *= 2 * width**-0.25
         for form in _agreeing_forms(trial, width, epsilons):
-            return form._replace(result_dtype=_result_dtype(trial, form, width))
+            return _with_dtypes(trial, form, width)
     raise LeftAlone("on trial inputs its forward(prefix, history) is not block_attention_residuals")
 
 
@@ -85,46 +94,35 @@ def _epsilons(module: nn.Module) -> list[float]:
     return sorted({value for name, value in attributes if "eps" in name and isinstance(value, float)})
 
 
-def _trial_copy(module: nn.Module, width: int) -> nn.Module:
-    """The module with random weights on the host, no hooks, and its classes' own forwards."""
-    trial = object.__new__(type(module))
-    vars(trial).update(vars(module), **{name: copy.copy(vars(nn.Module())[name]) for name in HOOK_TABLES})
-    for name in ("forward", "_compiled_call_impl"):
-        vars(trial).pop(name, None)
-    # Weights of this size give scores of about 1, at which a wrong formula changes the softmax most.
-    trial._parameters = {
-        name: None if old is None else nn.Parameter(torch.randn(shape_of(old), dtype=torch.float32) * width**-0.25)
-        for name, old in module._parameters.items()
-    }
-    trial._modules = {name: None if old is None else _trial_copy(old, width) for name, old in module._modules.items()}
-    return trial
-
-
 def _arguments(form: Form, prefix: Tensor, blocks: list[Tensor]) -> tuple[Any, Any]:
     history = _LAYOUTS[form.layout](blocks)
     return (history, prefix) if form.history_first else (prefix, history)
 
 
 def _stock_result(trial: nn.Module, arguments: tuple[Any, Any]) -> Tensor | None:
+    before = [(id(tensor), tensor._version) for tensor in tree_leaves((arguments, [*trial.parameters()]))]
     try:
-        result = trial(*arguments)
+        result = trial.forward(*arguments)
     except _WRONG_ARGUMENT_ERRORS:
         return None
+    if before != [(id(tensor), tensor._version) for tensor in tree_leaves((arguments, [*trial.parameters()]))]:
+        raise LeftAlone("its forward changes its arguments or its weights")
     return result if isinstance(result, Tensor) else None
 
 
-def _agreeing_forms(trial: nn.Module, width: int, epsilons: list[float]) -> Iterator[Form]:
+def _agreeing_forms(trial: nn.Module, width: int, epsilons: Sequence[float]) -> Iterator[Form]:
     """Every form that gives the module's results, on tokens shaped either `[T, H]` or `[B, S, H]`."""
     for leading, *choices in product([(6,), (2, 3)], (False, True), _LAYOUTS, epsilons, (False, True), (False, True)):
         form = Form(*choices)
-        if all(_agrees(trial.train(training), form, leading, width, 1 + 3 * training) for training in (False, True)):
+        if all(_agrees(trial, form, leading, width, training) for training in (False, True)):
             yield form
 
 
-def _agrees(trial: nn.Module, form: Form, leading: Any, width: int, count: int) -> bool:
+def _agrees(trial: nn.Module, form: Form, leading: Any, width: int, training: bool) -> bool:
+    set_training(trial, training)
     # Tokens range from so small that epsilon decides their norm to so large that a clamp would show.
     sizes = torch.logspace(-5, 3, 6, dtype=torch.float32).view(*leading, 1)
-    prefix, *blocks = (torch.randn(*leading, width, dtype=torch.float32) * sizes for _ in range(count + 1))
+    prefix, *blocks = (torch.randn(*leading, width, dtype=torch.float32) * sizes for _ in range(5 if training else 2))
     arguments = _arguments(form, prefix, blocks)
     theirs = _stock_result(trial, arguments)
     if theirs is None or theirs.shape != prefix.shape:
@@ -133,14 +131,21 @@ def _agrees(trial: nn.Module, form: Form, leading: Any, width: int, count: int) 
     return bool(((theirs - ours).norm(dim=-1) <= 1e-4 * ours.norm(dim=-1)).all())
 
 
-def _result_dtype(trial: nn.Module, form: Form, width: int) -> str:
-    """The first rule that gives the module's result dtype for each pair of input dtypes that it takes."""
-    rules = dict(_RESULT_DTYPES)
-    for dtypes, leading in product(product((torch.float32, torch.bfloat16), repeat=2), [(6,), (2, 3)]):
-        prefix, block = (torch.ones(*leading, width, dtype=dtype) for dtype in dtypes)
-        result = _stock_result(trial.to(torch.promote_types(*dtypes)), _arguments(form, prefix, [block]))
-        if result is not None:
-            rules = {name: rule for name, rule in rules.items() if rule(*dtypes) == result.dtype}
+def _with_dtypes(trial: nn.Module, form: Form, width: int) -> Form:
+    """The form with the first rule that gives the module's result dtype, and the mixes in which the two differ."""
+    rules, found = dict(_RESULT_DTYPES), []
+    for mix in each_mix(trial, 3):
+        for leading in [(6,), (2, 3)]:
+            prefix, block = (torch.randn(*leading, width, dtype=torch.float32).to(dtype) for dtype in mix[:2])
+            arguments = _arguments(form, prefix, [block])
+            result = _stock_result(trial, arguments)
+            if result is None:
+                continue
+            if mix[2] == torch.promote_types(*mix[:2]) != torch.float64:
+                rules = {name: rule for name, rule in rules.items() if rule(*mix[:2]) == result.dtype}
+            ours = form.mix(arguments, [list(trial.parameters())], "eager")[0]
+            found.append((mix, result.dtype if is_close(result, ours, 5e-2) else None))
     if not rules:
         raise LeftAlone("its result is neither fp32, nor of the prefix's dtype, nor of its inputs' promoted dtype")
-    return next(iter(rules))
+    name, rule = next(iter(rules.items()))
+    return form._replace(result_dtype=name, unequal=tuple(mix for mix, dtype in found if dtype != rule(*mix[:2])))

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 import hp_eager
+from hp_modules._core.dependencies import beneath_kernel
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import used_globals
+from hp_modules._recognition.dtypes import Mix, mixes, result_dtypes
 from hp_modules._recognition.memo import remembered
 from hp_modules._recognition.probe import Outcome, TrialFailed, Watch, on_the_host, random
 
@@ -24,6 +26,13 @@ class RopeForm(NamedTuple):
     mode: str = "half"  # `rotary_mul`'s
     tables: str = "whole"  # or "first half", of which each value serves a pair; "pairs", one value a pair; "complex"
     unzips: bool = False  # even features move before odd ones, which makes neighbours into halves
+    mixes: tuple[Mix, ...] = ()  # the dtypes of heads and tables for which it returns the heads' dtype, as ours does
+    widening: tuple[Mix, ...] = ()  # those for which it returns the tables' dtype
+
+    def serves(self, x: Tensor, table: Tensor) -> bool:
+        """Whether ours can stand for the helper. Under autocast, attention would narrow a wider result again."""
+        mix = x.dtype, torch.float32 if table.dtype == torch.complex64 else table.dtype
+        return mix in self.mixes or (mix in self.widening and torch.is_autocast_enabled(x.device.type))
 
     def prepare(self, call: dict[str, Any]) -> tuple[list[Tensor], Tensor, Tensor]:
         """From the helper's arguments by name, the tensors to rotate and the tables as `rotary_mul` takes them."""
@@ -74,7 +83,7 @@ def recognise_rope(helper: Callable[..., Any]) -> RopeForm:
         for tables in (["complex"] if is_complex else ["whole", "first half", "pairs"])
         for mode, unzips in (("half", False), ("interleave", False), ("half", True))
     ]
-    tried = False
+    helper, tried = beneath_kernel(helper), None
     with on_the_host():
         for call, leaves in _trial_calls(names, count, is_complex):
             watch = Watch()
@@ -83,10 +92,24 @@ def recognise_rope(helper: Callable[..., Any]) -> RopeForm:
             except TrialFailed:  # The helper does not take tables of this width, so no model gives it any.
                 continue
             matching = [form for form in forms if outcome.matches(lambda: _reference(form, call))]  # noqa: B023
-            tried, forms = True, [] if watch.bounds else matching
-    if not tried or not forms:
-        raise LeftAlone("it is not a rotary embedding that we know")
-    return forms[0]
+            tried, forms = call, [] if watch.bounds else matching
+        if tried is None or not forms:
+            raise LeftAlone("it is not a rotary embedding that we know")
+        found = {mix: _result_dtype(helper, forms[0], tried, mix) for mix in mixes(2)}
+    same = tuple(mix for mix, dtype in found.items() if dtype == mix[0])
+    return forms[0]._replace(mixes=same, widening=tuple(mix for mix in found if found[mix] == mix[1] != mix[0]))
+
+
+def _result_dtype(helper: Callable[..., Any], form: RopeForm, call: dict[str, Any], mix: Mix) -> torch.dtype | None:
+    """What the helper returns for heads and tables of these dtypes, or None if it is not the form then."""
+    dtypes = dict.fromkeys(form.parameters[: form.tensors], mix[0]) | {"cos": mix[1], "sin": mix[1]}
+    cast = {name: value.detach().to(dtypes[name]) if name in dtypes else value for name, value in call.items()}
+    watch, inputs = Watch(), [value for value in cast.values() if isinstance(value, Tensor)]
+    try:
+        found = result_dtypes(watch, lambda *_: helper(**cast), lambda *_: _reference(form, call), inputs, mix)
+    except LeftAlone:
+        return None
+    return found[0] if found and len({*found}) == 1 and not watch.bounds else None
 
 
 def _trial_calls(names: Sequence[str], count: int, is_complex: bool) -> Iterator[tuple[dict[str, Any], list[Tensor]]]:

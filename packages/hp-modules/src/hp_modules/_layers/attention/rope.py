@@ -22,6 +22,8 @@ def rotate(form: RopeForm, stock: Callable[..., Any], backends: Mapping[str, str
     is_known = has_known_axes and len(call) - ("unsqueeze_dim" in call) - ("mrope_section" in call) == len(ranks)
     if not is_known or [tensor.dim() for tensor in tensors] != ranks or not are_plain(*tensors):
         return stock(*args, **kwargs)
+    if not all(form.serves(x, tensors[-1]) for x in tensors[: form.tensors]):
+        return stock(*args, **kwargs)
     heads, cos, sin = form.prepare(call)
     backend, paired = backends["rotary_mul"], backends["rotary_mul_qk"]
     rotate_one = functools.partial(hp_ops.rotary_mul, rotary_mode=form.mode, backend=backend)

@@ -72,9 +72,9 @@ def _norm_forward(norm: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> A
     gate = args[0] if args else kwargs.get(settings.gate_name)
     weight = None if form.weight is None else getattr(norm, form.weight)
     is_ordinary = len(args) + len(kwargs) == 1 and are_plain(x, gate, weight) and spans_rows(weight, x)
-    if not is_ordinary or gate is None or gate.shape != x.shape:
+    if not is_ordinary or gate is None or gate.shape != x.shape or form.result_dtype(x, weight, gate) is None:
         return call_stock(norm, x, *args, **kwargs)
-    return hp_ops.gated_rms_norm(x, gate, weight, form.eps.read(norm), backend=fusion.backends["gated_rms_norm"])
+    return hp_ops.gated_rms_norm(x, gate, weight, form.eps, backend=fusion.backends["gated_rms_norm"])
 
 
 def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:

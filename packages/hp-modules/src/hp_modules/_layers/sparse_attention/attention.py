@@ -83,4 +83,4 @@ def _finish_query(layer: Any, query: Tensor, cos: Tensor, sin: Tensor) -> Tensor
     if not can_skip_call(norm, fusion.settings["norm_type"]) or cos.requires_grad or sin.requires_grad:
         return rotate(norm(query.transpose(1, 2)).transpose(1, 2), cos, sin, fusion.backends)
     in_one_step: Callable[..., Tensor] = NormalizeAndRotate.apply
-    return in_one_step(query, cos, sin, fusion.settings["norm_eps"].read(norm), fusion.backends)
+    return in_one_step(query, cos, sin, fusion.settings["norm_eps"], fusion.backends)
