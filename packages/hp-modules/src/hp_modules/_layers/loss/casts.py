@@ -16,7 +16,7 @@ def autocast_weight(weight: Tensor) -> Tensor:
         return autocast_operand(weight)
     # torch has no way to read the cache, but it hands the entry to a matrix product.
     nothing = weight.new_empty(0, len(weight))
-    with _SecondOperand() as seen:
+    with _SecondOperand() as seen:  # type: ignore[no-untyped-call]
         torch.mm(nothing, weight)
     # Some releases of torch cache a cast that was made under `no_grad`.
     return autocast_operand(seen.operand if seen.operand is not None and seen.operand.requires_grad else weight)

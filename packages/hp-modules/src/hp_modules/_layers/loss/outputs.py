@@ -50,7 +50,7 @@ def without_logits(output: Any) -> Any:
 def with_accuracy(output: Any, accuracy: Tensor | None) -> Any:
     if accuracy is None or not (isinstance(output, dict) or type(output) is tuple):
         raise TypeError("return_token_accuracy needs a forward that returns its logits in a ModelOutput, dict or tuple")
-    if type(output) is tuple:
+    if not isinstance(output, dict):
         return (*output, accuracy)
     kind = _class_with_accuracy(type(output)) if hasattr(output, "to_tuple") else type(output)
     return kind(**dict(output.items()), token_accuracy=accuracy)

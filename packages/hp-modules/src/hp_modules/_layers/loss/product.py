@@ -75,7 +75,7 @@ class HeadProduct:
             weight = self._unchanged_weight()
             self._borrowed_as = weight._version, _digest(weight)
         _unsecured.add(self)
-        loss.register_hook(_secure_all)  # type: ignore[no-untyped-call]
+        loss.register_hook(_secure_all)
         _watch_optimizers()
 
     def gather(self, mesh: Any) -> None:
