@@ -25,7 +25,7 @@ class Owner:
         self.reference: Callable[[], nn.Module | None] = weakref.ref(module)
         self._kind, self._attributes = type(module), vars(module)
         self._methods: dict[str, Callable[..., Any]] = {}
-        self._watch = weakref.ref(module, self._let_go)
+        self._watch: weakref.ref[nn.Module] = weakref.ref(module, self._let_go)
 
     def __call__(self) -> nn.Module:
         module = self.reference()
@@ -153,8 +153,8 @@ def _rebound(value: Any, old: nn.Module, new: nn.Module, owner: Callable[[], Own
 def __reduce_ex__(module: nn.Module | Owner, protocol: int) -> tuple[Any, ...]:
     """`copy` and pickle look this up on the instance. It is the one way to run code on a shallow copy."""
     module = owned(module)
-    constructor, *rest = type(module).__reduce_ex__(module, protocol)
-    return _CopyConstructor(constructor), *rest
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    return _CopyConstructor(reduced[0]), *reduced[1:]
 
 
 class _CopyConstructor(functools.partial[nn.Module]):

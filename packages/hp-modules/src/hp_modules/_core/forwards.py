@@ -1,11 +1,13 @@
 """Which forward a module runs: its class's, ours, or another library's."""
 
+import functools
 import gc
 from collections.abc import Sequence
 from types import CellType, FunctionType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from hp_modules._core.hub_kernels import is_hub_forward
 
@@ -34,6 +36,8 @@ def forward_attribute(module: nn.Module) -> str:
 
 
 def is_fused_forward(forward: object) -> bool:
+    if is_compiling() and isinstance(forward, functools.partial):  # Dynamo sees none of a partial's own attributes.
+        forward = forward.func
     # `functools.wraps` copies our mark to a wrapper, but also gives the wrapper `__wrapped__`.
     return getattr(forward, "is_fused", False) and not hasattr(forward, "__wrapped__")
 

@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+_FEW_TOKENS = 512
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _is_decoding: ContextVar[bool] = ContextVar("is_decoding", default=False)
 
@@ -33,6 +34,13 @@ def starts_decoding(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     tokens = args[0] if args else kwargs.get("input_ids")
     tokens = kwargs.get("inputs_embeds") if tokens is None else tokens
     return isinstance(tokens, Tensor) and tokens.shape[1:2] == (1,)
+
+
+def is_short_prompt(tokens: object, cache: object) -> bool:
+    """Whether so few tokens go into a cache that the host's time decides, as it does in decoding."""
+    if is_compiling() or torch.is_grad_enabled() or cache is None or not isinstance(tokens, Tensor):
+        return False
+    return tokens.shape[:2].numel() <= _FEW_TOKENS
 
 
 def decode(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
