@@ -65,12 +65,12 @@ def can_skip_call(module: nn.Module, kind: type | None) -> bool:
     """Whether a parent may do this module's work itself, because a call would only run the forward of class `kind`."""
     if type(module) is not kind or not has_known_forward(module) or has_accelerate_wrapper(module):
         return False
-    if kind is nn.Linear and _is_linear_patched():
+    if kind is nn.Linear and is_linear_patched():
         return False
     return not has_hooks(module) or _has_idle_hooks(module)
 
 
-def _is_linear_patched() -> bool:
+def is_linear_patched() -> bool:
     linear = nn.functional.linear
     return nn.Linear.forward is not _LINEAR_FORWARD or not (linear is torch._C._nn.linear or is_zero3_linear(linear))
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hp_modules._core.dependencies import depend_on, depend_on_code
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import names_in
 from hp_modules._recognition.logits import DOES_MORE, STEP_METHODS, Sites, find_sites
@@ -40,19 +41,21 @@ def _head_of(model: Any) -> Any:
 
 
 def require_causal_loss(loss: Any) -> None:
-    """The function, its helpers and a Linear must be as their packages define them, and give a plain cross entropy."""
+    """The function and each of its helpers must be as their packages define them, and give a plain cross entropy."""
     if not _is_defined_as(loss, _LOSSES, "ForCausalLMLoss"):
         raise LeftAlone("it has a loss function of its own")
+    fixed = loss.__globals__.get("fixed_cross_entropy")
+    for function in (loss, fixed):
+        depend_on_code(function)
+    depend_on(nn.functional, "cross_entropy", "pad")
     helpers = [
-        (loss.__globals__.get("fixed_cross_entropy"), _LOSSES, "fixed_cross_entropy"),
+        (fixed, _LOSSES, "fixed_cross_entropy"),
         (nn.functional.cross_entropy, _FUNCTIONAL, "cross_entropy"),
         (nn.functional.pad, _FUNCTIONAL, "pad"),
     ]
     patched = loss.__globals__.get("nn") is not nn or not all(_is_defined_as(*helper) for helper in helpers)
     if patched or not _is_cross_entropy(loss):
         raise LeftAlone("something else has patched Transformers' cross entropy")
-    if not _is_defined_as(nn.Linear.forward, "torch.nn.modules.linear", "forward"):
-        raise LeftAlone("something else has patched torch's Linear")
 
 
 def _is_defined_as(function: Any, module: str, name: str) -> bool:
@@ -75,6 +78,8 @@ def recognise_head(model: nn.Module) -> HeadForm:
     forward, head = type(model).forward, _head_of(model)
     tree = copy.deepcopy(syntax_of(forward))
     caps = tuple(name for name, child in model.named_children() if _only_scales_and_caps(child))
+    for name in caps:
+        depend_on_code(getattr(model, name))
     for name, child in model.named_children():
         if child is head:
             return HeadForm(name, None, caps, tree, find_sites(undecorated(forward), tree, name, caps, nested=False))
@@ -82,6 +87,7 @@ def recognise_head(model: nn.Module) -> HeadForm:
         # The end of the inner forward runs between the head and the loss, and only Transformers' is known to be idle.
         is_stock = all(is_written_in(each, ["transformers"]) for each in (forward, class_forward(child)))
         if is_stock and may_be_language_model(child) and _head_of(child) is head:
+            depend_on_code(child)
             inner = recognise_head(child)
             if inner.inner is None and not inner.caps:
                 sites = find_sites(undecorated(forward), tree, name, caps, nested=True)

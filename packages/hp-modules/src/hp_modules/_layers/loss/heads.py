@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hp_modules._core.forwards import has_accelerate_wrapper, has_known_forward
-from hp_modules._core.guards import belongs_to_fsdp, can_skip_call, hooks_of, is_linear_with_placement_hooks
+from hp_modules._core.guards import (
+    belongs_to_fsdp,
+    can_skip_call,
+    hooks_of,
+    is_linear_patched,
+    is_linear_with_placement_hooks,
+)
 from hp_modules._core.zero3 import is_zero3_hook
 from hp_modules._recognition.structure import qualified_name
 
@@ -20,15 +26,13 @@ from hp_modules._recognition.structure import qualified_name
 # and any other tensors whose gradients must pass through the head's hooks.
 LossOf = Callable[[Tensor, Tensor, Tensor | None, Any], tuple[Tensor, ...]]
 
-_ZERO3_LINEAR = "deepspeed.runtime.zero.linear"
 _TORCH_STYLE = "torch.distributed.tensor.parallel.style.ColwiseParallel."
 _TRANSFORMERS_STYLE = "transformers.distributed.tensor_parallel.ColwiseParallel"
 
 
 def can_hold_loss(head: nn.Module, backend: str) -> bool:
     """Whether the head's call is one matrix product, and whatever it takes to bring the operands together."""
-    linear = nn.functional.linear
-    if linear is not torch._C._nn.linear and getattr(linear, "__module__", "") != _ZERO3_LINEAR:
+    if is_linear_patched():
         return False
     if can_skip_call(head, nn.Linear) or is_linear_with_placement_hooks(head):
         return True

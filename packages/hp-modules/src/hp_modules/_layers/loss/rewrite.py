@@ -88,7 +88,9 @@ def _compiled(function: FunctionType, tree: ast.FunctionDef) -> CodeType:
     definition.decorator_list = []
     ast.increment_lineno(ast.fix_missing_locations(definition), code.co_firstlineno - first_line)
     module.body[0].body[0].body = [definition]
-    found: CodeType = compile(module, code.co_filename, "exec", code.co_flags & __future__.annotations.compiler_flag, True)
+    found: CodeType = compile(
+        module, code.co_filename, "exec", code.co_flags & __future__.annotations.compiler_flag, True
+    )
     for name in ("_", owner, tree.name):
         found = next(each for each in found.co_consts if inspect.iscode(each) and each.co_name == name)
     return found
