@@ -21,9 +21,7 @@ from hp_modules._recognition.structure import children_of, weight_shapes
 from hp_modules._recognition.versions import require_tested
 
 _OPERATOR = "block_attention_residuals"
-# The fingerprints of Inkling's forwards: over blocks in Transformers 5.27 and in 5.23, and over a loop's messages.
-_BLOCKS, _MESSAGES = ("be30dae11394e15e", "298e379258d7e974"), "ec25af69bd8fe898"
-_HELPERS = {"eager_attention_forward": "6f2a6e14c7b6db3b", "repeat_kv": "6c9f7687bd478bf0"}
+_HELPERS = ("eager_attention_forward", "repeat_kv")
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,8 @@ def AttentionResiduals(
         check_number("norm_eps", norm_eps, at_least=0)
     forward: Forward
     if _may_be_inklings(module):
-        version = require_tested(type(module).forward, (*_BLOCKS, _MESSAGES), _HELPERS)
-        forward = _message_forward if version == _MESSAGES else _block_forward
+        require_tested("AttentionResiduals.inkling", type(module).forward, helpers=_HELPERS)
+        forward = _message_forward if "loop_layer_idx" in _argument_names(module) else _block_forward
         eps = unweighted_norm_eps(module, "norm")
         form = Form(True, "[..., N, H]", eps, normalize_values=True, scaled=True, result_dtype="float32")
     else:

@@ -10,6 +10,7 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import Forward, fusion_of, replace_children, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_children
+from hp_modules._recognition.attention import positional_names
 from hp_modules._recognition.hyper_connections import (
     HyperConnectionForm,
     may_be_hyper_connection,
@@ -18,8 +19,6 @@ from hp_modules._recognition.hyper_connections import (
 from hp_modules._recognition.structure import children_of
 from hp_modules._recognition.versions import require_tested
 
-# The fingerprints of the decoder layers that we restate: DeepSeek-V4's in Transformers 5.27, and in 5.8 to 5.23.
-LAYER, _OLDER_LAYER = "4aa5459e95440cea", "b00ab602e958c6c5"
 _CONNECTIONS = ("attn_hc", "ffn_hc")
 
 
@@ -58,9 +57,8 @@ def HyperConnections(*, module: nn.Module, module_fqn: str = "", context: Contex
 
 
 def _replace_layer(layer: nn.Module, context: Context) -> nn.Module:
-    forward: Forward = (
-        _layer_forward if require_tested(type(layer).forward, (LAYER, _OLDER_LAYER)) == LAYER else _older_forward
-    )
+    require_tested("HyperConnections.layer", type(layer).forward)
+    forward: Forward = _layer_forward if "cache" in positional_names(layer) else _older_forward
     # Transformers checkpoints a layer inside the forward that ours replaces; older releases did so in `__call__`.
     checkpoints = type(layer).__call__ is nn.Module.__call__ and hasattr(type(layer).forward, "__wrapped__")
     settings = _LayerSettings(checkpoints and hasattr(layer, "gradient_checkpointing"))

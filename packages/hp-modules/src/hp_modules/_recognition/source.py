@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import hashlib
 import inspect
 import textwrap
 from collections.abc import Callable, Collection, Iterator
@@ -71,22 +70,6 @@ def _parse(code: CodeType) -> ast.FunctionDef:
         return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     except (OSError, SyntaxError, StopIteration) as error:
         raise LeftAlone(f"the source of {code.co_name} cannot be read") from error
-
-
-def fingerprint(*functions: object) -> str:
-    """A digest of what the functions say, less their names, annotations, docstrings, comments and layout."""
-    words = [word for tree in map(syntax_of, functions) for node in (tree.args, *tree.body) for word in _words(node)]
-    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
-
-
-def _words(node: ast.AST) -> Iterator[object]:
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-        return
-    yield type(node).__name__
-    for field, value in ast.iter_fields(node):
-        for item in () if field in ("annotation", "kind") else value if isinstance(value, list) else [value]:
-            yield from _words(item) if isinstance(item, ast.AST) else [item]
-    yield ")"
 
 
 class Use(NamedTuple):

@@ -1,4 +1,5 @@
 """Latent attention over the tokens that an indexer picks, as in DeepSeek-V3.2.
 
+From Transformers 5.26 these layers are given running counts of real tokens. Before that they are given causal masks.
 Only `factory` and `versions` are imported with the package, because the other files import Transformers.
 """

@@ -1,5 +1,10 @@
-"""The indexer's forward. Its projections, RoPE and cache are Transformers', and its scores and selection are ours."""
+"""The indexer's forward. Its projections, RoPE and cache are Transformers', and its scores and selection are ours.
 
+The stock forward scores inline, with no function that ours could stand for, so this one restates it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,20 +15,41 @@ import hp_ops
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import call_stock, runs_fused_forward
 from hp_modules._core.function_copy import used_globals
-from hp_modules._core.fusion import fusion_of, replacement
+from hp_modules._core.fusion import fusion_of, is_in_effect, replacement, settings_of
 from hp_modules._core.guards import are_plain, has_hooks
+from hp_modules._layers.attention.mask_description import MaskDescription
+from hp_modules._layers.indexed_attention.versions import require_tested_indexer
 from hp_modules._layers.packing.samples import SAMPLES, Samples
 
 
+@dataclass(frozen=True)
+class IndexerSettings:
+    rope: Callable[..., Any]
+    drop_padding: Any  # Transformers' helper, which comes with the counts
+
+
+class CausalKeys:
+    """What a layer of 5.25 or before takes for its causal mask, when its decoder has only described that."""
+
+    def __init__(self, description: MaskDescription, samples: Samples | None) -> None:
+        self.description, self.samples = description, samples
+
+    def __getitem__(self, index: object) -> "CausalKeys":
+        return self  # The layer drops the mask's axis of heads for its indexer.
+
+
 def replace_indexer(indexer: nn.Module, context: Context) -> nn.Module:
+    require_tested_indexer(indexer)
     helpers = used_globals(type(indexer).forward)
     (rope,) = (helper for name, helper in helpers.items() if name.startswith("apply_rotary_pos_emb"))
-    return replacement(indexer, context, _forward, rope=rope, drop_padding=helpers["prepare_indexer_keys"])
+    settings = IndexerSettings(rope, helpers.get("prepare_indexer_keys"))
+    forward: Callable[..., Any] = _forward_with_mask if settings.drop_padding is None else _forward
+    return replacement(indexer, context, forward, settings=settings)
 
 
 def has_our_selection(indexer: nn.Module) -> bool:
     """Whether a call of the indexer returns just what our forward chose."""
-    return runs_fused_forward(indexer) and not has_hooks(indexer)
+    return runs_fused_forward(indexer) and is_in_effect(indexer) and not has_hooks(indexer)
 
 
 def refuse_samples(samples: Samples | None) -> None:
@@ -54,25 +80,63 @@ def _forward(
     if not are_plain(hidden, q_resid, counts):
         refuse_samples(samples)
         return call_stock(indexer, hidden, q_resid, position_embeddings, counts, cache=cache, **kwargs)
-    settings, rotated = fusion_of(indexer).settings, indexer.qk_rope_head_dim
     with torch.no_grad():
-        parts = (
-            indexer.wq_b(q_resid).unflatten(2, (indexer.n_heads, -1)),
-            indexer.k_norm(indexer.wk(hidden))[:, :, None],
-        )
-        fronts = settings["rope"](*(part[..., :rotated] for part in parts), *position_embeddings, unsqueeze_dim=2)
-        query, key = (torch.cat((front, part[..., rotated:]), 3) for front, part in zip(fronts, parts, strict=True))
-        key = settings["drop_padding"](key[:, :, 0], counts)
+        query, key = _query_and_key(indexer, hidden, q_resid, position_embeddings)
+        key = settings_of(indexer, IndexerSettings).drop_padding(key, counts)
         if cache is not None:
             key = cache.update_compressed_states(key, indexer.layer_idx, counts, length)
-        weight = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype)).float()
-        weight = weight * (indexer.softmax_scale * indexer.n_heads**-0.5)
-        return _select(indexer, query, key, weight, torch.atleast_2d(counts), samples)
+        places = _select(indexer, query, key, _weights(indexer, hidden), torch.atleast_2d(counts), samples)
+    missing = indexer.index_topk - places.shape[2]
+    return functional.pad(places, (0, missing), value=-1) if missing else places
+
+
+def _forward_with_mask(indexer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The forward for 5.25 and before. Only a fused layer passes `CausalKeys`, and its cache holds no tokens yet.
+
+    Stock fills a short list with keys that the mask hides. This fills it with -1.
+    """
+    if len(args) < 4 or not isinstance(args[3], CausalKeys):
+        return call_stock(indexer, *args, **kwargs)
+    hidden, q_resid, tables, keys, *rest = args
+    if not are_plain(hidden, q_resid):
+        visible = keys.description.dense(hidden[:, None])[:, 0]
+        indices = call_stock(indexer, hidden, q_resid, tables, visible, *rest, **kwargs)
+        return indices.masked_fill(~visible.gather(2, indices.long()), -1)
+    (rows, length), real = hidden.shape[:2], keys.description.tokens
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    with torch.no_grad():
+        query, key = _query_and_key(indexer, hidden, q_resid, tables)
+        if cache is not None:
+            key = cache.update_indexer(key, indexer.layer_idx)
+        if real is None:
+            counts = torch.arange(length + 1, dtype=torch.int32, device=key.device).expand(rows, -1)
+        else:
+            counts = functional.pad(real[:, 0, 0].to(key.device).cumsum(1, dtype=torch.int32), (1, 0))
+            places = (_entries_up_to(counts, length)[:, 1:-1] - 1).clamp_max(length - 1)
+            key = key.gather(1, places.long()[..., None].expand_as(key))
+        return _select(indexer, query, key, _weights(indexer, hidden), counts, keys.samples, padding_attends=True)
+
+
+def _query_and_key(indexer: Any, hidden: Tensor, q_resid: Tensor, tables: Any) -> tuple[Tensor, Tensor]:
+    """`[B,S,H,D]` and `[B,S,D]`, rotated."""
+    rope, rotated = settings_of(indexer, IndexerSettings).rope, indexer.qk_rope_head_dim
+    parts = (indexer.wq_b(q_resid).unflatten(2, (indexer.n_heads, -1)), indexer.k_norm(indexer.wk(hidden))[:, :, None])
+    fronts = rope(*(part[..., :rotated] for part in parts), *tables, unsqueeze_dim=2)
+    query, key = (torch.cat((front, part[..., rotated:]), 3) for front, part in zip(fronts, parts, strict=True))
+    # Stock scales before its ReLU, so the scale's sign belongs here and only its size in the weights.
+    return -query if indexer.softmax_scale < 0 else query, key[:, :, 0]
+
+
+def _weights(indexer: Any, hidden: Tensor) -> Tensor:
+    weights: Tensor = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype)).float()
+    scale: float = abs(indexer.softmax_scale) * indexer.n_heads**-0.5
+    return weights * scale
 
 
 def _select(
-    indexer: Any, query: Tensor, key: Tensor, weight: Tensor, counts: Tensor, samples: Samples | None
-) -> Tensor:
+    indexer: Any, query: Tensor, key: Tensor, weight: Tensor, counts: Tensor, samples: Samples | None,
+    padding_attends: bool = False,
+) -> Tensor:  # fmt: skip
     """`key` is `[B,C,D]` and holds no padding, so a token's row in it is the count of real tokens before it."""
     length, budget = query.shape[1], indexer.index_topk
     counts = counts.int()  # Ascend scatters, fills and pads int64 on its slow AI CPU.
@@ -81,7 +145,8 @@ def _select(
     first = torch.where(through > before + 1, through - 1, 0)
     if samples is not None:
         first = torch.where(samples.starts.to(counts.device), before, first)
-    first, end = _carried_forward(first), torch.where(through > before, through, 0)
+    first = _carried_forward(first)
+    end = through if padding_attends else torch.where(through > before, through, 0)
     if key.shape[1] <= budget:  # Every visible key is chosen, so no score is needed.
         rows = first[..., None] + torch.arange(key.shape[1], dtype=torch.int32, device=key.device)
         rows = rows.masked_fill_(rows >= end[..., None], -1)
@@ -93,8 +158,7 @@ def _select(
         )  # fmt: skip
     # The layer's keys do hold padding. The counts begin with one negative entry for each unused place of a cache.
     places = _entries_up_to(counts, key.shape[1]).gather(1, rows.flatten(1).long() + 1)
-    places = places.add_(counts[0, 0] - 1).view(rows.shape)
-    return places if places.shape[2] == budget else functional.pad(places, (0, budget - places.shape[2]), value=-1)
+    return places.add_(counts[0, 0] - 1).view(rows.shape)
 
 
 # These two stand for `cummax` and `searchsorted`, which Ascend runs on its slow AI CPU.

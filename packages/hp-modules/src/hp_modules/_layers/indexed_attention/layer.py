@@ -5,26 +5,36 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers import masking_utils
 
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import holds_fused_forward, runs_fused_forward
-from hp_modules._core.fusion import fusion_of, replace_children, replacement
+from hp_modules._core.function_copy import used_globals
+from hp_modules._core.fusion import fusion_of, is_in_effect, replace_children, replacement, settings_of
 from hp_modules._core.guards import are_plain, unwrapped
 from hp_modules._layers.attention.layer import LayerOverrides
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.indexed_attention import absorbed
-from hp_modules._layers.indexed_attention.indexer import has_our_selection, refuse_samples, replace_indexer
+from hp_modules._layers.indexed_attention.indexer import CausalKeys, has_our_selection, refuse_samples, replace_indexer
 from hp_modules._layers.packing.implementations import is_stock_sdpa
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts, stated_starts
+from hp_modules._layers.packing.settings import MixerSettings
 from hp_modules._layers.rms_norm import RMSNorm
+from hp_modules._layers.sparse_attention.parts import replace_part
 from hp_modules._recognition.attention import interface_name
 from hp_modules._recognition.rope import recognise_rope, rope_helpers
 
 # With this keyword a fused decoder says that there is no padding or cached token, and that the top-k covers every key.
 SELECTS_ALL = "hp_selects_all"
+_MAKE_MASK = "build_attention_mask_from_topk"
+
+
+@dataclass(frozen=True)
+class IndexedSettings(MixerSettings):
+    expand_kv: Callable[..., Any]  # the class's method, whose work the absorbed route does
+    make_mask: Any  # Transformers' helper, which comes with the counts
 
 
 def replace_layer(layer: Any, context: Context) -> nn.Module:
@@ -38,25 +48,37 @@ def replace_layer(layer: Any, context: Context) -> nn.Module:
         notes.append(f"attention keeps the {implementation} implementation; only its indexer and RoPE are fused")
     if interface_name(layer) is None:
         raise LeftAlone("something else has replaced its registry of attention functions")
-    overrides = _Overrides(LayerOverrides(interface_name(layer), tuple(ropes), None))
-    fused = replacement(
-        layer, context, _forward, overrides=overrides, notes=notes, expand_kv=type(layer).expand_kv, reads_samples=True
-    )
+    dense = LayerOverrides(interface_name(layer), tuple(ropes), None)
+    settings = IndexedSettings(type(layer).expand_kv, used_globals(type(layer).forward).get(_MAKE_MASK))
+    forward = _forward_with_mask if settings.make_mask is None else _forward
+    fused = replacement(layer, context, forward, overrides=(_Overrides(dense), dense), notes=notes, settings=settings)
     if layer.indexer is not None:
-        fused.indexer = replace_indexer(layer.indexer, context)
+        fused.indexer = replace_part(replace_indexer, layer.indexer, context)
     replace_children(fused, ["q_a_layernorm", "kv_a_layernorm"], RMSNorm, context)
     return fused
 
 
-def _forward(own: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(own: Callable[..., Any], dense: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     counts = kwargs.get("attention_mask")
     if layer.indexer is not None and isinstance(counts, Tensor) and counts.dim() == 2:
         indexer = unwrapped(layer.indexer)
-        if not (runs_fused_forward(indexer) or holds_fused_forward(indexer)):
+        if not ((runs_fused_forward(indexer) or holds_fused_forward(indexer)) and is_in_effect(indexer)):
             refuse_samples(kwargs.get(SAMPLES))
         elif SAMPLES not in kwargs:
             kwargs[SAMPLES] = _own_samples(args[0], counts, kwargs)
     return own(_Unexpanded(layer), *args, **kwargs)
+
+
+def _forward_with_mask(
+    own: Callable[..., Any], dense: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """The forward for 5.25 and before. A mask that is a tensor may say anything, so the stock indexer reads it."""
+    mask = kwargs.get("attention_mask")
+    if not isinstance(mask, MaskDescription):
+        kwargs.pop(SAMPLES, None)  # The mask keeps them apart.
+        return dense(layer, *args, **kwargs)
+    kwargs["attention_mask"] = CausalKeys(mask, kwargs.get(SAMPLES))
+    return own(_Unmasked(layer), *args, **kwargs)
 
 
 def _own_samples(hidden: Tensor, counts: Tensor, keywords: Mapping[str, Any]) -> Samples | None:
@@ -86,6 +108,16 @@ class _Unexpanded:
         return latent, rotary_key
 
 
+class _ConfigOfKernel:
+    _attn_implementation = "hp"
+
+
+class _Unmasked(_Unexpanded):
+    """In 5.25 and before a layer builds no mask if its config names an implementation that takes indices."""
+
+    config = _ConfigOfKernel()
+
+
 def _without_repeats(indexer: nn.Module, /, **arguments: Any) -> Tensor:
     """A hook may list a token twice, or one past the keys. The stock mask ignores both, but our operator does not."""
     indices: Tensor = indexer(**arguments)
@@ -104,7 +136,7 @@ class _Overrides:
 
     def __call__(self, backends: Mapping[str, str]) -> dict[str, object]:
         overrides, name = self.dense(backends), str(self.dense.registry)
-        return overrides | {name: _Registry(overrides[name]), "build_attention_mask_from_topk": _no_mask}
+        return overrides | {name: _Registry(overrides[name]), _MAKE_MASK: _no_mask}
 
 
 def _no_mask(*args: Any, **kwargs: Any) -> None:
@@ -116,35 +148,48 @@ class _Registry:
         self._dense = dense
 
     def get_interface(self, implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(_attend, self._dense.get_interface(implementation, default))
+        return functools.partial(_attend, self._dense, default)
 
 
 def _attend(
-    dense: Callable[..., Any], seen: _Unexpanded, query: Tensor, latent: Tensor, rotary_key: Tensor, no_mask: None, /,
-    **options: Any,
+    registry: Any, eager: Callable[..., Any], seen: _Unexpanded, query: Tensor, latent: Tensor, rotary_key: Tensor,
+    causal: CausalKeys | None, /, **options: Any,
 ) -> Any:  # fmt: skip
     """query is `[B,N,S,D]`, latent `[B,1,L,R]` and rotary_key `[B,1,L,P]`. Returns `[B,S,N,V]`, and any weights."""
     layer, indices, keys = seen.layer, options["indices"], latent.shape[2]
     samples, selects_all = options.pop(SAMPLES, None), options.pop(SELECTS_ALL, False)
+    whole = None  # This describes the selection, if that leaves out no key that causal attention would see.
+    if causal is not None and keys <= indices.shape[2]:
+        whole = causal.description
+    elif selects_all and samples is None and not has_boundaries(options):
+        whole = MaskDescription(None, None, None)
+    elif selects_all and samples is not None and samples.cu_seqlens is not None:
+        whole = MaskDescription(None, samples.host_cu_seqlens, None)
     is_ordinary = (
         is_stock_sdpa(layer.config._attn_implementation)
         and not (options["dropout"] or options.get("output_attentions"))
         and all(options.get(name) is None for name in ("position_bias", "softcap"))
+        and not isinstance(options["scaling"], Tensor)
         and are_plain(query, latent, rotary_key, indices)
     )
-    fusion, trains = fusion_of(layer), layer.training or query.requires_grad or latent.requires_grad
+    settings = settings_of(layer, IndexedSettings)
+    trains = layer.training or query.requires_grad or latent.requires_grad
     mask: object
-    if is_ordinary and selects_all and (samples is None or samples.cu_seqlens is not None):
-        mask = MaskDescription(None, None if samples is None else samples.host_cu_seqlens, None)
+    if is_ordinary and whole is not None:
+        mask, options["is_causal"] = whole, True  # Stock passes a mask here, so its `is_causal` counts for nothing.
     elif (
         is_ordinary
-        and type(layer).expand_kv is fusion.settings["expand_kv"]
+        and type(layer).expand_kv is settings.expand_kv
         and "expand_kv" not in layer.__dict__
         and absorbed.can_absorb(layer)
         and absorbed.multiplies_less(layer, query.shape[2], keys, indices.shape[2], trains)
     ):
-        backend = fusion.backends["sparse_attention_with_sink"]
+        backend = fusion_of(layer).backends["sparse_attention_with_sink"]
         return absorbed.attend(layer, query, latent, rotary_key, indices, options["scaling"], backend), None
+    elif causal is None:
+        mask = settings.make_mask(layer.config, indices, query, keys)
     else:
-        mask = masking_utils.build_attention_mask_from_topk(layer.config, indices, query, keys)
+        listed = torch.zeros(*indices.shape[:2], keys + 1, dtype=torch.bool, device=indices.device)
+        mask = listed.scatter_(2, indices.long() + 1, True)[:, None, :, 1:]
+    dense = registry.get_interface(layer.config._attn_implementation, eager)
     return dense(layer, query, *layer.expand_kv(latent, rotary_key), mask, **options)

@@ -70,8 +70,6 @@ def mixers_in(blocks: Sequence[nn.Module], mixers: Mixers) -> list[nn.Module]:
 def reads_samples(mixer: nn.Module) -> bool:
     """Whether the layer is fused, and takes the decoder's `Samples` by keyword."""
     settings = find_settings(mixer)
-    if isinstance(settings, dict):
-        return settings.get("reads_samples", False) and not has_lost_forward(mixer)
     return isinstance(settings, MixerSettings) and settings.reads_samples and not has_lost_forward(mixer)
 
 

@@ -1,86 +1,129 @@
-"""The layer's forward. Heads stay token-major, `[B,S,N,D]`, from the query's projection to the output's."""
+"""The layer's own forward runs, with lists of keys in place of its masks."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import hp_ops
-from hp_modules._core.forwards import call_stock
-from hp_modules._core.fusion import fusion_of
+from hp_modules._core.forwards import by_name, call_stock
+from hp_modules._core.fusion import settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
-from hp_modules._layers.packing.samples import SAMPLES
-from hp_modules._layers.sparse_attention.compression import compress, compress_each_sample
-from hp_modules._layers.sparse_attention.rotation import NormalizeAndRotate, rotate
+from hp_modules._layers.packing.implementations import reads_masks
+from hp_modules._layers.packing.samples import SAMPLES, Samples
+from hp_modules._layers.packing.settings import MixerSettings
+from hp_modules._layers.sparse_attention.compression import compress, compress_each_sample, only_hides_entries
+from hp_modules._layers.sparse_attention.rotation import Unnormalized, apply_rotation
 from hp_modules._layers.sparse_attention.window import Window, read_window
 
-
-def forward(
-    layer: Any,
-    hidden: Tensor,
-    position_embeddings: Any,
-    position_ids: Tensor,
-    attention_mask: dict[str, Any],
-    cache: Any = None,
-    **kwargs: Any,
-) -> Any:
-    if cache is None:
-        cache = kwargs.pop("past_key_values", None)  # Older callers use this name.
-    mask = attention_mask["sliding_attention"]
-    window = None if _needs_stock(layer, hidden, kwargs) else read_window(mask, layer.sliding_window)
-    samples = kwargs.pop(SAMPLES, None)
-    if window is None:
-        if samples is not None and layer.compressor is not None:
-            raise ValueError(
-                "the packed samples of this batch cannot be kept apart: compressed attention runs its stock forward "
-                "for attention dropout, output_attentions, another attention implementation or a mask of your own"
-            )
-        if isinstance(mask, Window):
-            attention_mask = {**attention_mask, "sliding_attention": mask.as_mask(hidden.dtype)}
-        return call_stock(layer, hidden, position_embeddings, position_ids, attention_mask, cache=cache, **kwargs)
-
-    backends = fusion_of(layer).backends
-    cos, sin = (table[:, :, None] for table in position_embeddings[layer.rope_layer_type])
-    latent = layer.q_a_norm(layer.q_a_proj(hidden))
-    query = _finish_query(layer, layer.q_b_proj(latent).unflatten(-1, (-1, layer.head_dim)), cos, sin)
-
-    keys = rotate(layer.kv_norm(layer.kv_proj(hidden))[:, :, None], cos, sin, backends).transpose(1, 2)
-    if cache is not None:
-        keys = cache.update(keys, keys, layer.layer_idx, kwargs=kwargs)[0]
-    if window.keys != keys.shape[2]:
-        raise ValueError(f"attention_mask covers {window.keys} keys, but the layer has {keys.shape[2]}")
-    indices = window.indices.expand(*hidden.shape[:2], -1)
-    if layer.compressor is not None:
-        arguments = (layer.compressor, hidden, latent, position_ids, attention_mask["compression"])
-        if samples is None:
-            entries, chosen = compress(*arguments, cache, **kwargs)
-        else:
-            entries, chosen = compress_each_sample(*arguments, samples.boundaries, **kwargs)
-        indices = torch.cat((indices, torch.where(chosen < 0, -1, chosen + window.keys)), 2)
-        keys = torch.cat((keys, entries.to(keys.dtype)), 2)
-
-    attended = hp_ops.sparse_attention_with_sink(
-        query.transpose(1, 2), keys, indices, layer.sinks, layer.scaling, backend=backends["sparse_attention_with_sink"]
-    )
-    # The keys serve as values too, so the result is rotated. Undoing the query's rotation leaves relative positions.
-    groups = rotate(attended, cos, -sin, backends).flatten(2).unflatten(2, (layer.config.o_groups, -1))
-    return layer.o_b_proj(layer.o_a_proj(groups).flatten(2)), None
+_WINDOW = "sliding_attention"
 
 
-def _needs_stock(layer: Any, hidden: Tensor, kwargs: dict[str, Any]) -> bool:
+@dataclass(frozen=True)
+class WindowSettings(MixerSettings):
+    arguments: tuple[str, ...]  # the names of the forward's positional arguments after the first
+    norm_type: type | None  # of the query's norm, or None if that must be called
+    norm_eps: float
+
+
+@dataclass(frozen=True)
+class WindowOverrides:
+    registry: str  # the name of Transformers' registry of attention functions
+    has_pair_tables: bool  # The rotary tables have one value for each pair of features, as in 5.25 and before.
+
+    def __call__(self, backends: Mapping[str, str]) -> dict[str, object]:
+        return {
+            self.registry: _Registry(backends["sparse_attention_with_sink"]),
+            "apply_rotary_pos_emb": functools.partial(apply_rotation, self.has_pair_tables, backends),
+        }
+
+
+def forward(own: Callable[..., Any], layer: Any, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    call = dict(**by_name(settings_of(layer, WindowSettings).arguments, args), **kwargs)
+    samples, masks = call.pop(SAMPLES, None), call.get("attention_mask")
+    # From 5.26 a layer gets a dict, which also has its compressor's counts of real tokens.
+    mask = masks[_WINDOW] if isinstance(masks, dict) else masks
+    needs_stock = _needs_stock(layer, hidden, call, isinstance(masks, dict))
+    window = None if needs_stock else read_window(mask, layer.sliding_window)
+    if window is not None:
+        no_mask = hidden.new_empty(0, 1, 0, 0)
+        call["attention_mask"] = {**masks, _WINDOW: no_mask} if isinstance(masks, dict) else None
+        return own(_Listing(layer, window, samples), hidden, **call)
+    if samples is not None and layer.compressor is not None:
+        raise ValueError(
+            "the packed samples of this batch cannot be kept apart: compressed attention runs its stock forward "
+            "for attention dropout, output_attentions, another attention implementation or a mask of your own"
+        )
+    if isinstance(mask, Window):
+        dense = mask.as_mask(hidden.dtype)
+        call["attention_mask"] = {**masks, _WINDOW: dense} if isinstance(masks, dict) else dense
+    return call_stock(layer, hidden, **call)
+
+
+def _needs_stock(layer: Any, hidden: Tensor, call: Mapping[str, Any], has_counts: bool) -> bool:
     """Whether the call needs the dense attention weights, another implementation, or a tensor subclass's own rules."""
     return bool(
-        kwargs.get("output_attentions", layer.config.output_attentions)
+        call.get("output_attentions", layer.config.output_attentions)
         or (layer.training and layer.attention_dropout > 0)
         or layer.config._attn_implementation not in (None, "eager")
+        or not reads_masks("eager")
+        or not getattr(layer.config, "is_causal", True)
         or not are_plain(hidden, layer.sinks)
+        or isinstance(layer.scaling, Tensor)
+        or not (has_counts or layer.compressor is None or only_hides_entries(layer.compressor))
     )
 
 
-def _finish_query(layer: Any, query: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    fusion, norm = fusion_of(layer), layer.q_b_norm
-    if not can_skip_call(norm, fusion.settings["norm_type"]) or cos.requires_grad or sin.requires_grad:
-        return rotate(norm(query.transpose(1, 2)).transpose(1, 2), cos, sin, fusion.backends)
-    in_one_step: Callable[..., Tensor] = NormalizeAndRotate.apply
-    return in_one_step(query, cos, sin, fusion.settings["norm_eps"], fusion.backends)
+class _Listing:
+    """A layer as its own forward should see it, for one call. It collects the list of each query's keys."""
+
+    def __init__(self, layer: Any, window: Window, samples: Samples | None) -> None:
+        self.layer, self.window, self.samples = layer, window, samples
+        self.chosen: Tensor | None = None
+        self.keys = window.keys
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
+
+    def q_b_norm(self, query: Tensor) -> Any:
+        norm, settings = self.layer.q_b_norm, settings_of(self.layer, WindowSettings)
+        return Unnormalized(query, norm, settings.norm_eps) if can_skip_call(norm, settings.norm_type) else norm(query)
+
+    @property
+    def compressor(self) -> Callable[..., Any] | None:
+        return None if self.layer.compressor is None else self._compress
+
+    def _compress(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """The entries, and an empty mask, so that the forward joins its masks at no cost."""
+        if self.samples is None:
+            entries, chosen = compress(self.layer.compressor, *args, **kwargs)
+        else:
+            entries, chosen = compress_each_sample(self.layer.compressor, self.samples.boundaries, *args, **kwargs)
+        self.chosen = torch.where(chosen < 0, -1, chosen + self.window.keys)
+        self.keys = self.window.keys + entries.shape[2]
+        return entries, entries.new_empty(0, 0, 0, dtype=torch.bool)
+
+
+class _Registry:
+    def __init__(self, backend: str) -> None:
+        self._attend = functools.partial(_attend, backend)
+
+    def get_interface(self, implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        return self._attend
+
+
+def _attend(
+    backend: str, seen: _Listing, query: Tensor, keys: Tensor, values: Tensor, no_mask: object, /, **options: Any
+) -> Any:
+    """query is `[B,N,S,D]`, and the `[B,1,L,D]` keys are the values too. Returns `[B,S,N,D]` and no weights."""
+    if seen.keys != keys.shape[2]:
+        held = keys.shape[2] - seen.keys + seen.window.keys
+        raise ValueError(f"attention_mask covers {seen.window.keys} keys, but the layer has {held}")
+    indices = seen.window.indices.expand(query.shape[0], query.shape[2], -1)
+    if seen.chosen is not None:
+        indices, seen.chosen = torch.cat((indices, seen.chosen), 2), None
+    sinks = seen.layer.sinks
+    return hp_ops.sparse_attention_with_sink(query, keys, indices, sinks, options["scaling"], backend=backend), None

@@ -1,24 +1,52 @@
 """DeepSeek-V4 rotates the trailing features of each head, in interleaved pairs."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import hp_ops
 from hp_eager.precision import compute_dtype
 from hp_ops.layers import first_order_only
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, backends: Mapping[str, str]) -> Tensor:
+class Unnormalized(NamedTuple):
+    """A query on its way from its unweighted norm, which has not run yet, to its rotation."""
+
+    query: Tensor
+    norm: nn.Module
+    eps: float
+
+
+def apply_rotation(
+    has_pair_tables: bool, backends: Mapping[str, str], x: Tensor | Unnormalized, cos: Tensor, sin: Tensor,
+    unsqueeze_dim: int = 1,
+) -> Tensor:  # fmt: skip
+    """Stands for the model's helper. x has its heads on axis `unsqueeze_dim`. The result is token-major."""
+    if has_pair_tables:
+        cos, sin = (torch.stack((table, table), -1).flatten(-2) for table in (cos, sin))
+    cos, sin = cos[:, :, None], sin[:, :, None]
+    if isinstance(x, Unnormalized):
+        if not cos.requires_grad and not sin.requires_grad:
+            in_one_step: Callable[..., Tensor] = NormalizeAndRotate.apply
+            return in_one_step(x.query.transpose(1, 2), cos, sin, x.eps, backends).transpose(1, 2)
+        heads: Tensor = x.norm(x.query)
+    else:
+        heads = x
+    if unsqueeze_dim == 2:
+        return _rotate(heads, cos, sin, backends)
+    return _rotate(heads.transpose(1, 2), cos, sin, backends).transpose(1, 2)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backends: Mapping[str, str]) -> Tensor:
     """x is `[B,S,N,D]`, and the tables are `[B,S,1,R]`."""
     kept, turned = x.split([x.shape[-1] - cos.shape[-1], cos.shape[-1]], -1)
     return torch.cat((kept, hp_ops.rotary_mul(turned, cos, sin, "interleave", backend=backends["rotary_mul"])), -1)
 
 
 class NormalizeAndRotate(torch.autograd.Function):
-    """An unweighted RMS norm, then `rotate`, differentiated from the result.
+    """An unweighted RMS norm, then the rotation, differentiated from the result.
 
     Attention saves that result anyway. Saving the input too would add a tensor of the layer's largest size.
     """
