@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 import hp_eager
+from hp_modules._core.dependencies import depend_on
 from hp_modules._core.errors import LeftAlone
-from hp_modules._core.function_copy import used_globals
+from hp_modules._core.function_copy import unwrap, used_globals
 from hp_modules._core.guards import unwrapped
 from hp_modules._recognition.memo import remembered_in_fp32
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
@@ -78,6 +79,32 @@ def recognise_sinks(layer: Any, eager: Callable[..., Any]) -> str:
         return outcome.find(names, reference, "attention with sinks")
 
 
+def require_shipped(name: str, function: Any) -> None:
+    """Decline unless this is Transformers' function of that name, and the helpers in its file are Transformers' too.
+
+    We do such a function's work without calling it, so a patch to any of them would be lost.
+    """
+    scope = getattr(unwrap(function), "__globals__", None)
+    pending, seen = [(name, function)], {name}
+    while pending:
+        name, function = pending.pop()
+        inner = unwrap(function)
+        is_local = inspect.isfunction(inner) and inner.__globals__ is scope
+        is_trusted = is_transformers_code(inner if hasattr(function, "cache_info") else function)
+        # Release 4 picks `sdpa_mask` among functions whose names begin so.
+        if not is_trusted or (is_local and not inner.__name__.startswith(name)):
+            raise LeftAlone(f"something else has patched {name}")
+        if is_local:
+            helpers = {key: each for key, each in used_globals(inner).items() if key not in seen and _is_helper(each)}
+            depend_on(sys.modules[inner.__module__], *helpers)
+            pending += helpers.items()
+            seen.update(helpers)
+
+
+def _is_helper(value: object) -> bool:
+    return callable(value) and not isinstance(value, type) and not inspect.isbuiltin(value)
+
+
 def mask_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:
     """The globals of the module's forward that are named as Transformers' mask functions are."""
     library = sys.modules.get("transformers.masking_utils")
@@ -134,8 +161,10 @@ def recognise_decoder(decoder: nn.Module) -> DecoderForm:
     functions, stack, forward = mask_functions(decoder), _stack_name(decoder), type(decoder).forward
     assert stack is not None
     for name, function in functions.items():
-        if not is_transformers_code(function):
-            raise LeftAlone(f"something else has patched {name}")
+        require_shipped(name, function)
+    require_shipped("eager_mask", sys.modules["transformers.masking_utils"].eager_mask)  # It reaches SDPA's too.
+    for kind in dict.fromkeys(type(unwrapped(block)) for block in getattr(decoder, stack)):
+        depend_on(kind, "forward")
     tree = syntax_of(forward)
     making = Flow(tree, is_source=lambda node: _names(node) in functions).source_calls
     takes_step_mask = all(use.call in making and use.argument in (MASK, None) for use in Flow(tree, MASK).uses)

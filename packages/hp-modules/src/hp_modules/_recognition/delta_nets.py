@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 import hp_eager
+from hp_modules._core.dependencies import depend_on
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import names_in, used_globals
 from hp_modules._recognition.memo import remembered, remembered_after
@@ -30,6 +31,7 @@ RULE_OPTIONS = ("scale", "initial_state", "output_final_state", "use_qk_l2norm_i
 SHORT_NAMES = {"query": "q", "key": "k", "value": "v"}
 
 _RULE_OPERATORS = ("cumsum", "tril", "triu", "linalg_solve_triangular", "select_scatter", "slice_scatter", "new_ones")
+_CONV1D_SETTINGS = ("groups", "kernel_size", "padding", "padding_mode", "stride", "dilation")
 # Without the causal_conv1d package, older releases call their Conv1d. Both branches must say the same thing.
 _EITHER_CONVOLUTION = re.compile(
     r"if self\.causal_conv1d_fn is not None:\s+(\w+) = self\.causal_conv1d_fn\(x=\1, "
@@ -173,6 +175,7 @@ def _convolution_in_attribute(layer: Any, forward: Callable[..., Any], child: st
     calls, conv1d = _calls(forward, f"self.{CONVOLUTION}"), getattr(layer, child)
     if _calls_super(forward):
         return None
+    depend_on(layer, *(f"{child}.{name}" for name in _CONV1D_SETTINGS))
     if layer.causal_conv1d_fn is not None:
         _require_convolution(layer.causal_conv1d_fn, calls)
     elif len(calls) != 1 or not _has_either_convolution(forward) or not _is_causal_and_depthwise(conv1d):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import has_known_forward, runs_fused_forward
-from hp_modules._core.fusion import is_in_effect, replacement, settings_of
+from hp_modules._core.fusion import replacement, settings_of
 from hp_modules._core.guards import are_plain, hooks_see_keywords, unwrapped, wrappers_of
 from hp_modules._layers.attention.layer import AttentionSettings
 from hp_modules._layers.attention.mask_description import MaskDescription
@@ -59,7 +59,7 @@ def _accepts_description(wrapped: nn.Module, form: DecoderForm, config: Any) -> 
 def _takes_description(layer: Any, config: Any) -> bool:
     if layer is None:
         return True
-    settings = find_settings(layer) if is_in_effect(layer) else None
+    settings = find_settings(layer)
     if not isinstance(settings, AttentionSettings):
         return isinstance(settings, DeltaNetSettings)  # A delta net is given the padding, and never a causal mask.
     is_ours = config._attn_implementation in settings.described_under and layer.config is config

@@ -39,7 +39,7 @@ def GQAAttention(
         raise ValueError(f"GQAAttention does not split sequences: ulysses_degree must be 1, not {ulysses_degree!r}")
     # These import Transformers, which a module that this factory claims has loaded by now.
     from hp_modules._layers.attention import decoder, layer, outer_model
-    from hp_modules._layers.packing.implementations import is_stock_sdpa
+    from hp_modules._layers.packing.implementations import is_stock_sdpa, require_shipped_sdpa
 
     if attention.may_be_decoder(module):
         return decoder.replace_decoder(module, context)
@@ -47,6 +47,7 @@ def GQAAttention(
         return outer_model.replace_outer_model(module, child, context)
     if not getattr(module, "is_causal", True):
         raise LeftAlone("it is not causal self-attention")
+    require_shipped_sdpa()
     notes, ropes, with_sinks = [], [], None
     for name, helper in rope_helpers(module).items():
         try:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import hp_ops
+from hp_modules._core.dependencies import depend_on
 from hp_modules._core.errors import LeftAlone, NothingToReplace
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
@@ -78,6 +79,7 @@ def _norm_forward(norm: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> A
 
 
 def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:
+    depend_on(layer, "activation")
     activation = getattr(layer, "activation", "silu")
     if activation not in SILU:
         raise LeftAlone(f"its activation is {activation}, not silu")

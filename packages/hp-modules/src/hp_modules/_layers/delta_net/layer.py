@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hp_modules._core.dependencies import depend_on
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import fusion_of, replacement, settings_of
@@ -15,7 +16,7 @@ from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._layers.delta_net.helpers import LayerGlobals, WithHelpers, rule_globals, stock_rule_attribute
 from hp_modules._layers.packing.samples import SAMPLES, UNREAD, Samples, has_boundaries, refuse, stated_starts
 from hp_modules._layers.packing.settings import MixerSettings
-from hp_modules._recognition.delta_nets import SILU, Convolution, DeltaNetForm
+from hp_modules._recognition.delta_nets import CONVOLUTION, RULE, SILU, Convolution, DeltaNetForm
 
 _NO_DECODER = (
     "This gated delta net keeps packed samples apart, but its decoder is not fused, so the attention layers may not. "
@@ -38,6 +39,7 @@ def replace_layer(
     convolves_only_packed: bool = False,
     notes: Sequence[str] = (),
 ) -> nn.Module:
+    depend_on(layer, RULE, CONVOLUTION)  # Older releases keep these on the layer, where a user may swap them.
     holds_rule = stock_rule_attribute(layer) is not None
     # The releases that keep the rule in an attribute mask padding only in a batch of several rows.
     masks_one_row = holds_rule and "apply_mask_to_padding_states" in used_globals(type(layer).forward)

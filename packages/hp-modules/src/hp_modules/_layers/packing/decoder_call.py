@@ -216,7 +216,7 @@ def _samples_of(model: Any, call: dict[str, Any], padding: StepMask | None, mixe
         not is_new or (_has_varlen_keywords(call) and not mixers)
     ):
         return None
-    samples = _find_samples(call, padding, bool(mixers))
+    samples = _find_samples(call, padding, len(mixers) > 0)
     if samples is None:
         return None
     kinds = settings_of(model, DecoderSettings).mixers

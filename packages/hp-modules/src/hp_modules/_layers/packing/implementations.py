@@ -8,6 +8,7 @@ from transformers import masking_utils
 from transformers.integrations import flash_attention, flex_attention, sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hp_modules._recognition.attention import require_shipped
 from hp_modules._recognition.source import is_transformers_code
 
 
@@ -40,6 +41,12 @@ def is_stock_sdpa(implementation: str | None) -> bool:
         and ALL_ATTENTION_FUNCTIONS["sdpa"] is _MASKED["sdpa"][0]
         and nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
     )
+
+
+def require_shipped_sdpa() -> None:
+    """For a factory that stands in for Transformers' SDPA function. A patch to that itself is seen at each call."""
+    if callable(attend := _MASKED["sdpa"][0]):
+        require_shipped("sdpa_attention_forward", attend)
 
 
 def reads_masks(implementation: str | None) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from hp_modules._core.fusion import find_fusion
+from hp_modules._core.fusion import fusion_of, is_in_effect
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,5 @@ class MixerSettings:
 
 
 def find_settings(module: nn.Module) -> object:
-    """The record that the module's factory gave it, or None if the module is not fused."""
-    fusion = find_fusion(module)
-    return None if fusion is None else fusion.settings
+    """The record that the module's factory gave it, or None if the module would now run its stock forward."""
+    return fusion_of(module).settings if is_in_effect(module) else None
