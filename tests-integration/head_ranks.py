@@ -137,7 +137,7 @@ def one_rank_reads(folder, layout, length=40, in_trainer=False):
     stock, model = shared_head(folder, layout, on_load=True)
     inputs = {name: value[:, :length] for name, value in INPUTS.items() if name != "use_cache"}
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, foreach=False) for each in (model, stock)]
-    with mock.patch("hp_modules._layers.loss.call.is_in_training_step", return_value=in_trainer):
+    with mock.patch("hp_modules._layers.loss.call.is_in_trainers_step", return_value=in_trainer):
         for step in range(5):
             ours, theirs = model(**inputs), stock(**inputs)
             assert_same_results(results(model, ours.loss), results(stock, theirs.loss))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 from modules_support import VOCABULARY, assert_same_results, batch, tiny_config
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +19,12 @@ def models():
         fused = transformers.LlamaForCausalLM(stock.config)
     fused.load_state_dict(stock.state_dict())
     return stock, fused
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_trainers_accelerator():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def _step(model, _):
@@ -66,24 +73,27 @@ class Copies(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def train(model, folder, see):
+def train(model, folder, see, evaluates=False):
     """One step of a `Trainer` that shows the model's output to `see`. Returns how often the head was copied."""
 
     class Trainer(transformers.Trainer):
-        def compute_loss(self, model, inputs, **_):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
             see(output := model(**batch(length=40)))
-            return output.loss
+            return (output.loss, output) if return_outputs else output.loss
 
     arguments = transformers.TrainingArguments(
         folder, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, max_steps=1, learning_rate=0.1
     )
+    rows = [{"input_ids": [1], "labels": [1]}]
     with Copies() as copies:
-        Trainer(model, arguments, train_dataset=[{"input_ids": [1]}]).train()
+        trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+        trainer.train()
+        assert not evaluates or "eval_loss" in trainer.evaluate()
     return copies.count
 
 
 def test_a_trainer_that_drops_them_pays_for_no_copy(models, tmp_path):
-    assert train(models[1], tmp_path, lambda output: None) == 0
+    assert train(models[1], tmp_path, lambda output: None, evaluates=True) == 0
 
 
 def test_a_trainer_that_keeps_them_reads_them_after_its_step(models, tmp_path):

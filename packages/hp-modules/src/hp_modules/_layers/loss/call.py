@@ -17,7 +17,7 @@ from hp_modules._layers.loss.casts import autocast_weight
 from hp_modules._layers.loss.deferred import DeferredLogits, HeadCall, apply_steps
 from hp_modules._layers.loss.heads import can_hold_loss, keeps_weight_until_backward, loss_in_head
 from hp_modules._layers.loss.lazy import Defer, Demand, Need, Source
-from hp_modules._layers.loss.product import HeadProduct, is_in_training_step
+from hp_modules._layers.loss.product import HeadProduct, is_in_trainers_step
 from hp_modules._layers.loss.rewrite import KEYWORD
 from hp_modules._layers.loss.settings import LossSettings
 from hp_ops.layers import head_loss
@@ -128,8 +128,8 @@ class FusedCall:
         product = HeadProduct(hidden, cast, bias, finish, classes, owns_weight=cast is not weight)
         if mesh is not None:
             product.gather(mesh)
-        elif loss.requires_grad and (cast is not weight or self._can_borrow_weight(logits.call.head)):
-            product.secure_at_backward(loss)
+        elif self._can_wait(logits.call.head, loss, cast, cast is not weight):
+            product.secure_later(loss)
         else:
             product.secure()
         known = predictions.view(hidden.shape[:-1]) if predictions is not None and predicts_all else None
@@ -137,8 +137,11 @@ class FusedCall:
         first_row = 0 if mesh is None else mesh.get_local_rank() * -(-classes // mesh.size())
         return loss, Defer.apply(source, first_row, hidden, weight, bias)  # type: ignore[no-untyped-call]
 
-    def _can_borrow_weight(self, head: nn.Module) -> bool:
-        return is_in_training_step() and keeps_weight_until_backward(head, self._model)
+    def _can_wait(self, head: nn.Module, loss: Tensor, weight: Tensor, owns_weight: bool) -> bool:
+        """Whether the logits may do without a copy of their own for now. A graph holds a cast weight in any case."""
+        if owns_weight:
+            return loss.requires_grad or is_in_trainers_step()
+        return not weight.is_inference() and is_in_trainers_step() and keeps_weight_until_backward(head, self._model)
 
 
 class _InnerCall:

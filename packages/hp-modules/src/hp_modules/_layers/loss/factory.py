@@ -66,10 +66,12 @@ def _needs_logits(settings: LossSettings) -> str:
 
 def why_not_fused(model: nn.Module) -> str | None:
     """What keeps this fused model from running the fused loss now, if anything does."""
-    settings = settings_of(model, LossSettings)
+    fusion, settings = fusion_of(model), settings_of(model, LossSettings)
+    if fusion.refusal is not None:
+        return fusion.refusal.reason
     if model.loss_function is not settings.loss:
         return "the model has been given a loss function of its own"
-    return None if _can_fuse_head(model, settings, fusion_of(model).backends[_OPERATOR]) else _needs_logits(settings)
+    return None if _can_fuse_head(model, settings, fusion.backends[_OPERATOR]) else _needs_logits(settings)
 
 
 def _can_fuse_head(model: nn.Module, settings: LossSettings, backend: str) -> bool:

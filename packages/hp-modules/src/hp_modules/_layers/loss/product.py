@@ -22,18 +22,21 @@ _ARGMAX_ROWS = 256
 _unsecured: "weakref.WeakSet[HeadProduct]" = weakref.WeakSet()
 
 
-def is_in_training_step() -> bool:
-    """Whether `Trainer.training_step` made this call. It keeps only the loss, and goes straight on to the backward."""
-    return any(
-        frame.f_code.co_name == "training_step" and frame.f_globals.get("__name__") == "transformers.trainer"
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+def is_in_trainers_step() -> bool:
+    """Whether this call is from a step of Transformers' `Trainer` that keeps only the loss."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "transformers.trainer":
+            if frame.f_code.co_name == "training_step":
+                return True
+            if frame.f_code.co_name == "prediction_step":
+                return bool(frame.f_locals.get("prediction_loss_only"))
+    return False
 
 
 class HeadProduct:
     """Stands for `finish(linear(hidden, weight, bias))`, `[..., classes]`, with the values that they have now.
 
-    One of `secure`, `secure_at_backward` and `gather` must follow. `owns_weight` says that nobody else writes to it.
+    One of `secure`, `secure_later` and `gather` must follow. `owns_weight` says that nobody else writes to it.
     """
 
     def __init__(
@@ -70,12 +73,14 @@ class HeadProduct:
             self._weight = self._unchanged_weight().clone()
         self._borrowed_as = None
 
-    def secure_at_backward(self, loss: Tensor) -> None:
+    def secure_later(self, loss: Tensor) -> None:
+        """Secure it at the next backward or update, if it is still alive."""
         if not self._owns_weight:
             weight = self._unchanged_weight()
             self._borrowed_as = weight._version, _digest(weight)
         _unsecured.add(self)
-        loss.register_hook(_secure_all)
+        if loss.requires_grad:
+            loss.register_hook(_secure_all)
         _watch_optimizers()
 
     def gather(self, mesh: Any) -> None:
@@ -102,8 +107,8 @@ class HeadProduct:
     def _unchanged_weight(self) -> Tensor:
         if self._weight is None or self._has_changed():
             raise RuntimeError(
-                "these logits can no longer be computed, because the head's weight was changed between the forward "
-                "and the backward of a training step: read them before the change, or pass skip_logits=False"
+                "these logits can no longer be computed, because the head's weight was changed inside the trainer's "
+                "step: read them before the change, or pass skip_logits=False"
             )
         return self._weight
 
