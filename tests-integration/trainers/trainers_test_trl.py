@@ -23,7 +23,7 @@ def runs(tmp_path_factory):
     [
         pytest.param(0, ("mean_token_accuracy", "entropy"), 1, id="SFT with packing"),
         pytest.param(1, ("rewards/margins", "logits/chosen"), 2, id="DPO: policy and reference"),
-        pytest.param(2, ("reward", "kl"), 1 + 3, id="GRPO: prefill, policy, reference and reward"),
+        pytest.param(2, ("reward", "kl"), 3, id="GRPO: policy, reference and reward"),
     ],
 )
 def test_logs_equal_stocks(runs, index, metrics, passes):

@@ -26,3 +26,9 @@ def plant():
 def quick_checks(monkeypatch):
     monkeypatch.setattr(measure, "_MOST_TIMED_STEPS", 1)
     monkeypatch.setattr(measure, "gc", mock.Mock())  # A collection takes longer than a whole check of a tiny model.
+
+
+@pytest.fixture
+def fused_prefill(monkeypatch):
+    """Makes a test's short prompts run the fused forwards, as long ones do."""
+    monkeypatch.setattr("hp_modules._core.stock_calls._FEW_TOKENS", 0)

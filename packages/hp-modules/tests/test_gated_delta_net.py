@@ -18,6 +18,8 @@ from modules_support import (
 
 import hp_modules
 
+pytestmark = pytest.mark.usefixtures("fused_prefill")
+
 LAYER = "model.layers.0.linear_attn"
 LENGTHS = [5, 1, 2, 66]
 

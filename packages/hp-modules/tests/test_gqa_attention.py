@@ -20,6 +20,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hp_modules
 
+pytestmark = pytest.mark.usefixtures("fused_prefill")
+
 LENGTH = 13  # no other axis of the tiny models has this size
 PLACES = torch.arange(LENGTH)
 PACKED = torch.stack([torch.cat([torch.arange(n) for n in lengths]) for lengths in ((9, 1, 3), (4, 9))])

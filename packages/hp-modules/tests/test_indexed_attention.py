@@ -23,6 +23,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hp_modules
 
+pytestmark = pytest.mark.usefixtures("fused_prefill")
+
 families = pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
 LENGTH = 24
 TOP_K = {"absorbed": 4, "masked": 16, "causal": 32}  # Each gives its route at LENGTH tokens.

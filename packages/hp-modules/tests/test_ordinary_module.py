@@ -126,12 +126,13 @@ def test_decoding_runs_the_stock_forwards_and_prefill_the_fused(kind):
     assert in_prefill == afterwards != in_decoding == {}
 
 
-def test_generate_runs_our_operators_for_the_prompt_alone():
-    model = build().eval()
+def test_generate_runs_our_operators_for_a_long_prompt_alone():
+    model, prompt = build().eval(), IDS.repeat(1 + 512 // IDS.numel(), 1)
     with mock.patch.object(hp_ops, "rms_norm", side_effect=hp_ops.rms_norm) as norm:
-        model.generate(IDS, max_new_tokens=1)
+        model.generate(prompt, max_new_tokens=1)
         in_prefill = norm.call_count
-        model.generate(IDS, max_new_tokens=4, min_new_tokens=4)
+        model.generate(prompt, max_new_tokens=4, min_new_tokens=4)
+        model.generate(IDS, max_new_tokens=2, min_new_tokens=2)
     assert norm.call_count == 2 * in_prefill > 0
 
 

@@ -22,6 +22,8 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
 import hp_modules
 
+pytestmark = pytest.mark.usefixtures("fused_prefill")
+
 KINDS = ["sliding_attention", "heavily_compressed_attention", "compressed_sparse_attention"]
 # The stock indexer breaks ties as it likes. With 24 heads no score is exactly zero, so there are none.
 SETTINGS = {

@@ -14,6 +14,8 @@ from torch import nn
 import hp_eager
 import hp_modules
 
+pytestmark = pytest.mark.usefixtures("fused_prefill")
+
 ON_TRITON = [("gated_delta_rule_forward", "triton")]
 # Every head costs the interpreter a third of a second.
 ONE_HEAD = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}

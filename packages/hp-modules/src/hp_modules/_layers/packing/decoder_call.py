@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache
 from hp_modules._core.forwards import by_name, call_stock
 from hp_modules._core.fusion import settings_of
 from hp_modules._core.guards import are_plain, unwrapped
+from hp_modules._core.stock_calls import decode, is_short_prompt
 from hp_modules._layers.packing.implementations import reads_boundaries, reads_masks
 from hp_modules._layers.packing.leaks import Mixers, compresses, leak_through, mixers_in, reads_samples, token_mixers
 from hp_modules._layers.packing.samples import (
@@ -98,6 +99,9 @@ def run_decoder(
     mixers = mixers_in(blocks, settings.mixers)
     mask, is_known = call.get("attention_mask"), _is_known_call(model, form, blocks, call)
     samples = _samples_of(model, call, padding, mixers) if is_known else None
+    # Stock code may refuse boundaries that we take, even those of a single sample.
+    if samples is None and not (is_known and has_boundaries(call)) and is_short_prompt(_tokens(call), _cache(call)):
+        return decode(call_stock, model, **call)
     if any(reads_samples(mixer) for mixer in mixers):
         call[SAMPLES] = samples
         if not is_known and has_boundaries(call):
