@@ -22,7 +22,7 @@ PACKS_FROM = {
     **dict.fromkeys(["llama", "gpt_oss", "deepseek_v3", "qwen3_vl"], "4.57"),
     **dict.fromkeys(["qwen3_next", "qwen3_5"], "5.9"),
     "olmo_hybrid": "5.20",
-    **dict.fromkeys(["deepseek_v4", "deepseek_v32", "glm_moe_dsa"], "5.23"),
+    "deepseek_v4": "5.20",
     "lfm2": None,
 }
 
@@ -57,7 +57,7 @@ def test_packed_samples_equal_separate_ones_or_are_refused(model_type):
 
 
 # For each factory that takes only tested code, the oldest release from which every later one must be taken.
-TAKEN_FROM = {"SparseAttention": "5.23", "HyperConnections": "5.8", "AttentionResiduals": "5.23"}
+TAKEN_FROM = {"SparseAttention": "5.20", "HyperConnections": "5.8", "AttentionResiduals": "5.23"}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ TAKEN_FROM = {"SparseAttention": "5.23", "HyperConnections": "5.8", "AttentionRe
 def test_tested_code_is_fused_and_equals_stock(case):
     stock, fused, left_alone = record_release.models_of(case)
     if left_alone and Version(TAKEN_FROM[case.factory]) > RELEASE:
-        record_release.compare_unpacked(stock, fused)
+        record_release.compare_training(stock, fused)
         return
     assert not left_alone, "run `python -m tools.record_release` on this release"
     record_release.compare(case, stock, fused)

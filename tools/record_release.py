@@ -5,6 +5,7 @@ The factories here take only code whose fingerprint is in `tested_code.json`. Du
 
 import argparse
 import copy
+import inspect
 import json
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ from tools.fusion_sweep.shrink import FIRST_SPECIAL_TOKEN
 
 SAMPLES = [13, 1, 23]
 TOKENS = torch.randint(4, FIRST_SPECIAL_TOKEN, (3, sum(SAMPLES)), generator=torch.Generator().manual_seed(1))
+REAL = torch.ones_like(TOKENS)
+REAL[0, :5] = REAL[1, -6:] = REAL[2, 9:12] = 0
 # At this length they take DeepSeek-V3.2's three routes: absorbed, masked and causal.
 TOP_KS = (4, 28, 64)
 _SPARSE_OPS = ("sparse_attention_forward", "lightning_indexer")
@@ -57,6 +60,9 @@ class Mismatch(Exception):
 def models_of(case: Case) -> tuple[Any, Any, list[str]]:
     """A stock model, a copy with only the case's factory applied, and the modules that it should have taken as well."""
     stock = tiny_model(case.model_type)
+    for module in stock.modules():
+        if hasattr(module, "limit"):  # Rounding may carry a value across an MLP's clamp, where the gradient jumps.
+            module.limit = 1e6
     fused = copy.deepcopy(stock)
     report = hp_modules.fuse(fused, skip=[name for name in builtins() if name != case.factory], quiet=True)
     wanted = [name for name, module in stock.named_modules() if type(module).__name__.endswith(case.classes)]
@@ -70,42 +76,42 @@ def compare(case: Case, stock: Any, fused: Any) -> None:
     if missing := set(case.operators) - ran.names:
         raise Mismatch(f"a training step does not run {', '.join(sorted(missing))}")
     if case.factory != "SparseAttention":
-        compare_unpacked(stock, fused)
+        compare_training(stock, fused)
+        _compare_inference(stock, fused)
         return
     for top_k in TOP_KS[:1] if case.model_type == "deepseek_v4" else TOP_KS:
         for indexer in (*_indexers(stock), *_indexers(fused)):
             indexer.index_topk = top_k
         _compare_selections(stock, fused)
-        compare_unpacked(stock, fused)
+        compare_training(stock, fused)
+        _compare_inference(stock, fused)
         _compare_packed(stock, fused)
 
 
-def compare_unpacked(stock: Any, fused: Any) -> None:
-    """Training with and without padding, a prompt that is cached in two parts, and generation."""
-    real = torch.ones_like(TOKENS)
-    real[0, :5] = real[1, -6:] = real[2, 9:12] = 0
-    for name, mask in (("no padding", None), ("padding", real)):
+def compare_training(stock: Any, fused: Any) -> None:
+    for name, mask in (("no padding", None), ("padding", REAL)):
         inputs: Any = {"input_ids": TOKENS, "attention_mask": mask, "labels": TOKENS, "use_cache": False}
         wrong, _ = differences(training_step(fused, inputs), training_step(stock, inputs), stock, inputs)
         if wrong:
             raise Mismatch(f"with {name}, these differ: {', '.join(wrong)}")
-    _require_close("the logits of a cached prompt", _cached_logits(fused, real), _cached_logits(stock, real))
-    prompt: Any = {"input_ids": TOKENS[::2], "attention_mask": real[::2]}
+
+
+def _compare_inference(stock: Any, fused: Any) -> None:
+    _require_close("the logits of a cached prompt", _cached_logits(fused), _cached_logits(stock))
+    prompt: Any = {"input_ids": TOKENS[::2], "attention_mask": REAL[::2]}
     if greedy_tokens(fused, prompt) != greedy_tokens(stock, prompt):
         raise Mismatch("the generated text differs")
 
 
-def _cached_logits(model: Any, real: Tensor) -> Tensor:
+def _cached_logits(model: Any) -> Tensor:
     """Two prefills, and then a step of decoding. Without gradients, prompts this short would run the stock forwards."""
-    cache: dict[str, Any] = {}
-    logits = []
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache, logits = {name: transformers.DynamicCache(config=model.config)}, []
     for start, end in ((0, 22), (22, 36), (36, 37)):
         with torch.set_grad_enabled(end - start > 1):
-            out = model.eval()(TOKENS[:, start:end], attention_mask=real[:, :end], use_cache=True, **cache)
-        name = "cache" if "cache" in out else "past_key_values"
-        cache = {name: out[name]}
+            out = model.eval()(TOKENS[:, start:end], attention_mask=REAL[:, :end], use_cache=True, **cache)
         logits.append(out.logits.detach())
-    return torch.cat(logits, 1)[real == 1]
+    return torch.cat(logits, 1)[REAL == 1]
 
 
 def _compare_packed(stock: Any, fused: Any) -> None:
