@@ -121,8 +121,8 @@ def test_code_that_is_patched_after_loading_wins(stock, loaded, patched, duplica
     else:
         monkeypatch.setattr(sys.modules[kind.__module__], patched, lambda q, k, *_: (q, k))
     assert_same_training(stock, loaded)
-    said = "is not fused after all: its forward was patched" if patched == "forward" else f"keeps its own {patched}"
-    assert capsys.readouterr().err.count(f"Qwen3Attention {said}") == 1
+    said = "is not fused after all:" if patched == "forward" else "was fused anew, because"
+    assert capsys.readouterr().err.count(f"Qwen3Attention {said} its {patched} was patched") == 1
     assert "linear_cross_entropy_forward" in operators(loaded)
 
 

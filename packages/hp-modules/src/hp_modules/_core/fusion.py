@@ -235,7 +235,7 @@ def is_in_effect(module: nn.Module) -> bool:
     if fusion is None:
         return False
     holds = fusion.guard.holds(module)
-    if is_compiling() or (holds and fusion.refusal is None):
+    if (holds and fusion.refusal is None) or is_compiling():
         return holds
     if holds:
         return _change(module, replace(fusion, refusal=None))
@@ -263,6 +263,7 @@ class OnlyFused:
 def _decide_again(module: nn.Module, old: Fusion) -> Fusion:
     if old.changes >= _MAX_CHANGES:
         return replace(old, refusal=Refusal("what its forward reads keeps changing", guard_of([])))
+    change = f"{old.guard.describe_change(module)} after fusing"
     with collecting():
         try:
             with _without_wrapper(module), with_torch_linear():
@@ -271,10 +272,10 @@ def _decide_again(module: nn.Module, old: Fusion) -> Fusion:
             if not new.guard.holds(module):
                 raise LeftAlone("what its forward reads keeps changing")
         except Exception as error:  # The stock forward may work whatever went wrong here.
-            reason = f"{old.guard.describe_change(module)} after fusing, and now {error.__cause__ or error}"
-            refusal = Refusal(reason, guard_for(module))
+            refusal = Refusal(f"{change}, and now {error.__cause__ or error}", guard_for(module))
             return replace(old, refusal=refusal, changes=old.changes + 1)
-    return replace(new, before_call=old.before_call, first_step=old.first_step, changes=old.changes + 1)
+    notes = (f"{type(module).__name__} was fused anew, because {change}", *new.notes)
+    return replace(new, notes=notes, before_call=old.before_call, first_step=old.first_step, changes=old.changes + 1)
 
 
 def has_lost_forward(module: nn.Module) -> bool:
