@@ -15,14 +15,18 @@ ROWS = [
 
 
 class ReadsLogits(transformers.Trainer):
-    """Adds a z-loss, or logs the mean of the likeliest tokens."""
+    """Adds a z-loss, logs the mean of the likeliest tokens, or on rank 0 alone logs the last call's logits."""
 
-    reads = None
+    reads = last = None
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         if self.reads == "argmax":
             self.state.log_history.append({"likeliest": outputs.logits.argmax(-1).float().mean().item()})
+        if self.reads == "rank 0" and torch.distributed.get_rank() == 0:
+            if self.state.global_step > 0:
+                self.state.log_history.append({"logits": self.last.detach().square().mean().item()})
+            self.last = outputs.logits
         if self.reads == "z-loss":
             loss = loss + 0.01 * outputs.logits.logsumexp(-1).square().mean()
         return (loss, outputs) if return_outputs else loss

@@ -9,7 +9,7 @@ from training_support import FAMILIES, fused_kinds
 
 CASES = [
     *(("qwen3", stage, None) for stage in (1, 2, 3)),
-    *(("qwen3", 3, reads) for reads in ("argmax", "z-loss")),
+    *(("qwen3", 3, reads) for reads in ("argmax", "z-loss", "rank 0")),
     *((family, 3, None) for family in ("qwen3_moe", "qwen3_next")),
 ]
 
@@ -29,5 +29,6 @@ def test_a_fused_model_trains_as_stock_does(runs, case):
         stock, fused = (run.ranks[rank][CASES.index(case)] for run in runs)
         assert_same_logs(stock, fused)
         # Plain causal attention goes to torch's own kernel.
-        unfused = {"attention", "linear_cross_entropy"} if case[2] == "z-loss" else {"attention"}
+        reads_logits = case[2] == "z-loss" or (case[2] == "rank 0" and rank == 0)
+        unfused = {"attention", "linear_cross_entropy"} if reads_logits else {"attention"}
         assert fused_kinds(fused["operators"]) == FAMILIES[case[0]] - unfused
