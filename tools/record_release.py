@@ -211,7 +211,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.record_release", description=__doc__)
     parser.add_argument("--only", choices=sorted({case.model_type for case in CASES}), help="test one model type")
     only, failed = parser.parse_args(argv).only, False
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
     for case in CASES:
         if case.model_type not in TYPES or only not in (None, case.model_type):
             continue

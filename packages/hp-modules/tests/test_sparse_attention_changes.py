@@ -82,6 +82,7 @@ PATCHES = [
     (V32, _source, "select_topk_indices", _rows_swapped),
     (V32, _source, "apply_rotary_pos_emb", lambda pair: (-pair[0], pair[1])),
     (V32, _source, "build_attention_mask_from_topk", _rows_swapped),
+    (V4, lambda model: masking_utils, "and_masks", lambda _: lambda b, h, query, key: key <= query),
     (GLM, _class_of("self_attn"), "expand_kv", _first_halved),
     (GLM, _class_of("indexer"), "forward", _rows_swapped),
 ]

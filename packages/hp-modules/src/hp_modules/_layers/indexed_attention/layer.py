@@ -18,7 +18,7 @@ from hp_modules._layers.attention.layer import LayerOverrides
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.indexed_attention import absorbed
 from hp_modules._layers.indexed_attention.indexer import CausalKeys, has_our_selection, refuse_samples, replace_indexer
-from hp_modules._layers.packing.implementations import is_stock_sdpa
+from hp_modules._layers.packing.implementations import is_stock_sdpa, require_shipped_sdpa
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts, stated_starts
 from hp_modules._layers.packing.settings import MixerSettings
 from hp_modules._layers.rms_norm import RMSNorm
@@ -38,6 +38,7 @@ class IndexedSettings(MixerSettings):
 
 
 def replace_layer(layer: Any, context: Context) -> nn.Module:
+    require_shipped_sdpa()
     notes, ropes = [], []
     for name, helper in rope_helpers(layer).items():
         try:

@@ -1,14 +1,12 @@
 """What DeepSeek-V4's decoder finds in place of Transformers' mask functions."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import Context
 from hp_modules._core.function_copy import used_globals, with_globals
 from hp_modules._core.fusion import replacement
@@ -17,16 +15,12 @@ from hp_modules._layers.packing.implementations import reads_masks
 from hp_modules._layers.sparse_attention.attention import WindowSettings
 from hp_modules._layers.sparse_attention.blocks import sparse_decoder_settings, take_descriptions
 from hp_modules._layers.sparse_attention.window import build_window
-from hp_modules._recognition.source import is_transformers_code
 
 _SLIDING, _COUNTS = "create_sliding_window_causal_mask", "create_compression_mask"
 
 
 def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
     functions = used_globals(type(decoder).forward)
-    for name, helper in used_globals(functions[_SLIDING]).items():
-        if inspect.isfunction(helper) and not is_transformers_code(helper):
-            raise LeftAlone(f"something else has patched {name}")
     overrides = tuple(_Overrides(functions[_SLIDING], functions.get(_COUNTS), lists) for lists in (True, False))
     return replacement(decoder, context, _forward, overrides=overrides, settings=sparse_decoder_settings(decoder))
 
