@@ -232,6 +232,8 @@ def transformers(session: nox.Session) -> None:
             "tests-integration/test_fusion_sweep.py::test_fused_model_equals_stock",
             "tests-integration/test_transformers_releases.py",
             "packages/hp-modules/tests/test_triton_gdn.py",
+            "packages/hp-modules/tests/test_positions_and_masks.py",
+            "packages/hp-modules/tests/test_attention_settings.py",
         )
 
 

@@ -115,7 +115,6 @@ def replacement(
     notes: Sequence[str] = (),
     settings: object = None,
     fallback: Forward = call_stock,
-    **loose: Any,
 ) -> nn.Module:
     """A shallow copy of `module` that runs `forward(module, ...)`. `context` is the one that `@builtin` passed in.
 
@@ -138,7 +137,7 @@ def replacement(
         backends,
         forward,
         variants,
-        loose if settings is None else settings,
+        settings,
         tuple(notes),
         request,
         stock,
