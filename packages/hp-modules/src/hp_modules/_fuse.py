@@ -166,8 +166,7 @@ def _fuse_decoders_around_delta_nets(model: nn.Module, backend: str, report: Rep
             if any(fusion is not None and isinstance(fusion.settings, DeltaNetSettings) for fusion in fusions):
                 outcome = Report()
                 _replace(model, name, module, decoders.factory, {}, {"backend": backend}, outcome)
-                if outcome.replaced and name in report.skipped:
-                    del report.skipped[name]
+                if outcome.replaced and report.skipped.pop(name, None) is not None:
                     report.replaced |= outcome.replaced
                 what = "tells every layer" if outcome.replaced else "cannot tell its attention layers"
                 report.notes.append(f"the decoder {name} {what} where packed samples begin".replace("  ", " "))

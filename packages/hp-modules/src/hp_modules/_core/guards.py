@@ -1,7 +1,6 @@
 """What a fused forward asks at every call, because adapters, hooks and sharding may come after fusing."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +61,7 @@ def _hook_tables(module: nn.Module) -> tuple[Mapping[int, object], ...]:
     )
 
 
-def can_skip_call(module: Any, kind: type | None) -> bool:
+def can_skip_call(module: nn.Module, kind: type | None) -> bool:
     """Whether a parent may do this module's work itself, because a call would only run the forward of class `kind`."""
     if type(module) is not kind or not has_known_forward(module) or has_accelerate_wrapper(module):
         return False
@@ -93,7 +92,7 @@ def is_linear_with_placement_hooks(module: nn.Module) -> bool:
 
 
 def can_skip_children(module: nn.Module, children: tuple[tuple[str, type], ...]) -> bool:
-    return all(can_skip_call(getattr(module, name, None), kind) for name, kind in children)
+    return all(hasattr(module, name) and can_skip_call(getattr(module, name), kind) for name, kind in children)
 
 
 def wrappers_of(module: nn.Module) -> list[nn.Module]:
