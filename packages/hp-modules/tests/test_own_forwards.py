@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 import torch
+import transformers
 from modules_support import VOCABULARY, assert_same_results, batch, kernel_calls, tiny_config, tiny_model
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -326,3 +327,31 @@ def test_forwards_under_one_autocast_share_a_cast_of_the_head():
     assert shared == 1
     results = [{"loss": losses[model].detach(), "head": model.lm_head.weight.grad} for model in (fused, stock)]
     assert_same_results(*results, tolerance=3e-2)
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_head_in_an_inner_model_whose_output_is_returned_too(is_lazy):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.InstructBlipConfig(
+        vision_config=sizes | {"image_size": 8, "patch_size": 4},
+        qformer_config=sizes | {"vocab_size": VOCABULARY, "encoder_hidden_size": 16},
+        text_config=tiny_config("llama", num_hidden_layers=1).to_dict(),
+        num_query_tokens=2,
+        image_token_index=0,
+    )
+    stock = transformers.InstructBlipForConditionalGeneration(config).eval()
+    with hp_modules.fuse_on_load():
+        fused = type(stock)(config).eval()
+    fused.load_state_dict(stock.state_dict())
+    tokens = TOKENS.index_fill(1, torch.arange(2), 0)
+    inputs = {
+        "pixel_values": torch.ones(2, 3, 8, 8),
+        "qformer_input_ids": TOKENS,
+        "input_ids": tokens,
+        "labels": tokens,
+    }
+    output, expected = fused(**inputs, skip_logits=None if is_lazy else True), stock(**inputs)
+    torch.testing.assert_close(output.loss, expected.loss)
+    for logits in (output.logits, output.language_model_outputs.logits):
+        assert type(logits) is not torch.Tensor
+        torch.testing.assert_close(logits + 0 if is_lazy else logits, expected.logits if is_lazy else None)
