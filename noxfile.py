@@ -234,6 +234,7 @@ def transformers(session: nox.Session) -> None:
             "packages/hp-modules/tests/test_triton_gdn.py",
             "packages/hp-modules/tests/test_positions_and_masks.py",
             "packages/hp-modules/tests/test_attention_settings.py",
+            "packages/hp-modules/tests/test_own_forwards.py",
         )
 
 

@@ -1,6 +1,7 @@
 """What a fused forward asks at every call, because adapters, hooks and sharding may come after fusing."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,9 +83,8 @@ def _has_idle_hooks(module: nn.Module) -> bool:
 
 def is_linear_with_placement_hooks(module: nn.Module) -> bool:
     """Whether this is a Linear whose call adds only FSDP's gathering and casting, or Accelerate's device moves."""
-    kind = type(module)
     return (
-        (kind.__bases__[-1] if belongs_to_fsdp(kind) else kind) is nn.Linear
+        own_class(module) is nn.Linear
         and has_known_forward(module)
         and all(belongs_to_fsdp(hook) for hook in hooks_of(module))
         and (not has_accelerate_wrapper(module) or qualified_name(type(module._hf_hook)) == _DEVICE_HOOK)
@@ -131,6 +131,16 @@ def hooks_see_keywords(module: nn.Module) -> bool:
     return not all(
         belongs_to_fsdp(module._forward_pre_hooks[number]) for number in module._forward_pre_hooks_with_kwargs
     )
+
+
+def own_class(module: nn.Module) -> Any:
+    """The module's class before FSDP gave it a subclass, whose forward Transformers may wrap once more."""
+    kind = type(module)
+    return kind.__bases__[-1] if belongs_to_fsdp(kind) else kind
+
+
+def block_class(block: nn.Module) -> Any:
+    return own_class(unwrapped(block))
 
 
 def belongs_to_fsdp(hook_or_class: object) -> bool:

@@ -15,7 +15,7 @@ import hp_eager
 from hp_modules._core.dependencies import depend_on
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import unwrap, used_globals
-from hp_modules._core.guards import unwrapped
+from hp_modules._core.guards import block_class, unwrapped
 from hp_modules._recognition.memo import remembered_in_fp32
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
 from hp_modules._recognition.source import Flow, given_keywords, is_transformers_code, syntax_of, undecorated
@@ -163,7 +163,7 @@ def recognise_decoder(decoder: nn.Module) -> DecoderForm:
     for name, function in functions.items():
         require_shipped(name, function)
     require_shipped("eager_mask", sys.modules["transformers.masking_utils"].eager_mask)  # It reaches SDPA's too.
-    for kind in dict.fromkeys(type(unwrapped(block)) for block in getattr(decoder, stack)):
+    for kind in dict.fromkeys(block_class(block) for block in getattr(decoder, stack)):
         depend_on(kind, "forward")
     tree = syntax_of(forward)
     making = Flow(tree, is_source=lambda node: _names(node) in functions).source_calls
@@ -178,7 +178,7 @@ def recognise_decoder(decoder: nn.Module) -> DecoderForm:
         for use in uses
     ]
     routes = []
-    for kind in dict.fromkeys(type(unwrapped(block)) for block in getattr(decoder, stack)) if all(is_block) else ():
+    for kind in dict.fromkeys(block_class(block) for block in getattr(decoder, stack)) if all(is_block) else ():
         with suppress(LeftAlone):
             routes.append((kind.forward, _receivers(kind, {use.argument for use in uses})))
     layers = tuple(dict.fromkeys(["self_attn", *(name for _, names in routes for name in names)]))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import has_known_forward, runs_fused_forward
 from hp_modules._core.fusion import replacement, settings_of
-from hp_modules._core.guards import are_plain, hooks_see_keywords, unwrapped, wrappers_of
+from hp_modules._core.guards import are_plain, hooks_see_keywords, own_class, unwrapped, wrappers_of
 from hp_modules._layers.attention.layer import AttentionSettings
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.delta_net.layer import DeltaNetSettings
@@ -51,7 +51,7 @@ def _accepts_description(wrapped: nn.Module, form: DecoderForm, config: Any) -> 
     if any(hooks_see_keywords(module) for module in wrappers_of(wrapped)) or not has_known_forward(block):
         return False
     for forward, receivers in form.routes:
-        if type(block).forward is forward:
+        if own_class(block).forward is forward:
             return all(_takes_description(block._modules[name], config) for name in receivers if name in block._modules)
     return False
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from hp_modules._core.guards import unwrapped
+from hp_modules._core.guards import block_class
 from hp_modules._recognition.versions import is_tested, require_tested
 
 _HELPERS = (
@@ -38,7 +38,7 @@ def is_indexed_decoder(module: nn.Module) -> bool:
         and is_tested("SparseAttention.indexed.decoder", type(module).forward, helpers=_HELPERS)
         and all(
             is_tested("SparseAttention.indexed.block", kind.forward)
-            for kind in dict.fromkeys(type(unwrapped(block)) for block in blocks)
+            for kind in dict.fromkeys(block_class(block) for block in blocks)
         )
     )
 

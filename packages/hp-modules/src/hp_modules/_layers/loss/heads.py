@@ -18,6 +18,7 @@ from hp_modules._core.guards import (
     hooks_of,
     is_linear_patched,
     is_linear_with_placement_hooks,
+    own_class,
 )
 from hp_modules._core.zero3 import is_zero3_hook
 from hp_modules._recognition.structure import qualified_name
@@ -128,8 +129,8 @@ def _is_zero3_linear(head: nn.Module) -> bool:
 
 def _vocabulary_mesh(head: nn.Module) -> Any:
     """The device mesh across which torch's or Transformers' `ColwiseParallel` has split a Linear, or None."""
-    kind, tensors = type(head), sys.modules.get("torch.distributed.tensor")
-    if tensors is None or (kind.__bases__[-1] if belongs_to_fsdp(kind) else kind) is not nn.Linear:
+    tensors = sys.modules.get("torch.distributed.tensor")
+    if tensors is None or own_class(head) is not nn.Linear:
         return None
     # Where FSDP shards the weight too, tensor parallelism has the innermost dimension of the mesh.
     if not isinstance(head.weight, tensors.DTensor) or head.weight.placements[-1] != tensors.Shard(0):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hp_modules._core.fusion import settings_of
-from hp_modules._core.guards import accepts_mask_description, unwrapped
+from hp_modules._core.guards import accepts_mask_description, block_class, unwrapped
 from hp_modules._layers.packing.decoder_call import DecoderSettings, decoder_settings
 from hp_modules._layers.packing.settings import find_settings
 
@@ -15,7 +15,7 @@ class SparseDecoderSettings(DecoderSettings):
 
 
 def sparse_decoder_settings(decoder: Any) -> SparseDecoderSettings:
-    forwards = tuple(dict.fromkeys(type(unwrapped(block)).forward for block in decoder.layers))
+    forwards = tuple(dict.fromkeys(block_class(block).forward for block in decoder.layers))
     return SparseDecoderSettings(**vars(decoder_settings(decoder)), block_forwards=forwards)
 
 
@@ -23,7 +23,7 @@ def take_descriptions(decoder: Any, kind: type) -> bool:
     """Whether every block hands its mask, unseen by other code, to a fused layer whose settings are a `kind`."""
     forwards = settings_of(decoder, SparseDecoderSettings).block_forwards
     return all(
-        any(type(unwrapped(block)).forward is forward for forward in forwards)
+        any(block_class(block).forward is forward for forward in forwards)
         and accepts_mask_description(block)
         and isinstance(find_settings(unwrapped(block).get_submodule("self_attn")), kind)
         for block in decoder.layers

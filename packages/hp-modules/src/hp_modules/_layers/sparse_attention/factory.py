@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from hp_modules._core.factory import Context, builtin
-from hp_modules._core.guards import unwrapped
+from hp_modules._core.guards import block_class
 from hp_modules._layers.indexed_attention.factory import is_indexed, replace_indexed
 from hp_modules._recognition.attention import may_be_decoder
 from hp_modules._recognition.structure import weight_shapes
@@ -30,7 +30,7 @@ def _is_tested_decoder(module: Any) -> bool:
         and is_tested("SparseAttention.compressed.decoder", type(module).forward, helpers=_MASK_HELPERS)
         and all(
             is_tested("SparseAttention.compressed.block", kind.forward)
-            for kind in dict.fromkeys(type(unwrapped(block)) for block in module.layers)
+            for kind in dict.fromkeys(block_class(block) for block in module.layers)
         )
     )
 
