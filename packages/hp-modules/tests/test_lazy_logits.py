@@ -166,3 +166,41 @@ def test_a_compiled_model_returns_real_logits():
     torch.compiler.reset()
     logits = torch.compile(fused, backend="eager", fullgraph=True)(**INPUTS).logits
     torch.testing.assert_close(logits, stock(**INPUTS).logits, atol=1e-4, rtol=0)
+
+
+def test_a_look_under_inference_mode_leaves_them_their_gradient():
+    def step(model):
+        output = model.train()(**batch())
+        with torch.inference_mode():
+            output.logits.softmax(-1)
+        return gradients(model, output.loss + output.logits.logsumexp(-1).square().mean())
+
+    stock, fused = pair()
+    assert_same_results(step(fused), step(stock))
+
+
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda logits: logits.data], ids=["detach", "data"])
+def test_an_edit_through_an_alias_shows_in_them_but_not_in_an_earlier_copy(alias):
+    def read(model):
+        logits = model.train()(**batch()).logits
+        earlier = logits.clone()
+        alias(logits)[..., :50] = -1e4
+        return logits.argmax(-1), logits.clone() + 0, earlier + 0
+
+    stock, fused = pair()
+    torch.testing.assert_close(read(fused), read(stock))
+
+
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda logits: logits.register_hook(torch.neg)])
+def test_a_watch_on_their_gradient_is_served_or_refused(watch):
+    def step(model, own_loss):
+        output = model.train()(**batch())
+        watch(output.logits)
+        return gradients(model, output.logits.square().mean() if own_loss else output.loss)
+
+    stock, fused = pair()
+    assert_same_results(step(fused, own_loss=True), step(stock, own_loss=True))
+    stock, fused = pair()
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        step(fused, own_loss=False)
+    assert_same_results(step(fused, own_loss=False), step(stock, own_loss=False))

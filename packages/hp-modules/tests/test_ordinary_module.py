@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from unittest import mock
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hp_modules
 import hp_ops
+from hp_modules._core.function_copy import with_globals
 from hp_ops.backends import record_backends
 
 SIZES = {
@@ -196,3 +198,33 @@ def test_a_checkpoint_still_frees_a_norms_input():
     out = checkpoint(block, torch.ones(3, 32, requires_grad=True), use_reentrant=False)
     assert out.requires_grad
     assert inputs[0]() is None
+
+
+def test_the_signature_follows_a_later_patch_of_the_class():
+    model, stock = build(), build(fused=False)
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+    with mock.patch.object(type(model), "forward", lambda self, input_ids, weight=None: None):
+        assert list(inspect.signature(model.forward).parameters) == ["input_ids", "weight"]
+
+
+def test_a_copy_of_a_scripts_forward_keeps_only_the_globals_that_it_names():
+    script = {"model": torch.nn.Identity(), "scale": 2, "helper": None}
+    exec("def forward(x): return helper(scale * x)", script)
+    forward, model = with_globals(script["forward"], {"helper": abs}), weakref.ref(script.pop("model"))
+    assert (forward(-3), model()) == (6, None)
+
+
+def test_a_wrapper_around_a_block_need_not_take_our_keywords():
+    class Wrapper(torch.nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.block = block
+
+        def forward(self, hidden, position_embeddings, attention_mask, position_ids, cache, use_cache):
+            return self.block(hidden, position_embeddings=position_embeddings, attention_mask=attention_mask)
+
+    stock, model = tiny_model("qwen3_next"), tiny_model("qwen3_next")
+    hp_modules.fuse(model, quiet=True)
+    for each in (stock, model):
+        each.model.layers[1] = Wrapper(each.model.layers[1])
+    torch.testing.assert_close(*(each(IDS, labels=IDS, use_cache=False).loss for each in (model, stock)))

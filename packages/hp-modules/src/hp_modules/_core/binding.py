@@ -6,12 +6,15 @@ until a full garbage collection. `copy.copy` would also leave the copy's method 
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
+
+from hp_modules._core.function_copy import signature_of
 
 
 class Owner:
@@ -66,6 +69,15 @@ class WeaklyBound(functools.partial[Any]):
     def __func__(self) -> Callable[..., Any]:
         return self.func
 
+    @property
+    def __code__(self) -> CodeType:
+        return self.func.__code__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """That of the class's method as it is now, which `Trainer` reads to choose a data set's columns."""
+        return _without_self(signature_of(getattr(type(self.__self__), self.func.__name__)))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "WeaklyBound":
         return _bound(self.func, _owner_of_copy(self.owner, memo))
 
@@ -108,9 +120,14 @@ def _attributes_of_method(function: Callable[..., Any]) -> dict[str, Any]:
     attributes = {name: getattr(function, name) for name in ("__name__", "__qualname__", "__doc__", "__module__")}
     attributes |= vars(function)
     if "__signature__" in attributes:
-        signature = attributes["__signature__"]
-        attributes["__signature__"] = signature.replace(parameters=list(signature.parameters.values())[1:])
+        attributes["__signature__"] = _without_self(attributes["__signature__"])
     return attributes
+
+
+def _without_self(signature: inspect.Signature) -> inspect.Signature:
+    parameters = list(signature.parameters.values())
+    is_named = bool(parameters) and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
+    return signature.replace(parameters=parameters[1:]) if is_named else signature
 
 
 def bind(module: nn.Module, methods: dict[str, Callable[..., Any]]) -> None:

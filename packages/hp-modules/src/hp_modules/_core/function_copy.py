@@ -36,6 +36,10 @@ def unwrap(function: Any) -> Any:
     return function if inner is None else unwrap(inner)
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(function if hasattr(function, "__signature__") else unwrap(function))
+
+
 def used_globals(function: Callable[..., Any]) -> dict[str, Any]:
     """The globals that the function beneath the decorators refers to, by name."""
     inner = unwrap(function)
@@ -55,7 +59,9 @@ def with_globals(function: Any, overrides: Mapping[str, object]) -> Callable[...
         if globals_in(code, ("STORE_GLOBAL", "DELETE_GLOBAL")) or "globals" in globals_in(code):
             raise LeftAlone(f"{function.__qualname__} may assign a global, which a copy of it cannot do")
         # If the copy's globals had a `__name__`, torch.compile would read those of the real module of that name.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | dict(overrides)
+        # The other globals of a training script include its model, which a cached copy must not keep alive.
+        kept = {*names_in(code), "__builtins__", "__file__", "__package__", "__spec__"} - {"__name__"}
+        scope = {name: scope[name] for name in kept if name in scope} | dict(overrides)
     elif any(cell.cell_contents is inner for cell in closure or ()):
         # A decorator holds the function that it wraps in a closure cell, so the copy gets a cell of its own.
         rebound = CellType(with_globals(inner, overrides))

@@ -9,7 +9,6 @@ Each call first asks `is_in_effect`, which runs the factory again if something t
 import contextlib
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MethodType
@@ -31,7 +30,7 @@ from hp_modules._core.forwards import (
     is_fused_forward,
     runs_class_forward,
 )
-from hp_modules._core.function_copy import unwrap, with_globals
+from hp_modules._core.function_copy import signature_of, with_globals
 from hp_modules._core.reads import Guard, guard_of
 from hp_modules._core.stock_calls import decode, starts_decoding, wants_stock
 from hp_modules._core.zero3 import with_torch_linear
@@ -309,14 +308,10 @@ def uninstall(module: nn.Module) -> None:
     unbind(module)
 
 
-def _signature(stock: Forward) -> inspect.Signature:
-    return inspect.signature(stock if hasattr(stock, "__signature__") else unwrap(stock))
-
-
 @functools.lru_cache(maxsize=256)
 def _first_argument(stock: Forward) -> str:
     """The name of the argument after `self`, if a call may give that either by name or by position."""
-    parameters = list(_signature(stock).parameters.values())[1:2]
+    parameters = list(signature_of(stock).parameters.values())[1:2]
     return next((each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD), "")
 
 
@@ -343,7 +338,7 @@ def fused_function(module: nn.Module) -> Forward:
 @functools.cache
 def _build_function(stock: Forward) -> Forward:
     """The function built has the stock signature, which `Trainer` and `generate` read."""
-    signature = _signature(stock)
+    signature = signature_of(stock)
     is_whole_model = "input_ids" in signature.parameters and "inputs_embeds" in signature.parameters
 
     def forward(module: nn.Module | Owner, /, *args: Any, **kwargs: Any) -> Any:

@@ -133,7 +133,7 @@ class FusedCall:
         else:
             product.secure()
         known = predictions.view(hidden.shape[:-1]) if predictions is not None and predicts_all else None
-        source = Source(product, known, demand.listener(training, mesh is not None, bias))
+        source = Source(product, loss, known, demand.listener(training, mesh is not None, bias))
         first_row = 0 if mesh is None else mesh.get_local_rank() * -(-classes // mesh.size())
         return loss, Defer.apply(source, first_row, hidden, weight, bias)  # type: ignore[no-untyped-call]
 

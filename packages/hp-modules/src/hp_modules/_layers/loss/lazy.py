@@ -7,6 +7,7 @@ at once: the likeliest tokens from within the fused loss, or real logits from th
 import enum
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,12 +108,19 @@ class Source:
     """What one call's lazy logits share with their casts and copies."""
 
     product: HeadProduct
+    loss: Tensor
     predictions: Tensor | None
     on_read: Callable[[Need], None]
 
     def values(self) -> Tensor:
         self.on_read(Need.LOGITS)
         return self.product.compute()
+
+    def watch_gradient(self) -> None:
+        """The fused loss makes no gradient of the logits, so whoever waits for one must not be left without it."""
+        self.on_read(Need.LOGITS)
+        if self.loss.requires_grad:
+            self.loss.register_hook(_refuse_watched_gradient)  # type: ignore[no-untyped-call]
 
     def argmax(self) -> Tensor:
         self.on_read(Need.PREDICTIONS)
@@ -121,22 +129,35 @@ class Source:
         return self.predictions.clone()
 
 
+def _refuse_watched_gradient(d_loss: Tensor) -> None:
+    raise RuntimeError(
+        "the logits have a hook or retain their gradient, but the fused loss does not pass through them: call the "
+        "model with skip_logits=False, or use hp-fuse --skip CausalLMLoss"
+    )
+
+
+def _is_inside_a_module() -> bool:
+    """Wrappers such as FSDP hook every output while the model is called, only to learn when backward begins."""
+    return any(frame.f_code.co_name == "_call_impl" for frame, _ in traceback.walk_stack(None))
+
+
 class LazyLogits(Tensor):
     """A tensor with no storage but with a place in the graph, so DDP, FSDP and ZeRO hook it like real logits."""
 
     _source: Source
-    _real: Tensor | None
+    _storage: list[Tensor]  # It holds the values once they are read. Aliases share it, so that they see each edit.
+    _real: Tensor | None  # those values, with this tensor's place in the graph
 
     @staticmethod
-    def __new__(cls: Any, source: Source, dtype: torch.dtype) -> "LazyLogits":
+    def __new__(cls: Any, source: Source, dtype: torch.dtype, storage: list[Tensor] | None = None) -> "LazyLogits":
         product = source.product
         lazy: LazyLogits = Tensor._make_wrapper_subclass(cls, product.shape, dtype=dtype, device=product.device)  # type: ignore[assignment,attr-defined,unused-ignore]
-        lazy._source, lazy._real = source, None
+        lazy._source, lazy._storage, lazy._real = source, [] if storage is None else storage, None
         return lazy
 
     def _computed(self) -> Tensor:
         if self._real is None:
-            with torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
+            with torch.inference_mode(False), torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
                 self._real = _Compute.apply(self)  # type: ignore[no-untyped-call]
         assert self._real is not None
         return self._real
@@ -145,10 +166,12 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name  # This is a property.
+        if name == "retain_grad" or (name == "register_hook" and not _is_inside_a_module()):
+            args[0]._source.watch_gradient()
         if args and isinstance(args[0], cls) and args[0]._real is None:
             last_axis = (-1, len(args[0]._source.product.shape) - 1)
             axis = [*args[1:], *kwargs.values()] if kwargs.keys() <= {"dim", "axis"} else []
-            if name == "argmax" and len(axis) == 1 and axis[0] in last_axis:
+            if name == "argmax" and len(axis) == 1 and axis[0] in last_axis and not args[0]._storage:
                 return args[0]._source.argmax()
             if name in _NEED_NO_VALUES:
                 with torch._C.DisableTorchFunctionSubclass():
@@ -160,18 +183,23 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override,unused-ignore]
         kwargs, first = kwargs or {}, args[0]
         if isinstance(first, cls) and first._real is None:
-            is_copy = func in (aten.detach.default, aten.alias.default, aten.clone.default)
+            is_view = func is aten.view.default and tuple(args[1]) == first.shape
+            if is_view or func in (aten.detach.default, aten.alias.default):
+                return cls(first._source, first.dtype, first._storage)
             is_cast = (
                 func in (aten._to_copy.default, aten.to.dtype) and kwargs.get("device", first.device) == first.device
             )
-            if is_copy or is_cast or (func is aten.view.default and tuple(args[1]) == first.shape):
+            if (is_cast or func is aten.clone.default) and not first._storage:
                 return cls(first._source, args[1] if func is aten.to.dtype else kwargs.get("dtype") or first.dtype)
         args, kwargs = tree_map_only(cls, _values, (args, kwargs))
         return func(*args, **kwargs)
 
 
 def _values(lazy: LazyLogits) -> Tensor:
-    return lazy._source.values().to(lazy.dtype) if lazy._real is None else lazy._real.detach()
+    if not lazy._storage:
+        with torch.inference_mode(False), torch.no_grad():
+            lazy._storage.append(lazy._source.values().to(lazy.dtype))
+    return lazy._storage[0].detach()
 
 
 class _Compute(torch.autograd.Function):

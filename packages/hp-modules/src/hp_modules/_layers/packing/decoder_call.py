@@ -102,7 +102,10 @@ def run_decoder(
     # Stock code may refuse boundaries that we take, even those of a single sample.
     if samples is None and not (is_known and has_boundaries(call)) and is_short_prompt(_tokens(call), _cache(call)):
         return decode(call_stock, model, **call)
-    if any(reads_samples(mixer) for mixer in mixers):
+    # A user's wrapper around a block may take no further keyword, so it is spared one that says nothing.
+    is_wrapped = not all(type(block).forward.__module__.startswith("transformers.") for block in blocks)
+    has_news = samples is not None or has_boundaries(call)
+    if any(reads_samples(mixer) for mixer in mixers) and (has_news or not is_wrapped):
         call[SAMPLES] = samples
         if not is_known and has_boundaries(call):
             call[UNREAD] = True
