@@ -155,6 +155,70 @@ def test_a_kernel_that_hangs_is_passed_over():
             thread.join()
 
 
+@pytest.mark.parametrize(
+    ("operator", "option", "first", "second"),
+    [
+        ("rms_norm", "eps", 0.0, 1e-6),
+        ("attention", "scale", 0.25, 0.1),
+        ("linear_cross_entropy", "softcap", None, 30.0),
+    ],
+)
+def test_a_kernel_that_ignores_an_option_is_passed_over_where_that_matters(operator, option, first, second):
+    def run(**arguments):
+        return getattr(hp_eager, operator)(**{**arguments, option: first})
+
+    register(Backend("planted", {operator: Kernel(run)}, priority={DEVICE: 50}))
+    suite = SUITES[operator]
+    arguments = suite.cases["typical"](draw_for(torch.bfloat16))
+    suite.function(**{**arguments, option: first})
+    with pytest.warns(RuntimeWarning, match="is off by"):
+        suite.function(**{**arguments, option: second})
+
+
+def test_a_kernel_that_writes_to_its_input_or_cannot_be_loaded_is_passed_over():
+    def overwrite(x, weight, eps, offset):
+        return x.copy_(hp_eager.rms_norm(x, weight, eps))
+
+    register(Backend("planted", {"rms_norm": Kernel(overwrite)}, priority={DEVICE: 50}))
+    register(Backend("absent", {"rms_norm": Kernel(overwrite)}, {DEVICE: 60}, mock.Mock(side_effect=OSError("no .so"))))
+    with pytest.warns(RuntimeWarning, match="it wrote to x"):
+        hp_ops.rms_norm(rows().detach(), None)
+    with pytest.raises(OSError, match=r"no \.so"):
+        hp_ops.rms_norm(rows(), None, backend="absent")
+
+
+def test_a_kernel_for_inference_alone_is_checked_without_autograd():
+    checked = plug_in(refuse=lambda chip, **_: "no backward" if torch.is_grad_enabled() else None)
+    with torch.no_grad():
+        hp_ops.rms_norm(rows(), None)
+    assert len(checked) == 1
+
+
+def test_a_device_that_was_already_unusable_condemns_no_kernel():
+    plug_in()
+    broken = mock.patch("hp_ops._self_check.trial.evaluate", side_effect=RuntimeError("device-side assert"))
+    with broken, pytest.warns(RuntimeWarning, match="even without it"):
+        hp_ops.rms_norm(rows(), None)
+    checked = plug_in()
+    hp_ops.rms_norm(rows(), None)
+    assert len(checked) == 1
+
+
+def test_a_compiled_kernel_may_first_be_met_in_a_compiled_model():
+    run = torch.compile(lambda x, weight, eps, offset: hp_eager.rms_norm(x, weight, eps), backend="eager")
+    register(Backend("planted", {"rms_norm": Kernel(run)}, priority={DEVICE: 50}))
+    with mock.patch("hp_ops._self_check.trial.PATIENCE", 60), record_backends() as ran:
+        torch.compile(lambda x: hp_ops.rms_norm(x, None), fullgraph=True, backend="eager")(rows())
+    assert ran == {"rms_norm": {"planted"}}
+
+
+def test_a_rebuilt_binary_of_the_same_size_is_another_kernel(tmp_path):
+    for name in ("before", "after!"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "kernel.so").write_text(name)
+    assert fingerprint._digest(str(tmp_path / "before")) != fingerprint._digest(str(tmp_path / "after!"))
+
+
 def test_explaining_and_dry_runs_check_nothing():
     checked = plug_in(crash)
     assert hp_ops.explain_backend(hp_ops.rms_norm, rows(), None).backend == "planted"

@@ -105,7 +105,7 @@ def test_a_new_length_is_no_new_kind(operator):
     assert len(kinds) == 1
 
 
-def test_what_selects_a_kernel_is_a_new_kind_and_other_numbers_are_not():
+def test_what_selects_a_kernel_is_a_new_kind_and_a_numbers_drift_is_not():
     x, weight = torch.ones(9, 64), torch.ones(64)
     calls = [
         ({}, ()),
@@ -115,10 +115,11 @@ def test_what_selects_a_kernel_is_a_new_kind_and_other_numbers_are_not():
         ({"x": relaid(x, "padded rows")}, ()),
         ({"weight": None}, ()),
         ({"offset": 1.0}, ()),
+        ({"eps": 1e-3}, ()),
     ]
     kinds = [kind_for("rms_norm", {"x": x, "weight": weight, **call}, frozen=frozen) for call, frozen in calls]
     assert len({*kinds, kind_for("rms_norm", {"x": x, "weight": weight}, BF16)}) == len(calls) + 1
-    assert kind_for("rms_norm", {"x": x, "weight": weight, "eps": 1e-3}) == kinds[0]
+    assert kind_for("rms_norm", {"x": x, "weight": weight, "eps": 1.01e-6}) == kinds[0]
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

@@ -162,7 +162,9 @@ class Operator(Generic[_Result]):
             return self._known_missing[backend, device.type]
         try:
             self.load(backend, device)
-        except ImportError as error:
+        except Exception as error:
+            if not automatic and not isinstance(error, ImportError):
+                raise
             if remember:
                 self._known_missing[backend, device.type] = str(error)
             return str(error)

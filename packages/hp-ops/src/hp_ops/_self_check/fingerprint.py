@@ -17,6 +17,8 @@ from hp_ops._core.backends import Backend
 from hp_ops._core.cann import cann_in_force
 from hp_ops._core.chips import Chip
 
+_LARGEST_READ = 1 << 20
+
 
 def fingerprint(backend: Backend, operator: str, chip: Chip, device: torch.device) -> str | None:
     """None if a change to the kernel would go unseen: its code is in no file, or its library is not installed."""
@@ -95,10 +97,10 @@ def _digest(place: str) -> str:
     for entry in sorted(os.scandir(place), key=lambda entry: entry.name):
         if entry.is_dir(follow_symlinks=False):
             digests.append("" if entry.name == "__pycache__" else _digest(entry.path))
-        elif entry.name.endswith(".py"):
+        elif entry.name.endswith(".py") or entry.stat().st_size <= _LARGEST_READ:
             digests.append(_digest_of_file(entry.path))
         else:  # A compiled library may be too large to read at every start.
-            digests.append(str(entry.stat().st_size))
+            digests.append(f"{entry.stat().st_size} {entry.stat().st_mtime_ns}")
     return hashlib.sha256(" ".join(filter(None, digests)).encode()).hexdigest()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,9 +42,9 @@ def _small_case(folder: str, operator: str, tokens: int, call: Description) -> A
 
 
 def _class_of(value: object) -> str:
-    """Kernels may leave out a factor of 1 or a term of 0. Any other number is data, and may change at every step."""
-    if isinstance(value, float) and value not in (0, 1):
-        return "positive" if value > 0 else "negative"
+    """Kernels may leave out a factor of 1 or a term of 0. Any other number may drift, so only its size counts."""
+    if isinstance(value, float) and math.isfinite(value) and value not in (0, 1):
+        return f"about {math.copysign(2 ** (round(4 * math.log2(abs(value))) / 4), value):.2g}"
     return repr(value)
 
 

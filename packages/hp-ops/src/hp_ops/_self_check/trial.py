@@ -1,10 +1,11 @@
 """Runs a small case on one back end, forward and backward, and compares it with the reference."""
 
+import contextlib
 import functools
 import math
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from hp_ops._conformance.cases import Draw, Suite, all_suites
 from hp_ops._conformance.compare import Results, errors, evaluate, expected_results
-from hp_ops._core.backends import OWN_BACKENDS, Refused
+from hp_ops._core.backends import BUILT_IN, OWN_BACKENDS, Refused
 from hp_ops._core.device_kind import device_kind
 from hp_ops._core.recording import leave_thread_unrecorded
 from hp_ops._self_check.cache import PATIENCE, Verdict
@@ -27,31 +28,55 @@ def run_trial(kind: Kind, backend: str, device: torch.device) -> Verdict:
     checkpoint counts none of the trial's tensors, and a graph holds none of its calls.
     """
     verdict: Future[Verdict] = Future()
+    is_traced = torch._guards.TracingContext.try_get() is not None
     thread = threading.Thread(
-        target=lambda: verdict.set_result(_judge(kind, backend, device)), name="hp-ops self-check", daemon=True
+        target=lambda: verdict.set_result(_judge(kind, backend, device, is_traced)),
+        name="hp-ops self-check",
+        daemon=True,
     )
     thread.start()
     thread.join(PATIENCE)
     return verdict.result() if verdict.done() else Verdict(f"it gave no answer in {PATIENCE:g} s")
 
 
-def _judge(kind: Kind, backend: str, device: torch.device) -> Verdict:
+class _NoBaseline(Exception):
+    """The case failed before the back end ran, as on a device that an earlier error has left unusable."""
+
+
+def _judge(kind: Kind, backend: str, device: torch.device, is_traced: bool) -> Verdict:
     leave_thread_unrecorded()
-    accelerators, python_state = [] if device.type == "cpu" else [device], random.getstate()
     try:
-        if accelerators:
-            torch.get_device_module(device).set_device(device)
-        with (
-            torch.random.fork_rng(accelerators, device_type=device.type),
-            # The caller may be the device's autograd thread, which could not run our backward while it waits.
-            torch.autograd.set_multithreading_enabled(False),
-        ):
+        with contextlib.ExitStack() as stack:
+            with _as_baseline():
+                _prepare_thread(stack, backend, device, is_traced)
             return Verdict(_find_fault(kind, backend, device))
+    except _NoBaseline as error:
+        return Verdict(f"even without it, the case raised {error}", lasts=False)
     except BaseException as error:  # A compiler's wrapper may even call sys.exit.
         is_passing = isinstance(error, (torch.OutOfMemoryError, MemoryError, OSError)) or "out of memory" in str(error)
         return Verdict(f"it raised {type(error).__name__}: {error}", lasts=not is_passing)
-    finally:
-        random.setstate(python_state)
+
+
+@contextlib.contextmanager
+def _as_baseline() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _NoBaseline(f"{type(error).__name__}: {error}") from error
+
+
+def _prepare_thread(stack: contextlib.ExitStack, backend: str, device: torch.device, is_traced: bool) -> None:
+    accelerators = [] if device.type == "cpu" else [device]
+    if accelerators:
+        torch.get_device_module(device).set_device(device)
+    # The caller may be the device's autograd thread, which could not run our backward while it waits.
+    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+    if is_traced:  # The caller holds Dynamo's lock, for which a kernel that is itself compiled would wait.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    # Our own kernels draw nothing, and putting the state back would also rewind a data loader's thread.
+    if all(backend != each.name for each in BUILT_IN):
+        stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
+        stack.callback(random.setstate, random.getstate())
 
 
 def _find_fault(kind: Kind, backend: str, device: torch.device) -> str | None:
@@ -83,15 +108,24 @@ def _compare(
 ) -> str | None:
     arguments, frozen = drawn(case, torch.device("cpu"))
 
-    def results_of(backend: str) -> Results:
+    trains = any(isinstance(each, Operand) and each.requires_grad for each in case.values())
+
+    def results_of(backend: str, given: Arguments) -> Results:
         call: Callable[..., Any] = functools.partial(function, backend=backend)
         if kind.autocast is not None:
             call = torch.autocast(device.type, kind.autocast)(call)
-        results = evaluate(call, drawn(case, device)[0], frozen=frozen)
+        with torch.set_grad_enabled(trains):
+            results = evaluate(call, given, frozen=frozen)
         return {name: result.cpu() for name, result in results.items()}
 
-    results, own_results = results_of(backend), results_of("torch")
-    expected = expected_results(suite, arguments, frozen=frozen, function=function)
+    with _as_baseline():
+        given = drawn(case, device)[0]
+        own_results = results_of("torch", given)
+        expected = expected_results(suite, arguments, frozen=frozen, function=function)
+    results = results_of(backend, given)
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and not torch.equal(given[name].cpu(), value):
+            return f"it wrote to {name}"
     for name in sorted(results.keys() & own_results.keys()):
         if results[name].dtype != own_results[name].dtype:
             return f"{name} is {results[name].dtype}, not {own_results[name].dtype}"

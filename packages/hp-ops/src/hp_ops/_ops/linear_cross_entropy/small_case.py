@@ -13,7 +13,7 @@ _CLASSES, _WIDTH = 2048, 512
 
 def linear_cross_entropy(
     tokens: int, hidden: Operand, weight: Operand, labels: Operand, bias: Operand | None, logit_scale: float,
-    ignore_index: int, **_: Any,
+    softcap: float | None, ignore_index: int, **_: Any,
 ) -> dict[str, Any]:  # fmt: skip
     classes, width = narrowed(weight.shape[0], _CLASSES), narrowed(weight.shape[1], _WIDTH)
     # A batch that is short beside the width leaves its gradients to the backward, and a long one does not.
@@ -29,5 +29,6 @@ def linear_cross_entropy(
         "hidden": hidden.resized(*places, width),
         "weight": weight.resized(classes, width, values=normal(width**-0.5 / logit_scale)),
         "labels": labels.resized(*places, values=some_ignored),
+        "softcap": softcap and 2.0,  # These logits would not reach a real model's cap.
         "bias": bias and bias.resized(classes, values=normal(1 / logit_scale)),
     }
