@@ -1,11 +1,10 @@
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
 
 from hp_modules._check import measure
-from hp_ops._core.backends import REGISTRY
-from hp_ops._core.operator import OPERATORS
-from hp_ops.backends import Backend, Kernel, register
+from hp_ops.backends import Backend, Kernel, register, unregister
 
 
 @pytest.fixture
@@ -14,12 +13,11 @@ def plant():
 
     def registered(refuse=None, priority=None, **kernels):
         register(Backend("planted", {name: Kernel(run, refuse) for name, run in kernels.items()}, priority or {}))
-        for operator in OPERATORS.values():  # They notice a new back end only by the number of back ends.
-            operator._resolved.clear()
+        cleanup.callback(unregister, "planted")
         return "planted"
 
-    yield registered
-    REGISTRY.pop("planted", None)
+    with ExitStack() as cleanup:
+        yield registered
 
 
 @pytest.fixture

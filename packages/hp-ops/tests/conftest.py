@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from hp_ops._core.backends import REGISTRY
-from hp_ops._core.operator import OPERATORS
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -20,11 +19,9 @@ def _no_idle_overflow_checks():
 
 @pytest.fixture
 def registry():
-    """Back ends that the test registers are gone after it, and so are the choices that were made beside them."""
+    """Back ends that the test registers are gone after it."""
     with mock.patch.dict(REGISTRY):
         yield
-    for operator in OPERATORS.values():
-        operator._resolved.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,18 @@ import pytest
 import torch
 from ops_support import DEVICE, SUITES, assert_matches_reference, draw_for
 
+import hp_eager
 import hp_ops
-from hp_ops.backends import backend_for, check_backend_text, override_auto, record_backends
+from hp_ops.backends import (
+    Backend,
+    Kernel,
+    backend_for,
+    check_backend_text,
+    override_auto,
+    record_backends,
+    register,
+    unregister,
+)
 
 X = torch.ones(2, 8, device=DEVICE)
 
@@ -83,6 +93,18 @@ def test_the_steps_of_the_experts_follow_the_text(text, expected, by_variable, m
         suite.function(**arguments, backend=backend)
     steps = ("grouped_matmul", "moe_token_permute", "swiglu", "moe_token_unpermute")
     assert ran == {step: {name} for step, name in zip(steps, expected, strict=True)}
+
+
+def test_a_plug_in_serves_only_while_it_is_registered():
+    default = backends_of()
+    for _ in range(2):
+        register(Backend("mine", {"swiglu": Kernel(hp_eager.swiglu)}, priority={DEVICE: 50}))
+        assert backends_of() == [default[0], "mine"]
+        unregister("mine")
+        assert backends_of() == default
+    for name in ("mine", "torch"):
+        with pytest.raises(ValueError, match="no backend that was added"):
+            unregister(name)
 
 
 def test_a_compiled_call_follows_the_variable(monkeypatch):

@@ -19,7 +19,6 @@ import hp_eager
 import hp_ops
 from hp_ops._core.backends import REGISTRY
 from hp_ops._core.launch import Launch
-from hp_ops._core.operator import OPERATORS
 from hp_ops._self_check import fingerprint
 from hp_ops.backends import Backend, Kernel, record_backends, register
 from hp_ops.simulation import simulate
@@ -43,7 +42,6 @@ def plug_in(spoil=lambda out: out, operator="rms_norm", name="planted", priority
         return spoil(getattr(hp_eager, operator)(**arguments))
 
     REGISTRY.pop(name, None)
-    OPERATORS[operator]._resolved.clear()
     register(Backend(name, {operator: Kernel(run, **options)}, priority={DEVICE: priority}))
     return checked
 

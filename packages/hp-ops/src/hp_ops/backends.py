@@ -8,7 +8,7 @@ be traced, such as an import, with `constant_when_compiled`.
 """
 
 from hp_ops._core.backend_text import backend_for, check_backend_name, check_backend_text, has_backend, override_auto
-from hp_ops._core.backends import Backend, Kernel, register
+from hp_ops._core.backends import Backend, Kernel, register, unregister
 from hp_ops._core.chips import Chip
 from hp_ops._core.compiling import constant_when_compiled
 from hp_ops._core.recording import record_backends
@@ -25,4 +25,5 @@ __all__ = [
     "override_auto",
     "record_backends",
     "register",
+    "unregister",
 ]

@@ -134,7 +134,10 @@ def bind(module: nn.Module, methods: dict[str, Callable[..., Any]]) -> None:
     """Give the module these methods, and those that keep them its own in every kind of copy."""
     attributes, owner = vars(module), Owner(module)
     attributes["_hp_restorer"] = PickleHook(owner)
-    copying = {"__reduce_ex__": __reduce_ex__, "_replicate_for_data_parallel": _replicate_for_data_parallel}
+    copying: dict[str, Callable[..., Any]] = {
+        "__reduce_ex__": __reduce_ex__,
+        "_replicate_for_data_parallel": _replicate_for_data_parallel,
+    }
     for name, function in (methods | copying).items():
         attributes.pop(name, None)  # Pickle must load the PickleHook before these, so they move to the end.
         attributes[name] = _bound(function, owner)

@@ -70,6 +70,7 @@ BUILT_IN = (
 # These back ends fill the outputs of our custom ops. The others bring their own autograd.
 OWN_BACKENDS = ("torch", "triton", "ascendc_bundled")
 REGISTRY = {backend.name: backend for backend in BUILT_IN}
+REGISTRATIONS: list[str] = []  # It only grows, so its length tells whether a remembered choice may be out of date.
 
 
 def register(backend: Backend) -> None:
@@ -80,6 +81,14 @@ def register(backend: Backend) -> None:
         raise ValueError(f"backend {backend.name!r} has kernels for unknown operators: {', '.join(unknown)}")
     kernels = {operator: _with_declared_options(operator, kernel) for operator, kernel in backend.kernels.items()}
     REGISTRY[backend.name] = replace(backend, kernels=kernels)
+    REGISTRATIONS.append(backend.name)
+
+
+def unregister(name: str) -> None:
+    """Remove a back end that `register` added. Any other name is a ValueError."""
+    if name not in REGISTRY or any(name == backend.name for backend in BUILT_IN):
+        raise ValueError(f"{name!r} is no backend that was added with register")
+    del REGISTRY[name]
 
 
 def _with_declared_options(operator: str, kernel: Kernel) -> Kernel:

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from hp_ops._core.backend_text import auto_setting
-from hp_ops._core.backends import REGISTRY
+from hp_ops._core.backends import REGISTRATIONS
 from hp_ops._core.simulation import current_simulation
 
 _CONSTANT_TYPES = frozenset((type(None), bool, int, float, str))
@@ -46,7 +46,7 @@ def call_signature(backend: str, arguments: dict[str, Any]) -> tuple[object, ...
     if current_simulation() is not None or forward_ad._current_level >= 0 or type(backend) is not str:
         return None
     deterministic = torch._C._get_deterministic_algorithms() and (torch._C._get_deterministic_algorithms_warn_only(),)
-    signature: list[object] = [backend, len(REGISTRY), torch.is_grad_enabled(), deterministic]
+    signature: list[object] = [backend, len(REGISTRATIONS), torch.is_grad_enabled(), deterministic]
     if backend == "auto":
         signature.append(auto_setting())
     for value in arguments.values():

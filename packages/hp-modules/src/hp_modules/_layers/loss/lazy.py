@@ -120,7 +120,7 @@ class Source:
         """The fused loss makes no gradient of the logits, so whoever waits for one must not be left without it."""
         self.on_read(Need.LOGITS)
         if self.loss.requires_grad:
-            self.loss.register_hook(_refuse_watched_gradient)  # type: ignore[no-untyped-call]
+            self.loss.register_hook(_refuse_watched_gradient)
 
     def argmax(self) -> Tensor:
         self.on_read(Need.PREDICTIONS)
