@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import hp_ops
+from hp_modules._core.autocast import is_autocasting
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import fusion_of, replacement, settings_of
@@ -40,7 +41,7 @@ def _forward(module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 def _has_one_dtype(module: nn.Module, x: Tensor) -> bool:
     """Whether every projection will return the dtype of `x`."""
-    return not torch.is_autocast_enabled(x.device.type) and all(each.dtype == x.dtype for each in module.parameters())
+    return not is_autocasting(x) and all(each.dtype == x.dtype for each in module.parameters())
 
 
 def _project(module: Any, form: MLPForm, x: Tensor) -> Any:

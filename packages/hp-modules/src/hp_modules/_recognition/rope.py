@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import hp_eager
+from hp_modules._core.autocast import is_autocasting
 from hp_modules._core.dependencies import beneath_kernel
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import used_globals
@@ -32,7 +33,7 @@ class RopeForm(NamedTuple):
     def serves(self, x: Tensor, table: Tensor) -> bool:
         """Whether ours can stand for the helper. Under autocast, attention would narrow a wider result again."""
         mix = x.dtype, torch.float32 if table.dtype == torch.complex64 else table.dtype
-        return mix in self.mixes or (mix in self.widening and torch.is_autocast_enabled(x.device.type))
+        return mix in self.mixes or (mix in self.widening and is_autocasting(x))
 
     def prepare(self, call: dict[str, Any]) -> tuple[list[Tensor], Tensor, Tensor]:
         """From the helper's arguments by name, the tensors to rotate and the tables as `rotary_mul` takes them."""

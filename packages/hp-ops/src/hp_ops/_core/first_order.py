@@ -41,11 +41,12 @@ def refuse_create_graph(result: object) -> None:
     costs the host far less than a Function around every call, but cannot wait to see whether one is taken.
     """
     for output in result if isinstance(result, tuple) else (result,):
-        if isinstance(output, Tensor) and output.grad_fn is not None:
-            output.grad_fn.register_prehook(_require_no_graph)
+        node = output.grad_fn if isinstance(output, Tensor) else None
+        if node is not None and not hasattr(node, "requires_no_graph"):  # A Function of ours may make the test itself.
+            node.register_prehook(require_no_graph)
 
 
-def _require_no_graph(_: object) -> None:
+def require_no_graph(_: object = None) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(f"the ascendc back end has no second derivative, so it refuses create_graph=True: {_ADVICE}")
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hp_eager.precision import autocast_operand
+from hp_modules._core.autocast import is_autocasting
 from hp_modules._core.guards import are_plain
 from hp_modules._layers.loss.casts import autocast_weight
 from hp_modules._layers.loss.deferred import DeferredLogits, HeadCall, apply_steps
@@ -48,7 +49,7 @@ class FusedCall:
             return head(hidden)
         self._head_calls.append(HeadCall(head, hidden))
         device = hidden.device.type
-        is_autocast = device != "meta" and torch.is_autocast_enabled(device) and hidden.dtype != torch.float64
+        is_autocast = is_autocasting(hidden) and hidden.dtype != torch.float64
         return DeferredLogits(
             self._head_calls[-1], (), torch.get_autocast_dtype(device) if is_autocast else hidden.dtype
         )

@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hp_eager.precision import autocast_operand
+from hp_modules._core.autocast import is_autocasting
 
 
 def autocast_weight(weight: Tensor) -> Tensor:
     """`autocast_operand(weight)`, from autocast's own cache if that keeps this `[V, H]` weight."""
     is_cached = weight.dtype == torch.float32 and weight.requires_grad and torch.is_grad_enabled()
-    if torch.compiler.is_compiling() or not is_cached or not torch.is_autocast_enabled(weight.device.type):
+    if torch.compiler.is_compiling() or not is_cached or not is_autocasting(weight):
         return autocast_operand(weight)
     # torch has no way to read the cache, but it hands the entry to a matrix product.
     nothing = weight.new_empty(0, len(weight))

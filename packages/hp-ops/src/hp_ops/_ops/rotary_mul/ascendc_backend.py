@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.chips import Chip
+from hp_ops._core.first_order import require_no_graph
 from hp_ops._core.routes import direct_apply, is_plain_call
 from hp_ops._core.tiling import PLANS
 from hp_ops._core.vendor import absence, is_heads_view, load_torch_npu, needed_copy, needs_gradient, npu
@@ -184,7 +185,7 @@ class _RotateByFixedTables(torch.autograd.Function):
         tensors = (x,) if other is None else (x, other)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(cos, sin)
-        ctx.mode, ctx.plain = mode, plain
+        ctx.mode, ctx.plain, ctx.requires_no_graph = mode, plain, True
         # Autograd forbids writing to a view that a Function returns, so it must not know the results for views.
         if not plain:
             ctx.plans = [_make_plan(each, cos, mode, False) for each in tensors]
@@ -196,7 +197,9 @@ class _RotateByFixedTables(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outs: Tensor | None) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        if ctx.plain and not torch.is_grad_enabled() and is_plain_call(d_outs):
+        if not torch.compiler.is_compiling():
+            require_no_graph()
+        if ctx.plain and is_plain_call(d_outs):
             with torch._C._AutoDispatchBelowADInplaceOrView():  # Views then cost the host no bookkeeping.
                 return _gradients(ctx, d_outs, cos, sin)
         return _gradients(ctx, d_outs, cos, sin)
