@@ -142,11 +142,37 @@ def together(session: nox.Session) -> None:
     _pytest(session, "tests-integration", "tools")
 
 
+@nox.session(name="hp-modules")
+def modules(session: nox.Session) -> None:
+    """hp-modules, with the Transformers that its tests compare against."""
+    _test_package(session, *MODEL_LIBRARIES, "triton")
+
+
 @nox.session(name="cann-8.5.0", python=ASCEND_PYTHON)
 def oldest_stack(session: nox.Session) -> None:
     """On the oldest stack: one case of every operator on each back end, a step of each kind of model, the census."""
     _install_ascend_stack(session, OLDEST_TORCH, *NEEDS["hp-modules"], "hp-census")
     _pytest(session, *STACK_SAMPLE)
+
+
+@nox.session
+def transformers(session: nox.Session) -> None:
+    """Fusing, packing and the census on other releases of Transformers. `nox -s transformers -- 5.13` names one."""
+    releases, session.posargs[:] = [*session.posargs] or TRANSFORMERS_RELEASES, []
+    _install(session, *_folders(*NEEDS["hp-modules"]), "triton", "psutil")  # Continuous batching needs psutil.
+    for release in releases:
+        # The constraints would hold Transformers at the newest release, so they are left out.
+        requirements = (f"transformers=={release}.*", *_folders("hp-census"))
+        session.install(*PIP_INSTALL, "--no-build-isolation", *requirements)
+        _pytest(
+            session,
+            "tests-integration/test_fusion_sweep.py::test_fused_model_equals_stock",
+            "tests-integration/test_transformers_releases.py",
+            "packages/hp-modules/tests/test_triton_gdn.py",
+            "packages/hp-modules/tests/test_positions_and_masks.py",
+            "packages/hp-modules/tests/test_attention_settings.py",
+            "packages/hp-modules/tests/test_own_forwards.py",
+        )
 
 
 @nox.session(name="ascend-compile", python=ASCEND_PYTHON)
@@ -155,12 +181,6 @@ def ascend_compile(session: nox.Session) -> None:
     _compile_for_ascend(session, *(session.posargs or ("--chip", "910b3")))
     if not session.posargs:
         _pytest(session, "tools/tests/ascend_test_planted_faults.py", interpret=False)
-
-
-@nox.session(name="hp-modules")
-def modules(session: nox.Session) -> None:
-    """hp-modules, with the Transformers that its tests compare against."""
-    _test_package(session, *MODEL_LIBRARIES, "triton")
 
 
 @nox.session(name="hp-census")
@@ -216,26 +236,6 @@ def peers(session: nox.Session) -> None:
     _install(session, *_folders(*NEEDS["hp-ops"]), "transformers", "triton", "einops")
     session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), "fla-core")
     _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/peers_test_*.py"))))
-
-
-@nox.session
-def transformers(session: nox.Session) -> None:
-    """Fusing, packing and the census on other releases of Transformers. `nox -s transformers -- 5.13` names one."""
-    releases, session.posargs[:] = [*session.posargs] or TRANSFORMERS_RELEASES, []
-    _install(session, *_folders(*NEEDS["hp-modules"]), "triton")
-    for release in releases:
-        # The constraints would hold Transformers at the newest release, so they are left out.
-        requirements = (f"transformers=={release}.*", *_folders("hp-census"))
-        session.install(*PIP_INSTALL, "--no-build-isolation", *requirements)
-        _pytest(
-            session,
-            "tests-integration/test_fusion_sweep.py::test_fused_model_equals_stock",
-            "tests-integration/test_transformers_releases.py",
-            "packages/hp-modules/tests/test_triton_gdn.py",
-            "packages/hp-modules/tests/test_positions_and_masks.py",
-            "packages/hp-modules/tests/test_attention_settings.py",
-            "packages/hp-modules/tests/test_own_forwards.py",
-        )
 
 
 @nox.session

@@ -68,6 +68,7 @@ def test_a_routers_flipped_picks_do_not_hide_a_fault_or_make_one(plant):
 
 
 @pytest.mark.parametrize("set_up", ["dropout", "lora", "frozen", "tied", "autocast", "reentrant", "no_grad", "padded"])
+@pytest.mark.exhaustive
 def test_set_ups(set_up, plant):
     settings = {"dropout": {"attention_dropout": 0.5}, "tied": {"tie_word_embeddings": True}}.get(set_up, {})
     model, inputs = tiny_model("qwen3", **settings).to(FP32 if set_up == "autocast" else BF16), None
