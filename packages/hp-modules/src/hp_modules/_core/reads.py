@@ -4,6 +4,7 @@ A guard is generated as straight-line Python. That is quick, and torch.compile t
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -132,6 +133,9 @@ def _function(name: str, parameter: str, reads: Iterable[Read], rest: Callable[[
     def name_of(value: object) -> str:
         if value is None:
             return "None"
+        # With dynamic shapes torch.compile makes a global float symbolic, and fails if two checkpoints share it.
+        if type(value) is float and math.isfinite(value):
+            return repr(value)
         scope[given := f"given_{len(scope)}"] = value.value if isinstance(value, Same) else value
         return given
 

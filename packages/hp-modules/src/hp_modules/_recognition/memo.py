@@ -1,5 +1,6 @@
 """Recognising only pure code, and each kind of it once, though a model holds a hundred modules of that kind."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -101,7 +102,8 @@ def remembered_after(analyse: Callable[..., None]) -> Callable[[_Recogniser[_Res
             result, reason = results[key]
             if reason is not None:
                 raise LeftAlone(reason)
-            return result  # type: ignore[no-any-return]
+            # With dynamic shapes torch.compile fails if two checkpointed layers read a float from one object.
+            return copy.deepcopy(result)  # type: ignore[no-any-return]
 
         return cached
 
