@@ -228,3 +228,15 @@ def test_a_wrapper_around_a_block_need_not_take_our_keywords():
     for each in (stock, model):
         each.model.layers[1] = Wrapper(each.model.layers[1])
     torch.testing.assert_close(*(each(IDS, labels=IDS, use_cache=False).loss for each in (model, stock)))
+
+
+def test_experts_stay_fused_when_a_rank_keeps_only_one():
+    experts = build("qwen3_moe").model.layers[0].mlp.experts
+    experts.num_experts = 1
+    for name, weight in list(experts.named_parameters()):
+        setattr(experts, name, torch.nn.Parameter(weight[:1].detach()))
+    inputs = torch.randn(5, 32), torch.zeros(5, 1, dtype=torch.int64), torch.rand(5, 1)
+    with record_backends() as ran:
+        out = experts(*inputs)
+    assert "grouped_matmul" in ran
+    torch.testing.assert_close(out, type(experts).forward(experts, *inputs))

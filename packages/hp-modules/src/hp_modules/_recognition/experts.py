@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hp_modules._core.errors import LeftAlone
+from hp_modules._core.fusion import find_fusion
 from hp_modules._recognition.dtypes import Mix, each_mix, is_all_half, result_dtypes
 from hp_modules._recognition.gating import Gating, gatings, limit_seen, magnitudes, skipped_children
 from hp_modules._recognition.memo import remembered_after
@@ -50,7 +51,10 @@ class ExpertsForm(NamedTuple):
 
 def may_be_experts(module: nn.Module) -> bool:
     stacked = [shape[0] for shape in weight_shapes(module).values() if len(shape) == 3]
-    return len(stacked) >= 2 and len(set(stacked)) == 1 and stacked[0] > 1 and inputs_of(module) >= 1
+    if len(stacked) < 2 or len(set(stacked)) != 1 or inputs_of(module) < 1:
+        return False
+    # Expert parallelism may leave a rank one expert of a module that is fused already.
+    return stacked[0] > 1 or (stacked[0] == 1 and find_fusion(module) is not None)
 
 
 def _layouts(shapes: dict[str, torch.Size]) -> list[ExpertsForm]:
