@@ -45,7 +45,7 @@ def _walk_launches(planned: str, variant: Variant, outcome: Outcome) -> None:
     except WalkError as error:
         outcome.faults.append(str(error))
         return
-    outcome.work = works[0]
+    outcome.works = works
     if all(work.idle_loops for work in works):
         outcome.remark = f"{outcome.remark}; a loop made no trip, so it is not checked".removeprefix("; ")
 
@@ -66,6 +66,7 @@ def compile_variant(variant: Variant, chip: str, cann: str) -> Outcome:
     options = compiler.options(chip, variant.launch.ascend)
     planned, messages = compiler.plan(linalg, chip, options)
     if planned is not None:
+        outcome.planned = planned
         outcome.on_chip_bytes = mlir.reported_bytes(messages) or mlir.unified_buffer_bytes(planned)
         if options["multibuffer"] and "enable-auto-multi-buffer to false" in messages:
             outcome.faults.append("lost double buffering: it fits only without")

@@ -64,6 +64,13 @@ class Variant:
     def launches(self) -> list[Launch]:
         return [self.launch, *self.others.values()]
 
+    def add(self, launch: Launch) -> int:
+        """Take in another launch of this variant, and return its place in `launches`."""
+        if _sizes(launch) == _sizes(self.launch):
+            return 0
+        self.others.setdefault(_sizes(launch), launch)
+        return 1 + list(self.others).index(_sizes(launch))
+
     @property
     def kernel_name(self) -> str:
         return short_name(self.launch.module, self.launch.name)
@@ -78,7 +85,13 @@ class Outcome:
     on_chip_bytes: int | None = None
     faults: list[str] = field(default_factory=list)
     remark: str = ""
-    work: Work | None = None  # of the variant's own launch
+    works: list[Work] = field(default_factory=list)  # of the variant's launches, if they could all be walked
+    planned: str | None = None  # the module that an Ascend compiler planned
+
+    @property
+    def work(self) -> Work | None:
+        """That of the variant's own launch."""
+        return self.works[0] if self.works else None
 
 
 def short_name(module: str, name: str) -> str:
@@ -125,7 +138,5 @@ def collect_variants(
                 continue
             for launch in launches:
                 variant = Variant(launch, origin)
-                first = found.setdefault(variant.key, variant)
-                if _sizes(launch) != _sizes(first.launch):
-                    first.others[_sizes(launch)] = launch
+                found.setdefault(variant.key, variant).add(launch)
     return Collection(list(found.values()), refusals)

@@ -11,9 +11,10 @@ from triton.backends.ascend import compiler as triton_ascend
 from hp_ops._conformance.cases import Suite
 from hp_ops._core.cann import cann_in_force
 from hp_ops._core.chips import CHIPS
-from hp_ops._core.launch import SINGLE_BUFFERED, AscendOptions, Launch
+from hp_ops._core.launch import SINGLE_BUFFERED, AscendOptions, Launch, Launcher
 from hp_ops._core.operator import OPERATORS
-from hp_ops._core.tiling import Tile
+from hp_ops._core.tiling import Tile, spans
+from tools.compile_check import count
 from tools.compile_check.__main__ import main
 from tools.compile_check.check import check_variant
 from tools.compile_check.compilers import COMPILERS, TARGETS, flags
@@ -197,3 +198,18 @@ def test_a_refusal_by_release_is_shown(capsys):
     old, new = ([row for row in rows if cann in row] for cann in ("8.5.0", "9.0.0"))
     assert {"refused" in row and row.endswith("too old") for row in old} == {True}
     assert {"refused" in row for row in new} == {False}
+
+
+def test_a_call_is_counted_with_every_trip_of_its_launch_code(capsys):
+    """A plain dry run would keep four of these ten spans."""
+
+    def forward(x, backend):
+        for rows in spans(len(x), 4096):
+            Launcher("tools.tests.planted_kernels")("square", 1, x[rows], x[rows], len(x[rows]), BLOCK=4096)
+        return x.clone()
+
+    suite = mock.Mock(function=forward, model_sizes={"ten": lambda draw: {"x": draw(9 * 4096 + 64)}})
+    with mock.patch.object(count, "_suites", return_value={"planted": (suite, {})}):
+        assert count.main(["planted", "ten", "--dtype", "float32"]) == 0
+    launches, steps, _, copies, waits = capsys.readouterr().out.splitlines()[-1].split()[:5]
+    assert (launches, steps, copies, waits) == ("10", str(10 * 64 + 64), "20", "0")

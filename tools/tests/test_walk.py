@@ -71,7 +71,7 @@ MASKED_LOOP = f"""
 
 def test_counts_of_a_loop_that_programs_share():
     """Sixteen tiles go to three programs, so the busiest has six, and one step to fill its tile."""
-    assert run(MASKED_LOOP, n=1000, programs=3) == Work(vector_steps=7, global_bytes=4000, waits=0, idle_loops=0)
+    assert run(MASKED_LOOP, n=1000, programs=3) == Work(7, global_bytes=4000, copies=6, waits=0, idle_loops=0)
 
 
 @pytest.mark.parametrize("n", [1001, 64 * 100_001])
@@ -179,7 +179,7 @@ def test_an_atomic_add_must_be_guarded_or_split_between_vector_cores():
     core = "%core = hivm.hir.get_sub_block_idx -> i64\n"
     add, add_half = (store(offset, suffix=" atomic = <add>") for offset in ("0", "%half"))
     guarded = f"{core}%first = arith.cmpi eq, %core, %c0 : index\nscf.if %first {{{add}\n}}\n{wait}"
-    assert run(guarded, cube=2 * wait, programs=5) == Work(1, 5 * 256, waits=3, idle_loops=0)
+    assert run(guarded, cube=2 * wait, programs=5) == Work(1, 5 * 256, copies=1, waits=1, idle_loops=0)
     assert run(f"{core}%half = arith.muli %core, %c64 : index{add_half}", cube="").global_bytes == 2 * 256
     assert run(add, programs=2).global_bytes == 2 * 256  # Without products a program has one core.
     with pytest.raises(WalkError, match="both vector cores make the same atomic add to x"):

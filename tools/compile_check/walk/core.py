@@ -33,7 +33,8 @@ class Core:
     def __init__(self, module: Module, programs: int, index: int, contents: Mapping[str, Number]) -> None:
         """`index` tells a program's two vector cores apart. `contents` are those of integer arguments, flat."""
         self.module, self.index, self.contents = module, index, contents
-        self.vector_steps, self.global_bytes, self.waits = np.zeros((3, programs), np.int64)  # by program
+        # These are by program.
+        self.vector_steps, self.global_bytes, self.copies, self.waits = np.zeros((4, programs), np.int64)
         self.calls_vector_functions = False
         self.atomics: dict[Operation, list[Number]] = defaultdict(list)  # each one's program and address, as one number
         self.atomic_targets: dict[Operation, str] = {}
@@ -117,6 +118,8 @@ class Core:
             source, target = operands
             operands[target] = views.rows_of_fractals(operands[target], operands[source].sizes[0])
         bits = {name: self._touch(view, lanes) for name, view in operands.items()}
+        if any(view.space == "gm" for view in operands.values()):
+            self._count(self.copies, lanes, 1)
         for name, view in operands.items():
             if name in operation.inputs:
                 self.read.update(dict.fromkeys(view.places, view.buffer))

@@ -27,7 +27,8 @@ class Work:
     # The busiest vector core's passes over 256 bytes. None on the 950, whose vector functions are not entered.
     vector_steps: int | None
     global_bytes: int  # read and written by all cores, in arguments and in the workspace, each time anew
-    waits: int  # of the busiest program: its cube core's for the vector cores, and one vector core's for the cube
+    copies: int  # the busiest core's, to and from global memory
+    waits: int  # the busiest vector core's for its cube core, which waits for it about as often
     idle_loops: int  # These made no trip with the contents that were assumed, so their bodies are not checked.
 
 
@@ -49,13 +50,13 @@ def walk(module: Module, arguments: Sequence[Memory | float], programs: int) -> 
     _check_reads(every)
     if len(vectors) == 2:
         _check_atomics(*vectors)
-    waits = sum(np.max([core.waits for core in cores], axis=0) for cores in (cubes, vectors) if cores)
     steps = max((int(core.vector_steps.max()) for core in vectors), default=0)
     entered = {loop for core in every for loop in core.loops_entered}
     return Work(
         vector_steps=None if any(core.calls_vector_functions for core in vectors) else steps,
         global_bytes=sum(int(core.global_bytes.sum()) for core in every),
-        waits=int(np.max(waits)),
+        copies=max(int(core.copies.max()) for core in every),
+        waits=max((int(core.waits.max()) for core in vectors), default=0),
         idle_loops=len({loop for core in every for loop in core.loops_reached} - entered),
     )
 
