@@ -19,7 +19,7 @@ FAMILIES = {
     "deepseek_v4": _EVERYWHERE | _STREAMS | {"rotary_mul", "sparse_attention", "lightning_indexer", "experts"},
 }
 # The experts are one op in fp32 on a host, and these otherwise.
-_EXPERT_PARTS = ("moe_", "grouped_matmul", "swiglu")
+_EXPERT_PARTS = ("moe_", "grouped_matmul", "swiglu", "weighted_swiglu")
 LENGTH = 20  # enough for compressed entries in both kinds of DeepSeek-V4's layers
 
 

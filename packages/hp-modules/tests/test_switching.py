@@ -26,7 +26,10 @@ def ran(model):
         ("rms_norm=eager", {"rms_norm"}),
         ("rotary_mul_qk=eager, silu_mul=eager", {"rotary_mul_qk", "silu_mul"}),
         ("swiglu=eager", {"swiglu"}),
-        ("moe_experts=eager", {"moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute"}),
+        (
+            "moe_experts=eager",
+            {"moe_token_permute", "grouped_matmul", "swiglu", "weighted_swiglu", "moe_token_unpermute"},
+        ),
         ("eager,moe_experts=torch,attention=auto", {"rms_norm", "rotary_mul_qk", "silu_mul", "linear_cross_entropy"}),
     ],
 )

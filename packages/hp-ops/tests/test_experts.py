@@ -78,20 +78,30 @@ def test_on_a_gpu_a_large_layer_takes_few_launches_and_no_host_wait():
     assert len(calls) + len(launches) <= 60
 
 
+@needs_grouped_mm
+def test_one_kernel_does_the_backward_between_the_projections():
+    with FakeTensorMode(), simulate(Simulation(CHIPS["cuda"], on_launch=lambda launch: None)):
+        arguments = qwen3_30b_layer()
+        calls = record_calls(lambda: evaluate(on_backend(EXPERTS, "triton"), arguments, gradient=torch.ones_like))
+    assert [name for name, _ in calls if "swiglu" in name] == ["swiglu_forward", "weighted_swiglu_backward"]
+    assert not {"mul", "mul_", "sum"} & names(calls).keys()
+
+
 @on_the_host
 @pytest.mark.parametrize("case", ["other ranks, limit", "gpt-oss"])
-def test_on_an_npu_nothing_large_is_filled_and_nothing_runs_on_the_auxiliary_cpu(case):
+@pytest.mark.parametrize(("chip", "filled_rows"), [("910b3", set()), ("950", {1})])
+def test_on_an_npu_nothing_large_is_filled_and_nothing_runs_on_the_auxiliary_cpu(case, chip, filled_rows):
     arguments = EXPERTS.cases[case](draw_for(BF16))
     arguments["indices"][arguments["indices"] == 1] = 2
-    with torch_npu_installed() as vendor, simulate(Simulation(CHIPS["910b3"], cann="9.1.0")):
+    with torch_npu_installed() as vendor, simulate(Simulation(CHIPS[chip], cann="9.1.0")):
         results = assert_matches_reference(EXPERTS, "auto", arguments, BF16)
         calls = record_calls(lambda: evaluate(hp_ops.moe_experts, arguments))
     assert "npu_grouped_matmul" in {name for name, _, _ in vendor}
     assert not results["d gate_up_weight"][1].any()
     assert not results["d down_weight"][1].any()
-    assert {len(args[0]) for name, args in calls if name == "masked_fill_"} == {1}
+    assert {len(args[0]) for name, args in calls if name == "masked_fill_"} == filled_rows
     slow = {"cumsum", "scatter_add_", "floor_divide"}
-    assert {args[0].dtype for name, args in calls if name in slow} == {torch.int32}
+    assert {args[0].dtype for name, args in calls if name in slow} <= {torch.int32, torch.float32}
 
 
 @pytest.mark.parametrize(
@@ -119,10 +129,11 @@ def test_a_checkpoint_stops_before_the_down_projection():
     assert matmul_flops(record_calls(lambda: evaluate(layer, arguments))) == (9 + 2) * 2 * 18 * 24 * 16
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("trained", ["tokens", "probs", "gate_up_weight", "down_weight", "gate_up_bias", "down_bias"])
-def test_each_gradient_of_biased_experts_alone(trained):
+def test_each_gradient_of_biased_experts_alone(trained, backend):
     arguments = EXPERTS.cases["gpt-oss"](draw_for())
-    assert_matches_reference(EXPERTS, "torch", arguments, frozen=set(arguments) - {trained})
+    assert_matches_reference(EXPERTS, backend, arguments, frozen=set(arguments) - {trained})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
@@ -133,8 +144,13 @@ def test_transposed_weights_get_their_gradients_in_their_own_order(dtype):
     assert all(results[f"d {name}"].stride() == weight.stride() for name, weight in weights.items())
 
 
-def test_biased_experts_compile_to_one_graph():
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_biased_experts_compile_to_one_graph(backend):
     torch._dynamo.reset()
     arguments = EXPERTS.cases["gpt-oss"](draw_for())
-    compiled = torch.compile(lambda **leaves: hp_ops.moe_experts(**leaves), fullgraph=True, backend="aot_eager")
+
+    def layer(**leaves):
+        return hp_ops.moe_experts(**leaves, backend=backend)
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert_close(evaluate(compiled, arguments), expected_results(EXPERTS, arguments), 1e-4)

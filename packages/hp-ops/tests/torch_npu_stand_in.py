@@ -295,6 +295,8 @@ def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
 
     def formula(rows, probs):
         rows = rows[sorted_indices]
+        if probs is not None and not probs.requires_grad and on_chip("A2", "A3"):
+            rows = rows.masked_fill(probs.reshape(-1, 1) == 0, 0)  # The kernel does not read these rows.
         return rows if probs is None else torch.einsum("tk,tkh->th", probs, rows.unflatten(0, probs.shape))
 
     is_alike = probs is None or probs.dtype == permuted_tokens.dtype

@@ -14,6 +14,8 @@ from hp_eager._lightning_indexer import (
     compressed_causal_topk_and_candidates,
 )
 from hp_eager._linear_cross_entropy import linear_cross_entropy
+from hp_eager._linear_divergence import linear_divergence
+from hp_eager._linear_log_probs import linear_log_probs
 from hp_eager._mhc_post import mhc_post
 from hp_eager._mhc_pre import mhc_pre
 from hp_eager._moe_routing import moe_token_permute, moe_token_unpermute
@@ -21,7 +23,7 @@ from hp_eager._rms_norm import gated_rms_norm, rms_norm
 from hp_eager._rotary_mul import rotary_mul, rotary_mul_qk
 from hp_eager._sinkhorn import sinkhorn
 from hp_eager._sparse_attention import sparse_attention_with_sink
-from hp_eager._swiglu import silu_mul, swiglu
+from hp_eager._swiglu import silu_mul, swiglu, weighted_swiglu
 
 __all__ = [
     "aggregate_hidden",
@@ -37,6 +39,8 @@ __all__ = [
     "grouped_matmul",
     "indexer_kl_loss",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
     "mhc_post",
     "mhc_pre",
     "moe_experts",
@@ -49,4 +53,5 @@ __all__ = [
     "sinkhorn",
     "sparse_attention_with_sink",
     "swiglu",
+    "weighted_swiglu",
 ]

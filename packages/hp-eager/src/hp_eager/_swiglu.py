@@ -39,6 +39,19 @@ def swiglu(
     return _gated(gate, up, limit, activation, alpha, up_offset)
 
 
+def weighted_swiglu(
+    x: Tensor, weights: Tensor, *, limit: float | None = None, activation: str = "silu", alpha: float = 1,
+    up_offset: float = 0, interleaved: bool = False,
+) -> Tensor:  # fmt: skip
+    """`swiglu` of x, `[..., 2I]`, with each row multiplied by its entry of weights, `[...]`. Returns x's dtype."""
+    check_weighted_swiglu(x, weights, limit, activation, alpha, up_offset, interleaved)
+    wide = x.to(compute_dtype(x, weights))
+    product = swiglu(
+        wide, limit=limit, activation=activation, alpha=alpha, up_offset=up_offset, interleaved=interleaved
+    )
+    return (product * weights[..., None]).to(x.dtype)
+
+
 def _gated(gate: Tensor, up: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float) -> Tensor:
     result_dtype, dtype = torch.promote_types(gate.dtype, up.dtype), compute_dtype(gate, up)
     gate, up = gate.to(dtype), up.to(dtype)
@@ -82,3 +95,12 @@ def check_swiglu(
     check_gating(limit, activation, alpha, up_offset, interleaved)
     if interleaved and dim not in (-1, x.dim() - 1):
         raise ValueError(f"interleaved pairs lie along the last axis, not along dim {dim}")
+
+
+def check_weighted_swiglu(
+    x: Tensor, weights: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float, interleaved: bool
+) -> None:
+    check_swiglu(x, -1, limit, activation, alpha, up_offset, interleaved)
+    check_floating(weights=weights)
+    check_shape("weights", weights, x.shape[:-1])
+    check_same_device(x=x, weights=weights)

@@ -15,6 +15,8 @@ from hp_ops._ops.lightning_indexer.op import (
     compressed_causal_topk_and_candidates,
 )
 from hp_ops._ops.linear_cross_entropy.op import linear_cross_entropy
+from hp_ops._ops.linear_divergence.op import linear_divergence
+from hp_ops._ops.linear_log_probs.op import linear_log_probs
 from hp_ops._ops.mhc_post.op import mhc_post
 from hp_ops._ops.mhc_pre.op import mhc_pre
 from hp_ops._ops.moe_routing.op import moe_token_permute, moe_token_unpermute
@@ -22,7 +24,7 @@ from hp_ops._ops.rms_norm.op import gated_rms_norm, rms_norm
 from hp_ops._ops.rotary_mul.op import rotary_mul, rotary_mul_qk
 from hp_ops._ops.sinkhorn.op import sinkhorn
 from hp_ops._ops.sparse_attention.op import sparse_attention_with_sink
-from hp_ops._ops.swiglu.op import silu_mul, swiglu
+from hp_ops._ops.swiglu.op import silu_mul, swiglu, weighted_swiglu
 
 __all__ = [
     "BackendChoice",
@@ -40,6 +42,8 @@ __all__ = [
     "grouped_matmul",
     "indexer_kl_loss",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
     "mhc_post",
     "mhc_pre",
     "moe_experts",
@@ -52,4 +56,5 @@ __all__ = [
     "sinkhorn",
     "sparse_attention_with_sink",
     "swiglu",
+    "weighted_swiglu",
 ]

@@ -61,8 +61,15 @@ class _ConfigView:
 @builtin(
     claims=may_be_experts,
     named="Experts",
-    operators=["moe_experts", "moe_token_permute", "grouped_matmul", "swiglu", "moe_token_unpermute"],
-    targets=["GroupedExperts", "replace_qwen3_moe_grouped_experts", "replace_deepseek_v32_grouped_experts"],
+    operators=[
+        "moe_experts",
+        "moe_token_permute",
+        "grouped_matmul",
+        "swiglu",
+        "weighted_swiglu",
+        "moe_token_unpermute",
+    ],
+    targets=["replace_*_grouped_experts"],
 )
 def GroupedExperts(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """Gated experts that save, for each route, only the gate and up projections."""

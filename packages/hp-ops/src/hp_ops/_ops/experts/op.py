@@ -10,14 +10,14 @@ from hp_ops._core.device_kind import device_kind
 from hp_ops._core.operator import OPERATORS, CompositeOperator
 from hp_ops._core.vendor import needs_gradient
 from hp_ops._ops.experts.host import experts_forward
-from hp_ops._ops.experts.projections import Backends, Down, GateUp, SaveForDown, gated
-from hp_ops._ops.experts.routes import bias_rows, group_sizes
+from hp_ops._ops.experts.projections import Down, GateUp, SaveForDown, gated, has_gate_kernel
+from hp_ops._ops.experts.routes import Backends, bias_rows, group_ends
 from hp_ops._ops.grouped_matmul.op import GROUPED_MATMUL, grouped_matmul
 from hp_ops._ops.moe_routing.op import moe_token_permute, moe_token_unpermute
 from hp_ops._ops.moe_routing.slots import inverted
 from hp_ops._ops.swiglu.gating import Gating
 
-_STEPS = ("grouped_matmul", "moe_token_permute", "swiglu", "moe_token_unpermute")
+_FORWARD_STEPS = ("grouped_matmul", "moe_token_permute", "swiglu", "moe_token_unpermute")
 
 
 def moe_experts(
@@ -46,8 +46,7 @@ def _fused(
     alpha: float, up_offset: float, interleaved: bool,
 ) -> Tensor:  # fmt: skip
     experts, operand = gate_up_weight.shape[0], autocast_operand(tokens.detach())
-    sizes, gating = group_sizes(indices, experts), Gating(limit, activation, alpha, up_offset, interleaved)
-    ends = sizes.cumsum(0, dtype=torch.int32)
+    gating = Gating(limit, activation, alpha, up_offset, interleaved)
     biased = gate_up_bias is not None or down_bias is not None
     # When no gradient passes the down projection, saving its result costs a product less than our backward would.
     trains_only_the_end = needs_gradient(probs, down_weight, down_bias) and not needs_gradient(
@@ -55,45 +54,56 @@ def _fused(
     )
     is_plain = not (biased or interleaved or alpha != 1 or up_offset != 0 or trains_only_the_end)
     if is_plain and _is_for_the_host(asked, operand, probs, gate_up_weight, down_weight):
-        for name in _STEPS:
+        for name in _FORWARD_STEPS:
             OPERATORS[name].record("torch")
-        routes = indices.flatten().argsort(stable=True).int()
+        routes, ends = indices.flatten().argsort(stable=True).int(), group_ends(indices, experts, torch.int32)
         return experts_forward(tokens, probs, gate_up_weight, down_weight, routes, ends, limit, activation, "torch")[0]
 
     # The tokens stand for their rows, which are made outside autograd and so would not show that a backward follows.
-    first_product = {"x": tokens, "weight": gate_up_weight.mT, "group_sizes": sizes}
+    first_product = {"x": tokens, "weight": gate_up_weight.mT, "group_sizes": indices.new_empty(experts)}
     matmul = GROUPED_MATMUL.resolve(asked["grouped_matmul"], first_product)
     # Our Functions call the kernels behind grouped_matmul. The reference and plug-ins have only the operator.
     has_kernels = GROUPED_MATMUL.has_kernels_on(matmul)
     if not has_kernels:
         operand = autocast_operand(tokens)
+    # The vendor's kernel takes int64, and would otherwise convert the totals for each product.
+    ends = group_ends(indices, experts, torch.int64 if matmul == "ascendc" else torch.int32)
     rows, sorted_indices = moe_token_permute(operand, indices, backend=asked["moe_token_permute"])
     del operand
-    backends = Backends(matmul if down_weight.numel() else "torch", asked["swiglu"], asked["moe_token_unpermute"])
+    backends = Backends(
+        matmul if down_weight.numel() else "torch", asked["moe_token_permute"], asked["swiglu"],
+        asked["weighted_swiglu"], asked["moe_token_unpermute"],
+    )  # fmt: skip
     row_experts = None
     if biased:
         row_experts = indices.flatten().clamp(max=experts).int().index_select(0, inverted(sorted_indices, torch.int32))
-    routing = (row_experts, sorted_indices, ends, backends)
+    slots = sorted_indices.view(probs.shape)
+    routing = (row_experts, slots, slots < ends[-1], ends, backends)
     if has_kernels:
         GROUPED_MATMUL.record(matmul)
         gate_up = GateUp.apply(tokens, gate_up_weight, gate_up_bias, rows, *routing)  # type: ignore[no-untyped-call]
     else:
-        gate_up = _project(rows, gate_up_weight, gate_up_bias, row_experts, sizes, matmul)
+        gate_up = _project(rows, gate_up_weight, gate_up_bias, row_experts, ends, matmul)
     del rows
-    product = gated(gate_up, gating, backends.swiglu)
     if trains_only_the_end or not has_kernels:
-        rows = _project(product, down_weight, down_bias, row_experts, sizes, matmul)
+        rows = _project(gated(gate_up, gating, backends.swiglu), down_weight, down_bias, row_experts, ends, matmul)
         return moe_token_unpermute(rows, sorted_indices, probs, backend=backends.unpermute).to(tokens.dtype)
-    inputs = (product, down_weight, down_bias, probs, *routing)
-    out: Tensor = Down.apply(SaveForDown.apply(*inputs, gate_up, gating), *inputs)  # type: ignore[no-untyped-call]
+    product = None
+    if not (needs_gradient(gate_up) and has_gate_kernel(gate_up, probs, gating, backends.weighted_swiglu)):
+        product = gated(gate_up, gating, backends.swiglu)
+    inputs = (down_weight, down_bias, probs, *routing)
+    placeholder = SaveForDown.apply(product, gate_up, *inputs, gating)  # type: ignore[no-untyped-call]
+    if product is None:
+        product = gated(gate_up.detach(), gating, backends.swiglu)
+    out: Tensor = Down.apply(placeholder, product, *inputs)  # type: ignore[no-untyped-call]
     return out.to(tokens.dtype)
 
 
 def _project(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, row_experts: Tensor | None, sizes: Tensor, backend: str
+    rows: Tensor, weight: Tensor, bias: Tensor | None, row_experts: Tensor | None, ends: Tensor, backend: str
 ) -> Tensor:
     """`[R, K]` rows by their experts' `[E, N, K]` weights, as plain autograd sees it."""
-    out = grouped_matmul(rows, weight.mT, sizes, backend=backend)
+    out = grouped_matmul(rows, weight.mT, ends.diff(prepend=ends.new_zeros(1)), backend=backend)
     if bias is None or row_experts is None:
         return out
     return out + bias_rows(bias, row_experts, compute_dtype(out)).to(out.dtype)
@@ -110,7 +120,7 @@ def _is_for_the_host(asked: Mapping[str, str], tokens: Tensor, *others: Tensor) 
 def _first_product(tokens: Tensor, indices: Tensor, gate_up_weight: Tensor, **_: Any) -> dict[str, Any]:
     """Arguments like those of the layer's first `grouped_matmul`, whose back end `explain_backend` reports."""
     rows = tokens.new_empty(indices.numel(), tokens.shape[1])
-    return {"x": rows, "weight": gate_up_weight.mT, "group_sizes": group_sizes(indices, len(gate_up_weight))}
+    return {"x": rows, "weight": gate_up_weight.mT, "group_sizes": indices.new_empty(len(gate_up_weight))}
 
 
-_OPERATOR = CompositeOperator(hp_eager.moe_experts, _fused, _STEPS, _first_product)
+_OPERATOR = CompositeOperator(hp_eager.moe_experts, _fused, (*_FORWARD_STEPS, "weighted_swiglu"), _first_product)

@@ -14,7 +14,7 @@ def moe_token_permute(tokens: Tensor, indices: Tensor, *, backend: str = "auto")
     tokens is `[T, H]`; indices, the experts, is `[T, K]` or `[T]`. Returns the `[T * K, H]` rows, and the int32
     `sorted_indices`, whose entry `t * K + k` is the row that holds route k of token t. Saves only that.
     """
-    return _PERMUTE(backend, tokens=tokens, indices=indices)
+    return PERMUTE(backend, tokens=tokens, indices=indices)
 
 
 def moe_token_unpermute(
@@ -83,5 +83,5 @@ def _fused_unpermute(backend: str, permuted_tokens: Tensor, sorted_indices: Tens
 
 moe_token_permute_forward.differentiate(_save_permute, _backward_permute)
 moe_token_unpermute_forward.differentiate(_save_unpermute, _backward_unpermute)
-_PERMUTE = Operator(hp_eager.moe_token_permute, _fused_permute)
+PERMUTE = Operator(hp_eager.moe_token_permute, _fused_permute)
 UNPERMUTE = Operator(hp_eager.moe_token_unpermute, _fused_unpermute)

@@ -1,8 +1,11 @@
 from typing import Any
 
+import torch
+
 from hp_ops._conformance.cases import Case, Suite
 from hp_ops._conformance.layer import Layer
 from hp_ops._ops.swiglu.projected import glu_linear
+from hp_ops._ops.swiglu.weighted_product import product_of_backward
 
 
 def _separate(*shape: int, scale: float = 1.0, **options: Any) -> Case:
@@ -11,6 +14,10 @@ def _separate(*shape: int, scale: float = 1.0, **options: Any) -> Case:
 
 def _packed(*shape: int, **options: Any) -> Case:
     return lambda draw: {"x": draw(*shape), **options}
+
+
+def _weighted(*shape: int, router: torch.dtype | None = None, **options: Any) -> Case:
+    return lambda draw: {"x": draw(*shape), "weights": draw(*shape[:-1], dtype=router), **options}
 
 
 def _projected(**options: Any) -> Case:
@@ -86,5 +93,27 @@ SUITES = [
         },
         private_sizes={"projected": (glu_linear, _packed_projected())},
         huge={"80K tokens": _packed(80_000, 2 * 36_864)},
+    ),
+    Suite(
+        "weighted_swiglu",
+        cases={
+            "typical": _weighted(2, 5, 72),
+            "gpt-oss": _weighted(70, 66, limit=1.5, **_GPT_OSS),
+            "fp32 weights, long rows": _weighted(3, 2 * 1100, router=torch.float32, activation="gelu_tanh"),
+            "one row": _weighted(6),
+        },
+        empty={"no rows": _weighted(0, 8), "no features": _weighted(3, 0)},
+        invalid={
+            "weights: would broadcast": lambda draw: {"weights": draw(5)},
+            "x: odd width": lambda draw: {"x": draw(2, 5, 7)},
+        },
+        realistic=Layer(lambda tokens: _weighted(8 * tokens, 2 * 768)),
+        model_sizes={"I 768": _weighted(65_536, 2 * 768)},
+        private_sizes={
+            "Qwen3-30B-A3B": (product_of_backward, _weighted(65_536, 2 * 768)),
+            "DeepSeek-V4": (product_of_backward, _weighted(49_152, 2 * 2048, router=torch.float32, limit=10.0)),
+            "gpt-oss": (product_of_backward, _weighted(32_768, 5760, limit=7.0, **_GPT_OSS)),
+        },
+        huge={"80K tokens": _weighted(8 * 80_000, 2 * 4096)},
     ),
 ]

@@ -36,6 +36,17 @@ def swiglu(
     )  # fmt: skip
 
 
+def weighted_swiglu(
+    x: Tensor, weights: Tensor, *, limit: float | None = None, activation: str = "silu", alpha: float = 1,
+    up_offset: float = 0, interleaved: bool = False, backend: str = "auto",
+) -> Tensor:  # fmt: skip
+    """`swiglu` of x, `[..., 2I]`, with each row multiplied by its entry of weights, `[...]`. Saves only its inputs."""
+    return WEIGHTED_SWIGLU(
+        backend, x=x, weights=weights, limit=limit, activation=activation, alpha=alpha, up_offset=up_offset,
+        interleaved=interleaved,
+    )  # fmt: skip
+
+
 def _product_like(gate: Tensor, up: Tensor) -> Tensor:
     return torch.empty_like(
         gate, dtype=torch.promote_types(gate.dtype, up.dtype), memory_format=torch.contiguous_format
@@ -75,6 +86,22 @@ def swiglu_backward(
     return x.new_empty(x.shape), _half_like(x, dim) if with_product else None
 
 
+@KernelOp
+def weighted_swiglu_forward(
+    x: Tensor, weights: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool, backend: str,
+) -> Tensor:  # fmt: skip
+    return _half_like(x, x.dim() - 1)
+
+
+@KernelOp
+def weighted_swiglu_backward(
+    d_out: Tensor, x: Tensor, weights: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool, with_product: bool, backend: str,
+) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
+    return contiguous_like(x), contiguous_like(weights), _half_like(x, x.dim() - 1) if with_product else None
+
+
 def _save_separate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     gate, up, ctx.limit, ctx.activation, _ = inputs
     ctx.save_for_backward(gate, up)
@@ -96,6 +123,18 @@ def _backward_packed(ctx: Any, d_out: Tensor) -> tuple[Tensor]:
     return swiglu_backward(d_out, x, dim, limit, activation, alpha, up_offset, interleaved, False, ctx.backend)[:1]
 
 
+def _save_weighted(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.gating = inputs[2:-1]
+
+
+def _backward_weighted(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+    (x, weights), (limit, activation, alpha, up_offset, interleaved) = ctx.saved_tensors, ctx.gating
+    return weighted_swiglu_backward(
+        d_out, x, weights, limit, activation, alpha, up_offset, interleaved, False, ctx.backend
+    )[:2]
+
+
 def _fused_separate(backend: str, gate: Tensor, up: Tensor, limit: float | None, activation: str) -> Tensor:
     return silu_mul_forward(gate, up, limit, activation, backend)
 
@@ -107,7 +146,16 @@ def _fused_packed(
     return swiglu_forward(x, dim % x.dim(), limit, activation, alpha, up_offset, interleaved, backend)
 
 
+def _fused_weighted(
+    backend: str, x: Tensor, weights: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool,
+) -> Tensor:  # fmt: skip
+    return weighted_swiglu_forward(x, weights, limit, activation, alpha, up_offset, interleaved, backend)
+
+
 silu_mul_forward.differentiate(_save_separate, _backward_separate)
 swiglu_forward.differentiate(_save_packed, _backward_packed)
+weighted_swiglu_forward.differentiate(_save_weighted, _backward_weighted)
 SILU_MUL = Operator(hp_eager.silu_mul, _fused_separate)
 SWIGLU = Operator(hp_eager.swiglu, _fused_packed)
+WEIGHTED_SWIGLU = Operator(hp_eager.weighted_swiglu, _fused_weighted)

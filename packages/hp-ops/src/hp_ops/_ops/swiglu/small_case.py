@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hp_ops._ops.swiglu.projected import glu_linear
+from hp_ops._ops.swiglu.weighted_product import product_of_backward
 from hp_ops._self_check.operand import Operand, few_tokens, normal
 
 _PROJECTED = 16
@@ -27,11 +28,18 @@ def swiglu(tokens: int, x: Operand, dim: int, limit: float | None, **_: Any) -> 
     return {"x": x.resized(*shape, values=_gates(limit))}
 
 
+def weighted_swiglu(tokens: int, x: Operand, weights: Operand, limit: float | None, **_: Any) -> dict[str, Any]:
+    small = swiglu(tokens, x, -1, limit)["x"]
+    return {"x": small, "weights": weights.resized(*small.shape[:-1])}
+
+
 def private_case(
     limit: float | None, activation: str, gate: Operand | None = None, up: Operand | None = None,
     x: Operand | None = None, **packing: Any,
 ) -> tuple[Callable[..., Any], dict[str, Any]] | None:  # fmt: skip
     """A fused MLP chooses its back end as the operator does, but its backward also writes the product."""
+    if "weights" in packing:
+        return product_of_backward, {"x": x, "limit": limit, "activation": activation, **packing}
     gate = gate or x
     if gate is None or not gate.shape or not gate.requires_grad:
         return None

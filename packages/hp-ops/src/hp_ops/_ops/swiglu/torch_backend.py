@@ -96,3 +96,29 @@ def swiglu_backward(
 ) -> None:  # fmt: skip
     gating, d_halves = Gating(limit, activation, alpha, up_offset), halves(d_x, dim, interleaved)
     gate_rows_backward(rows_from(d_out, dim), *halves(x, dim, interleaved), gating, *d_halves, product)
+
+
+def weighted_swiglu_forward(
+    x: Tensor, weights: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool, out: Tensor,
+) -> None:  # fmt: skip
+    gating, (gate, up) = Gating(limit, activation, alpha, up_offset), halves(x, -1, interleaved)
+    for span in row_spans(gate):
+        gates, ups = _operands(gate[span], up[span], gating)
+        activated = _activate(gates, gating, overwrite=gates.dtype != gate.dtype)
+        _multiply_into(as_rows(out)[span], activated.mul_(weights.reshape(-1, 1)[span]), ups)
+
+
+def weighted_swiglu_backward(
+    d_out: Tensor, x: Tensor, weights: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool, with_product: bool, d_x: Tensor, d_weights: Tensor, product: Tensor | None,
+) -> None:  # fmt: skip
+    gating, d_out, factors = Gating(limit, activation, alpha, up_offset), as_rows(d_out), weights.reshape(-1, 1)
+    (gate, up), (d_gate, d_up) = halves(x, -1, interleaved), halves(d_x, -1, interleaved)
+    for span in row_spans(gate):
+        d_rows = d_out[span].to(compute_dtype(x, weights))
+        unweighted = d_rows.new_empty(d_rows.shape)
+        gate_rows_backward(d_rows * factors[span], gate[span], up[span], gating, d_gate[span], d_up[span], unweighted)
+        d_weights.view(-1)[span] = (d_rows * unweighted).sum(-1)
+        if product is not None:
+            _multiply_into(as_rows(product)[span], unweighted, factors[span])

@@ -21,9 +21,16 @@ def _plan(chip: Chip, rows: int, width: int, element_bytes: int, gating: Gating)
     return grid(chip, ceil_div(rows, tile.rows) * ceil_div(width, tile.columns)), tile
 
 
-def _map(name: str, live_floats: int, gating: Gating, narrow: Tensor, *others: Tensor | None) -> None:
-    """Run an elementwise kernel over tensors `[..., W]` with their own strides. `narrow` has the result's shape."""
-    tensors, elements, contiguous, buffer_bytes = (narrow, *others), narrow.numel(), True, 0
+def _map(
+    name: str, live_floats: int, gating: Gating, narrow: Tensor, *others: Tensor | None,
+    by_row: tuple[Tensor | None, ...] = (),
+) -> None:  # fmt: skip
+    """Run a kernel over tensors `[..., W]` with their own strides. `narrow` has the result's shape.
+
+    `by_row` are the kernel's last arguments, which are contiguous and have one value for each row.
+    """
+    tensors, elements, buffer_bytes = (narrow, *others), narrow.numel(), 0
+    contiguous = not by_row or by_row[0] is None
     for tensor in tensors:
         if tensor is not None:
             buffer_bytes += 2 * tensor.numel() * tensor.itemsize  # Each tensor has two buffers.
@@ -37,7 +44,7 @@ def _map(name: str, live_floats: int, gating: Gating, narrow: Tensor, *others: T
     programs, tile = _plan(chip_of(narrow), rows, width, buffer_bytes // elements + 4 * live_floats, gating)
     _launch(
         name, programs, *tensors, *strides, rows, width,
-        gating.limit, None if gating.alpha == 1 else gating.alpha, gating.up_offset or None,
+        gating.limit, None if gating.alpha == 1 else gating.alpha, gating.up_offset or None, *by_row,
         ROWS=tile.rows, COLUMNS=tile.columns, ACTIVATION=gating.activation,
     )  # fmt: skip
 
@@ -48,7 +55,7 @@ def _gate_and_up(packed: Tensor, dim: int, interleaved: bool) -> tuple[Tensor, T
 
 
 def silu_mul_forward(gate: Tensor, up: Tensor, limit: float | None, activation: str, out: Tensor) -> None:
-    _map("forward", 3, Gating(limit, activation), out, gate, up)
+    _map("forward", 3, Gating(limit, activation), out, gate, up, by_row=(None,))
 
 
 def silu_mul_backward(
@@ -63,7 +70,7 @@ def swiglu_forward(
     out: Tensor,
 ) -> None:  # fmt: skip
     gating = Gating(limit, activation, alpha, up_offset, interleaved)
-    _map("forward", 3, gating, rows_from(out, dim), *_gate_and_up(x, dim, interleaved))
+    _map("forward", 3, gating, rows_from(out, dim), *_gate_and_up(x, dim, interleaved), by_row=(None,))
 
 
 def swiglu_backward(
@@ -74,4 +81,23 @@ def swiglu_backward(
         "backward", 5, Gating(limit, activation, alpha, up_offset, interleaved), rows_from(d_out, dim),
         *_gate_and_up(x, dim, interleaved), *_gate_and_up(d_x, dim, interleaved),
         None if product is None else rows_from(product, dim),
+    )  # fmt: skip
+
+
+def weighted_swiglu_forward(
+    x: Tensor, weights: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool, out: Tensor,
+) -> None:  # fmt: skip
+    gating = Gating(limit, activation, alpha, up_offset, interleaved)
+    _map("forward", 4, gating, out, *_gate_and_up(x, -1, interleaved), by_row=(weights.contiguous(),))
+
+
+def weighted_swiglu_backward(
+    d_out: Tensor, x: Tensor, weights: Tensor, limit: float | None, activation: str, alpha: float, up_offset: float,
+    interleaved: bool, with_product: bool, d_x: Tensor, d_weights: Tensor, product: Tensor | None,
+) -> None:  # fmt: skip
+    _map(
+        "weighted_backward", 10, Gating(limit, activation, alpha, up_offset, interleaved), d_out,
+        *_gate_and_up(x, -1, interleaved), *_gate_and_up(d_x, -1, interleaved), product,
+        by_row=(weights.contiguous(), d_weights),
     )  # fmt: skip
