@@ -26,7 +26,7 @@ from hp_ops._conformance.compare import evaluate, with_leaves
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.kernel_op import ExpandKernelOps
 from hp_ops._core.simulation import Simulation, simulate
-from hp_ops._ops.linear_cross_entropy import chunks, torch_backend, triton_backend
+from hp_ops._ops.linear_log_probs import chunks, scores, torch_backend, triton_backend
 
 OWN = ["torch", "triton"]
 
@@ -254,19 +254,21 @@ def test_an_ignored_token_is_never_read(backend):
     torch.testing.assert_close(evaluate(loss, arguments), clean)
 
 
-@pytest.mark.parametrize("chip", ["910b3", "cuda"])
-def test_a_large_models_loss_takes_few_launches_in_half_precision(chip):
+@pytest.mark.parametrize(("chip", "chunk_count"), [("910b3", 4), ("cuda", 8)])
+def test_a_large_models_loss_takes_few_launches_in_half_precision(chip, chunk_count):
     launches = []
     # No dry run, which would shorten the loops: fake tensors, with the one value that is read supplied.
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         simulate(Simulation(CHIPS[chip], on_launch=launches.append)),
-        mock.patch.object(chunks, "host_integers", lambda tensor, assumed: assumed),
+        mock.patch.object(scores, "host_integers", lambda tensor, assumed: assumed),
     ):
         draw = Draw(torch.bfloat16, values=False)
         arguments = {"hidden": draw(8192, 4096), "weight": draw(151_936, 4096), "labels": draw.integers(0, 9, 8192)}
         loss = on_backend(SUITES["linear_cross_entropy"], "triton")
         calls = record_calls(lambda: evaluate(loss, arguments, gradient=torch.ones_like))
-    assert len(launches) == 8
+    assert len(launches) == chunk_count
     assert len(calls) + len(launches) <= 120
+    # An A2 would widen the whole gradient to fp32 for each `addmm_`.
+    assert any(name == "addmm_" for name, _ in calls) == (chip == "cuda")
     assert matmul_flops(calls) == matmul_flops(calls, torch.bfloat16) == 6 * 8192 * 4096 * 151_936

@@ -3,19 +3,9 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from hp_eager._checks import (
-    INDEX_DTYPES,
-    check_choice,
-    check_dtype,
-    check_flag,
-    check_floating,
-    check_has_features,
-    check_integer,
-    check_number,
-    check_same_device,
-    check_shape,
-)
-from hp_eager.precision import autocast_operand, compute_dtype, without_autocast
+from hp_eager._checks import check_choice, check_flag
+from hp_eager._head import check_head, check_labels, project, scale_and_cap
+from hp_eager.precision import compute_dtype
 
 
 @overload
@@ -48,18 +38,12 @@ def linear_cross_entropy(
     check_linear_cross_entropy(
         hidden, weight, labels, bias, logit_scale, softcap, ignore_index, reduction, return_accuracy
     )
-    dtype = compute_dtype(hidden, weight, bias)
-    hidden, weight = autocast_operand(hidden), autocast_operand(weight)
-    bias = None if bias is None else autocast_operand(bias)
-    with without_autocast(hidden):
-        logits = hidden.to(dtype).reshape(labels.numel(), hidden.shape[-1]) @ weight.to(dtype).T
-        if bias is not None:
-            logits = logits + bias.to(dtype)
-        scaled = logits if logit_scale == 1 else logits * logit_scale
-        capped = scaled if softcap is None else softcap * torch.tanh(scaled / softcap)
-        loss = torch.nn.functional.cross_entropy(
-            capped, labels.flatten().long(), ignore_index=ignore_index, reduction=reduction
-        )
+    rows = hidden.reshape(labels.numel(), hidden.shape[-1])
+    logits = project(rows, weight, bias, compute_dtype(hidden, weight, bias))
+    capped = scale_and_cap(logits, logit_scale, softcap)
+    loss = torch.nn.functional.cross_entropy(
+        capped, labels.flatten().long(), ignore_index=ignore_index, reduction=reduction
+    )
     if reduction == "none":
         loss = loss.view(labels.shape)
     if return_accuracy:
@@ -77,20 +61,7 @@ def check_linear_cross_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, logit_scale: float, softcap: float | None,
     ignore_index: int, reduction: str, return_accuracy: bool,
 ) -> None:  # fmt: skip
-    check_floating(hidden=hidden, weight=weight)
-    check_has_features("hidden", hidden)
-    check_shape("weight", weight, ["V", hidden.shape[-1]])
-    if weight.numel() == 0:
-        raise ValueError(f"weight must not be empty, but its shape is {list(weight.shape)}")
-    check_dtype("labels", labels, INDEX_DTYPES)
-    check_shape("labels", labels, hidden.shape[:-1])
-    if bias is not None:
-        check_floating(bias=bias)
-        check_shape("bias", bias, weight.shape[:1])
-    check_same_device(hidden=hidden, weight=weight, labels=labels, bias=bias)
-    check_number("logit_scale", logit_scale, above=0)
-    if softcap is not None:
-        check_number("softcap", softcap, above=0)
-    check_integer("ignore_index", ignore_index)
+    check_head(hidden, weight, bias, logit_scale, softcap)
+    check_labels(hidden, labels, ignore_index)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     check_flag("return_accuracy", return_accuracy)

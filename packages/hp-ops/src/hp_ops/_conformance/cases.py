@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hp_ops import _ops
+from hp_ops._core.host_matmul import beats_fp32_on_host
 
 
 class Draw:
@@ -61,7 +62,7 @@ class Suite:
     frozen_when_huge: tuple[str, ...] = ()
     # Recurrences and attention have the looser tolerances.
     accumulates: bool = False
-    # On an accelerator its logits are a half-precision product, as attention's are, and it has attention's tolerance.
+    # Where it is faster, its logits are a half-precision product, as attention's are, with attention's tolerance.
     rounds_logits: bool = False
     # Floating arguments that the operator documents as not differentiated.
     constants: tuple[str, ...] = ()
@@ -76,7 +77,7 @@ class Suite:
     def tolerance(self, dtype: torch.dtype, device_type: str = "cpu") -> float:
         """The relative norm error allowed against the reference in float64."""
         full, half = (1e-4, 2e-2) if self.accumulates else (1e-5, 1e-2)
-        if self.rounds_logits and device_type != "cpu":
+        if self.rounds_logits and (device_type != "cpu" or beats_fp32_on_host(dtype)):
             half = 2e-2
         return half if dtype.itemsize == 2 else full
 

@@ -53,7 +53,7 @@ def call_signature(backend: str, arguments: dict[str, Any]) -> tuple[object, ...
         kind = type(value)
         if kind is Tensor or kind is Parameter:
             signature += value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-        elif kind in _CONSTANT_TYPES:
+        elif kind in _CONSTANT_TYPES or (kind is tuple and all(type(each) is str for each in value)):
             signature += kind, value  # The type tells 1 from True and from 1.0.
         else:
             return None

@@ -56,10 +56,14 @@ def show_to_compiler(arguments: dict[str, Any]) -> None:
 
     _forget_traced()
     for name, value in arguments.items():
-        if value is None or isinstance(value, (Tensor, bool, int, float, str)):
+        if value is None or isinstance(value, (Tensor, bool, int, float, str)) or _is_names(value):
             comptime(_note_local_value)
         else:
             _note_callback(name)
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, tuple) and all(isinstance(each, str) for each in value)
 
 
 @constant_when_compiled

@@ -1,23 +1,8 @@
-from typing import Any
-
 import torch
 
-from hp_ops._conformance.cases import Case, Draw, Suite
+from hp_ops._conformance.cases import Suite
 from hp_ops._conformance.layer import Layer
-
-
-def _case(
-    tokens: tuple[int, ...], width: int, classes: int, *, spread: float = 1.0, biased: bool = False, **options: Any
-) -> Case:
-    def build(draw: Draw) -> dict[str, Any]:
-        labels = draw.integers(0, classes, *tokens)
-        labels.view(-1)[1::4] = options.get("ignore_index", -100)
-        weight = draw(classes, width, scale=spread * width**-0.5)
-        arguments = {"hidden": draw(*tokens, width), "weight": weight, "labels": labels, **options}
-        return {**arguments, "bias": draw(classes)} if biased else arguments
-
-    return build
-
+from hp_ops._ops.linear_log_probs.cases import labelled_case as _case
 
 SUITES = [
     Suite(

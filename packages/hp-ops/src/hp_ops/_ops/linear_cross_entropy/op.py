@@ -5,12 +5,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 import hp_eager
-from hp_eager.precision import autocast_operand
 from hp_ops._core.backends import OWN_BACKENDS
 from hp_ops._core.operator import Operator
-from hp_ops._ops.linear_cross_entropy import fp16
-from hp_ops._ops.linear_cross_entropy.gradients import linear_cross_entropy_forward, wanted_gradients
-from hp_ops._ops.linear_cross_entropy.vocabulary import Share
+from hp_ops._ops.linear_cross_entropy.gradients import summed_loss
+from hp_ops._ops.linear_log_probs.formula import head_of
+from hp_ops._ops.linear_log_probs.gradients import score_labels
+from hp_ops._ops.linear_log_probs.vocabulary import Share, check_backend
 
 
 @overload
@@ -77,21 +77,16 @@ def head_loss(
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
     if predict not in ("none", "counted", "all"):
         raise ValueError(f"predict must be 'none', 'counted' or 'all', not {predict!r}")
-    if (group is None) != (classes is None):
-        raise ValueError("group and classes must be given together")
     arguments: dict[str, Any] = {
         "hidden": hidden, "weight": weight, "labels": labels, "bias": bias, "logit_scale": logit_scale,
         "softcap": softcap, "ignore_index": ignore_index, "reduction": reduction,
     }  # fmt: skip
     chosen = _OPERATOR.resolve(backend, {**arguments, "return_accuracy": False})
-    share = None if group is None or classes is None else Share(group, classes)
-    if share is not None and len(weight) != share.size:
-        raise ValueError(f"this rank's share of {classes} classes is {share.size} rows, but weight has {len(weight)}")
+    share = Share.checked(group, classes, weight)
+    check_backend(_OPERATOR.name, chosen, share)
     if chosen in OWN_BACKENDS:
         _OPERATOR.record(chosen)
         return _loss_and_predictions(chosen, **arguments, predict=predict, share=share)
-    if share is not None:
-        raise ValueError(f"backend {chosen!r} cannot run linear_cross_entropy on a share of the classes")
     loss: Any = _OPERATOR.run(chosen, {**arguments, "return_accuracy": False})
     return loss, None if predict == "none" else torch.nn.functional.linear(hidden.detach(), weight, bias).argmax(-1)
 
@@ -109,22 +104,15 @@ def _loss_and_predictions(
     backend: str, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, logit_scale: float,
     softcap: float | None, ignore_index: int, reduction: str, predict: str, share: Share | None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    hidden, weight = autocast_operand(hidden).reshape(labels.numel(), hidden.shape[-1]), autocast_operand(weight)
-    bias = None if bias is None else autocast_operand(bias)
-    # In fp32, because Ascend sorts integers on its slow auxiliary CPU.
-    counted, reduce = (labels != ignore_index).flatten().float(), reduction != "none"
-    order, wanted = counted.argsort(descending=True, stable=True), wanted_gradients(hidden, weight, bias, reduce)
-    gain = fp16.logit_gain(weight) if any(wanted) and torch.float16 in (hidden.dtype, weight.dtype) else None
-    feature_gains = fp16.feature_gains(hidden, counted) if gain is not None and wanted[1] else None
-    group, classes = ("", weight.shape[0]) if share is None else (share.group.group_name, share.classes)
-    loss, _, predictions, *_ = linear_cross_entropy_forward(
-        hidden, weight, bias, labels.flatten(), order, gain, feature_gains, ignore_index, logit_scale, softcap,
-        reduce, predict, wanted, group, classes, backend,
-    )  # fmt: skip
+    head = head_of(hidden, weight, bias, logit_scale, softcap)
+    if reduction == "none":
+        results = [False, False, False, predict != "none"]
+        log_probs, *_, likeliest = score_labels(head, labels, ignore_index, results, share, backend)
+        return 0 - log_probs, likeliest  # Negating would give an ignored token -0.
+    counted = (labels != ignore_index).flatten().float()
+    loss, predictions = summed_loss(head, labels.flatten(), counted, ignore_index, predict, share, backend)
     if reduction == "mean":
         loss = loss / counted.sum()
-    elif reduction == "none":
-        loss = loss.view(labels.shape)
     return loss, None if predictions is None else predictions.view(labels.shape)
 
 

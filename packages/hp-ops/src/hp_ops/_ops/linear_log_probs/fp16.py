@@ -1,4 +1,4 @@
-"""Factors that keep the loss's gradients within fp16's range before the caller's loss scale is known.
+"""Factors that keep a forward's gradients within fp16's range before the caller's loss scale is known.
 
 They are as large as they can be with no product overflowing, and the backward divides them out in fp32. So whether
 a gradient overflows or underflows depends on the loss scale alone, as `GradScaler` expects.
@@ -7,14 +7,20 @@ a gradient overflows or underflows depends on the loss scale alone, as `GradScal
 import torch
 from torch import Tensor
 
+from hp_ops._ops.linear_log_probs.chunks import Head
+
 _LARGEST = 2.0**15
 _MAX_GAIN = 2.0**9
 
 
-def logit_gain(weight: Tensor) -> Tensor:
-    """A scalar for the logits' gradient. A row of that sums to at most 2 in magnitude, which bounds d_hidden."""
+def is_used(head: Head) -> bool:
+    return torch.float16 in (head.hidden.dtype, head.weight.dtype)
+
+
+def logit_gain(weight: Tensor, size: float = 1.0) -> Tensor:
+    """A scalar for the logits' gradient. A row of that sums to at most `2 * size`, which bounds d_hidden."""
     lowest, highest = torch.aminmax(weight.detach())
-    return (_LARGEST / 2 / torch.maximum(-lowest, highest).float()).clamp(max=_MAX_GAIN)
+    return (_LARGEST / (2 * size) / torch.maximum(-lowest, highest).float()).clamp(max=_MAX_GAIN)
 
 
 def feature_gains(hidden: Tensor, d_losses: Tensor) -> Tensor:
