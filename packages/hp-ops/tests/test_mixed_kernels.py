@@ -10,10 +10,7 @@ from hp_ops._conformance.launches import planned_launches
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.simulation import Simulation, simulate
 
-GATHERING = {
-    "sparse_attention_with_sink": {"dots_with_keys", "sums_of_keys"},
-    "indexer_kl_loss": {"attention_terms", "listed_scores", "student_gradients"},
-}
+GATHERING = {"indexer_kl_loss": {"attention_terms", "listed_scores", "student_gradients"}}
 
 
 def launches_of(operator, chip, dtype, cann):

@@ -4,6 +4,7 @@ import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
 from hp_ops._conformance.layer import Layer
+from hp_ops._ops.sparse_attention.small_case import full_lists_among
 
 
 def _case(batch: int, heads: int, sequence: int, width: int, length: int, listed: int, sink: float = 0.0) -> Case:
@@ -17,6 +18,41 @@ def _case(batch: int, heads: int, sequence: int, width: int, length: int, listed
             "sinks": draw(heads, shift=sink),
             "scale": max(width, 1) ** -0.5,
         }
+
+    return build
+
+
+def _windowed(
+    batch: int, heads: int, sequence: int, width: int, window: int, ratio: int = 0, listed: int | None = None, *,
+    cached: int = 0, mask_rows: int = 0,
+) -> Case:  # fmt: skip
+    """DeepSeek-V4's layers. A list may name entries that the ratio hides, and the last entry may be incomplete."""
+    entries = -(-(cached + sequence) // ratio) if ratio else 0
+    base = _case(batch, heads, sequence, width, entries, listed or 0)
+
+    def build(draw: Draw) -> dict[str, Any]:
+        arguments = base(draw) | {"window_size": window, "compress_ratio": ratio, "query_offset": cached}
+        arguments["window_key_value"] = draw(batch, 1, min(cached, window - 1) + sequence, width)
+        if listed is None:
+            arguments["sparse_indices"] = None
+        if mask_rows:
+            arguments["window_mask"] = draw.integers(0, 3, mask_rows, sequence, window, dtype=torch.bool)
+        return arguments
+
+    return build
+
+
+def _latent(batch: int, heads: int, sequence: int, width: int, value_width: int, listed: int) -> Case:
+    """DeepSeek-V3.2's and GLM's absorbed attention."""
+    base = _case(batch, heads, sequence, width, sequence, listed)
+    return lambda draw: {**base(draw), "sinks": None, "compress_ratio": 1, "value_width": value_width}
+
+
+def _with_full_lists(base: Case) -> Case:
+    def build(draw: Draw) -> dict[str, Any]:
+        arguments = base(draw)
+        lists = full_lists_among(arguments["key_value"].shape[2], arguments["compress_ratio"], 0)
+        return {**arguments, "sparse_indices": lists(draw, arguments["sparse_indices"].shape).int(), "full_lists": True}
 
     return build
 
@@ -49,12 +85,20 @@ SUITES = [
             "logits that underflow exp": _far_from_zero(-1),
             "several tiles each way": _case(1, 65, 1, 130, 200, 130),
             "128 heads of 512": _case(1, 128, 1, 512, 9, 5),
+            "lists longer than the softmax holds": _case(1, 2, 1, 8, 50, 1100),
+            "a window alone": _windowed(2, 32, 5, 8, 3),
+            "a masked window and every entry": _windowed(2, 2, 7, 8, 9, 2, mask_rows=1),
+            "a masked window and lists, after cached tokens": _windowed(2, 2, 3, 8, 4, 2, 3, cached=7, mask_rows=2),
+            "a window and full lists": _with_full_lists(_windowed(1, 2, 9, 8, 3, 2, 3)),
+            "one query with a window": _windowed(2, 2, 1, 8, 4, 2, cached=9),
+            "values narrower than keys": _latent(1, 2, 3, 576, 512, 2),
         },
         empty={
             "no queries": _case(2, 3, 0, 8, 5, 4),
             "no batch": _case(0, 3, 2, 8, 5, 4),
             "nothing listed": _case(2, 3, 2, 8, 5, 0),
             "no keys": _case(2, 3, 2, 8, 0, 4),
+            "no queries in a window": _windowed(2, 3, 0, 8, 4, 2, cached=5),
         },
         invalid={
             "query: rank": lambda draw: {"query": draw(2, 3, 24)},
@@ -64,13 +108,27 @@ SUITES = [
             "sparse_indices: length": lambda draw: {"sparse_indices": draw.integers(0, 9, 2, 3, 7)},
             "sinks: heads": lambda draw: {"sinks": draw(4)},
             "scale: not finite": lambda draw: {"scale": float("inf")},
+            "window_key_value: too few rows": lambda draw: {"window_key_value": draw(2, 1, 1, 24), "window_size": 2},
+            "window_size: missing": lambda draw: {"window_key_value": draw(2, 1, 2, 24)},
+            "window_size: no rows": lambda draw: {"window_size": 2},
+            "window_mask: size": lambda draw: {
+                "window_key_value": draw(2, 1, 2, 24),
+                "window_size": 2,
+                "window_mask": draw.integers(0, 2, 2, 2, 3, dtype=torch.bool),
+            },
+            "compress_ratio: negative": lambda draw: {"compress_ratio": -1},
+            "query_offset: negative": lambda draw: {"query_offset": -1},
+            "full_lists: no ratio": lambda draw: {"full_lists": True},
+            "value_width: over the head size": lambda draw: {"value_width": 25},
         },
         realistic=Layer(lambda tokens: _case(1, 32, tokens, 512, tokens + tokens // 4, 128)),
         model_sizes={
-            "DeepSeek-V4": _case(1, 64, 4096, 512, 5120, 640),
+            "DeepSeek-V4": _windowed(1, 64, 4096, 512, 128, 4, 512),
+            "DeepSeek-V4, ratio 128": _windowed(1, 64, 4096, 512, 128, 128),
+            "GLM-MoE-DSA": _latent(1, 64, 8192, 576, 512, 2048),
+            "DeepSeek-V3.2": _latent(1, 128, 4096, 576, 512, 2048),
             "8 heads of 64": _case(2, 8, 2048, 64, 2064, 144),
         },
-        huge={"queries": _case(1, 64, 2**16 + 1, 512, 16, 1)},
         accumulates=True,
     )
 ]

@@ -9,7 +9,6 @@ from torch import Tensor
 from hp_eager.precision import compute_dtype
 from hp_ops._core.key_table import (
     add_to_rows,
-    check_in_range,
     gather_rows,
     key_table,
     softmax_beside_sink,
@@ -17,6 +16,7 @@ from hp_ops._core.key_table import (
     without_padding_row,
 )
 from hp_ops._core.tiling import rows_per_span, spans
+from hp_ops._ops.sparse_attention.pattern import Pattern
 
 
 class _Tile(NamedTuple):
@@ -28,7 +28,8 @@ class _Tile(NamedTuple):
     sink_weight: Tensor  # [T,N]
 
 
-def _tiles(query: Tensor, key_value: Tensor, indices: Tensor, sinks: Tensor, scale: float) -> Iterator[_Tile]:
+def _tiles(pattern: Pattern, sinks: Tensor, scale: float) -> Iterator[_Tile]:
+    query, key_value, indices = pattern.query, pattern.key_value, pattern.whole_lists()
     (_, heads, sequence, width), listed = query.shape, indices.shape[2]
     table = key_table(key_value[:, 0], compute_dtype(query, key_value, sinks))
     query, indices = query.transpose(1, 2).flatten(0, 1), indices.flatten(0, 1)
@@ -43,31 +44,26 @@ def _tiles(query: Tensor, key_value: Tensor, indices: Tensor, sinks: Tensor, sca
 
 
 def sparse_attention_forward(
-    query: Tensor, key_value: Tensor, sparse_indices: Tensor, sinks: Tensor, scale: float, out: Tensor
-) -> None:
-    check_in_range("sparse_indices", sparse_indices, key_value.shape[2])
+    query: Tensor, key_value: Tensor, sinks: Tensor, sparse_indices: Tensor | None, window_mask: Tensor | None,
+    entries: int, window_size: int, compress_ratio: int, query_offset: int, scale: float, out: Tensor,
+) -> None:  # fmt: skip
+    pattern = Pattern(query, key_value, sparse_indices, window_mask, entries, window_size, compress_ratio, query_offset)
+    pattern.check()
     out = out.flatten(0, 1)
-    for tile in _tiles(query, key_value, sparse_indices, sinks, scale):
+    for tile in _tiles(pattern, sinks, scale):
         out[tile.tokens] = tile.weights @ tile.keys
 
 
 def sparse_attention_backward(
-    d_out: Tensor,
-    query: Tensor,
-    key_value: Tensor,
-    sparse_indices: Tensor,
-    sinks: Tensor,
-    scale: float,
-    query_trains: bool,
-    key_value_trains: bool,
-    d_query: Tensor | None,
-    d_key_value: Tensor | None,
-    d_sinks: Tensor,
-) -> None:
+    d_out: Tensor, query: Tensor, key_value: Tensor, sinks: Tensor, sparse_indices: Tensor | None,
+    window_mask: Tensor | None, entries: int, window_size: int, compress_ratio: int, query_offset: int, scale: float,
+    query_trains: bool, key_value_trains: bool, d_query: Tensor | None, d_key_value: Tensor | None, d_sinks: Tensor,
+) -> None:  # fmt: skip
+    pattern = Pattern(query, key_value, sparse_indices, window_mask, entries, window_size, compress_ratio, query_offset)
     dtype, (batch, _, length, width) = compute_dtype(query, key_value, sinks), key_value.shape
     d_out, sink_total = d_out.flatten(0, 1), sinks.new_zeros(sinks.shape, dtype=dtype)
     d_table = key_value.new_zeros(batch * length + 1, width, dtype=dtype) if key_value_trains else None
-    for tile in _tiles(query, key_value, sparse_indices, sinks, scale):
+    for tile in _tiles(pattern, sinks, scale):
         d_rows = d_out[tile.tokens].to(dtype).contiguous()
         d_logits = (d_rows @ tile.keys.mT).mul_(tile.weights)
         along_row = d_logits.sum(-1, keepdim=True)

@@ -1,192 +1,179 @@
-"""Matrix products and the softmax are separate kernels, joined by a scratch of fixed size.
+"""Each step is a launch over a span of queries, and the steps hand on their results through a scratch.
 
-One kernel would have to hold a query's whole `[heads, width]` sum on chip: 128 KiB at DeepSeek-V4's sizes. Cutting it
-by heads would repeat the gathers and the atomic adds, which move far more bytes than the scratch does.
-The atomic adds have a kernel of their own, because Ascend cannot be trusted with them beside a product.
+The platform gathers the blocks of rows, and makes every product whose result has the operands' dtype. Our kernels make
+the products with fp32 results, the softmax, and the atomic adds. None of them has both products and vector work, so on
+Ascend no core waits for another.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hp_ops._core.chips import KIB, Chip
+from hp_ops._core.chips import Chip
 from hp_ops._core.determinism import must_repeat_exactly
-from hp_ops._core.key_table import check_in_range, listed_gradient_dtype
-from hp_ops._core.launch import Launcher
-from hp_ops._core.layout import MAX_ROW_STRIDE
-from hp_ops._core.mixed_kernels import gathered_kib, mixed_kernel_options, must_rewrite_gathers, shortest_row
+from hp_ops._core.key_table import gather_rows
+from hp_ops._core.launch import SINGLE_BUFFERED, Launcher
+from hp_ops._core.mixed_kernels import shortest_row
 from hp_ops._core.simulation import chip_of
-from hp_ops._core.tiling import MIN_BLOCK, block_size, ceil_div, grid, spans
+from hp_ops._core.tiling import block_size, ceil_div, grid, previous_power_of_2
+from hp_ops._ops.sparse_attention.blocks import ALIGNMENT, PADDING, Scratch, Span, spans_of
+from hp_ops._ops.sparse_attention.pattern import Pattern
 
 _launch = Launcher(f"{__package__}.triton_kernels")
-# Bytes of scratch in one pass. At DeepSeek-V4's sizes, 4,096 queries are then three spans forward and six backward.
-_SCRATCH = 320 << 20
-# The most keys in a tile. It does not follow the number listed, which grows during generation.
-_KEYS = 64
+# The widest keys of which a cube core's L1 buffer holds a tile of 256.
+_HELD_WIDTH = 512
+# The scores that the softmax holds on chip, and the heads for which it reads a query's counts once.
+_SOFTMAX_TILE, _SOFTMAX_HEADS = 4096, 16
+# A tile of 256 rows, of keys or of scores, then has offsets of 32 bits.
+_LONGEST = 2**22
 
 
-def refuse_sparse_attention_with_sink(chip: Chip, key_value: Tensor, sparse_indices: Tensor, **_: Any) -> str | None:
-    if max(key_value.shape[3], sparse_indices.shape[2]) > MAX_ROW_STRIDE:
-        return f"the head size and the number of listed keys must be at most {MAX_ROW_STRIDE}"
-    if key_value.requires_grad and torch.is_grad_enabled() and must_repeat_exactly():
+def refuse_sparse_attention_with_sink(
+    chip: Chip, key_value: Tensor, sparse_indices: Tensor | None, window_key_value: Tensor | None, **_: Any
+) -> str | None:
+    tables = [key_value] if window_key_value is None else [key_value, window_key_value]
+    rows = sum([table.shape[2] for table in tables])
+    if max(key_value.shape[3], rows, 0 if sparse_indices is None else sparse_indices.shape[2]) > _LONGEST:
+        return f"the head size, the number of keys and the number listed must be at most {_LONGEST}"
+    if key_value.shape[0] * (rows + PADDING) >= 2**31:
+        return "the batch must have fewer than 2^31 keys"
+    trains = key_value.requires_grad or tables[-1].requires_grad
+    if trains and torch.is_grad_enabled() and must_repeat_exactly():
         return "it sums key_value's gradient with atomics, and torch.use_deterministic_algorithms is on"
     return None
 
 
-def _columns(query: Tensor, operands: torch.dtype) -> int:
-    # Bytes of a row that one gather takes. A GPU keeps three stages of each operand in its shared memory. On a 950,
-    # `key_gradients` would overflow the unified buffer with 1024.
-    chip = chip_of(query)
-    row_bytes = {"gpu": 128, "950": 512, "unknown": 512}.get(chip.generation, 1024)
-    return block_size(max(query.shape[-1], shortest_row(chip)), row_bytes // operands.itemsize)
+def _padded_table(pattern: Pattern) -> Tensor:
+    """`[B * (L + PADDING), D]`, in the dtype of the products."""
+    batch, _, length, width = pattern.key_value.shape
+    dtype = torch.promote_types(pattern.query.dtype, pattern.key_value.dtype)
+    table = pattern.key_value.new_zeros(batch, length + PADDING, width, dtype=dtype)
+    table[:, :length] = pattern.key_value[:, 0]
+    return table.flatten(0, 1)
 
 
-def _zero_table(query: Tensor, key_value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Zeros in the padded form that the kernels take, and the part of them that stands for `key_value`."""
-    batch, _, length, width = key_value.shape
-    columns = _columns(query, torch.promote_types(query.dtype, key_value.dtype))
-    table = key_value.new_zeros(batch, 1, length + _KEYS, ceil_div(width, columns) * columns, dtype=dtype)
-    return table, table[:, :, :length, :width]
+def _by_block(span: Span, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    """The span's part of `[B,S,N,D]`, as `[blocks, queries of a block * N, D]`."""
+    return tokens[span.samples, span.tokens].to(dtype).contiguous().view(len(span.rows), -1, tokens.shape[3])
 
 
-@dataclass(frozen=True)
-class _Span:
-    """Some consecutive queries of the flattened batch, and the launches over them."""
-
-    tokens: slice
-    sequence: int
-    length: int
-    query: Tensor  # [T,N,D]
-    table: Tensor  # from `_zero_table`, in the query's dtype
-    indices: Tensor  # [T,K]
-
-    def scratch(self, dtype: torch.dtype) -> Tensor:
-        return self.query.new_empty(*self.query.shape[:2], self.indices.shape[1], dtype=dtype)
-
-    def _keys_in(self, kib: int) -> int:
-        """How many keys make a tile of so many KiB."""
-        return min(kib * KIB // (_columns(self.query, self.query.dtype) * self.query.itemsize), _KEYS)
-
-    def _tiling(self, keys: int, summed_over: str) -> tuple[int, dict[str, Any]]:
-        """The grid and tile of a matrix product, whose tasks are the tiles of the two axes that it keeps."""
-        (tasks, heads, width), chip = self.query.shape, chip_of(self.query)
-        sizes = {"HEADS": heads, "KEYS": self.indices.shape[1], "COLUMNS": width}
-        tile = {"HEADS": block_size(heads, 64), "KEYS": keys, "COLUMNS": _columns(self.query, self.query.dtype)}
-        for axis in sizes.keys() - {summed_over}:
-            tasks *= ceil_div(sizes[axis], tile[axis])
-        return grid(chip, tasks, uses_dot=chip.generation != "gpu"), tile
-
-    def multiply(self, kernel: str, *tensors: Tensor | None, summed_over: str) -> None:
-        """Launch a matrix product with the listed keys."""
-        (tokens, heads, width), chip = self.query.shape, chip_of(self.query)
-        programs, tile = self._tiling(self._keys_in(gathered_kib(chip)), summed_over)
-        _launch(
-            kernel, programs,
-            *tensors, self.tokens.start, tokens, self.sequence, self.length, heads, self.indices.shape[1], width,
-            ascend=mixed_kernel_options(chip, single_buffered=self.query.dtype == torch.float32),
-            PADDING=_KEYS, **tile, REWRITE=must_rewrite_gathers(chip),
-        )  # fmt: skip
-
-    def add_key_gradients(self, d_scores: Tensor, weights: Tensor, d_out: Tensor, d_table: Tensor) -> None:
-        """The listed keys' gradients take the room of the scratch's fp32 buffers, as many queries at once as fit."""
-        room, first = _SCRATCH * 4 // (4 + self.query.itemsize), self.tokens.start
-        query_bytes = self.indices.shape[1] * self.query.shape[2] * listed_gradient_dtype(self.query.dtype).itemsize
-        for rows in spans(len(self.query), ceil_div(room, query_bytes)):
-            tokens = slice(first + rows.start, first + rows.stop)
-            part = replace(self, tokens=tokens, query=self.query[rows], indices=self.indices[rows])
-            part._add_at_once(d_scores[rows], weights[rows], d_out[rows], d_table)
-
-    def _add_at_once(self, d_scores: Tensor, weights: Tensor, d_out: Tensor, d_table: Tensor) -> None:
-        (tokens, heads, width), listed, chip = self.query.shape, self.indices.shape[1], chip_of(self.query)
-        d_listed = self.query.new_empty(tokens, listed, width, dtype=listed_gradient_dtype(self.query.dtype))
-        programs, tile = self._tiling(_KEYS, "HEADS")
-        _launch(
-            "key_gradients", programs, d_scores, self.query, weights, d_out, d_listed, tokens, heads, listed, width,
-            **tile,
-        )  # fmt: skip
-        keys, columns = self._keys_in(16), tile["COLUMNS"]
-        _launch(
-            "add_to_keys", grid(chip, tokens * ceil_div(listed, keys) * ceil_div(width, columns)),
-            d_listed, self.indices, d_table, self.tokens.start, tokens, self.sequence, self.length, listed, width,
-            PADDING=_KEYS, KEYS=keys, COLUMNS=columns, GPU=chip.generation == "gpu",
-        )  # fmt: skip
-
-    def softmax(self, scale: float, scores: Tensor, d_weights: Tensor | None, *tensors: Tensor | None) -> None:
-        tokens, heads, listed = scores.shape
-        _launch(
-            "softmax", grid(chip_of(scores), tokens * ceil_div(heads, MIN_BLOCK)),
-            scores, d_weights, self.indices, *tensors, tokens, self.length, heads, listed, scale,
-            HEADS=MIN_BLOCK, KEYS=128,
-        )  # fmt: skip
+def _multiply_into(tokens: Tensor, span: Span, factors: Tensor, keys: Tensor) -> None:
+    """Write `factors @ keys` to the span's part of `[B,S,N,D]`."""
+    part = tokens[span.samples, span.tokens]
+    if part.is_contiguous() and part.dtype == keys.dtype:
+        torch.bmm(factors, keys, out=part.view(len(keys), -1, keys.shape[2]))
+    else:
+        part.copy_(torch.bmm(factors, keys).view(part.shape))
 
 
-def _spans(query: Tensor, key_value: Tensor, indices: Tensor, scratch_pairs: int) -> Iterator[_Span]:
-    """A pass holds `scratch_pairs` pairs of buffers, one in fp32 and one in the operands' dtype."""
-    _, heads, sequence, _ = query.shape
-    dtype = torch.promote_types(query.dtype, key_value.dtype)
-    table, keys = _zero_table(query, key_value, dtype)
-    keys.copy_(key_value)
-    query, indices = query.transpose(1, 2).flatten(0, 1), indices.flatten(0, 1)
-    query_bytes = scratch_pairs * (4 + dtype.itemsize) * heads * indices.shape[1]
-    for tokens in spans(len(query), ceil_div(_SCRATCH, query_bytes)):
-        rows = query[tokens].to(dtype).contiguous()
-        yield _Span(tokens, sequence, key_value.shape[2], rows, table, indices[tokens].contiguous())
+def _dots(span: Span, rows: Tensor, keys: Tensor) -> Tensor:
+    """`rows @ keys.mT` in fp32. The platform would round it to half precision, which the softmax magnifies."""
+    if rows.dtype == torch.float32:
+        return torch.bmm(rows, keys.mT)
+    (blocks, height, width), listed, chip = rows.shape, keys.shape[1], chip_of(rows)
+    dots = rows.new_empty(blocks, height, listed, dtype=torch.float32)
+    arguments = (rows, keys, dots, blocks, height, listed, width)
+    if chip.generation == "gpu":
+        programs = grid(chip, blocks * ceil_div(height, 64) * ceil_div(listed, 128))
+        _launch("dots_with_keys", programs, *arguments, ROWS=64, KEYS=128, COLUMNS=block_size(width, 64))
+        return dots
+    programs = grid(chip, blocks * ceil_div(height, 128) * ceil_div(listed, 256), uses_dot=True)
+    if span.shares_blocks and height % 128 == 0 and width <= _HELD_WIDTH:
+        columns = block_size(max(width, shortest_row(chip)), _HELD_WIDTH)
+        _launch("dots_with_held_keys", programs, *arguments, ascend=SINGLE_BUFFERED, ROWS=64, KEYS=256, COLUMNS=columns)
+    else:
+        _launch("dots_with_keys", programs, *arguments, ROWS=64 if height <= 64 else 128, KEYS=256, COLUMNS=128)
+    return dots
+
+
+def _softmax(
+    pattern: Pattern, span: Span, sinks: Tensor, scale: float, scores: Tensor, d_weights: Tensor | None,
+    *results: Tensor | None,
+) -> None:  # fmt: skip
+    (tokens, listed), heads, chip = span.counts.shape, pattern.query.shape[1], chip_of(scores)
+    # The tile follows the lists and not the blocks, so that a call compiles one kernel for each pass.
+    keys = 1024 if pattern.indices is not None and pattern.indices.shape[2] > 128 else 256
+    capacity = _SOFTMAX_TILE // 2 if chip.generation == "gpu" else _SOFTMAX_TILE
+    _launch(
+        "softmax", grid(chip, tokens * ceil_div(heads, _SOFTMAX_HEADS)),
+        scores, d_weights, span.counts, sinks, *results, tokens, heads, listed, span.counts.stride(0), scale,
+        GROUP=_SOFTMAX_HEADS, HEADS=capacity // keys, KEYS=keys,
+    )  # fmt: skip
+
+
+def _row_tiles(query: Tensor) -> tuple[int, int]:
+    """A row is scattered in whole tiles of the first size, and then one of the second: 576 is 512 and 64."""
+    width, chip = query.shape[3], chip_of(query)
+    columns = min(previous_power_of_2(max(width, shortest_row(chip))), 128 if chip.generation == "gpu" else 512)
+    return columns, block_size(max(width % columns, shortest_row(chip)), columns) if width % columns else 0
+
+
+def _add_to_keys(query: Tensor, span: Span, d_keys: Tensor, d_table: Tensor) -> None:
+    chip, count, (columns, tail) = chip_of(query), span.rows.numel(), _row_tiles(query)
+    _launch(
+        "add_to_keys", grid(chip, count // ALIGNMENT), d_keys, span.rows, d_table, count, d_keys.shape[2],
+        KEYS=ALIGNMENT, COLUMNS=columns, TAIL=tail, GPU=chip.generation == "gpu",
+    )  # fmt: skip
 
 
 def sparse_attention_forward(
-    query: Tensor, key_value: Tensor, sparse_indices: Tensor, sinks: Tensor, scale: float, out: Tensor
-) -> None:
-    check_in_range("sparse_indices", sparse_indices, key_value.shape[2])
-    if sparse_indices.numel() == 0 or key_value.numel() == 0:
+    query: Tensor, key_value: Tensor, sinks: Tensor, sparse_indices: Tensor | None, window_mask: Tensor | None,
+    entries: int, window_size: int, compress_ratio: int, query_offset: int, scale: float, out: Tensor,
+) -> None:  # fmt: skip
+    pattern = Pattern(query, key_value, sparse_indices, window_mask, entries, window_size, compress_ratio, query_offset)
+    pattern.check()
+    _, heads, length, width = query.shape
+    if pattern.listed(length) == 0 or key_value.numel() == 0:
         out.zero_()
         return
-    for span in _spans(query, key_value, sparse_indices, 1):
-        scores, weights = span.scratch(torch.float32), span.scratch(span.query.dtype)
-        span.multiply("dots_with_keys", span.query, None, span.table, span.indices, scores, None, summed_over="COLUMNS")
-        span.softmax(scale, scores, None, sinks.contiguous(), weights, None, None)
-        rows = out.flatten(0, 1)[span.tokens]
-        span.multiply("sums_of_keys", weights, span.table, span.indices, rows, summed_over="KEYS")
-        del scores, weights
+    table, sinks = _padded_table(pattern), sinks.contiguous()
+    size = table.itemsize
+    for span in spans_of(pattern, Scratch(score=4 + size, row=width * size, query=heads * width * size)):
+        keys = gather_rows(table, span.rows)
+        scores = _dots(span, _by_block(span, query.transpose(1, 2), keys.dtype), keys)
+        weights = torch.empty_like(scores, dtype=keys.dtype)
+        _softmax(pattern, span, sinks, scale, scores, None, weights, None, None)
+        _multiply_into(out, span, weights, keys)
+        del keys, scores, weights
 
 
 def sparse_attention_backward(
-    d_out: Tensor,
-    query: Tensor,
-    key_value: Tensor,
-    sparse_indices: Tensor,
-    sinks: Tensor,
-    scale: float,
-    query_trains: bool,
-    key_value_trains: bool,
-    d_query: Tensor | None,
-    d_key_value: Tensor | None,
-    d_sinks: Tensor,
-) -> None:
-    if sparse_indices.numel() == 0 or key_value.numel() == 0:
+    d_out: Tensor, query: Tensor, key_value: Tensor, sinks: Tensor, sparse_indices: Tensor | None,
+    window_mask: Tensor | None, entries: int, window_size: int, compress_ratio: int, query_offset: int, scale: float,
+    query_trains: bool, key_value_trains: bool, d_query: Tensor | None, d_key_value: Tensor | None, d_sinks: Tensor,
+) -> None:  # fmt: skip
+    pattern = Pattern(query, key_value, sparse_indices, window_mask, entries, window_size, compress_ratio, query_offset)
+    batch, heads, length, width = query.shape
+    if pattern.listed(length) == 0 or key_value.numel() == 0:
         for gradient in (d_query, d_key_value, d_sinks):
             if gradient is not None:
                 gradient.zero_()
         return
-    d_out = d_out.flatten(0, 1)
-    sink_terms = d_out.new_empty(d_out.shape[:2], dtype=torch.float32)
-    d_table, d_keys = _zero_table(query, key_value, torch.float32) if key_value_trains else (None, None)
-    for span in _spans(query, key_value, sparse_indices, 2):
-        rows, table, indices = span.query, span.table, span.indices
-        d_rows = d_out[span.tokens].to(rows.dtype).contiguous()
-        scores, d_weights = span.scratch(torch.float32), span.scratch(torch.float32)
-        weights, d_scores = span.scratch(rows.dtype), span.scratch(rows.dtype)
-        span.multiply("dots_with_keys", rows, d_rows, table, indices, scores, d_weights, summed_over="COLUMNS")
-        span.softmax(scale, scores, d_weights, sinks.contiguous(), weights, d_scores, sink_terms[span.tokens])
+    table, sinks, (columns, tail) = _padded_table(pattern), sinks.contiguous(), _row_tiles(query)
+    size, sink_total = table.itemsize, sinks.new_zeros(heads, dtype=torch.float32)
+    padded_width = width // columns * columns + tail
+    d_table = table.new_zeros(len(table), padded_width, dtype=torch.float32) if key_value_trains else None
+    for span in spans_of(pattern, Scratch(score=8 + 2 * size, row=width * size, query=2 * heads * width * size)):
+        keys = gather_rows(table, span.rows)
+        rows, d_rows = _by_block(span, query.transpose(1, 2), keys.dtype), _by_block(span, d_out, keys.dtype)
+        scores, d_weights = _dots(span, rows, keys), _dots(span, d_rows, keys)
+        weights, d_scores = torch.empty_like(scores, dtype=keys.dtype), torch.empty_like(scores, dtype=keys.dtype)
+        sink_terms = scores.new_empty(len(span.counts), heads)
+        _softmax(pattern, span, sinks, scale, scores, d_weights, weights, d_scores, sink_terms)
+        sink_total += sink_terms.sum(0)
         del scores, d_weights
         if d_query is not None:
-            d_span = d_query.flatten(0, 1)[span.tokens]
-            span.multiply("sums_of_keys", d_scores, table, indices, d_span, summed_over="KEYS")
+            _multiply_into(d_query, span, d_scores, keys)
         if d_table is not None:
-            span.add_key_gradients(d_scores, weights, d_rows, d_table)
-        del weights, d_scores
-    d_sinks.copy_(sink_terms.sum(0))
-    if d_key_value is not None and d_keys is not None:
-        d_key_value.copy_(d_keys)
+            # The keys' buffer takes their gradient, as keys and as values. This joins whichever is smaller: the
+            # results of the two products, or their operands.
+            if span.shares_blocks:
+                torch.bmm(d_scores.mT, rows, out=keys).baddbmm_(weights.mT, d_rows)
+            else:
+                torch.bmm(torch.cat((d_scores, weights), 1).mT, torch.cat((rows, d_rows), 1), out=keys)
+            _add_to_keys(query, span, keys, d_table)
+        del keys, rows, d_rows, weights, d_scores
+    d_sinks.copy_(sink_total)
+    if d_key_value is not None and d_table is not None:
+        d_key_value.copy_(d_table.view(batch, 1, -1, padded_width)[:, :, :-PADDING, :width])
