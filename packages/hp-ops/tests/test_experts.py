@@ -80,10 +80,11 @@ def test_on_a_gpu_a_large_layer_takes_few_launches_and_no_host_wait():
 
 @needs_grouped_mm
 def test_one_kernel_does_the_backward_between_the_projections():
-    with FakeTensorMode(), simulate(Simulation(CHIPS["cuda"], on_launch=lambda launch: None)):
+    launches = []
+    with FakeTensorMode(), simulate(Simulation(CHIPS["cuda"], on_launch=launches.append)):
         arguments = qwen3_30b_layer()
         calls = record_calls(lambda: evaluate(on_backend(EXPERTS, "triton"), arguments, gradient=torch.ones_like))
-    assert [name for name, _ in calls if "swiglu" in name] == ["swiglu_forward", "weighted_swiglu_backward"]
+    assert [each.name for each in launches if ".swiglu." in each.module] == ["forward", "weighted_backward"]
     assert not {"mul", "mul_", "sum"} & names(calls).keys()
 
 

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.backends import OWN_BACKENDS
-from hp_ops._core.device_kind import device_kind
+from hp_ops._core.device_kind import chip_generation, device_kind
 from hp_ops._core.scaling import multiply_into
-from hp_ops._core.simulation import chip_of
 from hp_ops._ops.grouped_matmul.platform import zero_tail_rows
 from hp_ops._ops.moe_routing.op import PERMUTE, UNPERMUTE, moe_token_permute_forward, moe_token_unpermute_forward
 
@@ -57,7 +56,7 @@ def sum_routes(
     """
     weights = is_local.to(rows.dtype) if probs is None else probs
     chosen = UNPERMUTE.resolve(backend, {"permuted_tokens": rows, "sorted_indices": slots.flatten(), "probs": weights})
-    if chosen == "ascendc" and not chip_of(rows).is_ascend_other_than("A2", "A3"):
+    if chosen == "ascendc" and chip_generation(rows.device) in ("A2", "A3"):
         # In CANN's source, the kernel for these chips does not read a row whose weight is zero.
         return _unpermute(chosen, rows, slots.flatten(), weights if probs is None else probs * is_local)
     if not UNPERMUTE.has_kernels_on(chosen):  # The operator promises others a permutation.
