@@ -245,8 +245,21 @@ def test_the_manuals_plan_and_targets(load):
     report = hp_modules.apply_plan(model, load(re.search(r"(?s)```yaml\n(.*?)```", manual)[1]), quiet=True)
     assert report.replaced == REPLACED | {"model": "GQAAttention", "": "CausalLMLoss"}
     table = manual.partition("| HyperParallel | Ours |\n|---|---|\n")[2].partition("\n\n")[0]
-    rows = [[re.findall(r"`(\w+)`", cell) for cell in line.split("|")[1:3]] for line in table.splitlines()]
+    rows = [[re.findall(r"`([\w*]+)`", cell) for cell in line.split("|")[1:3]] for line in table.splitlines()]
     documented = {target: ours[0] for targets, ours in rows for target in targets}
     assert documented == {target: name for name, own in builtins().items() for target in own.targets if target != name}
     for target, name in documented.items():
-        assert plan_of(entry(target=f"hyper_parallel.any.{target}")).rules[0].factory is getattr(hp_modules, name)
+        for package in ("hyper_parallel.any", "hyper_models.components"):
+            plan = plan_of(entry(target=f"{package}.{target.replace('*', 'x')}"))
+            assert plan.rules[0].factory is getattr(hp_modules, name)
+
+
+def test_options_for_hyperparallels_own_kernels_are_dropped_only_from_its_targets():
+    theirs = {"backend": "triton", "conv_backend": "triton", "ulysses_degree": None}
+    (rule,) = plan_of(entry(target="hyper_parallel.components.modules.GatedDeltaNet", options=theirs)).rules
+    assert (rule.factory, rule.options) == (hp_modules.GatedDeltaNet, {"backend": "triton"})
+    assert plan_of(entry(target="hyper_parallel.modules.MHCPre", options={"backend": "cann"})).rules[0].options == {}
+    with pytest.raises(ValueError, match="takes no key 'conv_backend'"):
+        plan_of(entry(target="hp_modules.GatedDeltaNet", options=theirs))
+    with pytest.raises(ValueError, match="takes no key 'ulysses_degree'"):
+        plan_of(entry(target="hyper_parallel.modules.GatedDeltaNet", options={"ulysses_degree": 2}))

@@ -79,7 +79,7 @@ def builtin(
     `LeftAlone` if its class's name matches the pattern `named`, and otherwise `UnknownModule`. With `takes_any`, the
     factory runs on such a module too, when a plan or a user asks for that.
     `operators` are the hp_ops functions that it calls.
-    `targets` are the last components of HyperParallel's names for it, which plans may use. The decorated factory
+    `targets` are globs for the last components of HyperParallel's names for it, for plans. The decorated factory
     gains a `backend` option, and finds each operator's back end in `context["backends"]`. When it declines a module,
     the decorator adds the module's name to the error.
     """

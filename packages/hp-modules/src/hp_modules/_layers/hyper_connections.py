@@ -41,7 +41,7 @@ def _may_be_layer(module: nn.Module) -> bool:
     claims=lambda module: may_be_hyper_connection(module) or _may_be_layer(module),
     named="Hyper(Connection|Head)",
     operators=["mhc_pre", "sinkhorn", "mhc_post"],
-    targets=["PipelinedMhcModule", "MhcPreModule", "MhcPostModule"],
+    targets=["PipelinedMhc*", "MhcPreModule", "MhcPostModule", "MHCPre", "MHCPost"],
 )
 def HyperConnections(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """Residual streams such as DeepSeek-V4's, with no fp32 copy of them saved.

@@ -17,7 +17,7 @@ from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
     claims=functools.partial(may_be_norm, inputs=1),
     named="RMSNorm$",
     operators=["rms_norm"],
-    targets=["RMSNorm", "replace_qwen3_rms_norm", "replace_qwen3_moe_rms_norm", "replace_deepseek_v32_rms_norm"],
+    targets=["*RMSNorm", "*RMSNormModule", "replace_*_rms_norm"],
 )
 def RMSNorm(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """An RMS norm, plain, zero-centred or unweighted, that saves its input and one value a row."""

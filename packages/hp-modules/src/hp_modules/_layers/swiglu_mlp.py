@@ -14,7 +14,7 @@ from hp_modules._recognition.mlps import MLPForm, may_be_mlp, recognise_mlp
 from hp_ops.layers import glu_linear
 
 
-@builtin(claims=may_be_mlp, named="MLP", operators=["silu_mul", "swiglu"], targets=["replace_qwen3_swiglu_mlp"])
+@builtin(claims=may_be_mlp, named="MLP", operators=["silu_mul", "swiglu"], targets=["replace_*_swiglu_mlp"])
 def SwiGLUMLP(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """A gated MLP that saves gate and up. It saves their product only if the down projection is no plain Linear."""
     form, notes = recognise_mlp(module), []

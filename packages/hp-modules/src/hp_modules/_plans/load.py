@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hp_modules._core.factory import PROTOCOL, Factory, is_builtin, signature_of
-from hp_modules._plans.targets import ImportNotAllowed, resolve_target
+from hp_modules._plans.targets import ImportNotAllowed, options_for, resolve_target
 from hp_modules._plans.yaml_file import read_yaml
 from hp_ops.backends import check_backend_text
 
@@ -109,6 +109,7 @@ def _target(key: str, target: object, allowed: Collection[str]) -> tuple[Factory
     options = dict(target) if isinstance(target, Mapping) else {}
     name = _dotted(f"{key}._target_", options.pop("_target_", None)) if options else _dotted(key, target)
     factory = resolve_target(name, allowed)
+    options = options_for(factory, name, options)
     parameters = {name: value for name, value in signature_of(factory).parameters.items() if name not in PROTOCOL}
     _mapping(factory.__name__, options, parameters)
     for option, parameter in parameters.items():

@@ -24,7 +24,7 @@ def _claims(module: nn.Module) -> bool:
     claims=_claims,
     named="Attention$",
     operators=["rotary_mul", "rotary_mul_qk", "attention"],
-    targets=["GroupedQueryAttention", "replace_qwen3_flash_attention", "replace_qwen3_moe_flash_attention"],
+    targets=["*GroupedQueryAttention", "GatedGQAAttention", "replace_*_flash_attention"],
     last_resort=True,
 )
 def GQAAttention(

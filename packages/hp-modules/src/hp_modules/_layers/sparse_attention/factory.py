@@ -46,7 +46,12 @@ def _is_tested_decoder(module: Any) -> bool:
         "rotary_mul_qk",
         "attention",
     ],
-    targets=["SharedCompressedDSAAttention", "CompressedSparseAttention2", "replace_deepseek_v32_dsa_attention"],
+    targets=[
+        "SharedCompressedDSAAttention",
+        "CompressedSparseAttention2",
+        "DeepseekSparseAttention",
+        "*_dsa_attention",
+    ],
 )
 def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """DeepSeek-V4's window, compressed entries and sinks, with no score matrix.
