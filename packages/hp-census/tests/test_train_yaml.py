@@ -30,9 +30,37 @@ def cp_entry(wrapper, **options):
     return {"match": "*.self_attn", "when": "cp", "inner_wrapper": {"_target_": f"{CP_WRAPPERS}.{wrapper}", **options}}
 
 
+def module_entry(target, **options):
+    return {"match": "*.x", "replace": {"implementation": {"_target_": f"hyper_parallel.modules.{target}", **options}}}
+
+
+def cp_plan(*entries):
+    return {"accelerator": {"cp_size": 4}, "plan_overrides": list(entries)}
+
+
 @pytest.mark.parametrize(
     ("sections", "expected"),
     [
+        ({"codegen": True, "modeling_backend": "gen", "model": {"load_base_model": False}}, {}),
+        ({"fsdp_config": {"defer_fsdp_grad_sync": True}}, {"defers_reduction": True}),
+        ({"gradient_checkpointing": {"activation_checkpoint": "full"}}, {"recompute": "full"}),
+        ({"optimizer": {"_target_": "hyper_models.components.optim.optimizer.AdamW"}}, {"update_kernel": "fused"}),
+        ({"data_transform": {"seq_len": 64}, "tokenizer": {"use_fast": True}, "collate_fn": {"a": 1}}, {"seq_len": 64}),
+        ({"activation_checkpoint": {"mode": "off", "selection": {"source": "own", "layer_count": 0}}}, {}),
+        (
+            {
+                "dataset": {"data_config": {"seq_length": 8, "create_attention_mask_in_dataloader": True}},
+                "dataloader": {"get_batch": {"attention_mode": "compressed"}},
+            },
+            {"dense_mask": False},
+        ),
+        (cp_plan(module_entry("GroupedQueryAttention")), {"head_groups": 4}),
+        (cp_plan(module_entry("GroupedQueryAttention", ulysses_degree=1)), {"head_groups": 1}),
+        (cp_plan(module_entry("GatedGroupedQueryAttention", ulysses_degree=2)), {"head_groups": 2}),
+        (
+            cp_plan(module_entry("GatedDeltaNet", ulysses_degree=None), cp_entry("sdpa_hf_cp_wrapper")),
+            {"head_groups": 1},
+        ),
         (
             {"model_init_dtype": "float32", "fsdp_config": {"mix_precision": MIX}},
             {"precision": "mixed", "dtype": "bfloat16"},
@@ -132,6 +160,7 @@ def test_what_a_key_sets(write, sections, expected):
         ({"compile": {"enabled": True}}, "compile.enabled: true"),
         ({"training": {"gradient_accumulation_steps": 4}}, "gradient_accumulation_steps: 4"),
         ({"peft": {"r": 8}}, "peft.r: 8"),
+        ({"modeling_backend": "custom"}, "modeling_backend: custom"),
         ({"new_section": {"size": 2}}, "new_section.size: 2"),
         ({"fsdp_config": {"reshard_sometimes": False}}, "fsdp_config.reshard_sometimes: false"),
         ({"fsdp_config": {"replicate_params": ["lm_head"]}}, "fsdp_config.replicate_params"),
@@ -183,6 +212,7 @@ def test_an_unpriced_key_makes_the_verdict_unknown_and_the_rest_is_priced(write)
         ),
         ({"attn_implementation": "eager"}, {"attn_implementation": "eager"}),
         ({"attn_implementation": "flash_attention_2"}, {}),
+        ({"attn_implementation": {"_target_": "hyper_parallel.models.register_npu_packed_attention"}}, {}),
         ({"config_path": None, "config": {"pretrained_model_name_or_path": "config.json"}}, {}),
     ],
     ids=str,

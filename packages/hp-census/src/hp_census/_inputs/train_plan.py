@@ -9,15 +9,18 @@ from typing import Any
 from hp_census._inputs.job import STOCK, Plan, read_setting
 from hp_census._inputs.job_file import JobFile
 
+_DELTA_NET = r"gdn|delta"
 # HyperParallel's context-parallel wrappers, by words in their names. The first row that matches counts.
 _CP_SCHEMES = (
-    (r"gdn|delta", None),  # A delta net is priced alike under each of its schemes.
+    (_DELTA_NET, None),  # A delta net is priced alike under each of its schemes.
     (r"dsa|ring|flex|mla", "unknown"),
     (r"ulysses|hybrid", "ulysses"),
     (r"^sdpa_|load_balance|colossal|all_?gather|flash_attention_cp", "gather"),
 )
 # A pattern with one of these names shows that the job builds a multimodal model's whole class.
 _IN_A_MULTIMODAL_CLASS = re.compile(r"\b(language_model|visual|vision_tower|vision_model)\b")
+# These modules split the sequence themselves, by Ulysses unless `ulysses_degree` says otherwise.
+_SPLITS_ITSELF = re.compile(r"(Gated)?GroupedQueryAttention")
 _ALL_TO_ALL_EXPERTS = re.compile(r"(?!.*(deepep|moonep|mega|chunk)).*_ep_compute_fn")
 
 
@@ -41,8 +44,7 @@ def read_plan(file: JobFile, document: Mapping[str, Any]) -> set[str]:
         if when == "low_precision":  # `training.low_precision` is listed as unpriced if it is on.
             continue
         if (replacement := replacement_of(entry)) is not None:
-            if str(replacement.get("ulysses_degree", 1)) != "1":
-                _use_ulysses(file, replacement)
+            _read_replacement(file, replacement, priced)
         else:
             target = _target(entry.get("inner_wrapper") or entry.get("local_compute_fn") or _implementation(entry))
             is_priced = _read_sharding(file, when, target)
@@ -74,6 +76,17 @@ def _is_active(file: JobFile, when: str) -> bool:
         return True
     default = False if when == "sequence_parallel" else 1
     return bool(file.overridden.get(when, file.settings.get(when, default)) != default)
+
+
+def _read_replacement(file: JobFile, target: Mapping[str, Any], priced: dict[str, bool]) -> None:
+    """Take over the scheme of an attention module that brings its own context parallelism."""
+    name = str(target.get("_target_")).strip().rpartition(".")[2]
+    if _SPLITS_ITSELF.fullmatch(name):
+        priced.setdefault("cp", True)
+    elif "ulysses_degree" not in target or re.search(_DELTA_NET, name.lower()):
+        return
+    if str(target.get("ulysses_degree")) != "1":
+        _use_ulysses(file, target)
 
 
 def _read_sharding(file: JobFile, when: str, target: Mapping[str, Any]) -> bool:

@@ -15,14 +15,14 @@ from hp_census._inputs.train_plan import read_plan
 
 _MODEL_KEYS = (
     *("model.pretrained_model_name_or_path", "model.config_path", "model.config.pretrained_model_name_or_path"),
-    *("model.model_name_or_path", "model.weights_path"),
+    *("model.config.config_path", "model.model_name_or_path", "model.weights_path"),
 )
 # The keys that give a setting as it stands. The first one that the file has is used.
 KEYS = {
     "batch_size": ("training.micro_batch_size",),
     "global_batch": ("training.global_batch_size",),
     "dense_mask": ("dataset.data_config.create_attention_mask_in_dataloader",),
-    "recompute": ("activation_checkpoint.mode",),
+    "recompute": ("activation_checkpoint.mode", "gradient_checkpointing.activation_checkpoint"),
     "recompute_layers": (
         *("activation_checkpoint.selection.layer_count", "activation_checkpoint.selection.layer_indices"),
         "activation_checkpoint.layers",
@@ -40,7 +40,10 @@ KEYS = {
 # These keys, and all keys below them, leave the memory of a steady step as it is.
 _HARMLESS = (
     *("lr_scheduler", "checkpoint", "debug", "wandb", "tensorboard", "profiling", "profiler", "memory", "monitor"),
-    *("logging", "model_integration", "stress_detect", "dry_run", "seed", "output_dir"),
+    *("logging", "model_integration", "stress_detect", "dry_run", "seed", "output_dir", "flops_estimator"),
+    # Code generation writes the same model and the same plan out as a source file.
+    *("codegen", "codegen_artifact_dir", "model.codegen", "model.codegen_artifact_dir"),
+    "model.load_base_model",
     *(f"model.{key}" for key in ("force_hf", "local_files_only", "trust_remote_code", "validate_placement")),
     *(f"model.{key}" for key in ("ignore_mismatched_sizes", "expected_model_type", "load_pretrained", "revision")),
     *(f"model.{key}" for key in ("low_cpu_mem_usage", "use_safetensors", "cache_dir", "tokenizer_path")),
@@ -57,7 +60,7 @@ _HARMLESS = (
     *(f"optimizer.*{key}" for key in ("ns_steps", "ns_variant", "ns_coefficients", "adamw_rms", "maximize")),
     *("loss_fn.ignore_index", "loss_fn.reduction"),
 )
-_DATA_SECTIONS = ("dataset", "dataloader", "data")
+_DATA_SECTIONS = ("dataset", "dataloader", "data", "data_transform", "collate_fn", "tokenizer")
 # The data sections are mostly paths and workers. Of their keys, only these can change what a batch holds.
 _LENGTH = re.compile(r"(max_)?(seq|sequence|pack|packed|packing)_(len|length)|max_(len|length)|cutoff_len|block_size")
 _SHAPES_A_BATCH = re.compile(r"image|pixel|video|audio|frames|max_\w*tokens|token_budget|tokens_per|batch_size")
@@ -103,7 +106,11 @@ def _trainer(file: JobFile, planned: Collection[str]) -> Trainer:
     if not swaps_attention and "recompute_layers" not in settings:  # Only some of its releases can choose the layers.
         names.add("recompute")
     modes = {"none": "off", "alternate": "selective"}
-    keys = {name: spellings[0] for name, spellings in KEYS.items() if name in names}
+    keys = {
+        name: next((key for key in spellings if file.peek(key) is not None), spellings[0])
+        for name, spellings in KEYS.items()
+        if name in names
+    }
     return Trainer(keys, lambda name, value: modes.get(value, value) if name == "recompute" else value)
 
 
@@ -124,6 +131,11 @@ def _config_changes(file: JobFile) -> dict[str, Any]:
         file.settings["vision"] = True
     keys = ("attn_implementation", "experts_implementation", "num_hidden_layers")
     changes = {key: file.take(f"model.{key}", f"model.config.{key}") for key in keys}
+    if "register_npu_packed_attention" in str(changes["attn_implementation"]):
+        changes["attn_implementation"] = "sdpa"
+        file.notes.append("packed attention is priced as sdpa on one whole sequence, which saves the same tensors")
+    for key in ("modeling_backend", "model.modeling_backend"):  # "custom" would be a model of HyperParallel's own.
+        file.assume(key, ["hf", "gen"])
     changes |= {key.split(".", 2)[-1]: value for key, value in file.leaves("model.config_overrides")}
     if isinstance(file.peek("model.config_overrides"), Mapping):
         file.ignore("model.config_overrides")
@@ -177,7 +189,7 @@ def _optimizer(file: JobFile) -> None:
     if name is None and target and "optimizer" not in file.overridden:
         file.unpriced.append(f"optimizer._target_: {target}, for which AdamW is priced")
     file.settings["optimizer"] = name or "adamw"
-    if target.startswith("hyper_parallel."):
+    if target.startswith(("hyper_parallel.", "hyper_models.")):
         file.settings["optimizer_kernel"] = "fused"
     for key, value in list(file.leaves("optimizer")):
         option = re.sub(r"^(adamw|muon|sgd)_", "", key.lower().rpartition(".")[2])
@@ -213,6 +225,9 @@ def _fsdp(file: JobFile) -> None:
         file.settings["reshard_after_backward"] = False
     if file.parse("reshard_after_backward", "fsdp_config.requires_grad_sync") is False:
         file.settings["grad_sync"] = "last"
+    # The revisions that have this key defer the reduction whatever it says.
+    if file.switch("fsdp_config.defer_fsdp_grad_sync") is not None:
+        file.settings["grad_sync"] = "last"
     keys = (f"fsdp_config.{direction}_prefetch_depth" for direction in ("forward", "backward"))
     depths = (parsing.count(f"{file.path}: {key}", file.take(key) or 0, least=0, most=4096) for key in keys)
     file.settings["prefetch"] = max(1, *depths)
@@ -236,6 +251,9 @@ def _pipeline(file: JobFile) -> None:
 def _recompute_and_swap(file: JobFile) -> None:
     if file.settings.get("recompute") == "selective":
         file.settings["recompute"] = "alternate"
+    if file.overridden.get("recompute", file.settings.get("recompute", "none")) == "none":
+        file.ignore("activation_checkpoint.selection")
+        file.settings.pop("recompute_layers", None)
     file.assume("activation_checkpoint.selection.source", ["default"])
     offload = ["parameters"] if file.is_on("fsdp_config.enable_offload") else []
     if file.is_on("optimizer.swap.enabled"):
@@ -267,6 +285,8 @@ def _loss(file: JobFile) -> None:
 
 
 def _data(file: JobFile) -> None:
+    if str(file.peek("dataloader.get_batch.attention_mode")).lower() == "compressed":
+        file.settings.pop("dense_mask", None)  # The batch then holds the samples' lengths in the mask's place.
     for section in _DATA_SECTIONS:
         for key, value in list(file.leaves(section)):
             if key.endswith("_target_") and re.search(r"omni|vlm", str(value), re.IGNORECASE):
