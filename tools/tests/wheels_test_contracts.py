@@ -24,10 +24,11 @@ _RULES = "torch_npu/op_plugin/meta/_meta_registrations.py"
 # Shape rules that Huawei corrected in later wheels. They ignore a narrower value, lack group_type 2, give dgamma in
 # half precision, or give Sinkhorn's caches the shape of its input. A contract must then agree with the newest rule.
 _EARLY = {"npu_fusion_attention", "npu_fusion_attention_grad", "npu_grouped_matmul", "npu_rms_norm_backward"}
+_ONE_RESULT = {"npu_sparse_flash_attention", "npu_lightning_indexer"}  # These refused to return any more.
 CORRECTED_LATER = {
     "8.3.RC1": _EARLY,
-    "8.5.0": _EARLY,
-    "9.0.0": {"npu_fusion_attention", "npu_mhc_sinkhorn"},
+    "8.5.0": _EARLY | _ONE_RESULT,
+    "9.0.0": {"npu_fusion_attention", "npu_mhc_sinkhorn", *_ONE_RESULT},
     "9.1.0": {"npu_fusion_attention"},
 }
 

@@ -59,6 +59,19 @@ def masks():
     return hidden | {"pse": torch.ones(2, 6, 5, 7, dtype=HALF)}
 
 
+def sparse_attention(*tokens, **options):
+    """5 queries with 2 heads, which list 3 of 7 keys."""
+    operands = {name: trained(*tokens, 5, 2, width) for name, width in (("query", 16), ("query_rope", 4))}
+    operands |= {name: trained(*tokens, 7, 1, width) for name, width in (("key", 16), ("value", 16), ("key_rope", 4))}
+    return operands | {"sparse_indices": integers(*tokens, 5, 1, 3), "scale_value": 0.5} | options
+
+
+def indexer(**options):
+    lengths = {"actual_seq_lengths_query": integers(2), "actual_seq_lengths_key": integers(2)}
+    operands = {"query": trained(2, 5, 3, 16), "key": trained(2, 7, 1, 16), "weights": trained(2, 5, 3)}
+    return operands | lengths | {"sparse_count": 4} | options
+
+
 # By "kernel" or "kernel: what differs". Each builds keyword arguments.
 CALLS = {
     "npu_rms_norm": lambda: {"self": trained(2, 5, 16), "gamma": trained(16)},
@@ -71,6 +84,15 @@ CALLS = {
     "npu_fusion_attention: TND": lambda: attention("TND", actual_seq_qlen=[2, 5], actual_seq_kvlen=[3, 7]),
     "npu_fusion_attention: masks": lambda: attention("BNSD", **masks()),
     "npu_fusion_attention: sink": lambda: attention("BNSD", sink=fp32(6)),
+    "npu_sparse_flash_attention": lambda: sparse_attention(2, return_softmax_lse=True),
+    "npu_sparse_flash_attention: TND": lambda: sparse_attention(
+        layout_query="TND",
+        layout_kv="TND",
+        actual_seq_lengths_query=integers(2),
+        actual_seq_lengths_kv=integers(2),
+        return_softmax_lse=True,
+    ),
+    "npu_lightning_indexer": lambda: indexer(return_value=True),
     "npu_moe_token_permute": permute,
     "npu_moe_token_permute: one route": lambda: permute(indices=integers(5)),
     "npu_moe_token_permute: first rows": lambda: permute(num_out_tokens=4),
@@ -96,7 +118,8 @@ def kernel_of(case):
 
 
 def exists(case, cann):
-    return not (("mhc" in case and cann < "9") or ("sink" in case.split() and cann < "8.5"))
+    since_8_5 = "sink" in case.split() or "sparse" in case or "indexer" in case
+    return not (("mhc" in case and cann < "9") or (since_8_5 and cann < "8.5"))
 
 
 def as_tuple(results):

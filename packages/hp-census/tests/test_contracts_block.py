@@ -146,7 +146,7 @@ def test_any_other_kernel_is_named_when_it_is_called():
             (torch_npu.npu.synchronize, "torch_npu.npu.synchronize"),
             (torch.ops.npu.npu_gelu.default, "torch.ops.npu.npu_gelu"),
             (torch.ops.custom.npu_unheard_of, "torch.ops.custom.npu_unheard_of"),
-            (cann_ops_transformer.sparse_flash_mla, "cann_ops_transformer.sparse_flash_mla"),
+            (cann_ops_transformer.mega_moe, "cann_ops_transformer.mega_moe"),
         ):
             with pytest.raises(NotImplementedError, match=name):
                 kernel(torch.ones(1))

@@ -21,6 +21,7 @@ STAGES = ["_inputs", "_contracts", "_setup", "_trace", "_schedule", "_cost", "_r
 # These belong to Python, HyperParallel, torch_npu or the census, or are the endings of kernels' and keys' names.
 ALLOWED = {"_replace", "_make", "_asdict", "_getframe", "_target_", "_reference_sparse_attention", "_npu_"}
 ALLOWED |= {"hp_census._report", "hp_census._contracts.", "_backward", "_grad", "_prefetch_depth", "_size"}
+ALLOWED |= {"_stable_prediction_log"}
 
 
 def imports(tree):

@@ -13,6 +13,7 @@ from hp_census._report import Report
 
 if TYPE_CHECKING:
     from hp_census._contracts.block import npu_contracts
+    from hp_census._contracts.device_checks import passing_npu_checks
     from hp_census._contracts.registry import register_contract
     from hp_census._contracts.v41 import (
         npu_sparse_attention_with_scalar_sink,
@@ -26,6 +27,7 @@ __all__ = [
     "census",
     "npu_contracts",
     "npu_sparse_attention_with_scalar_sink",
+    "passing_npu_checks",
     "register_contract",
     "v41_attention_contract",
     "v41_indexer_contract",
@@ -35,7 +37,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import the contracts on first use. They need torch, which `hp-census --help` should not wait for."""
     if name in __all__:
-        module = {"npu_contracts": "block", "register_contract": "registry"}.get(name, "v41")
+        modules = {"npu_contracts": "block", "passing_npu_checks": "device_checks", "register_contract": "registry"}
+        module = modules.get(name, "v41")
         return getattr(importlib.import_module(f"hp_census._contracts.{module}"), name)
     raise AttributeError(f"module 'hp_census' has no attribute {name!r}")
 

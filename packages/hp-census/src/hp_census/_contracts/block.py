@@ -10,7 +10,7 @@ import torch
 from hp_census._contracts import stand_ins
 from hp_census._contracts.module_state import ModuleState
 from hp_census._contracts.pinning import pin_operators
-from hp_census._contracts.registry import LIBRARIES, NAMESPACES, TORCH_NPU, contracted
+from hp_census._contracts.registry import LIBRARIES, NAMESPACES, TORCH_NPU, Installation, contracted
 from hp_census._contracts.releases import release_of
 from hp_census._contracts.stand_ins import STAND_INS, originals
 
@@ -26,12 +26,12 @@ def npu_contracts(cann: str | None = None) -> contextlib.AbstractContextManager[
 
 @contextlib.contextmanager
 def standing_in(cann: str | None, libraries: Collection[str]) -> Iterator[Any]:
-    """Like `npu_contracts`, but only for these libraries. The others can be imported only if they are installed."""
-    release, state = release_of(cann), ModuleState()
-    namespaces = [name for name, library in NAMESPACES.items() if library in libraries and name not in originals]
+    """Like `npu_contracts`, but only for these libraries and for the kernels that come with the CANN release."""
+    installation, state = Installation(release_of(cann), libraries), ModuleState()
+    namespaces = [name for name, library in NAMESPACES.items() if installation.has(library) and name not in originals]
     with contextlib.ExitStack() as stack:
-        stand_ins.releases.append(release)
-        stack.callback(stand_ins.releases.pop)
+        stand_ins.installations.append(installation)
+        stack.callback(stand_ins.installations.pop)
         stack.callback(_forget_availability)
         replacements: dict[int, object] = {}
         for namespace in namespaces:

@@ -106,3 +106,9 @@ def fp32(source: Tensor, *shape: int) -> Tensor:
 def require(condition: bool, kernel: str, what: str) -> None:
     if not condition:
         raise ValueError(f"{kernel} needs {what}")
+
+
+def require_half(kernel: str, **operands: Tensor) -> None:
+    dtypes = {tensor.dtype for tensor in operands.values()}
+    what = f"{' and '.join(operands)} in fp16 or in bf16, not {' and '.join(sorted(map(str, dtypes)))}"
+    require(dtypes in ({torch.float16}, {torch.bfloat16}), kernel, what)

@@ -1,10 +1,11 @@
-"""Manifold-constrained hyper-connections (mHC). torch_npu and Omni differ in names and in what Sinkhorn saves."""
+"""Manifold-constrained hyper-connections (mHC). Three libraries have kernels for them."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from hp_census._contracts.catalog import Catalog, alike, fp32, like, require, tensors
+from hp_census._contracts.catalog import Catalog, alike, fp32, like, require, require_half, tensors
 from hp_census._contracts.derivative import Derivative
 from hp_census._contracts.releases import Release
 
@@ -68,6 +69,48 @@ def add_omni_mhc(omni: Catalog) -> None:
         _post_derivative(omni, "npu_ai_infra_mhc_post_grad"),
     )(lambda x, **_: like(x))
     omni.add(f"npu_ai_infra_mhc_post_grad(Tensor grad_output, {_POST_INPUTS}) -> {tensors(4)}")(_post_backward)
+
+
+def add_ops_transformer_mhc(catalog: Catalog) -> None:
+    """The library's operators have no derivative, but its Python functions of the same names have the ones here."""
+
+    def pre_backward(call: Any) -> Any:
+        kept = (getattr(call, name) for name in saves)
+        return catalog.mhc_pre_sinkhorn_backward(call.grad0, call.grad1, call.grad2, *kept, call.hcEps)
+
+    def post_backward(call: Any) -> Any:
+        return catalog.mhc_post_backward(call.grad0, call.x, call.hRes, call.hOut, call.hPost)
+
+    saves = ("x", "phi", "alpha", "bias", *(f"result{position}" for position in range(3, 8)))
+    catalog.add(
+        f"mhc_pre_sinkhorn({_PRE_INPUTS}, Tensor bias, int hcMult, int numIters, float hcEps, float normEps,"
+        f" bool outFlag) -> {tensors(8)}",
+        Derivative(saves, saves[:4], pre_backward, differentiable=3),
+    )(_pre_sinkhorn)
+    catalog.add(
+        f"mhc_pre_sinkhorn_backward(Tensor? gradHin, Tensor? gradHPost, Tensor? gradHRes, {_PRE_INPUTS}, Tensor bias,"
+        f" Tensor hPre, Tensor hcBeforeNorm, Tensor invRms, Tensor sumOut, Tensor normOut, float hcEps) -> {tensors(4)}"
+    )(lambda x, phi, alpha, bias, **_: alike(x, phi, alpha, bias))
+    inputs = ("x", "hRes", "hOut", "hPost")
+    declared = ", ".join(f"Tensor {name}" for name in inputs)
+    catalog.add(f"mhc_post({declared}) -> Tensor", Derivative(inputs, inputs, post_backward))(lambda x, **_: like(x))
+    catalog.add(f"mhc_post_backward(Tensor gradOutput, {declared}) -> {tensors(4)}")(
+        lambda **given: alike(*(given[name] for name in inputs))
+    )
+
+
+def _pre_sinkhorn(x: Tensor, phi: Tensor, **given: Any) -> tuple[Tensor, ...]:
+    """Returns h_in, h_post and a flat h_res, and five tensors for the backward, which are empty without `outFlag`."""
+    kernel = "mhc_pre_sinkhorn"
+    require(x.dim() == 4 and x.shape[2] == given["hcMult"] == 4, kernel, f"x [B,S,4,D], not {list(x.shape)}")
+    require_half(kernel, x=x)
+    require(phi.dtype == torch.float32, kernel, f"phi in fp32, not {phi.dtype}")
+    require(given["numIters"] == 20, kernel, f"20 iterations, not {given['numIters']}")
+    *tokens, n, width = x.shape
+    steps = 2 * given["numIters"]
+    kept = [(*tokens, n), (*tokens, n * (n + 2)), (*tokens, 1), (steps, *tokens, n), (steps, *tokens, n, n)]
+    results = x.new_zeros(*tokens, width), fp32(x, *tokens, n), fp32(x, *tokens, n * n)
+    return *results, *(fp32(x, *shape) if given["outFlag"] else fp32(x, 0) for shape in kept)
 
 
 def _pre(x: Tensor, phi: Tensor, alpha: Tensor, **_: Any) -> tuple[Tensor, ...]:

@@ -14,12 +14,11 @@ from typing import Any
 
 import torch
 
-from hp_census._contracts.registry import NAMESPACES, TORCH_NPU, find_contract
-from hp_census._contracts.releases import TORCH_NPU_VERSIONS, Release
-from hp_census._internals import OpOverloadPacket
+from hp_census._contracts.registry import NAMESPACES, TORCH_NPU, Installation, find_contract, is_registered
+from hp_census._contracts.releases import TORCH_NPU_VERSIONS
 
 # These are globals and not context variables, because autograd may recompute a checkpoint on another thread.
-releases: list[Release] = []  # The CANN release of each open block, the innermost last.
+installations: list[Installation] = []  # What each open block imitates, the innermost last.
 originals: dict[str, Any] = {}  # The real module behind each installed stand-in, or None if there is none.
 
 
@@ -46,14 +45,14 @@ class KernelStandIn:
     def _target(self) -> Any:
         if self._namespace not in originals:
             return _vendor_attribute(self._namespace, self.__name__)
-        return find_contract(NAMESPACES[self._namespace], self.__name__, releases[-1])
+        return find_contract(self._namespace, self.__name__, installations[-1])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._target()
         name = f"{self._namespace}.{self.__name__}"
         if target is None:
             raise NotImplementedError(f'{name} has no contract; give it one with hp_census.register_contract("{name}")')
-        if not isinstance(target, OpOverloadPacket):
+        if is_registered(target):
             on_plain_contract(name)
         return target(*args, **kwargs)
 
@@ -99,15 +98,17 @@ class ModuleStandIn(ModuleType):
     def __getattr__(self, name: str) -> Any:
         namespace = self.__name__
         if name == "__version__" and namespace == TORCH_NPU and namespace in originals:
-            return TORCH_NPU_VERSIONS[releases[-1]]
+            return TORCH_NPU_VERSIONS[installations[-1].release]
         if name.startswith("__"):
             raise AttributeError(f"the stand-in for {namespace} has no {name}")
         if namespace not in originals:
             return _vendor_attribute(namespace, name)
         real = originals[namespace]
-        if find_contract(NAMESPACES[namespace], name, releases[-1]) or is_kernel(
-            namespace, name, getattr(real, name, None)
-        ):
+        if find_contract(namespace, name, installations[-1]):
+            return kernel(namespace, name)
+        if f"{namespace}.{name}" in STAND_INS:
+            return STAND_INS[f"{namespace}.{name}"]
+        if is_kernel(namespace, name, getattr(real, name, None)):
             return kernel(namespace, name)
         if real is None:
             raise AttributeError(f"the stand-in for {namespace} has no {name}")

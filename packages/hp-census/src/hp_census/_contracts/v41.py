@@ -1,7 +1,12 @@
-"""DeepSeek-V4.1's shared compressed attention, as HyperParallel runs it on Omni's sparse kernel."""
+"""DeepSeek-V4.1's attention in HyperParallel.
+
+Its earlier revisions run that on Omni's sparse kernel, from one module. The later ones have an adapter for each of
+`cann_ops_transformer`'s kernels, which refuses tensors that are not on an NPU.
+"""
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -10,12 +15,17 @@ import torch
 from torch import Tensor
 
 from hp_census import _internals
+from hp_census._contracts.block import standing_in
 from hp_census._contracts.catalog import Catalog, fp32, require, tensors
 from hp_census._contracts.derivative import Derivative
+from hp_census._contracts.device_checks import HYPER_PARALLEL, passing_npu_checks
 from hp_census._contracts.omni import OMNI
+from hp_census._contracts.registry import OPS_TRANSFORMER
+from hp_census._contracts.stand_ins import originals
 
 _MODULE = "hyper_parallel.components.modules.shared_compressed_dsa_attention"
 _KERNEL, _REFERENCE = "npu_sparse_attention_with_scalar_sink", "_reference_sparse_attention"
+_MENDS_UNDERFLOW = "_stable_prediction_log"
 _SELECTIONS = (
     "compressed_causal_topk",
     "compressed_causal_candidates",
@@ -90,6 +100,7 @@ def v41_attention_contract(rope_head_dim: int, module: ModuleType | str = _MODUL
     """Bind a module's NPU attention and its reference to the contract, if it has both. Yields whether it has.
 
     Without an NPU the module would call its reference, which saves dense logits that a run on an NPU never holds.
+    In a later revision of HyperParallel, this lets the attention of `use_fused_ops` reach its kernel's contract.
     """
     _check_rope(rope_head_dim)
 
@@ -99,17 +110,46 @@ def v41_attention_contract(rope_head_dim: int, module: ModuleType | str = _MODUL
     target = _imported(module)
     applies = hasattr(target, _KERNEL) and hasattr(target, _REFERENCE)
     functions = {_KERNEL: npu_sparse_attention_with_scalar_sink, _REFERENCE: reference}
-    with _internals.replacing(target, functions if applies else {}):
-        yield applies
+    with _internals.replacing(target, functions if applies else {}), _adapter(module, "sparse_flash_mla") as is_later:
+        yield applies or is_later
 
 
 @contextlib.contextmanager
 def v41_indexer_contract(module: ModuleType | str = _MODULE) -> Iterator[bool]:
-    """Run a module's top-k selection functions under `no_grad`, as on an NPU. Yields whether it has any of them."""
+    """Run a module's top-k selection functions under `no_grad`, as on an NPU. Yields whether it has any of them.
+
+    In a later revision of HyperParallel, this lets the indexer of `use_fused_ops` reach its kernels' contracts.
+    """
     target = _imported(module)
     functions = {name: torch.no_grad()(getattr(target, name)) for name in _SELECTIONS if hasattr(target, name)}
-    with _internals.replacing(target, functions):
-        yield bool(functions)
+    with _internals.replacing(target, functions), _adapter(module, "lightning_indexer") as is_later:
+        yield bool(functions) or is_later
+
+
+@contextlib.contextmanager
+def _adapter(module: ModuleType | str, kernel: str) -> Iterator[bool]:
+    """If `module` is the default and HyperParallel has an adapter for this kernel, let it run. Yields whether so."""
+    if module != _MODULE or _imported(f"{HYPER_PARALLEL}.functional.{kernel}") is None:
+        yield False
+        return
+    with standing_in(None, [OPS_TRANSFORMER]) if OPS_TRANSFORMER not in originals else contextlib.nullcontext():
+        _imported(f"{HYPER_PARALLEL}.modules.attention.compressed_sparse_attention2")  # It has checks of its own.
+        with hyper_parallel_as_on_npu():
+            yield True
+
+
+@contextlib.contextmanager
+def hyper_parallel_as_on_npu() -> Iterator[None]:
+    """Make the loaded part of HyperParallel take the paths that it takes on an NPU."""
+
+    def logarithm(prediction: Tensor, query: Tensor, key: Tensor, weights: Tensor, indices: Tensor, *_: Any) -> Tensor:
+        return torch.where(indices < 0, 1, prediction).log()
+
+    # The loss reads the kernel's result on the host, to mend the rare rows that underflow. A contract has no values.
+    adapter = sys.modules.get(f"{HYPER_PARALLEL}.functional.sparse_lightning_indexer_kl_loss_grad")
+    functions = {_MENDS_UNDERFLOW: logarithm} if hasattr(adapter, _MENDS_UNDERFLOW) else {}
+    with _internals.replacing(adapter, functions), passing_npu_checks():
+        yield
 
 
 def _imported(module: ModuleType | str) -> ModuleType | None:

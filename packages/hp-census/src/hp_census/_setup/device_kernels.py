@@ -18,6 +18,7 @@ from hp_census import _internals
 from hp_census._contracts.block import standing_in
 from hp_census._contracts.registry import LIBRARIES, TORCH_NPU
 from hp_census._contracts.releases import Release, release_of
+from hp_census._contracts.v41 import hyper_parallel_as_on_npu
 from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
 
@@ -61,6 +62,8 @@ def kernels_of(job: Job) -> Iterator[dict[str, set[str]]]:
             except ValueError as error:
                 raise CensusError(f"--cann: {error}") from error
             torch_npu = stack.enter_context(standing_in(job.cann, _libraries(job)))
+            if sys.modules.get("hyper_parallel"):
+                stack.enter_context(hyper_parallel_as_on_npu())
             fused, dropout = functools.partial(_npu_attention, torch_npu, release), _npu_dropout
         library = stack.enter_context(_internals.scoped_library("aten", "IMPL"))
         library.impl(_ATTENTION, attention, "AutogradCPU")
@@ -70,7 +73,7 @@ def kernels_of(job: Job) -> Iterator[dict[str, set[str]]]:
 
 def _libraries(job: Job) -> list[str]:
     """The vendor libraries that the job may use. `auto` assumes torch_npu, and the others only if installed here."""
-    named = job.backend != "auto"
+    named = job.backend != "auto" or sys.modules.get("hyper_parallel")  # Its modules name their own kernels.
     return [library for library in LIBRARIES if named or library == TORCH_NPU or importlib.util.find_spec(library)]
 
 

@@ -16,7 +16,7 @@ from hp_census._setup.collectives import GROUP_NAMES, collective_name
 from hp_census._tensors import tensors_in
 from hp_census._trace import values
 from hp_census._trace.memory import CallSite
-from hp_census._trace.products import is_attention, matmul_flops
+from hp_census._trace.products import gathered_bytes, is_attention, matmul_flops
 from hp_census._trace.tensor import TraceTensor, handle_of
 
 aten = torch.ops.aten
@@ -91,7 +91,7 @@ class CostCounter:
             group = args[-1] if isinstance(args[-1], str) and args[-1] in GROUP_NAMES else "tp"
             self._add(kind, {}, max(sum(map(_size, tensors_in(side))) for side in (args[0], result)), group=group)
             return
-        if moved := _bytes_moved(func, args, kwargs, result):
+        if moved := _bytes_moved(func, args, kwargs, result) + gathered_bytes(func, args, kwargs):
             self._add(packet.__name__, matmul_flops(func, args, kwargs, result), moved, is_fused=is_attention(func))
         if _waits(func, args):
             self._wait(packet.__name__, inputs[0])

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from hp_census import _internals
+from hp_census._contracts.work import WORK
 from hp_census._errors import UnknownCostError, UnknownValuesError
 from hp_census._trace.tensor import TraceTensor, to_real
 
@@ -26,7 +27,9 @@ Formula = Callable[[Any], tuple[torch.dtype, int]]
 _SOUNDS_LIKE_A_PRODUCT = re.compile(
     r"mm(_|$)|matmul|mv_?$|dot$|conv(?!ert)|attention|(^|[_i])linear(?!\dd)|solve|inverse|rnn|lstm|gru|cdist|linalg_(?!vec)"
 )
-_VENDORS_WITHOUT_PRODUCTS = re.compile(r"rms_norm|swiglu|rotary_mul|moe_token|sinkhorn|aggregate_hidden|_post")
+_VENDORS_WITHOUT_PRODUCTS = re.compile(
+    r"rms_norm|swiglu|rotary_mul|moe_token|sinkhorn|aggregate_hidden|_post"
+)
 
 
 def matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, int]:
@@ -34,15 +37,26 @@ def matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, in
     formula = _formula_of(func)
     if formula is None:
         return {}
-    parameters = _internals.schema_of(func).arguments
-    named = {parameter.name: parameter.default_value for parameter in parameters}
-    named |= dict(zip(named, args, strict=False)) | kwargs
-    dtype, flops = formula(SimpleNamespace(**named, result=result))
+    dtype, flops = formula(_call(func, args, kwargs, result))
     return {str(dtype).removeprefix("torch."): flops} if flops else {}
 
 
+def gathered_bytes(func: Any, args: Any, kwargs: Any) -> int:
+    """What a sparse kernel moves row by row, beyond reading each operand once."""
+    work = WORK.get(func.overloadpacket.__name__)
+    return 0 if work is None else work(_call(func, args, kwargs, None)).gathered_bytes
+
+
+def _call(func: Any, args: Any, kwargs: Any, result: Any) -> SimpleNamespace:
+    named = {parameter.name: parameter.default_value for parameter in _internals.schema_of(func).arguments}
+    named |= dict(zip(named, args, strict=False)) | kwargs
+    return SimpleNamespace(**named, result=result)
+
+
 def is_attention(func: Any) -> bool:
-    return _formula_of(func) in (_sdpa, _flash, _memory_efficient, _npu_attention, _omni_sparse_attention)
+    """Whether the kernel does other arithmetic between its products, as attention does."""
+    dense = (_sdpa, _flash, _memory_efficient, _npu_attention)
+    return func.overloadpacket.__name__ in WORK or _formula_of(func) in (*dense, _omni_sparse_attention)
 
 
 @functools.cache
@@ -50,6 +64,8 @@ def _formula_of(func: Any) -> Formula | None:
     name = func.overloadpacket.__name__.strip("_")
     if name in _FORMULAS:
         return _FORMULAS[name]
+    if name in WORK:
+        return lambda call: WORK[name](call)[:2]
     if func.namespace == "aten" and not _SOUNDS_LIKE_A_PRODUCT.search(name):
         return None
     if func.namespace.startswith("hp_contract") and _VENDORS_WITHOUT_PRODUCTS.search(name):
