@@ -1,6 +1,5 @@
 """Latent attention in its absorbed form: the heads share the latent as key and value, and it is never expanded."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hp_ops
 from hp_modules._core.guards import are_plain, can_skip_call
+from hp_ops.layers import listed_key_cost
 
 
 def can_absorb(layer: Any) -> bool:
@@ -22,22 +22,27 @@ def can_absorb(layer: Any) -> bool:
     )
 
 
-def multiplies_less(layer: Any, queries: int, keys: int, listed: int, trains: bool) -> bool:
-    """Whether this form takes no more multiplications for one head than dense attention over expanded keys does."""
-    projection = layer.kv_lora_rank * (layer.qk_nope_head_dim + layer.v_head_dim)
-    product = listed * (layer.kv_lora_rank + layer.qk_rope_head_dim)
-    dense = keys * (projection + queries * (layer.qk_head_dim + layer.v_head_dim))
-    if trains:  # The forward's two products run twice, and the operator's backward has five.
-        return bool(queries * (4 * projection + 9 * product) <= 3 * dense)
-    return bool(queries * (projection + 2 * product) <= dense)
+def is_quicker(layer: Any, query: Tensor, keys: int, listed: int, trains: bool) -> bool:
+    """Whether this form, with its gathers, costs no more than dense attention over the expanded keys does."""
+    _, heads, queries, _ = query.shape
+    projection = heads * layer.kv_lora_rank * (layer.qk_nope_head_dim + layer.v_head_dim)
+    dense = keys * (projection + queries * heads * (layer.qk_head_dim + layer.v_head_dim))
+    forward, backward = listed_key_cost(query.device, heads, layer.kv_lora_rank + layer.qk_rope_head_dim)
+    if trains:  # The forward runs twice.
+        return bool(queries * (4 * projection + listed * (2 * forward + backward)) <= 3 * dense)
+    return bool(queries * (projection + listed * forward) <= dense)
 
 
 def attend(
-    layer: Any, query: Tensor, latent: Tensor, rotary_key: Tensor, indices: Tensor, scale: float, backend: str
-) -> Tensor:
-    """query is `[B,N,S,D]`, latent `[B,1,L,R]`, rotary_key `[B,1,L,P]` and indices `[B,S,K]`. Returns `[B,S,N,V]`."""
-    weight = layer.kv_b_proj.weight
-    arguments = (query, torch.cat((latent, rotary_key), 3), weight, indices, layer.qk_nope_head_dim, scale, backend)
+    layer: Any, query: Tensor, latent: Tensor, rotary_key: Tensor, indices: Tensor, scale: float, is_plain: bool,
+    backend: str,
+) -> Tensor:  # fmt: skip
+    """query is `[B,N,S,D]`, latent `[B,1,L,R]`, rotary_key `[B,1,L,P]` and indices `[B,S,K]`. Returns `[B,S,N,V]`.
+
+    In a plain batch each query lists as many of the tokens up to itself as fit.
+    """
+    weight, key_value = layer.kv_b_proj.weight, torch.cat((latent, rotary_key), 3)
+    arguments = (query, key_value, weight, indices, layer.qk_nope_head_dim, scale, is_plain, backend)
     if not torch.is_grad_enabled():
         return _attend(*arguments)
     # The absorbed query and result are wider than the expanded keys and values, so saving them would cost memory.
@@ -46,14 +51,15 @@ def attend(
 
 
 def _attend(
-    query: Tensor, key_value: Tensor, weight: Tensor, indices: Tensor, unrotated: int, scale: float, backend: str
-) -> Tensor:
+    query: Tensor, key_value: Tensor, weight: Tensor, indices: Tensor, unrotated: int, scale: float, is_plain: bool,
+    backend: str,
+) -> Tensor:  # fmt: skip
     heads, rank = query.shape[1], weight.shape[1]
     query, per_head = query.transpose(1, 2), weight.unflatten(0, (heads, -1))
     absorbed = torch.einsum("bsnd,ndr->bsnr", query[..., :unrotated], per_head[:, :unrotated])
     absorbed = torch.cat((absorbed, query[..., unrotated:].to(absorbed.dtype)), 3)
-    no_sinks = torch.full((heads,), -math.inf, dtype=torch.float32, device=query.device)
     attended = hp_ops.sparse_attention_with_sink(
-        absorbed.transpose(1, 2), key_value.to(absorbed.dtype), indices, no_sinks, scale, backend=backend
-    )
-    return torch.einsum("bsnr,nvr->bsnv", attended[..., :rank], per_head[:, unrotated:])
+        absorbed.transpose(1, 2), key_value.to(absorbed.dtype), indices, None, scale,
+        compress_ratio=1 if is_plain else 0, full_lists=is_plain, value_width=rank, backend=backend,
+    )  # fmt: skip
+    return torch.einsum("bsnr,nvr->bsnv", attended, per_head[:, unrotated:])

@@ -1,4 +1,4 @@
-"""The decoder tells its layers where packed samples begin, and when their attention is simply causal."""
+"""The decoder tells its layers where packed samples begin, and when the batch has no padding or cached token."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import by_name
@@ -14,8 +14,8 @@ from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import replacement, settings_of
 from hp_modules._core.guards import are_plain, unwrapped
 from hp_modules._layers.attention.mask_description import MaskDescription
-from hp_modules._layers.indexed_attention.indexer import has_our_selection
-from hp_modules._layers.indexed_attention.layer import SELECTS_ALL, IndexedSettings
+from hp_modules._layers.indexed_attention.indexer import UNPADDED, has_our_selection
+from hp_modules._layers.indexed_attention.layer import IndexedSettings
 from hp_modules._layers.packing.decoder_call import DecoderSettings, StepMask, is_empty, run_decoder
 from hp_modules._layers.packing.implementations import reads_masks
 from hp_modules._layers.packing.leaks import reads_samples
@@ -46,8 +46,8 @@ def _forward(
     layers = _fused_layers(model)
     if layers is None:
         return run_decoder(for_stock, for_stock, model, args, kwargs)
-    if _selects_all(model, layers, {**by_name(settings_of(model, DecoderSettings).form.arguments, args), **kwargs}):
-        kwargs[SELECTS_ALL] = True
+    if _is_unpadded(model, layers, {**by_name(settings_of(model, DecoderSettings).form.arguments, args), **kwargs}):
+        kwargs[UNPADDED] = True
     return run_decoder(for_fused, for_fused, model, args, kwargs)
 
 
@@ -67,14 +67,11 @@ def _forward_with_mask(
     return run_decoder(for_fused if can_describe else for_stock, for_stock, model, args, kwargs)
 
 
-def _selects_all(model: Any, layers: list[Any], call: Mapping[str, Any]) -> bool:
-    """Whether every query will choose all the tokens of its sample up to itself, and the call has no other keys."""
-    tokens = call.get("input_ids") if call.get("inputs_embeds") is None else call["inputs_embeds"]
-    if not isinstance(tokens, Tensor) or tokens.dim() < 2:
-        return False
+def _is_unpadded(model: Any, layers: list[Any], call: Mapping[str, Any]) -> bool:
+    """Whether every query will choose as many tokens of its sample as it may, and the call has no other keys."""
     indexers, mask = [layer.indexer for layer in layers if layer.indexer is not None], call.get("attention_mask")
     return (
-        all(has_our_selection(indexer) and tokens.shape[1] <= indexer.index_topk for indexer in indexers)
+        all(has_our_selection(indexer) for indexer in indexers)
         and take_descriptions(model, IndexedSettings)
         and all(is_empty(call.get(name)) for name in ("cache", "past_key_values"))
         and (mask is None or (are_plain(mask) and mask.dim() == 2 and is_readable(mask) and bool(mask.all())))

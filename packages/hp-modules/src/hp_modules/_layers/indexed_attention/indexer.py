@@ -3,7 +3,7 @@
 The stock forward scores inline, with no function that ours could stand for, so this one restates it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,10 @@ from hp_modules._core.fusion import fusion_of, is_in_effect, replacement, settin
 from hp_modules._core.guards import are_plain, has_hooks
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.indexed_attention.versions import require_tested_indexer
-from hp_modules._layers.packing.samples import SAMPLES, Samples
+from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries
+
+# With this keyword a fused decoder says that there is no padding or cached token, and that every selection is ours.
+UNPADDED = "hp_unpadded"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class CausalKeys:
 
     def __init__(self, description: MaskDescription, samples: Samples | None) -> None:
         self.description, self.samples = description, samples
+
+    @property
+    def is_plain(self) -> bool:
+        return self.samples is None and self.description.tokens is None
 
     def __getitem__(self, index: object) -> "CausalKeys":
         return self  # The layer drops the mask's axis of heads for its indexer.
@@ -50,6 +57,11 @@ def replace_indexer(indexer: nn.Module, context: Context) -> nn.Module:
 def has_our_selection(indexer: nn.Module) -> bool:
     """Whether a call of the indexer returns just what our forward chose."""
     return runs_fused_forward(indexer) and is_in_effect(indexer) and not has_hooks(indexer)
+
+
+def is_plain_batch(keywords: Mapping[str, Any]) -> bool:
+    """Whether each row of a layer's call is one whole sample, with no padding or cached token."""
+    return bool(keywords.get(UNPADDED)) and keywords.get(SAMPLES) is None and not has_boundaries(keywords)
 
 
 def refuse_samples(samples: Samples | None) -> None:
@@ -85,7 +97,10 @@ def _forward(
         key = settings_of(indexer, IndexerSettings).drop_padding(key, counts)
         if cache is not None:
             key = cache.update_compressed_states(key, indexer.layer_idx, counts, length)
-        places = _select(indexer, query, key, _weights(indexer, hidden), torch.atleast_2d(counts), samples)
+        if is_plain_batch(kwargs):
+            places = _select_causally(indexer, query, key, _weights(indexer, hidden))
+        else:
+            places = _select(indexer, query, key, _weights(indexer, hidden), torch.atleast_2d(counts), samples)
     missing = indexer.index_topk - places.shape[2]
     return functional.pad(places, (0, missing), value=-1) if missing else places
 
@@ -108,6 +123,8 @@ def _forward_with_mask(indexer: Any, /, *args: Any, **kwargs: Any) -> Any:
         query, key = _query_and_key(indexer, hidden, q_resid, tables)
         if cache is not None:
             key = cache.update_indexer(key, indexer.layer_idx)
+        if keys.is_plain:
+            return _select_causally(indexer, query, key, _weights(indexer, hidden))
         if real is None:
             counts = torch.arange(length + 1, dtype=torch.int32, device=key.device).expand(rows, -1)
         else:
@@ -131,6 +148,18 @@ def _weights(indexer: Any, hidden: Tensor) -> Tensor:
     weights: Tensor = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype)).float()
     scale: float = abs(indexer.softmax_scale) * indexer.n_heads**-0.5
     return weights * scale
+
+
+def _select_causally(indexer: Any, query: Tensor, key: Tensor, weight: Tensor) -> Tensor:
+    """The selection in a plain batch, where a token's row in `key` is its place."""
+    batch, length = query.shape[:2]
+    if length <= indexer.index_topk:  # Every visible key is chosen, so no score is needed.
+        places = torch.arange(length, dtype=torch.int32, device=key.device)
+        return torch.where(places <= places[:, None], places, -1).repeat(batch, 1, 1)
+    backend = fusion_of(indexer).backends["compressed_causal_topk"]
+    return hp_ops.compressed_causal_topk(
+        query, key, weight, compress_ratio=1, sparse_count=indexer.index_topk, backend=backend
+    )
 
 
 def _select(

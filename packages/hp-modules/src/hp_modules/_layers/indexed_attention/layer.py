@@ -17,7 +17,14 @@ from hp_modules._core.guards import are_plain, unwrapped
 from hp_modules._layers.attention.layer import LayerOverrides
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.indexed_attention import absorbed
-from hp_modules._layers.indexed_attention.indexer import CausalKeys, has_our_selection, refuse_samples, replace_indexer
+from hp_modules._layers.indexed_attention.indexer import (
+    UNPADDED,
+    CausalKeys,
+    has_our_selection,
+    is_plain_batch,
+    refuse_samples,
+    replace_indexer,
+)
 from hp_modules._layers.packing.implementations import is_stock_sdpa, require_shipped_sdpa
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts, stated_starts
 from hp_modules._layers.packing.settings import MixerSettings
@@ -26,8 +33,6 @@ from hp_modules._layers.sparse_attention.parts import replace_part
 from hp_modules._recognition.attention import interface_name
 from hp_modules._recognition.rope import recognise_rope, rope_helpers
 
-# With this keyword a fused decoder says that there is no padding or cached token, and that the top-k covers every key.
-SELECTS_ALL = "hp_selects_all"
 _MAKE_MASK = "build_attention_mask_from_topk"
 
 
@@ -158,11 +163,12 @@ def _attend(
 ) -> Any:  # fmt: skip
     """query is `[B,N,S,D]`, latent `[B,1,L,R]` and rotary_key `[B,1,L,P]`. Returns `[B,S,N,V]`, and any weights."""
     layer, indices, keys = seen.layer, options["indices"], latent.shape[2]
-    samples, selects_all = options.pop(SAMPLES, None), options.pop(SELECTS_ALL, False)
+    is_plain = is_plain_batch(options) if causal is None else causal.is_plain
+    samples, selects_all = options.pop(SAMPLES, None), options.pop(UNPADDED, False) and keys <= indices.shape[2]
     whole = None  # This describes the selection, if that leaves out no key that causal attention would see.
     if causal is not None and keys <= indices.shape[2]:
         whole = causal.description
-    elif selects_all and samples is None and not has_boundaries(options):
+    elif selects_all and is_plain:
         whole = MaskDescription(None, None, None)
     elif selects_all and samples is not None and samples.cu_seqlens is not None:
         whole = MaskDescription(None, samples.host_cu_seqlens, None)
@@ -183,10 +189,10 @@ def _attend(
         and type(layer).expand_kv is settings.expand_kv
         and "expand_kv" not in layer.__dict__
         and absorbed.can_absorb(layer)
-        and absorbed.multiplies_less(layer, query.shape[2], keys, indices.shape[2], trains)
+        and absorbed.is_quicker(layer, query, keys, indices.shape[2], trains)
     ):
         backend = fusion_of(layer).backends["sparse_attention_with_sink"]
-        return absorbed.attend(layer, query, latent, rotary_key, indices, options["scaling"], backend), None
+        return absorbed.attend(layer, query, latent, rotary_key, indices, options["scaling"], is_plain, backend), None
     elif causal is None:
         mask = settings.make_mask(layer.config, indices, query, keys)
     else:

@@ -15,7 +15,7 @@ from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._layers.packing.implementations import reads_masks
 from hp_modules._layers.packing.samples import SAMPLES, Samples
 from hp_modules._layers.packing.settings import MixerSettings
-from hp_modules._layers.sparse_attention.compression import compress, compress_each_sample, only_hides_entries
+from hp_modules._layers.sparse_attention.compression import Chosen, choose, only_hides_entries
 from hp_modules._layers.sparse_attention.rotation import Unnormalized, apply_rotation
 from hp_modules._layers.sparse_attention.window import Window, read_window
 
@@ -51,7 +51,7 @@ def forward(own: Callable[..., Any], layer: Any, hidden: Tensor, /, *args: Any, 
     if window is not None:
         no_mask = hidden.new_empty(0, 1, 0, 0)
         call["attention_mask"] = {**masks, _WINDOW: no_mask} if isinstance(masks, dict) else None
-        return own(_Listing(layer, window, samples), hidden, **call)
+        return own(_Listing(layer, window, samples, isinstance(masks, dict)), hidden, **call)
     if samples is not None and layer.compressor is not None:
         raise ValueError(
             "the packed samples of this batch cannot be kept apart: compressed attention runs its stock forward "
@@ -80,9 +80,9 @@ def _needs_stock(layer: Any, hidden: Tensor, call: Mapping[str, Any], has_counts
 class _Listing:
     """A layer as its own forward should see it, for one call. It collects the list of each query's keys."""
 
-    def __init__(self, layer: Any, window: Window, samples: Samples | None) -> None:
-        self.layer, self.window, self.samples = layer, window, samples
-        self.chosen: Tensor | None = None
+    def __init__(self, layer: Any, window: Window, samples: Samples | None, has_counts: bool) -> None:
+        self.layer, self.window, self.samples, self.has_counts = layer, window, samples, has_counts
+        self.chosen = Chosen(None)
         self.keys = window.keys
 
     def __getattr__(self, name: str) -> Any:
@@ -98,11 +98,10 @@ class _Listing:
 
     def _compress(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The entries, and an empty mask, so that the forward joins its masks at no cost."""
-        if self.samples is None:
-            entries, chosen = compress(self.layer.compressor, *args, **kwargs)
-        else:
-            entries, chosen = compress_each_sample(self.layer.compressor, self.samples.boundaries, *args, **kwargs)
-        self.chosen = torch.where(chosen < 0, -1, chosen + self.window.keys)
+        band, boundaries = self.window.band, None if self.samples is None else self.samples.boundaries
+        cached = band.cached if band is not None and self.has_counts else None
+        is_plain = self.window.is_plain and self.samples is None
+        entries, self.chosen = choose(self.layer.compressor, cached, is_plain, boundaries, *args, **kwargs)
         self.keys = self.window.keys + entries.shape[2]
         return entries, entries.new_empty(0, 0, 0, dtype=torch.bool)
 
@@ -122,8 +121,16 @@ def _attend(
     if seen.keys != keys.shape[2]:
         held = keys.shape[2] - seen.keys + seen.window.keys
         raise ValueError(f"attention_mask covers {seen.window.keys} keys, but the layer has {held}")
-    indices = seen.window.indices.expand(query.shape[0], query.shape[2], -1)
-    if seen.chosen is not None:
-        indices, seen.chosen = torch.cat((indices, seen.chosen), 2), None
-    sinks = seen.layer.sinks
-    return hp_ops.sparse_attention_with_sink(query, keys, indices, sinks, options["scaling"], backend=backend), None
+    window, chosen, seen.chosen = seen.window, seen.chosen, Chosen(None)
+    sinks, scale = seen.layer.sinks, options["scaling"]
+    if window.band is not None:
+        own, entries = keys.split([window.keys, keys.shape[2] - window.keys], 2)
+        return hp_ops.sparse_attention_with_sink(
+            query, entries, chosen.indices, sinks, scale, window_key_value=own, window_size=window.indices.shape[2],
+            window_mask=window.band.shown, compress_ratio=chosen.compress_ratio, query_offset=chosen.query_offset,
+            full_lists=chosen.full_lists, backend=backend,
+        ), None  # fmt: skip
+    indices = window.indices.expand(query.shape[0], query.shape[2], -1)
+    if chosen.indices is not None:
+        indices = torch.cat((indices, torch.where(chosen.indices < 0, -1, chosen.indices + window.keys)), 2)
+    return hp_ops.sparse_attention_with_sink(query, keys, indices, sinks, scale, backend=backend), None

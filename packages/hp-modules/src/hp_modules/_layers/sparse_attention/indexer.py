@@ -14,6 +14,8 @@ from hp_modules._core.fusion import fusion_of, settings_of
 from hp_modules._core.guards import can_skip_call
 
 _OPERATOR = "compressed_causal_topk"
+# With this keyword a layer says that the batch has no padding, packed samples or cached tokens.
+IS_PLAIN = "hp_is_plain"
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,13 @@ class IndexerSettings:
     scorer_type: type | None  # None if the scorer must be called
 
 
+def scores_itself(indexer: Any) -> bool:
+    """Whether a fused indexer selects with our operator, and does not call its scorer."""
+    return can_skip_call(indexer.scorer, settings_of(indexer, IndexerSettings).scorer_type)
+
+
 def forward(own: Callable[..., Any], indexer: Any, *args: Any, **kwargs: Any) -> Any:
-    if not can_skip_call(indexer.scorer, settings_of(indexer, IndexerSettings).scorer_type):
+    if not scores_itself(indexer):
         return call_stock(indexer, *args, **kwargs)
     call = {**by_name(("hidden_states", "q_residual", "position_ids"), args), **kwargs}
     with torch.no_grad():  # Only indices come out, and they have no gradient.
@@ -79,17 +86,19 @@ class _Scores:
         return _Best(indices.long())
 
 
-def _select(backend: str, scores: _Scores, counts: Tensor, budget: int, group_size: int, **_: Any) -> Tensor:
+def _select(backend: str, scores: _Scores, counts: Tensor, budget: int, group_size: int, **keywords: Any) -> Tensor:
     """int64 `[B,S,K]`: each query's best entries. `counts` is Transformers' running count of real tokens."""
-    sequence = scores.operands[0].shape[1]
-    # Ascend divides int64 on its slow AI CPU.
-    before, through = counts[:, -sequence - 1 : -1], counts[:, -sequence:].int()
+    sequence, visible = scores.operands[0].shape[1], None
+    if not keywords.get(IS_PLAIN):
+        # Ascend divides int64 on its slow AI CPU.
+        before, through = counts[:, -sequence - 1 : -1], counts[:, -sequence:].int()
+        visible = torch.where(through > before, through // group_size, 0)
     indices: Tensor = hp_ops.compressed_causal_topk(
         *scores.operands,
         compress_ratio=group_size,
         sparse_count=budget,
         query_offset=counts.shape[1] - 1 - sequence,  # This upper bound needs no value from the device.
-        visible_key_counts=torch.where(through > before, through // group_size, 0),
+        visible_key_counts=visible,
         backend=backend,
     )
     return indices.long()
