@@ -18,7 +18,7 @@ from hp_ops._core.operator import OPERATORS
 from hp_ops._core.text import one_line
 
 # The first launch of each kernel compiles it, which on Ascend takes many seconds.
-_TRIAL_SECONDS = 1800
+TRIAL_SECONDS = 1800
 _WIDTH = max(map(len, OPERATORS)) + 2
 
 
@@ -67,7 +67,7 @@ def check(
     progress = sys.stderr if as_json else sys.stdout
     print(_columns("operator", "backend", "dtype", "cases", "error", "ms", "status"), file=progress)
     trials = []
-    with closing(Worker(_TRIAL_SECONDS)) as worker:
+    with closing(Worker(TRIAL_SECONDS)) as worker:
         for trial in _planned(device_type, operators, backends, dtypes):
             try:
                 trials.append(worker.run(run_trial, trial, environment.device, full or device_type != "cpu"))

@@ -29,7 +29,7 @@ class Trial:
     milliseconds: float | None = None  # forward and backward
 
 
-def _milliseconds(step: Callable[[], object], device: torch.device) -> float:
+def milliseconds(step: Callable[[], object], device: torch.device) -> float:
     """The best of up to five runs, within about a second."""
     times: list[float] = []
     while len(times) < 5 and sum(times) < 1.0:
@@ -74,7 +74,7 @@ def run_trial(trial: Trial, device_name: str, full: bool) -> Trial:
     if not timed:
         trial.status, trial.detail = "refused", next(iter(trial.refused.values()))
         return trial
-    trial.milliseconds = _milliseconds(lambda: evaluate(function, timed, gradient=torch.ones_like), device)
+    trial.milliseconds = milliseconds(lambda: evaluate(function, timed, gradient=torch.ones_like), device)
     if wrong:
         trial.status, trial.detail = "wrong", "; ".join(wrong)
     return trial

@@ -18,6 +18,7 @@ class Chip:
     vector_cores: int  # How many programs of a kernel without `tl.dot` run at once.
     cube_cores: int  # How many programs of a kernel with `tl.dot` run at once.
     buffer_bytes: int  # The on-chip memory of one program: Ascend's unified buffer, or a GPU's registers.
+    tile_scale: float = 1.0  # `hp-ops tune` may have found that smaller tiles, or a GPU's larger ones, are faster.
 
     def __hash__(self) -> int:
         return hash(self.name)  # Every launch looks up its plan by chip, and this is quicker than hashing all fields.

@@ -1,5 +1,6 @@
 """The custom-op pattern: one fake rule and one autograd formula, shared by all our own back ends."""
 
+import functools
 import importlib
 import inspect
 import typing
@@ -18,6 +19,8 @@ from torch.utils._pytree import tree_map
 from hp_eager.precision import without_autocast
 from hp_ops._core.first_order import first_order_only
 from hp_ops._core.routes import direct_apply, is_plain_call
+from hp_ops._core.simulation import run_as_on
+from hp_ops._core.tuning import tuned_chip
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -114,6 +117,8 @@ class KernelOp(Generic[_Parameters, _Result]):
         if backend not in self._modules:
             self._modules[backend] = importlib.import_module(f"{self._folder}.{backend}_backend")
         fill = getattr(self._modules[backend], self._name)
+        if backend == "triton" and (chip := tuned_chip(self._folder, first.device)) is not None:
+            fill = functools.partial(run_as_on, chip, fill)
         if torch._C._is_any_autocast_enabled() or first.is_mps:  # torch's quick test leaves out Apple's GPUs.
             with without_autocast(first):
                 fill(*arguments[:-1], *outputs)

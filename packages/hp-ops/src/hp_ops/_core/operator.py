@@ -29,6 +29,7 @@ from hp_ops._core.libraries import require_triton
 from hp_ops._core.recording import record
 from hp_ops._core.routes import call_signature
 from hp_ops._core.simulation import current_simulation, is_dry_run
+from hp_ops._core.tuning import tuning_of
 from hp_ops._self_check.verdicts import self_check_fault
 
 _Result = TypeVar("_Result")
@@ -62,13 +63,13 @@ class Operator(Generic[_Result]):
     def __init__(self, reference: Callable[..., _Result], fused: Callable[..., _Result]) -> None:
         self.name = name = reference.__name__
         self.reference, self.check, self._fused = reference, argument_check(reference), fused
-        self._folder = fused.__module__.rpartition(".")[0]
+        self.folder = fused.__module__.rpartition(".")[0]
         self._loaders: dict[str, Callable[[], object] | None] = {}
         self._known_missing: dict[tuple[str, str], str] = {}
         self._resolved: dict[object, str] = {}
         backends.REGISTRY["eager"].kernels[name] = Kernel(reference)
         for backend in backends.BUILT_IN:
-            path = f"{self._folder}.{backend.name}_backend"
+            path = f"{self.folder}.{backend.name}_backend"
             if importlib.util.find_spec(path) is not None:
                 defined = vars(importlib.import_module(path))
                 run = functools.partial(fused, backend.name) if backend.name in OWN_BACKENDS else defined.get(name)
@@ -136,14 +137,20 @@ class Operator(Generic[_Result]):
                 raise backends.Refused(f"backend {backend!r} cannot run {self.name} here: {reason}")
             return BackendChoice(backend, {})
         passed_over: dict[str, str] = {}
-        for candidate in _auto_order(device):
-            reason = _missing(self.name, candidate, device, True) or self._objection(candidate, arguments, True)
-            if reason is None and candidate != "torch":
-                reason = self_check_fault(self._folder, self.name, candidate, arguments, device, may_run)
+        for candidate in order_for_auto(self.name, device):
+            reason = self.reason_to_pass_over(candidate, arguments, may_run)
             if reason is None:
                 return BackendChoice(candidate, passed_over)
             passed_over[candidate] = reason
         raise ValueError(f"no backend can run {self.name} here: {passed_over}")
+
+    def reason_to_pass_over(self, backend: str, arguments: dict[str, Any], may_run: bool) -> str | None:
+        """Why `auto` would not give these checked arguments to this back end, or None."""
+        device = _main_tensor(arguments).device
+        reason = _missing(self.name, backend, device, True) or self._objection(backend, arguments, True)
+        if reason is None and backend != "torch":
+            return self_check_fault(self.folder, self.name, backend, arguments, device, may_run)
+        return reason
 
     def load(self, backend: str, device: torch.device) -> None:
         """Import the libraries that this operator needs on a back end, or raise ImportError."""
@@ -253,8 +260,12 @@ _triton_device_refusal = constant_when_compiled(backends.triton_device_refusal)
 
 
 @constant_when_compiled
-def _auto_order(device: torch.device) -> tuple[str, ...]:
-    return backends.auto_order(_chip_facts(device)[1])
+def order_for_auto(operator: str, device: torch.device) -> tuple[str, ...]:
+    """The back ends that `auto` tries. The one that `hp-ops tune` found fastest comes first, if it is still there."""
+    order, fastest = backends.auto_order(_chip_facts(device)[1]), tuning_of(device).backends.get(operator)
+    if fastest is None or fastest not in tuple(backends.REGISTRY):
+        return order
+    return tuple(dict.fromkeys((fastest, *order)))
 
 
 @constant_when_compiled
@@ -284,7 +295,8 @@ def explain_backend(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     requested = call.arguments.pop("backend")
     operator.check(**call.arguments)
     choice = operator.choose(requested, call.arguments, may_run=False)
-    device_type = _chip_facts(_main_tensor(call.arguments).device)[1]
+    device = _main_tensor(call.arguments).device
+    device_type = _chip_facts(device)[1]
     reasons = dict(choice.passed_over)
     for backend in backends.names():
         if backend == choice.backend or backend in reasons:
@@ -295,6 +307,11 @@ def explain_backend(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
             reasons[backend] = f"{VARIABLE} names {choice.backend}"
         elif backend not in backends.REGISTRY:
             reasons[backend] = str(operator.missing(backend, torch.device("cpu"), False))
+        elif (
+            backend in backends.auto_order(device_type)
+            and tuning_of(device).backends.get(operator.name) == choice.backend
+        ):
+            reasons[backend] = f"hp-ops tune found {choice.backend} faster"
         elif backend in backends.auto_order(device_type):
             reasons[backend] = f"auto prefers {choice.backend} on {device_type}"
         else:

@@ -1,5 +1,6 @@
 """The state behind `hp_ops.simulation`, and the functions through which operators ask about it."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -63,9 +64,25 @@ def current_observer() -> Observer | None:
     return _stack[-1].observer if _stack else None
 
 
+class _Retiled(threading.local):
+    chip: Chip | None = None
+
+
+_retiled = _Retiled()
+
+
+def run_as_on(chip: Chip, function: Callable[..., None], *arguments: Any) -> None:
+    """Call a back end's function, which then takes its tiles and grids from `chip`."""
+    outer, _retiled.chip = _retiled.chip, chip
+    try:
+        function(*arguments)
+    finally:
+        _retiled.chip = outer
+
+
 def chip_of(tensor: Tensor) -> Chip:
-    """The chip that is being simulated, or else the one that holds this tensor."""
-    return _stack[-1].chip if _stack else detect_chip(tensor.device)
+    """The chip that is being simulated, or else the one that holds this tensor, as `hp-ops tune` has set it."""
+    return _stack[-1].chip if _stack else _retiled.chip or detect_chip(tensor.device)
 
 
 def host_integers(tensor: Tensor, *, assumed: Sequence[int]) -> list[int]:

@@ -47,7 +47,7 @@ def tile_capacity(chip: Chip, bytes_per_element: int) -> int:
     `bytes_per_element` counts everything that a kernel keeps alive for one element, including the second copy that
     double buffering needs. The Ascend compile check prints what each kernel really takes.
     """
-    return previous_power_of_2(chip.buffer_bytes // bytes_per_element)
+    return previous_power_of_2(int(chip.buffer_bytes * min(chip.tile_scale, 1)) // bytes_per_element)
 
 
 def row_tile(chip: Chip, width: int, bytes_per_element: int, *, whole_rows: bool = True, max_rows: int = 64) -> Tile:
@@ -57,7 +57,7 @@ def row_tile(chip: Chip, width: int, bytes_per_element: int, *, whole_rows: bool
     until little of a row's last tile is padding.
     """
     capacity = tile_capacity(chip, bytes_per_element)
-    target = min(capacity, _GPU_TILE) if chip.generation == "gpu" else capacity
+    target = min(capacity, int(_GPU_TILE * chip.tile_scale)) if chip.generation == "gpu" else capacity
     columns = block_size(width, capacity if whole_rows else target)
     while not whole_rows and columns > 256 and -width % columns > width // 8:
         columns //= 2

@@ -3,12 +3,10 @@
 import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from hp_ops._core.cache_folder import cache_folder
+from hp_ops._core.cache_folder import machine_folder
 
 # Seconds. Compiling takes minutes on Ascend, and the ranks of a job give up on each other after half an hour.
 PATIENCE = 900.0
@@ -26,7 +24,7 @@ class Entry:
 
     def __init__(self, kind: str, fingerprint: str) -> None:
         self._kind, self._key = kind, hashlib.sha256(f"{kind}\n{fingerprint}".encode()).hexdigest()
-        self.path = Path(os.environ.get("HP_OPS_CHECK_CACHE") or cache_folder() / "checks", f"{self._key}.json")
+        self.path = machine_folder() / f"{self._key}.json"
 
     def verdict(self) -> Verdict | None:
         match self._read():

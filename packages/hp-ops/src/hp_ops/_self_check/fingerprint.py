@@ -26,11 +26,16 @@ def fingerprint(backend: Backend, operator: str, chip: Chip, device: torch.devic
     if versions and not any(versions.values()):
         return None
     try:
-        sources = _sources((backend.kernels[operator].run, getattr(hp_eager, operator), fingerprint), set())
+        sources = _sources((backend.kernels[operator].run, getattr(hp_eager, operator)), set())
+        return repr((machine_fingerprint(chip, device), backend.name, versions, sources))
     except OSError:
         return None
+
+
+def machine_fingerprint(chip: Chip, device: torch.device) -> str:
+    """The part that is the same for every back end. It includes hp-ops' own source, and raises OSError without it."""
     model = "" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
-    return repr((chip, device.type, model, torch.__version__, cann_in_force(), backend.name, versions, sources))
+    return repr((chip, device.type, model, torch.__version__, cann_in_force(), _digest_of_module(__name__)))
 
 
 @functools.cache

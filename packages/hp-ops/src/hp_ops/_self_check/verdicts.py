@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from hp_ops._core.backends import REGISTRY
-from hp_ops._core.chips import detect_chip
+from hp_ops._core.chips import Chip, detect_chip
 from hp_ops._core.compiling import constant_when_compiled
 from hp_ops._core.simulation import current_simulation
 from hp_ops._core.text import one_line
+from hp_ops._core.tuning import tuned_chip
 from hp_ops._self_check.cache import Entry
 from hp_ops._self_check.call import Description, describe, show_to_compiler, traced_description
 from hp_ops._self_check.fingerprint import fingerprint
@@ -62,23 +63,25 @@ def _fault(
     kind, simulation = kind_of(folder, operator, call, autocast, _deterministic_mode()), current_simulation()
     # A simulation may come with stand-ins for vendors' libraries, so what it finds is forgotten with it.
     faults = _faults if simulation is None else simulation.faults
-    kernel = REGISTRY[backend].kernels[operator]
-    if (kernel, kind, device) not in faults:
-        is_known, fault = _look_up_or_try(kind, backend, device, may_run)
+    kernel, chip = REGISTRY[backend].kernels[operator], detect_chip(device) if simulation is None else simulation.chip
+    if backend == "triton":  # Another tiling compiles to another kernel, which needs a verdict of its own.
+        chip = tuned_chip(folder, device) or chip
+    if (kernel, kind, device, chip) not in faults:
+        is_known, fault = _look_up_or_try(kind, backend, device, chip, may_run)
         if not is_known:
             return None
-        faults[kernel, kind, device] = fault
-    fault = faults[kernel, kind, device]
+        faults[kernel, kind, device, chip] = fault
+    fault = faults[kernel, kind, device, chip]
     if fault is not None and may_run and (operator, kernel) not in _warned:
         _warned.add((operator, kernel))
         warnings.warn(f"auto passes over {backend} for {operator}: {fault}", RuntimeWarning, stacklevel=1)
     return fault
 
 
-def _look_up_or_try(kind: Kind, backend: str, device: torch.device, may_run: bool) -> tuple[bool, str | None]:
+def _look_up_or_try(
+    kind: Kind, backend: str, device: torch.device, chip: Chip, may_run: bool
+) -> tuple[bool, str | None]:
     """Whether there is a verdict, and its fault."""
-    simulation = current_simulation()
-    chip = detect_chip(device) if simulation is None else simulation.chip
     machine = fingerprint(REGISTRY[backend], kind.operator, chip, device)
     entry = None if machine is None else Entry(kind.text, machine)
     verdict = None if entry is None else entry.verdict()
