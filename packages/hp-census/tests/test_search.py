@@ -13,7 +13,7 @@ from census_support import SMALL_MODELS, small_census
 
 from hp_census import CensusError, census
 from hp_census._cli import _parser, main
-from hp_census._report.frontier import frontier
+from hp_census._report.charts import frontier
 from hp_census._report.planning import how_to_lines
 from hp_census._search.stages import _balanced
 
