@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hp_census import CensusError, census
+from hp_census._census import OPTIONS
 from hp_census._inputs.config import load_model_spec
 from hp_census._inputs.devices import GIB
 from hp_census._inputs.files import read_mapping
-from hp_census._inputs.job import read_setting
 from hp_census._inputs.locate import RawConfig, locate
+from hp_census._inputs.options import flag_of
 
 LLAMA = {"model_type": "llama", **SMALL_MODELS["llama"]}
 TRAIN = """\
@@ -29,6 +30,10 @@ activation_checkpoint: {mode: off}
 dataset:
   data_transform: {max_seq_len: 2048}  # longueur écrite à la main
 """
+
+
+def read(name, value):
+    return OPTIONS[name].kind.read(flag_of(name), value)
 
 
 @pytest.fixture
@@ -62,11 +67,11 @@ def config_of(keys, **overrides):
     ],
 )
 def test_spellings(setting, written, meant):
-    assert read_setting(setting, written) == meant
+    assert read(setting, written) == meant
 
 
 def test_a_chips_name_as_the_driver_prints_it():
-    assert read_setting("device", "Ascend910B4").name == "910b4"
+    assert read("device", "Ascend910B4").name == "910b4"
 
 
 @pytest.mark.parametrize(
@@ -83,14 +88,14 @@ def test_a_chips_name_as_the_driver_prints_it():
 )
 def test_a_wrong_value_names_its_flag(setting, written):
     with pytest.raises(CensusError, match=f"^--{setting.replace('_', '-')} must be"):
-        read_setting(setting, written)
+        read(setting, written)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.sampled_from(["seq_len", "memory"]), st.text("0123456789.,_ kKmMgGiB-e٣"))
 def test_any_text_is_a_positive_number_or_a_clear_error(setting, text):
     try:
-        number = read_setting(setting, text)
+        number = read(setting, text)
     except CensusError:
         return
     assert type(number) is int

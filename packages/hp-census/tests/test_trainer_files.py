@@ -10,8 +10,8 @@ import yaml
 from census_support import SMALL_MODELS
 
 from hp_census import CensusError, census
+from hp_census._inputs.job_file import Launch
 from hp_census._inputs.locate import locate
-from hp_census._inputs.trainer_yaml import Launch
 from hp_census._inputs.zero import ZeroConfig
 
 FACTORY = {"model_name_or_path": "model", "dataset": "chat", "do_train": True, "bf16": True, "cutoff_len": 64}

@@ -1,10 +1,12 @@
 """What a report says of a job, and what it advises."""
 
+import inspect
 import re
 
 import pytest
 from census_support import small_census
 
+from hp_census import census
 from hp_census._cli import _parser
 from hp_census._inputs.devices import DEVICES, GIB
 from hp_census._inputs.job import SETTINGS, Job
@@ -74,8 +76,15 @@ def test_the_head_says_when_optimizer_state_is_in_half_precision():
         assert ("--precision mixed" in report.to_html()) == warned
 
 
-def test_every_setting_is_a_flag():
-    assert set(SETTINGS) <= set(vars(_parser().parse_args(["llama"])))
+def test_every_setting_is_a_flag_a_keyword_and_in_the_json():
+    flags, keywords = set(vars(_parser().parse_args(["llama"]))), set(inspect.signature(census).parameters)
+    assert flags - {"json", "html"} == keywords - {"inputs", "loss", "progress"} > set(SETTINGS)
+    assert set(SETTINGS) - set(small_census("llama", seq_len=8).settings) == {"memory"}
+
+
+def test_an_unknown_keyword_is_a_type_error():
+    with pytest.raises(TypeError, match="'seq_length'; did you mean seq_len"):
+        census("llama", seq_length=8)
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,16 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from hp_census._census import IMPORTING, census
+from hp_census._census import IMPORTING, OPTIONS, census
 from hp_census._errors import CensusError
-from hp_census._inputs import job
-from hp_census._inputs.devices import DEVICES
+from hp_census._inputs.options import flag_of
 from hp_census._report import page_file
 from hp_census._report.wording import printable
 
 _QUIET_SECONDS = 15  # When standard error is not a terminal, progress is printed at most this often.
-_Switch = argparse.BooleanOptionalAction
+_SECTIONS = ("source", "model", "device", "precision", "training", "parallelism", "details of FSDP", "answer")
 _EXAMPLES = """examples:
   hp-census HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 1k --compare
   hp-census qwen3_moe --fsdp 8 --recompute full --fit seq-len
@@ -52,88 +51,15 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a Hub id, folder, config.json, model type, or a trainer's YAML")
     add("--version", action="version", version=f"%(prog)s {_version()}")
 
-    add = parser.add_argument_group("model").add_argument
-    add("--seq-len", metavar="N", help="tokens in a sequence, as 32768 or 32k (default 4096)")
-    add("--batch-size", metavar="N", help="sequences on one rank at once (default 1)")
-    add("--dtype", help=_choices(job.DTYPES))
-    add("--set", metavar="KEY=VALUE", action="append", default=[], help="change the config; may be repeated")
-    add("--plan", help="fused (default), none, or a file with plan_overrides")
-    add("--backend", help=_choices(job.BACKENDS))
-    add("--config", metavar="MODEL", help="the model to price in place of the one that a job's file names")
-    add("--vision", action=_Switch, help="train a multimodal model's encoders too")
-    add("--freeze", metavar="PARTS", help=f"of a multimodal model, do not train: {', '.join(job.PARTS)}")
-    add("--images", metavar="N", help="images in each sequence (default 0)")
-    add("--image-pixels", metavar="N", help="pixels in an image (default 262144, which is 512 x 512)")
-    add("--dense-mask", action=_Switch, help="the batch brings a mask of every token by every token")
-    add("--trust-remote-code", action="store_true", help="run the code that the config's auto_map names")
-
-    add = parser.add_argument_group("device").add_argument
-    add("--device", help=_choices(list(DEVICES)))
-    add("--memory", metavar="SIZE", help="the memory for tensors, as 58GiB (default: what a job can use of the chip's)")
-    add("--node-size", metavar="N", help="devices that the fast links join (default: the chip's usual server)")
-    add("--speed", metavar="KEY=VALUE", action="append", help="change a figure of the chip, as network_gbps=50")
-    add("--measured-step", metavar="SECONDS", help="scale all times so that the job as given takes this long")
-    add("--cann", metavar="VERSION", help="the CANN release (default: installed, else 9.0.0)")
-
-    add = parser.add_argument_group("training").add_argument
-    add("--precision", help="pure (default): all in --dtype; mixed: fp32 weights; master: an fp32 main copy")
-    add("--global-batch", metavar="N", help="sequences in a step, on all ranks; more than one pass accumulates")
-    add("--recompute", metavar="MODE", help=_choices(job.RECOMPUTE))
-    add("--recompute-layers", metavar="N", help="only the first N layers, or a list such as 0,2,8-11")
-    add("--optimizer", metavar="NAME", help=_choices(job.OPTIMIZERS))
-    add("--optimizer-kernel", metavar="KIND", help=_choices(job.OPTIMIZER_KERNELS))
-    add("--momentum", action=_Switch, help="SGD with momentum")
-    add("--amsgrad", action=_Switch, help="AdamW with a third moment")
-    add("--loss-chunk", metavar="N", help="build the logits of N positions at a time")
-    add("--offload", metavar="WHAT", action="append", help=f"keep on the host: {', '.join(job.OFFLOADS)}")
-    add("--lora", metavar="RANK", help="freeze the model, and train adapters on its linear layers")
-    add("--lora-targets", metavar="LIST", help="adapt only these, such as q_proj,v_proj")
-    add("--lora-dropout", metavar="P", help="dropout before each adapter (default 0)")
-    add("--fp32-frozen", action=_Switch, help="--precision mixed keeps frozen weights in fp32 too (default: on)")
-    add("--dpo", action=_Switch, help="each sample is a pair, and a frozen reference model scores it too")
-
-    add = parser.add_argument_group("parallelism").add_argument
-    add("--world-size", metavar="N", help="all ranks (default: the fewest that the degrees need)")
-    add("--fsdp", metavar="N", help="shard over N ranks with FSDP2; the ranks left over replicate")
-    add("--zero", metavar="STAGE", help="shard over all ranks with DeepSpeed's ZeRO: 1, 2 or 3")
-    add("--deepspeed", metavar="FILE", help="read ZeRO's settings from this JSON")
-    add("--accelerate", metavar="FILE", help="read the ranks and their sharding from this accelerate config")
-    add("--tp", metavar="N", help="split the weights over N ranks with tensor parallelism")
-    add("--ep", metavar="N", help="split the experts over N ranks")
-    add("--cp", metavar="N", help="split each sequence over N ranks")
-    add("--pp", metavar="N", help="split the layers over N pipeline stages")
-
-    add = parser.add_argument_group("details of parallelism").add_argument
-    add("--fsdp-units", metavar="LIST", help="units beside the layers: embedding, head, classes or names")
-    add("--reshard-after-forward", action=_Switch, help="free a layer's gathered weights (default: on)")
-    add("--reshard-after-backward", action=_Switch, help="free them between micro-batches (default: on without --pp)")
-    add("--grad-sync", metavar="WHEN", help="reduce after every micro-batch (default), or the last (default with --pp)")
-    add("--prefetch", metavar="N", help="units that FSDP gathers ahead (default 1)")
-    add("--comm-fusion", action=_Switch, help="one collective for a unit, not for each weight (default: on)")
-    add("--reduce-dtype", metavar="DTYPE", help="of FSDP's reduction (default: that of the gradients)")
-    add("--sequence-parallel", action=_Switch, help="split the tokens between TP's blocks")
-    add("--loss-parallel", action=_Switch, help="leave the logits split over TP's ranks")
-    add("--expert-fsdp", metavar="N", help="shard a rank's experts over N ranks (default: what --ep leaves of FSDP)")
-    add("--ep-imbalance", metavar="X", help="the rank's experts get X times their share of tokens (default 1)")
-    add("--cp-scheme", metavar="NAME", help=_choices(job.CP_SCHEMES))
-    add("--ulysses-degree", metavar="N", help="Ulysses within N ranks, and gathered K and V across the rest")
-    add("--pp-schedule", metavar="NAME", help=_choices(job.PP_SCHEDULES))
-    add("--pp-split", metavar="LIST", help="the first layer of each stage after the first (default: even)")
-    add("--pp-chunks", metavar="N", help="stages on each rank of an interleaved pipeline (default 2)")
-    add("--pp-buffers", metavar="KIND", help="receive buffers for all micro-batches (default), or those in-flight")
-
-    add = parser.add_argument_group("answer").add_argument
-    add("--compare", action="store_true", help="show the stock model beside the plan")
-    add("--fit", metavar="WHAT", help="find the longest seq-len, the largest batch-size or the fewest devices")
-    add("--search", action="store_true", help="find the fastest layouts that fit on --world-size ranks")
-    add("--remedy", action=_Switch, default=True, help="find the cheapest change for a job that does not fit")
+    sections = {title: parser.add_argument_group(title) for title in _SECTIONS}
+    for name, option in OPTIONS.items():
+        metavar: dict[str, Any] = {"metavar": option.kind.metavar} if option.kind.metavar else {}
+        help_text = option.help.replace("%", "%%")
+        sections[option.section].add_argument(flag_of(name), action=option.kind.action, help=help_text, **metavar)
+    add = sections["answer"].add_argument
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--html", metavar="FILE", help="also write a page with the memory timeline")
     return parser
-
-
-def _choices(names: Sequence[str]) -> str:
-    return f"{names[0]} (default), {', '.join(names[1:])}"
 
 
 def _version() -> str:
@@ -164,7 +90,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> None:
     options = vars(arguments)
     as_json, page = options.pop("json"), options.pop("html")
-    options["set"] = dict(map(_assignment, options["set"]))
+    options["set"] = dict(map(_assignment, options["set"] or ()))
     if page is not None:
         page = page_file.checked(page)
     with _progress() as progress, _libraries_silenced():

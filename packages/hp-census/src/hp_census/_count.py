@@ -1,4 +1,4 @@
-"""Lists a step's launches and host waits one by one, for the benchmarks. A report has only their sums."""
+"""Lists a step's launches and host syncs one by one, for the benchmarks. A report has only their sums."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

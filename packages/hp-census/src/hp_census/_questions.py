@@ -2,44 +2,34 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import NamedTuple
 
 from hp_census._errors import CensusError
 from hp_census._inputs.job import STOCK, Job
+from hp_census._inputs.request import Request
 from hp_census._report import Report
 from hp_census._run import Runner
 from hp_census._search.answers import fewer_devices, find_remedy, search_layouts
 from hp_census._search.fit import find_fit
 
 
-class Question(NamedTuple):
-    """The fields but the first are keywords of `census`."""
-
-    given: Collection[str]  # The job's settings that flags gave, which a search leaves as they are.
-    fit: str | None
-    search: bool
-    compare: bool
-    remedy: bool
-    measured_step: float | None
-
-
-def answer(runner: Runner, job: Job, question: Question) -> Report:
-    if question.measured_step is not None:
-        job = _scaled(runner, job, question.measured_step)
-    if question.search:
-        found, report = search_layouts(runner, job, question.given)
-    elif question.fit is not None:
-        found, report = _fit(runner, job, question.fit, question.given)
+def answer(runner: Runner, job: Job, request: Request, given: Collection[str]) -> Report:
+    """`given` names the settings that flags gave, which a search leaves as they are."""
+    if request.measured_step is not None:
+        job = _scaled(runner, job, request.measured_step)
+    if request.search:
+        found, report = search_layouts(runner, job, given)
+    elif request.fit is not None:
+        found, report = _fit(runner, job, request.fit, given)
     else:
         found, report = job, runner.price(job, "stock" if job.plan == STOCK else "fused")
-        if question.remedy and report.verdict in ("does_not_fit", "tight"):
+        if request.remedy and report.verdict in ("does_not_fit", "tight"):
             report = dataclasses.replace(report, remedy=find_remedy(runner, job, report))
-    if not question.compare:
+    if not request.compare:
         return report
     # Both columns show the job that was found for the plan. The stock model's own best job goes in its `fit`.
     stock = runner.price(dataclasses.replace(found, plan=STOCK), "stock")
-    if question.fit is not None:
-        own_best = _fit(runner, dataclasses.replace(job, plan=STOCK), question.fit, question.given)[1]
+    if request.fit is not None:
+        own_best = _fit(runner, dataclasses.replace(job, plan=STOCK), request.fit, given)[1]
         stock = dataclasses.replace(stock, fit=own_best.fit)
     return dataclasses.replace(report, stock=stock)
 

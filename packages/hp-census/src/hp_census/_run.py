@@ -9,10 +9,8 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from hp_census import _internals
 from hp_census._cost.step import StepTimer
@@ -27,8 +25,8 @@ from hp_census._schedule.profile import Profile, make_profile
 from hp_census._schedule.update import price_update
 from hp_census._setup import hp_packages, preparing, training
 from hp_census._setup.device_kernels import kernels_of
-from hp_census._setup.models import ModelSource, example_inputs, loss_of, takes_tokens
-from hp_census._setup.preferences import paired_loss
+from hp_census._setup.models import ModelSource, example_inputs, takes_tokens
+from hp_census._setup.objectives import objective_of
 from hp_census._setup.structure import Outline, outline_of
 from hp_census._trace.costs import Cost
 from hp_census._trace.layer_recorder import SharedStateError
@@ -134,30 +132,10 @@ class Runner:
         self._outline = self._outline or outline_of(model, takes_tokens(source))
         outcome = apply_plan(model)
         parameters = preparing.prepare_model(model, job, outcome)
-        examples = example_inputs(source, model, built)
+        objective = objective_of(job)
+        examples = example_inputs(source, built) or ((), objective.batch(model))
+        compute_loss = functools.partial(objective.forward, source, model)
         tracer = Tracer(job.device.type, self._shapes, most_launches=most_launches)
-        autocasts = job.weight_dtype != job.dtype and not job.uses_fsdp
-        # Autocast's cache holds each cast weight to the end of the forward. That shows only where autograd does not
-        # save them anyway, and a replayed layer could not leave them behind.
-        caches_casts = autocasts and job.recompute != "none"
-
-        def casting() -> contextlib.AbstractContextManager[object]:
-            caches = caches_casts and torch.is_grad_enabled()  # DPO's reference has no weights to cast.
-            return (
-                torch.autocast("cpu", getattr(torch, job.dtype), cache_enabled=caches)
-                if autocasts
-                else contextlib.nullcontext()
-            )
-
-        def forward(batch: Any) -> Any:
-            with casting():
-                return model(**batch)
-
-        def compute_loss(inputs: Any) -> Tensor:
-            if job.dpo:
-                return paired_loss(forward, inputs[1], selective=job.selective_log_softmax)
-            with casting():
-                return loss_of(source, model(*inputs[0], **inputs[1]))
 
         def on_phase(phase: str) -> None:
             self.progress(f"{label}: {phase}")
@@ -174,7 +152,7 @@ class Runner:
             weights = stack.enter_context(preparing.distributed(model, job, meshes, outcome))
             traces_update = whole_step and training.has_torch_optimizer(job, weights)
             optimizers = training.make_optimizers(model, job) if traces_update else []
-            replays = self._replay_layers[whole_step and job.uses_fsdp] and not caches_casts
+            replays = self._replay_layers[whole_step and job.uses_fsdp] and not training.caches_casts(job)
             step = trace_step(tracer, model, examples, compute_loss, optimizers, replays, on_phase)
         costs = [] if tracer.counter is None else tracer.counter.costs
         return TracedRun(model, step, weights, parameters, outcome, {**kernels, **backends}, traces_update, costs)

@@ -1,31 +1,16 @@
 """The time of a collective, from the links that its group crosses."""
 
 import math
-from typing import NamedTuple
 
 from hp_census._inputs.job import Job
 from hp_census._inputs.speeds import Speed
-
-
-class Ranks(NamedTuple):
-    """A communication group: how many ranks it has, and how far apart their numbers are."""
-
-    size: int
-    stride: int
+from hp_census._setup.axes import Ranks, axis_groups
 
 
 def groups_of(job: Job) -> dict[str, Ranks]:
     """A rank's groups, by name. Consecutive ranks share a node, so the innermost axis gets the fastest links."""
-    groups = {
-        "tp": Ranks(job.tp, 1),
-        "ulysses": Ranks(job.head_groups, job.tp),
-        "cp": Ranks(job.cp // job.head_groups, job.tp * job.head_groups),
-        "delta net": Ranks(job.cp, job.tp),
-        "ep": Ranks(job.ep, 1),
-        "pp": Ranks(job.pp, job.ranks // job.pp),
-    }
     stride = job.tp if job.ep == 1 else job.ep
-    return groups | {
+    return axis_groups(job) | {
         "shards": Ranks(job.fsdp, job.tp),
         "replicas": Ranks(job.replicas, job.tp * job.fsdp),
         "expert shards": Ranks(job.expert_shards, stride),

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hp_census._cost.links import Ranks, exposed, host_seconds
+from hp_census._cost.links import exposed, host_seconds
 from hp_census._cost.work import TracedWork, Work
 from hp_census._inputs.job import Job
 from hp_census._schedule.pipeline import Stage
 from hp_census._schedule.profile import Segment
 from hp_census._schedule.sharding import Unit, make_units
+from hp_census._setup.axes import Ranks
+from hp_census._setup.objectives import objective_of
 
 
 class Duties(NamedTuple):
@@ -70,7 +72,8 @@ class StageTimer:
             transfers, beside = leaving, kernels.total
             leaving = self._reduce(units, work) if duties.reduces else Work()
         self._overlap(work, transfers, beside)
-        if is_forward and self._job.dpo and self._job.uses_fsdp:  # The reference's forward is in the last segment.
+        # The reference's forward is in the last segment.
+        if is_forward and self._job.uses_fsdp and objective_of(self._job).reference_forwards:
             self._overlap(work, self._gather([unit for unit in self._units if unit.name], work), beside)
         work.add(leaving)
         if duties.reduces:

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from hp_census._cost.links import Ranks, groups_of, host_seconds
+from hp_census._cost.links import groups_of, host_seconds
 from hp_census._cost.work import Work
 from hp_census._inputs.job import Job
 from hp_census._schedule.update import price_update
+from hp_census._setup.axes import Ranks
 from hp_census._setup.weights import Weight
 
 _NEWTON_SCHULZ_STEPS = 5

@@ -4,8 +4,9 @@ import collections
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from hp_census._cost.links import Ranks, collective_seconds
+from hp_census._cost.links import collective_seconds
 from hp_census._inputs.speeds import Speed
+from hp_census._setup.axes import Ranks
 from hp_census._trace.costs import Cost
 
 # The parts into which a step's time is split. They are the keys of `cost.seconds` in the JSON.

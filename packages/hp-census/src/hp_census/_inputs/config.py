@@ -20,7 +20,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from hp_census._errors import BuildError, CensusError, describe
 from hp_census._inputs import parsing
 from hp_census._inputs.files import parse_yaml
-from hp_census._inputs.job import MOST_LAYERS
+from hp_census._inputs.layout import MOST_LAYERS
 from hp_census._inputs.locate import RawConfig
 
 _DEPTH_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth")

@@ -12,27 +12,18 @@ from typing import Any, NamedTuple
 from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
 from hp_census._inputs.devices import DEVICES, Device
-from hp_census._inputs.layout import MOST_RANKS, Layout, must_divide
+from hp_census._inputs.layout import MOST_LAYERS, MOST_RANKS, Layout, must_divide
+from hp_census._inputs.options import SWITCH, Kind, choice, count, flag_of, number, options_of, section, some_of
 from hp_census._inputs.speeds import Speed, read_overrides
 from hp_census._inputs.zero import ZeroConfig
 
-DTYPES = ("bfloat16", "float16", "float32")
 BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "omni")
-PRECISIONS = ("pure", "mixed", "master")
-RECOMPUTE = ("none", "selective", "alternate", "full")
-OPTIMIZER_KERNELS = ("auto", "fused", "foreach", "loop")
-OFFLOADS = ("optimizer", "parameters", "activations", "attention")
-CP_SCHEMES = ("ulysses", "gather")
-PP_SCHEDULES = ("1f1b", "gpipe", "interleaved")
-PARTS = ("tower", "projector", "language")
-OPTIMIZERS = ("adamw", "muon", "sgd", "none")
-FITS = ("seq-len", "batch-size", "devices")
-MOST_TOKENS = 1 << 24
 MOST_BATCH_TOKENS = 1 << 26  # The input ids take real memory on this computer.
 MOST_ROWS = 1 << 16
-MOST_LAYERS = 4096
 MOST_MICRO_BATCHES = 4096
-_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_TOKENS = count(1 << 24)
+_OFFLOADS = some_of("optimizer", "parameters", "activations", "attention")
+_model, _chip, _training = section("model"), section("device"), section("training")
 
 
 @dataclass(frozen=True)
@@ -61,37 +52,82 @@ class Trainer(NamedTuple):
         return self.name != "hyperparallel"
 
 
+def _device(name: str, value: object) -> Device:
+    text = re.sub(r"^ascend[ _-]?", "", str(value).strip().lower())
+    return DEVICES[parsing.choice(name, text, DEVICES, {"npu": "910b3", "910b": "910b3", "a3": "910c", "gpu": "cuda"})]
+
+
+def _cann(name: str, value: object) -> str:
+    if not re.fullmatch(r"\d{1,3}\.\d{1,3}(\.[\w.-]{1,30})?", str(value).strip()):
+        raise CensusError(f"{name} must be a CANN release such as 9.0.0 or 8.3.RC1, not {parsing.shown(value)}")
+    return str(value).strip()
+
+
+def _plan(name: str, value: object) -> Plan:
+    if str(value).strip().lower() in ("fused", "none"):
+        return Plan(str(value).strip().lower())
+    if not isinstance(value, str | os.PathLike) or not os.path.exists(os.path.expanduser(value)):
+        raise CensusError(f"{name} must be fused, none or a file, and there is no file {parsing.shown(str(value))}")
+    return Plan(str(value), Path(value).expanduser())
+
+
+def _layers(name: str, value: object) -> tuple[int, ...]:
+    """A number stands for that many layers from the first. A list, such as `0,2,8-11` or `5,`, names the layers."""
+    if not isinstance(value, list | tuple | range) and not re.search("[,-]", str(value).strip()[1:]):
+        return tuple(range(parsing.count(name, value, least=0, most=MOST_LAYERS)))
+    chosen: set[int] = set()
+    for item in parsing.items(value):
+        first, last = (parsing.count(name, end, least=0, most=MOST_LAYERS) for end in (item.split("-", 1) * 2)[:2])
+        if last < first:
+            raise CensusError(f"{name} must be a count or a list such as 0,2,8-11, not {parsing.shown(value)}")
+        chosen.update(range(first, last + 1))
+    return tuple(sorted(chosen))
+
+
+def _targets(name: str, value: object) -> tuple[str, ...]:
+    """No names stand for every linear layer."""
+    names = tuple(word for item in parsing.items(value) for word in item.split())
+    return () if len(names) == 1 and names[0].lower() in ("all", "all-linear") else names
+
+
 @dataclass(frozen=True)
 class Job(Layout):
-    """One training set-up, without the model. The fields before `zero_config` are the flags of `hp-census`."""
+    """One training set-up, without the model."""
 
-    seq_len: int = 4096
-    batch_size: int = 1
-    global_batch: int | None = None
-    plan: Plan = Plan("fused")
-    backend: str = "auto"
-    device: Device = DEVICES["910b3"]
-    cann: str | None = None
-    memory: int | None = None
-    node_size: int | None = None
-    speed: tuple[tuple[str, Any], ...] = ()
-    recompute: str = "none"
-    recompute_layers: tuple[int, ...] | None = None
-    optimizer: str = "adamw"
-    optimizer_kernel: str = "auto"
-    momentum: bool = False
-    amsgrad: bool = False
-    lora: int | None = None
-    lora_targets: tuple[str, ...] = ()
-    lora_dropout: float = 0.0
-    dpo: bool = False
-    loss_chunk: int | None = None
-    offload: tuple[str, ...] = ()
-    dense_mask: bool = False
-    vision: bool = False
-    freeze: tuple[str, ...] = ()
-    images: int = 0
-    image_pixels: int = 512 * 512
+    seq_len: int = _model(4096, _TOKENS, "tokens in a sequence, as 32768 or 32k")
+    batch_size: int = _model(1, count(MOST_ROWS), "sequences on one rank at once")
+    plan: Plan = _model(Plan("fused"), Kind(_plan), "fused (default), none, or a plan's file")  # noqa: RUF009
+    backend: str = _model("auto", choice(*BACKENDS))
+    dense_mask: bool = _model(False, SWITCH, "the batch brings a mask of every token by every token")
+    vision: bool = _model(False, SWITCH, "train a multimodal model's encoders too")
+    freeze: tuple[str, ...] = _model((), some_of("tower", "projector", "language"), "the parts that do not train")
+    images: int = _model(0, count(MOST_LAYERS, least=0), "images in each sequence")
+    image_pixels: int = _model(512 * 512, count(MOST_BATCH_TOKENS), "pixels in an image")
+
+    device: Device = _chip(DEVICES["910b3"], Kind(_device, choices=tuple(DEVICES)))  # noqa: RUF009
+    memory: int | None = _chip(None, Kind(parsing.size, "SIZE"), "for tensors, as 58GiB (default: the chip's)")
+    cann: str | None = _chip(None, Kind(_cann, "VERSION"), "the CANN release (default: installed, else 9.0.0)")
+    node_size: int | None = _chip(None, count(MOST_RANKS), "devices that the fast links join (default: the usual)")
+    speed: tuple[tuple[str, Any], ...] = _chip(
+        (), Kind(read_overrides, "KEY=VALUE", "append"), "change a figure of the chip, as network_gbps=50"
+    )
+
+    global_batch: int | None = _training(None, _TOKENS, "sequences in a step; more than one pass accumulates")
+    # YAML reads a bare `off` as false.
+    recompute: str = _training("none", choice("none", "selective", "alternate", "full", off="none", false="none"))
+    recompute_layers: tuple[int, ...] | None = _training(None, Kind(_layers, "N"), "the first N, or a list: 0,2,8-11")
+    optimizer: str = _training("adamw", choice("adamw", "muon", "sgd", "none"))
+    optimizer_kernel: str = _training("auto", choice("auto", "fused", "foreach", "loop"))
+    momentum: bool = _training(False, SWITCH, "SGD with momentum")
+    amsgrad: bool = _training(False, SWITCH, "AdamW with a third moment")
+    lora: int | None = _training(None, count(MOST_ROWS, "RANK"), "freeze the model, and train adapters on it")
+    lora_targets: tuple[str, ...] = _training((), Kind(_targets, "LIST"), "adapt only these, such as q_proj,v_proj")
+    lora_dropout: float = _training(0.0, number(0, 1, "P"), "dropout before each adapter")
+    dpo: bool = _training(False, SWITCH, "each sample is a pair, and a frozen reference model scores it too")
+    loss_chunk: int | None = _training(None, _TOKENS, "build the logits of N positions at a time")
+    offload: tuple[str, ...] = _training((), _OFFLOADS, "what the host keeps")
+
+    # Only a trainer's files give the rest.
     zero_config: ZeroConfig = field(default_factory=ZeroConfig)
     accumulation: int | None = None  # The micro-batches of a step, where a file gives those and no global batch.
     ddp_buckets: bool = False  # Whether replicas sum their gradients in a second copy, as under `Trainer`.
@@ -100,6 +136,10 @@ class Job(Layout):
     notes: tuple[str, ...] = field(default=(), compare=False)
     unpriced: tuple[str, ...] = field(default=(), compare=False)  # What a job's file asks for and no field holds.
     trainer: Trainer | None = field(default=None, compare=False)
+
+    @property
+    def objective(self) -> str:
+        return "dpo" if self.dpo else "causal_lm"
 
     @property
     def capacity(self) -> int | None:
@@ -120,6 +160,10 @@ class Job(Layout):
     @property
     def uses_fsdp(self) -> bool:
         return self.fsdp > 1 or self.expert_shards > 1 or ("parameters" in self.offload and not self.zero)
+
+    @property
+    def autocasts(self) -> bool:
+        return self.weight_dtype != self.dtype and not self.uses_fsdp
 
     @property
     def has_ddp_buckets(self) -> bool:
@@ -159,13 +203,16 @@ class Job(Layout):
         ):
             for other in others if getattr(self, name) else ():
                 if getattr(self, other) != getattr(Job, other):
-                    raise LayoutError(f"--{name} is not priced with --{other.replace('_', '-')}")
+                    raise LayoutError(f"--{name} is not priced with {flag_of(other)}")
         if self.zero and self.optimizer == "muon":
             raise LayoutError("--zero is not priced with Muon")
         if self.zero in (1, 2) and "parameters" in self.offload:
             raise LayoutError("--offload parameters needs --zero 3")
         if self.loss_chunk and self.tp > 1:
             raise LayoutError("--loss-chunk needs the whole output head, which --tp splits: use --loss-parallel")
+
+
+SETTINGS = options_of(Job)
 
 
 @functools.lru_cache(maxsize=16)
@@ -175,103 +222,4 @@ def _overridden(speed: Speed, node_size: int | None, overrides: tuple[tuple[str,
 
 def read_setting(setting: str, value: object, origin: str | None = None) -> Any:
     """Parse and check the value of one of `Job`'s fields. An error names `origin`, which defaults to the flag."""
-    return _READERS[setting](origin or f"--{setting.replace('_', '-')}", value)
-
-
-def _dtype(name: str, value: object) -> str:
-    return parsing.choice(name, str(value).removeprefix("torch."), DTYPES, _DTYPE_ALIASES)
-
-
-def _device(name: str, value: object) -> Device:
-    text = re.sub(r"^ascend[ _-]?", "", str(value).strip().lower())
-    return DEVICES[parsing.choice(name, text, DEVICES, {"npu": "910b3", "910b": "910b3", "a3": "910c", "gpu": "cuda"})]
-
-
-def _cann(name: str, value: object) -> str:
-    if not re.fullmatch(r"\d{1,3}\.\d{1,3}(\.[\w.-]{1,30})?", str(value).strip()):
-        raise CensusError(f"{name} must be a CANN release such as 9.0.0 or 8.3.RC1, not {parsing.shown(value)}")
-    return str(value).strip()
-
-
-def _plan(name: str, value: object) -> Plan:
-    if str(value).strip().lower() in ("fused", "none"):
-        return Plan(str(value).strip().lower())
-    if not isinstance(value, str | os.PathLike) or not os.path.exists(os.path.expanduser(value)):
-        raise CensusError(f"{name} must be fused, none or a file, and there is no file {parsing.shown(str(value))}")
-    return Plan(str(value), Path(value).expanduser())
-
-
-def _layers(name: str, value: object) -> tuple[int, ...]:
-    """A number stands for that many layers from the first. A list, such as `0,2,8-11` or `5,`, names the layers."""
-    if not isinstance(value, list | tuple | range) and not re.search("[,-]", str(value).strip()[1:]):
-        return tuple(range(parsing.count(name, value, least=0, most=MOST_LAYERS)))
-    chosen: set[int] = set()
-    for item in parsing.items(value):
-        first, last = (parsing.count(name, end, least=0, most=MOST_LAYERS) for end in (item.split("-", 1) * 2)[:2])
-        if last < first:
-            raise CensusError(f"{name} must be a count or a list such as 0,2,8-11, not {parsing.shown(value)}")
-        chosen.update(range(first, last + 1))
-    return tuple(sorted(chosen))
-
-
-def _split(name: str, value: object) -> tuple[int, ...]:
-    return tuple(parsing.count(name, item, most=MOST_LAYERS) for item in parsing.items(value))
-
-
-def _offload(name: str, value: object) -> tuple[str, ...]:
-    chosen = {parsing.choice(name, item, (*OFFLOADS, "none")) for item in parsing.items(value)}
-    return tuple(what for what in OFFLOADS if what in chosen)
-
-
-def _parts(name: str, value: object) -> tuple[str, ...]:
-    chosen = {parsing.choice(name, item, (*PARTS, "none")) for item in parsing.items(value)}
-    return tuple(part for part in PARTS if part in chosen)
-
-
-def _targets(name: str, value: object) -> tuple[str, ...]:
-    """No names stand for every linear layer."""
-    names = tuple(word for item in parsing.items(value) for word in item.split())
-    return () if len(names) == 1 and names[0].lower() in ("all", "all-linear") else names
-
-
-_DEGREES = ("world_size", "fsdp", "tp", "ep", "expert_fsdp", "cp", "ulysses_degree", "pp", "pp_chunks")
-_SWITCHES = ("sequence_parallel", "loss_parallel", "reshard_after_forward", "reshard_after_backward", "comm_fusion")
-_READERS: dict[str, Callable[[str, object], Any]] = {
-    **dict.fromkeys(_DEGREES, functools.partial(parsing.count, most=MOST_RANKS)),
-    **dict.fromkeys((*_SWITCHES, "momentum", "amsgrad", "dense_mask", "vision", "dpo", "fp32_frozen"), parsing.boolean),
-    **dict.fromkeys(("seq_len", "global_batch", "loss_chunk"), functools.partial(parsing.count, most=MOST_TOKENS)),
-    "batch_size": functools.partial(parsing.count, most=MOST_ROWS),
-    "lora": functools.partial(parsing.count, most=MOST_ROWS),
-    "prefetch": functools.partial(parsing.count, most=MOST_LAYERS),
-    "ep_imbalance": functools.partial(parsing.number, least=1, most=MOST_RANKS),
-    "zero": functools.partial(parsing.count, least=0, most=3),
-    "lora_targets": _targets,
-    "lora_dropout": functools.partial(parsing.number, least=0, most=1),
-    "freeze": _parts,
-    "images": functools.partial(parsing.count, least=0, most=MOST_LAYERS),
-    "image_pixels": functools.partial(parsing.count, most=MOST_BATCH_TOKENS),
-    "memory": parsing.size,
-    "node_size": functools.partial(parsing.count, most=MOST_RANKS),
-    "speed": read_overrides,
-    "dtype": _dtype,
-    "reduce_dtype": _dtype,
-    "device": _device,
-    "cann": _cann,
-    "plan": _plan,
-    "recompute_layers": _layers,
-    "pp_split": _split,
-    "offload": _offload,
-    "fsdp_units": lambda name, value: tuple(parsing.items(value)),
-    "precision": functools.partial(parsing.choice, choices=PRECISIONS),
-    "backend": functools.partial(parsing.choice, choices=BACKENDS),
-    "optimizer": functools.partial(parsing.choice, choices=OPTIMIZERS),
-    "optimizer_kernel": functools.partial(parsing.choice, choices=OPTIMIZER_KERNELS),
-    "grad_sync": functools.partial(parsing.choice, choices=("every", "last")),
-    "cp_scheme": functools.partial(parsing.choice, choices=CP_SCHEMES, aliases={"allgather": "gather"}),
-    "pp_schedule": functools.partial(parsing.choice, choices=PP_SCHEDULES, aliases={"interleaved_1f1b": "interleaved"}),
-    "pp_buffers": functools.partial(parsing.choice, choices=("all", "in-flight")),
-    # YAML reads a bare `off` as false.
-    "recompute": functools.partial(parsing.choice, choices=RECOMPUTE, aliases={"off": "none", "false": "none"}),
-    "fit": functools.partial(parsing.choice, choices=FITS, aliases={"seq_len": "seq-len", "batch_size": "batch-size"}),
-}
-SETTINGS = tuple(name for name in _READERS if name != "fit")
+    return SETTINGS[setting].kind.read(origin or flag_of(setting), value)

@@ -1,9 +1,11 @@
 """Reads a trainer's file so that no key is overlooked: each is priced, known to be harmless, or listed as unpriced."""
 
 import fnmatch
+import os
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
@@ -12,6 +14,25 @@ from hp_census._inputs.job import read_setting
 OFF = ("false", "off", "none", "0")
 
 
+class Launch(NamedTuple):
+    """The files that --deepspeed and --accelerate name."""
+
+    deepspeed: str | None = None
+    accelerate: str | None = None
+
+
+NO_FILES = Launch()
+
+
+class Checkpoint(NamedTuple):
+    """What the model's config says that a trainer's defaults depend on."""
+
+    dtype: str = "bfloat16"
+    has_vision: bool = False
+    has_audio: bool = False
+
+
+@dataclass
 class JobFile:
     """A document whose keys are ticked off as they are read. Keys are dotted paths, in any letter case.
 
@@ -19,19 +40,24 @@ class JobFile:
     every other key in `unpriced`, so a key that a later release of the trainer adds is never passed over.
     """
 
-    def __init__(self, path: Path, document: Mapping[str, Any], overridden: Mapping[str, Any]) -> None:
-        """`overridden` holds the settings that flags give. The file's values for those are ticked off unread."""
-        self.path, self.overridden = path, overridden
+    path: Path
+    document: Mapping[str, Any]
+    overridden: Mapping[str, Any]  # The settings that flags give. The file's values for those are ticked off unread.
+    launch: Launch = NO_FILES
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+
+    def __post_init__(self) -> None:
+        self.model: str | None = None
+        self.config_changes: dict[str, Any] = {}  # What --set would be given, with None for no change.
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
         self.unpriced: list[str] = []
         self.search_keys: dict[str, str] = {}  # The key of each setting that a search may change.
-        self._document = document
         self._handled: list[str] = []
 
     def peek(self, key: str) -> Any:
         """The key's value, or None if it is missing. The key is not ticked off."""
-        value: Any = self._document
+        value: Any = self.document
         parts = key.split(".")
         for depth, part in enumerate(parts):
             if value is None:
@@ -81,9 +107,15 @@ class JobFile:
         if str(self.peek(key)).lower() in values:
             self.ignore(key)
 
+    def read_model(self, *keys: str) -> None:
+        """A relative path is looked for beside the file first."""
+        if isinstance(name := self.take(*keys), str) and name:
+            beside = self.path.parent / os.path.expanduser(name.replace("\\", "/"))
+            self.model = str(beside) if os.path.exists(beside) else name
+
     def leaves(self, section: str = "") -> Iterator[tuple[str, Any]]:
         """Each key under `section` that has a value and is not ticked off yet, as the file spells it."""
-        for key, value in _leaves(self._document, ""):
+        for key, value in _leaves(self.document, ""):
             name = f"{key.lower()}."
             is_handled = any(fnmatch.fnmatchcase(name, f"{pattern}.*") for pattern in self._handled)
             if not is_handled and (not section or name.startswith(f"{section}.")):

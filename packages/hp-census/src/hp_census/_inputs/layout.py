@@ -5,8 +5,19 @@ import math
 from dataclasses import dataclass
 
 from hp_census._errors import LayoutError
+from hp_census._inputs import parsing
+from hp_census._inputs.options import SWITCH, Kind, choice, count, number, section
 
 MOST_RANKS = 1 << 14
+MOST_LAYERS = 4096
+DTYPES = ("bfloat16", "float16", "float32")
+
+_dtypes = choice(*DTYPES, bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32")
+_DTYPE = _dtypes._replace(read=lambda name, value: _dtypes.read(name, str(value).removeprefix("torch.")))
+_RANKS = count(MOST_RANKS)
+_NAMES = Kind(lambda name, value: tuple(parsing.items(value)), "LIST")
+_LAYERS = Kind(lambda name, value: tuple(count(MOST_LAYERS).read(name, each) for each in parsing.items(value)), "LIST")
+_precision, _parallel, _fsdp = section("precision"), section("parallelism"), section("details of FSDP")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,38 +28,41 @@ class Layout:
     FSDP shards over the data and context axes together. Expert parallelism adds no ranks: it regroups a stage's.
     """
 
-    dtype: str = "bfloat16"
-    precision: str = "pure"
-    reduce_dtype: str | None = None
-    fp32_frozen: bool = True
+    dtype: str = _precision("bfloat16", _DTYPE, "what the model computes in")
+    precision: str = _precision(
+        "pure", choice("pure", "mixed", "master"), "weights in --dtype, in fp32, or in --dtype with an fp32 main copy"
+    )
+    reduce_dtype: str | None = _precision(None, _DTYPE, "of FSDP's reduction, by default that of the gradients")
+    fp32_frozen: bool = _precision(True, SWITCH, "--precision mixed keeps frozen weights in fp32 too")
 
-    world_size: int | None = None
-    fsdp: int = 1
-    fsdp_units: tuple[str, ...] = ()
-    reshard_after_forward: bool = True
-    reshard_after_backward: bool | None = None
-    grad_sync: str | None = None
-    prefetch: int = 1
-    comm_fusion: bool = True
-    zero: int = 0
+    world_size: int | None = _parallel(None, _RANKS, "all ranks (default: the fewest that the degrees need)")
+    fsdp: int = _parallel(1, _RANKS, "shard over N ranks with FSDP2; the ranks left over replicate")
+    zero: int = _parallel(0, count(3, "STAGE", least=0), "shard over all ranks with DeepSpeed's ZeRO 1, 2 or 3")
 
-    tp: int = 1
-    sequence_parallel: bool = False
-    loss_parallel: bool = False
+    fsdp_units: tuple[str, ...] = _fsdp((), _NAMES, "units beside the layers: embedding, head, classes or names")
+    reshard_after_forward: bool = _fsdp(True, SWITCH, "free a layer's gathered weights")
+    reshard_after_backward: bool | None = _fsdp(None, SWITCH, "free after each backward (default: on without --pp)")
+    grad_sync: str | None = _fsdp(None, choice("every", "last"), "micro-batches that reduce (default: last with --pp)")
+    prefetch: int = _fsdp(1, count(MOST_LAYERS), "units that FSDP gathers ahead")
+    comm_fusion: bool = _fsdp(True, SWITCH, "one collective for a unit, not for each weight")
 
-    ep: int = 1
-    expert_fsdp: int | None = None
-    ep_imbalance: float = 1.0
+    tp: int = _parallel(1, _RANKS, "split the weights over N ranks with tensor parallelism")
+    sequence_parallel: bool = _parallel(False, SWITCH, "split the tokens between TP's blocks")
+    loss_parallel: bool = _parallel(False, SWITCH, "leave the logits split over TP's ranks")
 
-    cp: int = 1
-    cp_scheme: str = "ulysses"
-    ulysses_degree: int | None = None
+    ep: int = _parallel(1, _RANKS, "split the experts over N ranks")
+    expert_fsdp: int | None = _parallel(None, _RANKS, "shard a rank's experts (default: what --ep leaves of FSDP)")
+    ep_imbalance: float = _parallel(1.0, number(1, MOST_RANKS, "X"), "a rank's experts get X times their tokens")
 
-    pp: int = 1
-    pp_schedule: str = "1f1b"
-    pp_split: tuple[int, ...] = ()
-    pp_chunks: int | None = None
-    pp_buffers: str = "all"
+    cp: int = _parallel(1, _RANKS, "split each sequence over N ranks")
+    cp_scheme: str = _parallel("ulysses", choice("ulysses", "gather", allgather="gather"))
+    ulysses_degree: int | None = _parallel(None, _RANKS, "Ulysses within N ranks, and gathered K and V across the rest")
+
+    pp: int = _parallel(1, _RANKS, "split the layers over N pipeline stages")
+    pp_schedule: str = _parallel("1f1b", choice("1f1b", "gpipe", "interleaved", interleaved_1f1b="interleaved"))
+    pp_split: tuple[int, ...] = _parallel((), _LAYERS, "the first layer of each stage after the first (default: even)")
+    pp_chunks: int | None = _parallel(None, _RANKS, "stages on each rank of an interleaved pipeline (default 2)")
+    pp_buffers: str = _parallel("all", choice("all", "in-flight"), "the micro-batches that have receive buffers")
 
     @property
     def weight_dtype(self) -> str:
@@ -111,10 +125,11 @@ class Layout:
         """How many communication groups a rank is in, the one of all ranks included."""
         sizes = [self.fsdp, self.replicas, self.tp, self.cp, self.pp]
         sizes += [self.ep, self.expert_shards, self.expert_replicas] if self.ep > 1 else []
-        return (self.ranks > 1) + sum(1 < size < self.ranks for size in sizes)
+        subgroups = [size for size in sizes if 1 < size < self.ranks]
+        return 0 if self.ranks == 1 else 1 + len(subgroups)
 
     def check_degrees(self) -> None:
-        """Raise LayoutError unless the degrees divide the ranks. The set-up checks what depends on the model."""
+        """Raise LayoutError unless the degrees divide the ranks. Each axis checks what depends on the model."""
         if self.ranks > MOST_RANKS:
             raise LayoutError(f"the degrees need {self.ranks:,} ranks, and at most {MOST_RANKS:,} are priced")
         for name in ("fsdp", "tp", "ep", "pp") if self.zero else ():

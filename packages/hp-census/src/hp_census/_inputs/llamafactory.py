@@ -1,7 +1,6 @@
 """Reads a job from a LLaMA-Factory YAML, with the defaults of release 0.9.5."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from hp_census._errors import CensusError
@@ -9,8 +8,6 @@ from hp_census._inputs import parsing, trainer_yaml
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.launch_files import find_file
-from hp_census._inputs.train_yaml import TrainYaml
-from hp_census._inputs.trainer_yaml import Checkpoint, Launch
 
 _HARMLESS = (
     *("trust_remote_code", "cache_dir", "use_fast_tokenizer", "low_cpu_mem_usage", "train_from_scratch", "use_cache"),
@@ -39,12 +36,10 @@ def is_llamafactory(keys: Mapping[str, Any]) -> bool:
     return "model_name_or_path" in keys and "model_type" not in keys
 
 
-def read_llamafactory(
-    path: Path, document: Mapping[str, Any], given: Mapping[str, Any], launch: Launch, checkpoint: Checkpoint
-) -> TrainYaml:
-    file = trainer_yaml.open_trainer_file(path, document, given)
+def read_llamafactory(file: JobFile) -> None:
+    trainer_yaml.read_arguments(file)
     if all(file.peek(key) is None for key in ("dataset", "tokenized_path", "stage")):
-        raise CensusError(f"{path} is no training job of LLaMA-Factory: it has neither dataset nor stage")
+        raise CensusError(f"{file.path} is no training job of LLaMA-Factory: it has neither dataset nor stage")
     file.ignore(*_HARMLESS)
     for key in _OFF_BY_DEFAULT:
         file.assume(key)
@@ -67,20 +62,20 @@ def read_llamafactory(
         trainer_yaml.read_lora(file, "lora_target", dropout=0.0)
     else:
         file.ignore("lora_*")
-    _read_precision(file, checkpoint.dtype, is_lora)
+    _read_precision(file, file.checkpoint.dtype, is_lora)
 
-    attention = parsing.choice(f"{path}: flash_attn", file.take("flash_attn") or "auto", _ATTENTION)
+    attention = parsing.choice(f"{file.path}: flash_attn", file.take("flash_attn") or "auto", _ATTENTION)
     if attention.startswith("fa"):  # Without flash attention, its packed samples get a square mask.
         file.ignore("neat_packing")
     pixels = file.parse("image_pixels", "image_max_pixels") or 768 * 768
     file.ignore(*_FREEZES.values())
-    if checkpoint.has_vision:
+    if file.checkpoint.has_vision:
         trainer_yaml.read_encoders(file, _FREEZES, pixels, _has_images(file))
-    trainer_yaml.read_launch(file, launch)
+    trainer_yaml.read_launch(file)
     if "fsdp" in file.settings:  # The releases of accelerate that it allows widen the whole model, frozen or not.
         file.settings["fp32_frozen"] = True
-    changes = {"attn_implementation": _ATTENTION[attention]}
-    return trainer_yaml.finish(file, "llamafactory", checkpoint, "model_name_or_path", changes)
+    file.config_changes["attn_implementation"] = _ATTENTION[attention]
+    trainer_yaml.finish(file, "llamafactory", "model_name_or_path")
 
 
 def _read_precision(file: JobFile, stored: str, is_lora: bool) -> None:

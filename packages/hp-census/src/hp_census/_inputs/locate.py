@@ -1,6 +1,5 @@
 """Finds the config that MODEL names, and gathers the job's settings, without importing torch or Transformers."""
 
-import functools
 import importlib.util
 import os
 import re
@@ -12,12 +11,12 @@ from typing import Any
 from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
 from hp_census._inputs.files import read_mapping
-from hp_census._inputs.job import DTYPES, STOCK, Job, read_setting
-from hp_census._inputs.job_file import JobFile
-from hp_census._inputs.llamafactory import is_llamafactory, read_llamafactory
-from hp_census._inputs.swift import is_swift, read_swift
-from hp_census._inputs.train_yaml import no_model_error, read_train_yaml
-from hp_census._inputs.trainer_yaml import NO_FILES, Checkpoint, Launch, read_launch
+from hp_census._inputs.job import STOCK, Job, read_setting
+from hp_census._inputs.job_file import NO_FILES, Checkpoint, JobFile, Launch
+from hp_census._inputs.layout import DTYPES
+from hp_census._inputs.readers import READERS
+from hp_census._inputs.train_yaml import no_model_error
+from hp_census._inputs.trainer_yaml import read_launch
 
 _FILE_ENDINGS = (".json", ".yaml", ".yml")
 
@@ -77,8 +76,7 @@ def launch_settings(launch: Launch, given: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `Job` that --deepspeed and --accelerate give, where no trainer's file goes with them."""
     if launch == NO_FILES:
         return {}
-    file = JobFile(Path(), {}, given)
-    read_launch(file, launch)
+    read_launch(file := JobFile(Path(), {}, given, launch))
     return file.finish()
 
 
@@ -90,26 +88,23 @@ def locate(
     `config` takes the place of the model that a job's file names.
     """
     given, document = read_flags(flags), _read_local(model)
-    keys, path = {str(key).lower(): value for key, value in (document or {}).items()}, Path(model).expanduser()
-    if document is not None and (is_llamafactory(keys) or is_swift(keys)):
-        read = functools.partial(read_swift if is_swift(keys) else read_llamafactory, path, document, given, launch)
-        name, changes, settings = read(Checkpoint())
-        read_job(given, settings)  # A mistake in the job is reported before any download.
-        raw = _named_config(model, str(name), config)
-        return replace(raw, changes=changes), read_job(given, read(_checkpoint(raw)).settings)
-    if document is None or "model_type" in document or "auto_map" in document:
+    keys = {str(key).lower(): value for key, value in (document or {}).items()}
+    read = next((reader for recognises, reader in READERS if recognises(keys)), None)
+    if document is None or read is None:
         if config is not None:
             raise CensusError("--config replaces the model that a train.yaml names, but MODEL is no train.yaml")
         job = read_job(given, launch_settings(launch, given))
         return _raw_config(model, document), job
-    if launch != NO_FILES:
-        raise CensusError(f"--deepspeed and --accelerate go with a model or a Trainer's job, and {model} is neither")
-    name, changes, settings = read_train_yaml(path, document, given)
-    name = config or name
-    if name is None:
+    make_job = _read_searched_job if search else read_job
+    # The file is read before the config, so that a mistake is reported before any download, and again with it.
+    read(file := JobFile(Path(model).expanduser(), document, given, launch))
+    if (name := config or file.model) is None:
         raise no_model_error(model, document)
-    job = (_read_searched_job if search else read_job)(given, settings)
-    return replace(_named_config(model, name, config), changes=changes), job
+    make_job(given, file.finish())
+    raw = _named_config(model, name, config)
+    read(file := replace(file, checkpoint=_checkpoint(raw)))
+    changes = {key: value for key, value in file.config_changes.items() if value is not None}
+    return replace(raw, changes=changes), make_job(given, file.finish())
 
 
 def _read_searched_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
@@ -135,9 +130,9 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
 
 
 def _named_config(model: str, name: str, config: str | None) -> RawConfig:
-    """The config of the model that the job's file, `model`, names. `config` takes its place."""
+    """The config of the model `name`, which is `config` or else what the job's file, `model`, names."""
     try:
-        return _raw_config(config or name, _read_local(config or name))
+        return _raw_config(name, _read_local(name))
     except CensusError as error:  # A train.yaml often names a path that exists only on the cluster.
         if config is not None:
             raise

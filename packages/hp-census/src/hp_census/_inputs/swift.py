@@ -1,7 +1,6 @@
 """Reads a job from an ms-swift YAML or JSON, with the defaults of release 4.6."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from hp_census._errors import CensusError
@@ -10,8 +9,6 @@ from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.parsing import count, shown
-from hp_census._inputs.train_yaml import TrainYaml
-from hp_census._inputs.trainer_yaml import Checkpoint, Launch
 from hp_census._inputs.zero import ZeroConfig
 
 _HARMLESS = (
@@ -27,8 +24,8 @@ _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2
 _ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
 _FREEZES = {"tower": "freeze_vit", "projector": "freeze_aligner", "language": "freeze_llm"}
 # Each preset's stage, and what it keeps on the host.
-_PRESETS = {f"zero{stage}": (stage, ()) for stage in (1, 2, 3)}
-_PRESETS_WITH_OFFLOAD = {"zero2_offload": (2, ("optimizer",)), "zero3_offload": (3, ("parameters",))}
+_PRESETS: dict[str, tuple[int, tuple[str, ...]]] = {f"zero{stage}": (stage, ()) for stage in (1, 2, 3)}
+_PRESETS |= {"zero2_offload": (2, ("optimizer",)), "zero3_offload": (3, ("parameters",))}
 
 
 def is_swift(keys: Mapping[str, Any]) -> bool:
@@ -36,12 +33,10 @@ def is_swift(keys: Mapping[str, Any]) -> bool:
     return isinstance(keys.get("model"), str) and has_data
 
 
-def read_swift(
-    path: Path, document: Mapping[str, Any], given: Mapping[str, Any], launch: Launch, checkpoint: Checkpoint
-) -> TrainYaml:
-    file = trainer_yaml.open_trainer_file(path, document, given)
+def read_swift(file: JobFile) -> None:
+    trainer_yaml.read_arguments(file)
     if file.peek("train_dataset") is not None:
-        raise CensusError(f"{path} is a job of LLaMA-Factory's v1 trainer, whose files are not read")
+        raise CensusError(f"{file.path} is a job of LLaMA-Factory's v1 trainer, whose files are not read")
     file.ignore(*_HARMLESS)
     for key in ("enable_dft_loss", "enable_channel_loss", "use_ray", "load_args", "load_data_args"):
         file.assume(key)
@@ -52,7 +47,7 @@ def read_swift(
     has_data |= str(file.peek("split_dataset_ratio") or 0) not in ("0", "0.0")
     trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=1)
     file.read("seq_len", "packing_length", "max_length")
-    if "seq_len" not in file.settings and "seq_len" not in given:
+    if "seq_len" not in file.settings and "seq_len" not in file.overridden:
         file.unpriced.append("the sequence length, which the file does not give (--seq-len)")
     if "accumulation" not in file.settings:
         file.settings["global_batch"] = 16
@@ -61,9 +56,9 @@ def read_swift(
     file.assume("rlhf_type", ["dpo"])
     # The command is not in the file. DPO is the default of `swift rlhf`, and only that command takes these keys.
     is_rlhf = any(file.peek(key) is not None for key in ("beta", "rpo_alpha", "ld_alpha", "ref_model"))
-    file.settings["dpo"] = str(file.peek("rlhf_type") or "dpo" * is_rlhf).lower() == "dpo"
+    file.settings["dpo"] = str(file.peek("rlhf_type")).lower() == "dpo" if file.peek("rlhf_type") else is_rlhf
     file.settings["selective_log_softmax"] = True
-    if not (is_rlhf or file.peek("rlhf_type") or "dpo" in given):
+    if not (is_rlhf or file.peek("rlhf_type") or "dpo" in file.overridden):
         file.notes.append("the job is taken to be for swift sft or swift pt; --dpo prices it for swift rlhf")
 
     for key in ("tuner_type", "train_type"):
@@ -73,17 +68,17 @@ def read_swift(
         trainer_yaml.read_lora(file, "target_modules", dropout=0.05)
     else:
         file.ignore("lora_*", "target_modules")
-    _read_precision(file, checkpoint.dtype, is_lora)
+    _read_precision(file, file.checkpoint.dtype, is_lora)
 
     pixels = file.parse("image_pixels", "max_pixels", "env.max_pixels")
     file.ignore(*_FREEZES.values())
-    if checkpoint.has_vision:
+    if file.checkpoint.has_vision:
         trainer_yaml.read_encoders(file, _FREEZES, pixels, has_images=None)
-    trainer_yaml.read_launch(file, _read_sharding(file, launch))
+    trainer_yaml.read_launch(file, is_preset=_read_sharding(file))
     file.assume("attn_impl", _ATTENTION)
-    changes = {"attn_implementation": _ATTENTION.get(str(file.peek("attn_impl")).lower())}
-    changes["experts_implementation"] = file.take("experts_impl")
-    return trainer_yaml.finish(file, "ms-swift", checkpoint, "model", changes)
+    file.config_changes["attn_implementation"] = _ATTENTION.get(str(file.peek("attn_impl")).lower())
+    file.config_changes["experts_implementation"] = file.take("experts_impl")
+    trainer_yaml.finish(file, "ms-swift", "model")
 
 
 def _read_precision(file: JobFile, checkpoint_dtype: str, is_lora: bool) -> None:
@@ -98,21 +93,19 @@ def _read_precision(file: JobFile, checkpoint_dtype: str, is_lora: bool) -> None
     file.settings["fp32_frozen"] = stored == "float32"
 
 
-def _read_sharding(file: JobFile, launch: Launch) -> Launch:
-    """The ranks, and the presets that stand for a DeepSpeed or an FSDP file."""
+def _read_sharding(file: JobFile) -> bool:
+    """The ranks, and the presets that stand for a DeepSpeed or an FSDP file. Returns whether DeepSpeed has one."""
     per_node, nodes = file.take("env.nproc_per_node"), file.take("env.nnodes") or 1
     if per_node is not None:
         counts = [count(f"{file.path}: ENV", each, most=MOST_RANKS) for each in (per_node, nodes)]
         file.settings["world_size"] = counts[0] * counts[1]
-    preset = str(launch.deepspeed or file.peek("deepspeed")).strip().lower()
-    if preset in (presets := _PRESETS | _PRESETS_WITH_OFFLOAD):
-        stage, offload = presets[preset]
+    preset = str(file.launch.deepspeed or file.peek("deepspeed")).strip().lower()
+    if preset in _PRESETS:
+        stage, offload = _PRESETS[preset]
         sizes = ZeroConfig(None, None, None) if stage == 3 else ZeroConfig(reduce_bucket_size=200_000_000)
         file.settings |= {"zero": stage, "offload": offload, "zero_config": sizes}
-        launch = launch._replace(is_preset=True)
     elif preset == "zero0":
         file.unpriced.append("deepspeed: zero0")
-        launch = launch._replace(is_preset=True)
     name = file.take("fsdp")
     if str(name).strip().lower() == "fsdp2":
         launch_files.read_fsdp(file, default_version=2)
@@ -126,4 +119,4 @@ def _read_sharding(file: JobFile, launch: Launch) -> Launch:
             part.ignore("_*", *launch_files.HARMLESS_IN_ACCELERATE, "distributed_type", "mixed_precision", "num_*")
             part.assume("fsdp", ["full_shard auto_wrap"])
             launch_files.read_fsdp(part, default_version=2)
-    return launch
+    return preset in (*_PRESETS, "zero0")

@@ -1,16 +1,14 @@
 """Reads a job from a HyperParallel train.yaml. `train_plan` reads its `plan_overrides`."""
 
 import itertools
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.job import Trainer, read_setting
-from hp_census._inputs.job_file import OFF, JobFile
+from hp_census._inputs.job_file import NO_FILES, OFF, JobFile
 from hp_census._inputs.train_plan import read_plan
 
 _MODEL_KEYS = (
@@ -65,17 +63,13 @@ _BUILDERS = re.compile(r"from_pretrained|from_config|build_hf_causal_lm|build_qw
 _BUILDS_ENCODERS = re.compile(r"ImageTextToText|ConditionalGeneration|_vlm$")
 
 
-class TrainYaml(NamedTuple):
-    model: str | None  # None if the file names no model.
-    config_changes: dict[str, Any]  # What --set would be given.
-    settings: dict[str, Any]  # Fields of `Job`.
-
-
-def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Mapping[str, Any]) -> TrainYaml:
-    """The settings in `overridden` are not read, because flags give them."""
-    if isinstance(document.get("optimizer"), str):
-        document = {**document, "optimizer": {"_target_": document["optimizer"]}}
-    file = JobFile(path, document, overridden)
+def read_train_yaml(file: JobFile) -> None:
+    if file.launch != NO_FILES:
+        raise CensusError(
+            f"--deepspeed and --accelerate go with a model or a Trainer's job, and {file.path} is neither"
+        )
+    if isinstance(file.document.get("optimizer"), str):
+        file.document = {**file.document, "optimizer": {"_target_": file.document["optimizer"]}}
     # A count of steps is harmless, unless it counts micro-batches.
     file.unpriced += [
         f"{key}: {value}" for key, value in file.leaves("training") if "accum" in key.lower() and value != 1
@@ -87,9 +81,9 @@ def read_train_yaml(path: Path, document: Mapping[str, Any], overridden: Mapping
         file.read(setting, *keys)
     for read in (_length, _precision, _optimizer, _fsdp, _pipeline, _recompute_and_swap, _loss, _data):
         read(file)
-    file.settings["trainer"] = _trainer(file, read_plan(file, document))
-    changes = _config_changes(file)
-    return TrainYaml(_model(file), changes, file.finish())
+    file.settings["trainer"] = _trainer(file, read_plan(file, file.document))
+    file.config_changes = _config_changes(file)
+    file.read_model(*_MODEL_KEYS)
 
 
 def _trainer(file: JobFile, planned: Collection[str]) -> Trainer:
@@ -107,15 +101,6 @@ def _trainer(file: JobFile, planned: Collection[str]) -> Trainer:
     return Trainer(keys, lambda name, value: modes.get(value, value) if name == "recompute" else value)
 
 
-def _model(file: JobFile) -> str | None:
-    """The model that the file names. A relative path is looked for beside the file first."""
-    name = file.take(*_MODEL_KEYS)
-    if not isinstance(name, str) or not name.strip():
-        return None
-    beside = file.path.parent / os.path.expanduser(name.strip())
-    return str(beside) if os.path.exists(beside) else name.strip()
-
-
 def _config_changes(file: JobFile) -> dict[str, Any]:
     builder = str(file.peek("model._target_"))
     if _BUILDERS.fullmatch(builder.rpartition(".")[2]):
@@ -127,7 +112,7 @@ def _config_changes(file: JobFile) -> dict[str, Any]:
     changes |= {key.split(".", 2)[-1]: value for key, value in file.leaves("model.config_overrides")}
     if isinstance(file.peek("model.config_overrides"), Mapping):
         file.ignore("model.config_overrides")
-    return {key: value for key, value in changes.items() if value is not None}
+    return changes
 
 
 def _length(file: JobFile) -> None:

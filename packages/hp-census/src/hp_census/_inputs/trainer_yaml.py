@@ -1,15 +1,12 @@
 """What LLaMA-Factory's and ms-swift's files share: the arguments of Transformers' `Trainer`, LoRA and images."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hp_census._errors import CensusError
 from hp_census._inputs import launch_files, parsing
 from hp_census._inputs.job import STOCK, Trainer
 from hp_census._inputs.job_file import JobFile
-from hp_census._inputs.train_yaml import TrainYaml
 
 # These keys leave the memory of a steady training step as it is. `read_evaluation` looks at those of evaluation.
 _HARMLESS = (
@@ -18,62 +15,35 @@ _HARMLESS = (
     *("weight_decay", "adam_*", "max_grad_norm", "dataloader_*", "ddp_timeout", "ddp_backend", "ddp_find_unused_*"),
     *("do_eval", "do_predict", "eval_*", "evaluation_strategy", "per_device_eval_batch_size", "predict_with_generate"),
     *("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "resume_from_checkpoint", "*hub_*"),
-    *(
-        "push_to_hub",
-        "remove_unused_columns",
-        "group_by_length",
-        "include_*_second",
-        "include_num_*",
-        "skip_memory_metrics",
-    ),
+    *("push_to_hub", "remove_unused_columns", "group_by_length", "include_*_second", "include_num_*"),
     *("average_tokens_across_devices", "label_names", "local_rank", "enable_jit_checkpoint", "project", "trackio_*"),
     *("full_determinism", "use_cpu", "tf32", "swanlab_*", "use_swanlab", "model_revision", "template", "streaming"),
     *("lora_alpha", "use_rslora", "gradient_checkpointing_kwargs.use_reentrant", "ignore_data_skip"),
+    "skip_memory_metrics",
 )
 _OFF_BY_DEFAULT = ("use_dora", "use_galore", "use_liger_kernel", "torch_compile", "auto_find_batch_size")
 _OPTIMIZERS = {"adamw_torch_fused": "fused", "adamw_torch_npu_fused": "fused", "adamw_torch": "auto"}
 
 
-class Launch(NamedTuple):
-    """The files that --deepspeed and --accelerate name."""
-
-    deepspeed: str | None = None
-    accelerate: str | None = None
-    is_preset: bool = False  # Whether the job's DeepSpeed settings are a trainer's preset, and so are read already.
-
-
-NO_FILES = Launch()
-
-
-class Checkpoint(NamedTuple):
-    """What the model's config says that a trainer's defaults depend on."""
-
-    dtype: str = "bfloat16"
-    has_vision: bool = False
-    has_audio: bool = False
-
-
-def open_trainer_file(path: Path, document: Mapping[str, Any], overridden: Mapping[str, Any]) -> JobFile:
+def read_arguments(file: JobFile) -> None:
     """Read `Trainer`'s own arguments."""
-    file = JobFile(path, document, overridden)
     file.ignore(*_HARMLESS)
     for key in _OFF_BY_DEFAULT:
         file.assume(key)
     file.assume("label_smoothing_factor", ["0", "0.0"])
     if file.peek("do_train") is not None and not file.is_on("do_train"):
-        raise CensusError(f"{path} trains nothing: do_train is false")
+        raise CensusError(f"{file.path} trains nothing: do_train is false")
     file.settings |= {"plan": STOCK, "fp32_frozen": False}
-    if "plan" not in overridden:
+    if "plan" not in file.overridden:
         file.notes.append("the stock model is priced; --plan fused prices the job as hp-fuse runs it")
     file.notes.append("a batch is priced at the full length, and evaluation is not priced")
     file.read("batch_size", "per_device_train_batch_size")
     launch_files.read_accumulation(file, "gradient_accumulation_steps")
     file.search_keys |= {"batch_size": "per_device_train_batch_size", "accumulation": "gradient_accumulation_steps"}
     file.assume("optim", _OPTIMIZERS)
-    if file.peek("optim") is None and "optimizer_kernel" not in overridden:
+    if file.peek("optim") is None and "optimizer_kernel" not in file.overridden:
         file.notes.append("Trainer's AdamW is fused from torch 2.8; for an older one, give --optimizer-kernel foreach")
     file.settings["optimizer_kernel"] = _OPTIMIZERS.get(str(file.peek("optim")).lower(), "fused")
-    return file
 
 
 def half_dtype(file: JobFile) -> str | None:
@@ -107,7 +77,7 @@ def read_encoders(file: JobFile, frozen: Mapping[str, str], pixels: int | None, 
     parts = (part for part, value in is_frozen.items() if (part != "language" if value is None else value))
     file.settings |= {"vision": True, "freeze": tuple(parts), "image_pixels": pixels or 512 * 512}
     if "images" not in file.overridden and has_images is not False:
-        file.settings["images"] = int(bool(has_images))
+        file.settings["images"] = 1 if has_images else 0
         priced = "one is priced" if has_images else "text alone is priced"
         file.unpriced.append(f"the images in a sample, which the file does not count (--images N); {priced}")
     elif file.overridden.get("images") and pixels is None and "image_pixels" not in file.overridden:
@@ -116,11 +86,7 @@ def read_encoders(file: JobFile, frozen: Mapping[str, str], pixels: int | None, 
         )
 
 
-def finish(
-    file: JobFile, trainer: str, checkpoint: Checkpoint, model_key: str, changes: Mapping[str, Any]
-) -> TrainYaml:
-    """`changes` are those to the model's config, with None for no change."""
-
+def finish(file: JobFile, trainer: str, model_key: str) -> None:
     def spell(name: str, value: Any) -> Any:
         return (value == "none") == file.search_keys[name].startswith("disable") if name == "recompute" else value
 
@@ -129,23 +95,21 @@ def finish(
     for degree in ("tp", "ep", "cp", "pp"):
         if file.overridden.get(degree, 1) > 1:
             raise CensusError(f"--{degree} is not priced for a file of {trainer}: give its model in place of the file")
-    if str(changes["attn_implementation"]).startswith("flash") or file.is_on("packing"):
+    if str(file.config_changes["attn_implementation"]).startswith("flash") or file.is_on("packing"):
         file.settings["padded_from"] = None
-    if checkpoint.has_audio and not checkpoint.has_vision:
+    if file.checkpoint.has_audio and not file.checkpoint.has_vision:
         file.unpriced.append("the audio encoder")
     units = file.overridden.get("fsdp_units", file.settings.get("fsdp_units"))
-    if checkpoint.has_vision and units and not any("vis" in unit.lower() for unit in units):
+    if file.checkpoint.has_vision and units and not any("vis" in unit.lower() for unit in units):
         file.unpriced.append("the vision blocks in FSDP's root unit, for which units of their own are priced")
-    name = file.take(model_key)
-    if not isinstance(name, str) or not name.strip():
-        raise CensusError(f"{file.path}: {model_key} must name a model, not {parsing.shown(name)}")
-    beside = file.path.parent / os.path.expanduser(name.strip().replace("\\", "/"))
-    model = str(beside) if os.path.exists(beside) else name.strip()
-    return TrainYaml(model, {key: value for key, value in changes.items() if value is not None}, file.finish())
+    file.read_model(model_key)
+    if file.model is None:
+        raise CensusError(f"{file.path}: {model_key} must name a model, not {parsing.shown(file.peek(model_key))}")
 
 
-def read_launch(file: JobFile, launch: Launch) -> None:
-    """Read the launcher's files, whose settings override the job's."""
+def read_launch(file: JobFile, *, is_preset: bool = False) -> None:
+    """Read the launcher's files, whose settings override the job's. A DeepSpeed preset has been read already."""
+    launch = file.launch
     if launch.accelerate is not None:
         precision = file.settings.get("precision")
         launch_files.read_accelerate_file(file, launch.accelerate)
@@ -154,6 +118,6 @@ def read_launch(file: JobFile, launch: Launch) -> None:
     own = file.take("deepspeed")
     if launch.deepspeed is None and isinstance(own, Mapping):
         launch_files.read_deepspeed(file, file.path, own)
-    elif (launch.deepspeed or own) and not launch.is_preset:
+    elif (launch.deepspeed or own) and not is_preset:
         launch_files.read_deepspeed_file(file, launch.deepspeed or own)
     launch_files.settle_ranks(file)

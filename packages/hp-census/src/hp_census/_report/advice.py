@@ -24,7 +24,9 @@ def advice(report: Figures) -> list[str]:
     ]
     large = [lines for nbytes, lines in sorted(groups, key=lambda group: -group[0]) if nbytes > report.peak_bytes / 10]
     found = [*_for_pipeline(report), *(line for lines in large for line in lines)][:_MOST_LINES]
-    return found + ["--search --world-size N finds the fastest layouts for N devices."] * (report.search is None)
+    if report.search is None:
+        found.append("--search --world-size N finds the fastest layouts for N devices.")
+    return found
 
 
 def _for_state(report: Figures) -> Iterator[str]:

@@ -9,13 +9,14 @@ from hp_census._inputs.job import Job
 from hp_census._report.figures import Figures
 from hp_census._schedule.compose import RankStep
 from hp_census._schedule.profile import Profile
+from hp_census._setup.objectives import objective_of
 
 
 def rates(job: Job, time: StepTime) -> dict[str, float]:
     """The step's seconds, one rank's share of its tokens in a second, and its MFU."""
     speed = job.speeds
     seconds, tokens = time.seconds * speed.scale, job.micro_batches * job.batch_size * job.dp * job.seq_len
-    tokens *= 2 if job.dpo else 1
+    tokens *= objective_of(job).sequences_per_sample
     flops = sum(work.counts["model_flops"] for work in time.ranks) / len(time.ranks)
     peak = speed.fp32_tflops if job.dtype == "float32" else speed.tflops
     return {

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hp_census._report.figures import Figures
-from hp_census._report.wording import Breakdown, Row, columns, size
+from hp_census._report.wording import Breakdown, Row, columns, counted, size
 
 _PARTS = {
     "matmul": "Matrix products",
@@ -50,10 +50,10 @@ def time_breakdowns(report: Figures) -> list[Breakdown]:
 
 
 def search_title(report: Figures) -> str:
-    ranks = f"{report.settings['world_size']:,} device{'s' * (report.settings['world_size'] > 1)}"
+    ranks = counted(report.settings["world_size"], "device")
     if not report.search:
         return f"No layout that was tried fits on {ranks}. This one needs about the least."
-    priced = ", as far as the job is priced" * bool(report.unpriced)
+    priced = ", as far as the job is priced" if report.unpriced else ""
     return f"The fastest layouts that fit on {ranks}{priced} (modelled)"
 
 
@@ -67,7 +67,7 @@ def search_rows(report: Figures) -> list[tuple[str, ...]]:
     for number, entry in enumerate(report.search, 1):
         layout = entry["layout"]
         count, mode = layout["recomputed_layers"], layout["recompute"]
-        recomputed = "-" if not count else f"{count} layer{'s' * (count > 1)}" if mode == "full" else mode
+        recomputed = "-" if not count else counted(count, "layer") if mode == "full" else mode
         degrees = (str(layout[name]) for name in (*_DEGREES, "batch_size"))
         figures = duration(entry["step_seconds"]), f"{entry['mfu']:.0%}", size(entry["peak_bytes"])
         rows.append((str(number), *degrees, recomputed, *figures, size(entry["headroom_bytes"])))
@@ -117,7 +117,7 @@ def remedy_line(report: Figures, remedy: Mapping[str, Any]) -> str:
         head = f"The fewest devices that were found to fit are {ranks:,}"
     else:
         head = "The cheapest change that was found to fit"
-        head += f" needs {ranks:,} devices" * (ranks != report.settings["world_size"])
-    head += ", as far as the job is priced" * bool(report.unpriced)
+        head += f" needs {ranks:,} devices" if ranks != report.settings["world_size"] else ""
+    head += ", as far as the job is priced" if report.unpriced else ""
     figures = f"peak {size(remedy['peak_bytes'])}, modelled step {duration(remedy['step_seconds'])}"
     return f"{head} ({figures}):"

@@ -18,6 +18,11 @@ from hp_census._trace.run import TracedRun
 
 _LARGEST_TENSORS = 12
 _TIMELINE_POINTS = 200  # The most points for one phase.
+_FIRST_SETTINGS = """world_size fsdp tp ep expert_fsdp cp ulysses_degree pp pp_chunks sequence_parallel loss_parallel
+reshard_after_forward reshard_after_backward comm_fusion momentum amsgrad dense_mask vision dpo fp32_frozen seq_len
+global_batch loss_chunk batch_size lora prefetch ep_imbalance zero lora_targets lora_dropout freeze images image_pixels
+node_size speed dtype reduce_dtype device cann plan recompute_layers pp_split offload fsdp_units precision backend
+optimizer optimizer_kernel grad_sync cp_scheme pp_schedule pp_buffers recompute"""  # The order of the JSON's keys.
 _NOT_COUNTED = {
     "cpu": ["what libraries allocate outside torch's allocator"],
     "cuda": ["kernels' workspaces", "NCCL's buffers", "loading and initialising the model"],
@@ -73,7 +78,7 @@ def summarize(source: ModelSource, job: Job, run: TracedRun, ranks: list[RankMem
 def verdict_of(job: Job, peak: int, unpriced: list[str]) -> str:
     capacity = job.capacity
     # A caching allocator always holds more than its tensors, so it cannot fill a device to the last byte.
-    if capacity is not None and peak > capacity - (job.device.type != "cpu"):
+    if capacity is not None and (peak > capacity if job.device.type == "cpu" else peak >= capacity):
         return "does_not_fit"
     if capacity is None or unpriced:
         return "unknown"
@@ -147,7 +152,7 @@ def _thinned(values: list[int]) -> list[int]:
 
 def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
     """Every flag's value, with the defaults worked out that follow from other flags."""
-    settings = {name: getattr(job, name) for name in SETTINGS if name != "memory"}
+    settings = {name: getattr(job, name) for name in (*_FIRST_SETTINGS.split(), *SETTINGS) if name != "memory"}
     settings |= {"plan": job.plan.name, "device": job.device.name, "reduce_dtype": job.reduced_in}
     settings |= {"world_size": job.ranks, "expert_fsdp": job.expert_shards, "replicas": job.replicas}
     settings |= {"micro_batches": job.micro_batches, "global_batch": job.micro_batches * job.batch_size * job.dp}

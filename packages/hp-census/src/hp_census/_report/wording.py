@@ -27,6 +27,10 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 class Row(NamedTuple):
     label: str
     values: tuple[float, ...]  # One value for each of the report's `columns`.
@@ -51,7 +55,7 @@ def job_line(report: Figures) -> str:
     settings, count = report.settings, report.parameters
     scale, suffix = next((s for s in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= s[0]), (1, ""))
     precision, layers = settings["precision"], settings["recompute_layers"]
-    of_layers = "" if layers is None else f" of {len(layers)} layer{'s' * (len(layers) != 1)}"
+    of_layers = "" if layers is None else f" of {counted(len(layers), 'layer')}"
     parts = [
         f"{count / scale:.{1 if suffix else 0}f}{suffix} parameters",
         settings["seq_len"] and f"{settings['batch_size']:,} x {settings['seq_len']:,} tokens",
@@ -61,7 +65,7 @@ def job_line(report: Figures) -> str:
         settings["recompute"] != "none" and _RECOMPUTE[settings["recompute"]] + of_layers,
         settings["lora"] and f"LoRA rank {settings['lora']}",
         settings["dpo"] and "DPO on pairs",
-        settings["images"] and f"{settings['images']} image{'s' * (settings['images'] > 1)} each",
+        settings["images"] and f"{counted(settings['images'], 'image')} each",
         settings["freeze"] and f"{' and '.join(settings['freeze'])} frozen",
         settings["zero"] and f"ZeRO-{settings['zero']}",
         settings["loss_chunk"] and "chunked loss",
@@ -125,13 +129,13 @@ def runs(numbers: list[int]) -> str:
 
 def fit_answer(report: Figures) -> str:
     fit = report.fit or {}
-    question, unit, hopeless = {
+    question, unit, nothing_fits = {
         "seq-len": ("Longest sequence", " tokens", "No sequence length fits"),
         "batch-size": ("Largest batch", "", "No batch size fits"),
         "devices": ("Fewest devices", "", "No number of devices fits"),
     }[fit["what"]]
     if fit["value"] is None:
-        return hopeless
+        return nothing_fits
     condition = f"that fit{'' if fit['what'] == 'devices' else 's'}"
     if not fit["leaves_reserve"]:
         condition = "with its tensors within --memory"

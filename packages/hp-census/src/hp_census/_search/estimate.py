@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from hp_census._cost.links import Ranks, collective_seconds, exposed, groups_of
+from hp_census._cost.links import collective_seconds, exposed, groups_of
 from hp_census._cost.step import StepTimer
 from hp_census._cost.update import time_update
 from hp_census._cost.work import kernel_seconds
@@ -20,6 +20,7 @@ from hp_census._inputs.job import Job
 from hp_census._inputs.speeds import Speed
 from hp_census._schedule.profile import Profile
 from hp_census._schedule.update import price_update
+from hp_census._setup.axes import Ranks
 from hp_census._setup.weights import Weight
 
 # Until a trace has shown a group's collectives, a layer is taken to have these: their kind, and how many of them.

@@ -14,10 +14,6 @@ from hp_census import _internals
 _Send = Callable[[Tensor], Tensor]
 
 
-# The names of the groups that the census makes up. Any other group in a trace is torch's, for tensor parallelism.
-GROUP_NAMES = ("tp", "ep", "ulysses", "cp", "delta net")
-
-
 class Group(NamedTuple):
     name: str
     size: int

@@ -28,7 +28,7 @@ _EQUIVALENTS = (
 
 
 @dataclass
-class Outcome:
+class PlanResult:
     """What a plan did to a model."""
 
     replaced: dict[str, str] = field(default_factory=dict)  # The factory that replaced each module.
@@ -36,17 +36,17 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     unpriced: list[str] = field(default_factory=list)
 
-    def add(self, report: Any) -> "Outcome":
+    def add(self, report: Any) -> "PlanResult":
         self.replaced |= report.replaced
         self.left_alone |= report.skipped
         self.notes += report.notes
         return self
 
 
-def load_plan(plan: Plan, backend: str) -> Callable[[nn.Module], Outcome]:
+def load_plan(plan: Plan, backend: str) -> Callable[[nn.Module], PlanResult]:
     """Returns a function that applies the plan to a model. hp-modules alone judges whether a plan is well formed."""
     if plan == STOCK:
-        return lambda model: Outcome()
+        return lambda model: PlanResult()
     import hp_modules
 
     entries = read_mapping(plan.path).get("plan_overrides") if plan.path and plan.is_part_of_job else None
@@ -55,16 +55,16 @@ def load_plan(plan: Plan, backend: str) -> Callable[[nn.Module], Outcome]:
     with _explaining_errors(plan):
         rules = None if plan.path is None else hp_modules.load_plan(plan.path)
 
-    def apply(model: nn.Module) -> Outcome:
+    def apply(model: nn.Module) -> PlanResult:
         with _explaining_errors(plan):
             if rules is None:
-                return Outcome().add(hp_modules.fuse(model, backend, quiet=True))
-            return Outcome().add(hp_modules.apply_plan(model, rules, backend=backend, quiet=True))
+                return PlanResult().add(hp_modules.fuse(model, backend, quiet=True))
+            return PlanResult().add(hp_modules.apply_plan(model, rules, backend=backend, quiet=True))
 
     return apply
 
 
-def _plan_of_job(plan: Plan, entries: list[Any], backend: str) -> Callable[[nn.Module], Outcome]:
+def _plan_of_job(plan: Plan, entries: list[Any], backend: str) -> Callable[[nn.Module], PlanResult]:
     """A train.yaml's own plan. A replacement that we lack is listed as unpriced, and the others are applied."""
     import hp_modules
 
@@ -88,8 +88,8 @@ def _plan_of_job(plan: Plan, entries: list[Any], backend: str) -> Callable[[nn.M
         report.notes = [note for note in report.notes if note not in rules.notes]
         return report
 
-    def apply(model: nn.Module) -> Outcome:
-        outcome, applied = Outcome(), set(ours)
+    def apply(model: nn.Module) -> PlanResult:
+        outcome, applied = PlanResult(), set(ours)
         with _explaining_errors(plan):
             try:
                 outcome.add(apply_entries(model, ours))

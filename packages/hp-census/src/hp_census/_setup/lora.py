@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
-from hp_census._setup.hp_packages import Outcome
+from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.images import part_of
 from hp_census._setup.structure import count_experts, embedding_and_head
 
@@ -45,7 +45,7 @@ class LoraLinear(nn.Module):
         return narrowed
 
 
-def add_adapters(model: nn.Module, job: Job, outcome: Outcome) -> None:
+def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
     """Freeze the model, and adapt the job's targets: by default, every linear layer but the output head."""
     head = embedding_and_head(model)[1]
     # GPT-2 and its kin use Transformers' Conv1D, which is a linear layer with a transposed weight.

@@ -1,7 +1,6 @@
 """Builds the model for a trace, from a config or from the caller's module. Each trace gets a new one."""
 
 import copy
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from hp_census import _internals
 from hp_census._errors import BuildError, CensusError, describe
-from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
-from hp_census._setup.images import add_images
-from hp_census._tensors import TensorMeta, map_leaves, tensors_in
+from hp_census._inputs.job import Job
+from hp_census._tensors import TensorMeta, map_leaves
 
 if TYPE_CHECKING:  # That module imports Transformers, which a census of a plain module does not need.
     from hp_census._inputs.config import ModelSpec
@@ -93,10 +91,8 @@ class FromModule:
                 raise CensusError(f"a {kind} cannot be priced: give the unsharded model, with the option fsdp or tp")
             blank = torch.empty_strided(parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta")
             replacements[id(parameter)] = nn.Parameter(blank, parameter.requires_grad)
-        for buffer in self.module.buffers():
-            replacements[id(buffer)] = (
-                buffer.detach()
-            )  # The model may branch on its values. A trace never writes to it.
+        for buffer in self.module.buffers():  # The model may branch on their values. A trace never writes to them.
+            replacements[id(buffer)] = buffer.detach()
         try:
             model = copy.deepcopy(self.module, replacements)
         except Exception as error:
@@ -105,6 +101,7 @@ class FromModule:
 
 
 ModelSource = FromConfig | FromModule
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # The positional and keyword arguments of the model's call.
 
 
 def takes_tokens(source: ModelSource) -> bool:
@@ -112,50 +109,17 @@ def takes_tokens(source: ModelSource) -> bool:
     return isinstance(source, FromConfig) or source.inputs is None
 
 
-def example_inputs(source: ModelSource, model: nn.Module, job: Job) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword arguments with which the model is called, as plain tensors."""
-    if source.inputs is not None:
-        inputs: Any = dict(source.inputs) if isinstance(source.inputs, Mapping) else source.inputs
-        if isinstance(source, FromModule) and source.cast:
-            dtype = getattr(torch, job.dtype)
-            inputs = map_leaves(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs)
-        if isinstance(inputs, dict):
-            return (), inputs
-        return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
-    if not hasattr(model, "config"):
-        raise CensusError(f"{source.name} is not a Transformers model, so the census needs example inputs")
-    # A padding or image token would send the model down another branch, so the batch repeats an ordinary one.
-    special = [value for key, value in vars(model.config).items() if re.search("(token_id|_index)$", key)]
-    token = next(token for token in range(5, 100) if token not in special)
-    length = job.seq_len // job.cp
-    if job.batch_size * length > MOST_BATCH_TOKENS:
-        raise CensusError(f"{job.batch_size:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
-    tokens = torch.full((job.batch_size * (1 + job.dpo), length), token, device="cpu")
-    batch = {"input_ids": tokens, "labels": tokens, **(add_images(model, tokens, job) if job.images else {})}
-    if job.dense_mask:
-        batch["attention_mask"] = torch.empty(len(tokens), 1, length, length, dtype=torch.bool, device="meta")
-    elif job.padded_from is not None and len(tokens) >= job.padded_from:
-        batch["attention_mask"] = torch.ones_like(tokens)
-        batch["attention_mask"][-1, -1] = 0
-    parameters = inspect.signature(type(model).forward).parameters
-    caches = "use_cache" in parameters or any(item.kind is item.VAR_KEYWORD for item in parameters.values())
-    return (), {**batch, **({"use_cache": False} if caches else {})}
-
-
-def loss_of(source: ModelSource, output: Any) -> Tensor:
-    """The scalar to run the backward from: the caller's loss, the model's own, or the sum of its first output."""
-    loss: Tensor | None
-    if isinstance(source, FromModule) and source.loss is not None:
-        loss = source.loss(output)
-    elif isinstance(output, Mapping) and output.get("loss") is not None:
-        loss = output["loss"]
-    else:
-        loss = next((tensor for tensor in tensors_in(output) if tensor.requires_grad), None)
-        if takes_tokens(source) and (loss is None or loss.dim()):
-            raise CensusError(f"{source.name} returns no loss when it is given labels")
-    if not isinstance(loss, Tensor) or not loss.requires_grad:
-        raise CensusError(f"{source.name} returns nothing that needs a gradient, so there is no backward to price")
-    return loss.sum() if loss.dim() else loss
+def example_inputs(source: ModelSource, job: Job) -> Inputs | None:
+    """The caller's own inputs, if there are any."""
+    if source.inputs is None:
+        return None
+    inputs: Any = dict(source.inputs) if isinstance(source.inputs, Mapping) else source.inputs
+    if isinstance(source, FromModule) and source.cast:
+        dtype = getattr(torch, job.dtype)
+        inputs = map_leaves(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs)
+    if isinstance(inputs, dict):
+        return (), inputs
+    return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
 
 
 def _widen_as_loading_does(model: Any, dtype: torch.dtype) -> None:

@@ -1,27 +1,32 @@
 """Applies a job's settings to the model, in the order of a training script."""
 
 import contextlib
+import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
-from hp_census._errors import LayoutError
+from hp_census import _internals
+from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
+from hp_census._setup.axes import axes_of
 from hp_census._setup.chunked_loss import chunk_loss
-from hp_census._setup.context_parallel import splitting_context
-from hp_census._setup.expert_parallel import split_experts
-from hp_census._setup.hp_packages import Outcome
+from hp_census._setup.fsdp import shard_model
+from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.images import freeze_parts
 from hp_census._setup.lora import add_adapters
-from hp_census._setup.structure import count_experts, decoder_layers, embedding_and_head, extra_units, find_layers
+from hp_census._setup.structure import count_experts, extra_units, find_layers
 from hp_census._setup.training import enable_recompute
 from hp_census._setup.weights import Weight, describe_weights
 from hp_census._setup.zero_modules import hook_as_zero_3
 
 
-def prepare_model(model: Any, job: Job, outcome: Outcome) -> int:
+def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
     """The steps that come before the trace, on the meta device. Returns the number of parameters on all ranks."""
     notes = outcome.notes
     if job.lora:
@@ -40,25 +45,14 @@ def prepare_model(model: Any, job: Job, outcome: Outcome) -> int:
     if job.recompute != "none":
         enable_recompute(model, job.recompute, job.recompute_layers)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    if job.pp > 1:
-        if not decoder_layers(model):
-            raise LayoutError(f"--pp needs a list of layers to cut, and {type(model).__name__} has none")
-        job.stage_layers(len(decoder_layers(model)))
-        _untie_head(model, notes)
+    for axis in axes_of(job):
+        axis.check(model, job)
+        axis.prepare(model, job, outcome)
     if job.loss_chunk:
         chunk_loss(model, job.loss_chunk)
-    if job.ep > 1:
-        split_experts(model, job)
     if job.uses_fsdp:
         _note_sharding(model, job, notes)
     return parameters
-
-
-def _untie_head(model: Any, notes: list[str]) -> None:
-    embedding, head = embedding_and_head(model)
-    if embedding is not None and head is not None and head.weight is embedding.weight:
-        head.weight = nn.Parameter(torch.empty_like(head.weight), head.weight.requires_grad)
-        notes.append("the embedding is tied to the head, so the first and the last stage each hold a copy")
 
 
 def _note_sharding(model: nn.Module, job: Job, notes: list[str]) -> None:
@@ -75,39 +69,37 @@ def _note_sharding(model: nn.Module, job: Job, notes: list[str]) -> None:
 
 @contextlib.contextmanager
 def meshes_of(job: Job, *, with_fsdp: bool) -> Iterator[Mapping[str, Any]]:
-    """Yields the device meshes that torch's own parallelism needs, under "fsdp" and "tp"."""
-    axes = {"fsdp": job.fsdp if with_fsdp else 1, "tp": job.tp}
-    # A rank's memory is the same with any number of replicas, and each further rank would cost time.
-    axes = {"replicas": min(job.replicas, 2) if axes["fsdp"] > 1 else 1, **axes}
-    axes = {name: size for name, size in axes.items() if size > 1}
-    if not axes:
+    """Make this process rank 0 of a fake group. Yields the device meshes of "fsdp" and of each axis that needs one."""
+    inner = {axis.name: getattr(job, axis.name) for axis in reversed(axes_of(job)) if axis.needs_mesh}
+    outer = {}
+    if with_fsdp and job.fsdp > 1:
+        # A rank's memory is the same with any number of replicas, and each further rank would cost time.
+        outer = {"replicas": 2, "fsdp": job.fsdp} if job.replicas > 1 else {"fsdp": job.fsdp}
+    if not outer and not inner:
         yield {}
         return
-    from hp_census._setup.ranks import fake_ranks
-
-    # DTensor's caches outlive a process group. In torch 2.7 they would take another job's TP mesh for this one.
-    tp_name = f"tp of {axes}"
-    with fake_ranks({tp_name if name == "tp" else name: size for name, size in axes.items()}) as mesh:
-        names = {"fsdp": ("replicas", "fsdp") if "replicas" in axes else "fsdp", "tp": tp_name}
-        yield {axis: mesh[names[axis]] for axis in names if axis in axes}
+    # DTensor's caches outlive a process group. In torch 2.7 they would take another job's mesh for this one.
+    names = {name: f"{name} of {outer | inner}" for name in inner}
+    shape = (*outer.values(), *inner.values())
+    if dist.is_initialized():
+        raise CensusError("--fsdp and --tp need a process group of their own: take the census before starting yours")
+    hook = sys.excepthook  # init_process_group replaces it, and destroy_process_group does not restore it.
+    dist.init_process_group("fake", store=_internals.fake_store(), rank=0, world_size=math.prod(shape))
+    try:
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=(*outer, *names.values()))
+        yield {name: mesh[names[name]] for name in inner} | ({"fsdp": mesh[tuple(outer)]} if outer else {})
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = hook
 
 
 @contextlib.contextmanager
-def distributed(model: nn.Module, job: Job, meshes: Mapping[str, Any], outcome: Outcome) -> Iterator[list[Weight]]:
-    """Split a model of trace tensors, for a step that runs inside the block. Yields its weights as FSDP finds them.
-
-    FSDP and DTensor are slow to import, so only a job that uses them does.
-    """
+def distributed(model: nn.Module, job: Job, meshes: Mapping[str, Any], outcome: PlanResult) -> Iterator[list[Weight]]:
+    """Split a model of trace tensors, for a step that runs inside the block. Yields its weights as FSDP finds them."""
     with contextlib.ExitStack() as stack:
-        if "tp" in meshes:
-            from hp_census._setup.tensor_parallel import splitting_tensors
-
-            stack.enter_context(splitting_tensors(model, job, meshes["tp"], outcome.notes))
-        if job.cp > 1:
-            stack.enter_context(splitting_context(model, job, outcome.unpriced))
+        for axis in axes_of(job):
+            stack.enter_context(axis.split(model, job, meshes.get(axis.name), outcome))
         weights = describe_weights(model, job)
         if "fsdp" in meshes:
-            from hp_census._setup.fsdp import shard_model
-
             shard_model(model, job, meshes["fsdp"], outcome.notes)
         yield weights

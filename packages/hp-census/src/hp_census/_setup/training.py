@@ -1,8 +1,9 @@
 """Sets up torch's own activation checkpointing and optimizers, as a training script would."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def _policy(keep: bool) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def _keep_every_product() -> Any:
+def _keep_every_matmul() -> Any:
     """The contexts of `selective`, which keeps the results of linear layers and of fused attention."""
     return create_selective_checkpoint_contexts(
         lambda context, operator, *args, **kwargs: _policy(
@@ -41,14 +42,14 @@ def _keep_every_product() -> Any:
     )
 
 
-def _keep_every_other_product() -> Any:
-    """The contexts of `alternate`, which keeps a layer's 1st, 3rd, 5th... product, and its attention and exchanges."""
-    products: collections.Counter[bool] = collections.Counter()  # The forward and its recomputation count apart.
+def _keep_every_other_matmul() -> Any:
+    """The contexts of `alternate`, which keeps a layer's 1st, 3rd, 5th... matmul, and its attention and exchanges."""
+    matmuls: collections.Counter[bool] = collections.Counter()  # The forward and its recomputation count apart.
 
     def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         if operator.overloadpacket in (*_LINEAR, aten.bmm) or operator.name() == _internals.GROUPED_MM:
-            products[context.is_recompute] += 1
-            return _policy(products[context.is_recompute] % 2 == 1)
+            matmuls[context.is_recompute] += 1
+            return _policy(matmuls[context.is_recompute] % 2 == 1)
         return _policy(_is_attention(operator) or collective_name(operator) in _KEPT_COLLECTIVES)
 
     return create_selective_checkpoint_contexts(policy)
@@ -58,7 +59,7 @@ def enable_recompute(model: Any, mode: str, numbers: Collection[int] | None = No
     """Checkpoint the decoder's layers with these numbers, or else every layer. `mode` is a value of --recompute."""
     options: dict[str, Any] = {"use_reentrant": False}
     if mode != "full":
-        options["context_fn"] = _keep_every_product if mode == "selective" else _keep_every_other_product
+        options["context_fn"] = _keep_every_matmul if mode == "selective" else _keep_every_other_matmul
     decoder = [] if numbers is None else decoder_layers(model)
     if numbers and max(numbers) >= len(decoder):
         raise LayoutError(
@@ -83,6 +84,22 @@ def enable_recompute(model: Any, mode: str, numbers: Collection[int] | None = No
             layer.module.forward = functools.partial(checkpoint, layer.module.forward, **options)
 
 
+def caches_casts(job: Job) -> bool:
+    """Whether the trace keeps autocast's cache, which holds each cast weight to the end of the forward.
+
+    That shows only where autograd does not save them anyway, and a replayed layer could not leave them behind.
+    """
+    return job.autocasts and job.recompute != "none"
+
+
+@contextlib.contextmanager
+def autocast(job: Job) -> Iterator[None]:
+    caches = caches_casts(job) and torch.is_grad_enabled()  # A reference model has no weights to cast.
+    casting = torch.autocast("cpu", getattr(torch, job.dtype), job.autocasts, caches)
+    with casting if job.autocasts else contextlib.nullcontext():
+        yield
+
+
 def has_torch_optimizer(job: Job, weights: list[Weight]) -> bool:
     """Whether one of torch's optimizers is worth tracing. A fused one has no scratch, and its Muon takes no stacks."""
     if job.optimizer == "muon" and job.update_kernel != "fused":
@@ -97,7 +114,7 @@ def make_optimizers(model: nn.Module, job: Job) -> list[torch.optim.Optimizer]:
         return []
     foreach = job.update_kernel == "foreach"
     if job.optimizer == "sgd":
-        return [torch.optim.SGD(_groups(trained), momentum=0.9 * job.momentum, foreach=foreach)]
+        return [torch.optim.SGD(_groups(trained), momentum=0.9 if job.momentum else 0.0, foreach=foreach)]
     matrices = muon_parameters(model) if job.optimizer == "muon" else set()
     optimizers: list[torch.optim.Optimizer] = []
     if for_muon := [parameter for parameter in trained if parameter in matrices]:

@@ -12,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hp_census import _internals
 from hp_census._contracts import stand_ins
 from hp_census._errors import UnknownCostError
-from hp_census._setup.collectives import GROUP_NAMES, collective_name
+from hp_census._setup.axes import GROUP_NAMES
+from hp_census._setup.collectives import collective_name
 from hp_census._tensors import tensors_in
 from hp_census._trace import values
 from hp_census._trace.memory import CallSite

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from hp_census._setup.hp_packages import Outcome
+from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.structure import decoder_layers
 from hp_census._setup.weights import Weight
 from hp_census._trace.costs import Cost
@@ -18,7 +18,7 @@ class TracedRun:
     step: StepTrace
     weights: list[Weight]
     parameters: int  # On all ranks together.
-    outcome: Outcome
+    outcome: PlanResult
     backends: Mapping[str, set[str]]  # The back ends of hp-ops' operators, and the kernels behind torch's attention.
     traced_update: bool  # Whether the optimizer's step is part of the trace.
     costs: list[Cost]

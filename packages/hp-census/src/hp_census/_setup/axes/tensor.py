@@ -1,9 +1,11 @@
 """Applies torch's tensor parallelism by the model's own `tp_plan`, with sequence and loss parallelism."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,11 +15,15 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from hp_census import _internals
 from hp_census._errors import LayoutError
+from hp_census._inputs.job import Job
 from hp_census._inputs.layout import Layout, must_divide
+from hp_census._setup.axes.axis import Axis, Ranks, divisors
+from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.lora import LoraLinear
-from hp_census._setup.structure import config_numbers, count_experts, decoder_layers, token_mixers
+from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers
 from hp_census._tensors import local_part
 
+_MOST_SEARCHED = 16
 # torch's style for each name in a Transformers `tp_plan`. None leaves the module whole on every rank.
 _STYLES = {
     "colwise": ColwiseParallel(),
@@ -37,44 +43,62 @@ _SCATTERING = {
 }
 
 
-@contextlib.contextmanager
-def splitting_tensors(model: Any, layout: Layout, mesh: DeviceMesh, notes: list[str]) -> Iterator[None]:
-    """Split the model's weights. The step must run inside the block, where a split loss has its own operators."""
-    styles = _styles_by_module(model, layout)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = head is not None and head.weight is embedding.weight
-    if tied:  # Both are split by vocabulary, and stay tied.
-        styles |= {embedding: "embedding_rowwise", head: "colwise_gather_output"}
-    chosen = {module: _STYLES[style] for module, style in styles.items()}
-    if layout.sequence_parallel:
-        chosen |= _split_sequence(model, styles, mesh)
-    if layout.loss_parallel:
-        chosen[head] = ColwiseParallel(use_local_output=False)
-    for module, style in chosen.items():
-        if isinstance(module, LoraLinear):  # Of the two factors, the one on the split side of the weight is split.
-            parts = [module.base_layer, module.lora_B if isinstance(style, ColwiseParallel) else module.lora_A]
-        else:
-            parts = [module]
-        for part in parts if style is not None else ():
-            parallelize_module(part, mesh, style, src_data_rank=None)
-            _own_shards(part)
-    if tied:
-        head.weight = embedding.weight
-    if count_experts(model) and layout.ep == 1:
-        notes.append("the model's tensor-parallel plan leaves its experts whole on every rank; --ep splits them")
-    with loss_parallel() if layout.loss_parallel else contextlib.nullcontext():
-        yield
+class TensorParallel(Axis):
+    name, searched, needs_mesh = "tp", ("sequence_parallel", "loss_parallel"), True
+
+    def check(self, model: Any, job: Job) -> None:
+        if not getattr(model, "tp_plan", None):
+            raise LayoutError(f"--tp: {type(model).__name__} has no tensor-parallel plan in Transformers")
+        if any(re.search("attn|attention", name) for name in model.tp_plan):
+            for key in ("num_attention_heads", "num_key_value_heads"):
+                for heads in config_numbers(model, key):
+                    must_divide("--tp", job.tp, f"the model's {key}", heads)
+
+    @contextlib.contextmanager
+    def split(self, model: Any, job: Job, mesh: DeviceMesh, outcome: PlanResult) -> Iterator[None]:
+        styles = _styles_by_module(model)
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        tied = head is not None and head.weight is embedding.weight
+        if tied:  # Both are split by vocabulary, and stay tied.
+            styles |= {embedding: "embedding_rowwise", head: "colwise_gather_output"}
+        chosen = {module: _STYLES[style] for module, style in styles.items()}
+        if job.sequence_parallel:
+            chosen |= _split_sequence(model, styles, mesh)
+        if job.loss_parallel:
+            chosen[head] = ColwiseParallel(use_local_output=False)
+        for module, style in chosen.items():
+            if isinstance(module, LoraLinear):  # Of the two factors, the one on the split side of the weight is split.
+                parts = [module.base_layer, module.lora_B if isinstance(style, ColwiseParallel) else module.lora_A]
+            else:
+                parts = [module]
+            for part in parts if style is not None else ():
+                parallelize_module(part, mesh, style, src_data_rank=None)
+                _own_shards(part)
+        if tied:
+            head.weight = embedding.weight
+        if count_experts(model) and job.ep == 1:
+            note = "the model's tensor-parallel plan leaves its experts whole on every rank; --ep splits them"
+            outcome.notes.append(note)
+        with loss_parallel() if job.loss_parallel else contextlib.nullcontext():
+            yield
+
+    def groups(self, layout: Layout) -> dict[str, Ranks]:
+        return {"tp": Ranks(layout.tp, 1)}
+
+    def degrees(self, job: Job, outline: Outline) -> list[int]:
+        widths = divisors(math.gcd(job.ranks // job.pp, *outline.heads)) if outline.has_tp_plan else []
+        return [tp for tp in widths if tp <= _MOST_SEARCHED]
+
+    def candidates(self, job: Job, degree: int, outline: Outline, free: Collection[str]) -> Iterator[Job]:
+        """It is tried with sequence and loss parallelism, and with neither."""
+        names = [name for name in self.searched if name in free]
+        for is_on in (True, False) if degree > 1 and names else (False,):
+            changes: dict[str, Any] = dict.fromkeys(names, is_on)
+            yield dataclasses.replace(job, tp=degree, **changes)
 
 
-def _styles_by_module(model: Any, layout: Layout) -> dict[nn.Module, str]:
-    plan = getattr(model, "tp_plan", None)
-    if not plan:
-        raise LayoutError(f"--tp: {type(model).__name__} has no tensor-parallel plan in Transformers")
-    splits_heads = any(re.search("attn|attention", name) for name in plan)
-    for key in ("num_attention_heads", "num_key_value_heads") if splits_heads else ():
-        for heads in config_numbers(model, key):
-            must_divide("--tp", layout.tp, f"the model's {key}", heads)
-    styles = {}
+def _styles_by_module(model: Any) -> dict[nn.Module, str]:
+    plan, styles = model.tp_plan, {}
     for name, module in model.named_modules():
         style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
         if style is not None:

@@ -15,28 +15,42 @@ from torch import Tensor, nn
 
 from hp_census import _internals
 from hp_census._errors import LayoutError
+from hp_census._inputs.job import Job
 from hp_census._inputs.layout import Layout, must_divide
+from hp_census._setup.axes.axis import Axis, Ranks, divisors
 from hp_census._setup.collectives import Group, all_gather, all_to_all, own_rows
-from hp_census._setup.structure import expert_modules
+from hp_census._setup.hp_packages import PlanResult
+from hp_census._setup.structure import Outline, count_experts, expert_modules
 
 
-def split_experts(model: nn.Module, layout: Layout) -> None:
-    """Keep this rank's experts of a model on the meta device, and route their calls through the dispatch."""
-    found = list(expert_modules(model))
-    if not found:
-        raise LayoutError(f"--ep {layout.ep} needs stacked experts to divide, and {type(model).__name__} has none")
-    for kind in {type(module) for _, module in found}:
-        if len(inspect.signature(kind.forward).parameters) != 4:
-            raise LayoutError(f"--ep is not priced for {kind.__name__}, which is not given the router's choices")
-    for _, module in found:
-        total = module.num_experts
-        must_divide("--ep", layout.ep, "the model's number of experts", total)
-        module.num_experts = local = total // layout.ep
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.dim() > 1 and len(weight) == total:
-                own = torch.empty(local, *weight.shape[1:], dtype=weight.dtype, device="meta")
-                setattr(module, name, nn.Parameter(own, weight.requires_grad))
-        _internals.wrap_call(module, functools.partial(_dispatch, layout, local))
+class ExpertParallel(Axis):
+    name, searched = "ep", ("expert_fsdp",)
+
+    def check(self, model: Any, job: Job) -> None:
+        if not count_experts(model):
+            raise LayoutError(f"--ep {job.ep} needs stacked experts to divide, and {type(model).__name__} has none")
+        for _, module in expert_modules(model):
+            kind = type(module)
+            if len(inspect.signature(kind.forward).parameters) != 4:
+                raise LayoutError(f"--ep is not priced for {kind.__name__}, which is not given the router's choices")
+            must_divide("--ep", job.ep, "the model's number of experts", module.num_experts)
+
+    def prepare(self, model: Any, job: Job, outcome: PlanResult) -> None:
+        """Keep this rank's experts, and route their calls through the dispatch."""
+        for _, module in list(expert_modules(model)):
+            total = module.num_experts
+            module.num_experts = local = total // job.ep
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight.dim() > 1 and len(weight) == total:
+                    own = torch.empty(local, *weight.shape[1:], dtype=weight.dtype, device="meta")
+                    setattr(module, name, nn.Parameter(own, weight.requires_grad))
+            _internals.wrap_call(module, functools.partial(_dispatch, job, local))
+
+    def groups(self, layout: Layout) -> dict[str, Ranks]:
+        return {"ep": Ranks(layout.ep, 1)}
+
+    def degrees(self, job: Job, outline: Outline) -> list[int]:
+        return divisors(math.gcd(job.ranks // job.pp, outline.experts)) if outline.experts else []
 
 
 def _dispatch(
@@ -55,7 +69,7 @@ def _dispatch(
     by_expert = choices.flatten().argsort()
     outgoing = tokens[by_expert // top_k]
     counts = all_to_all(torch.zeros(layout.ep * local_experts, dtype=torch.long), expert_group)
-    counts.cpu()  # The host waits here for the sizes of the exchange.
+    counts.cpu()  # A host sync, for the sizes of the exchange.
     rows = all_to_all(outgoing, expert_group, arriving)
     del outgoing
     # Each arriving row goes to one expert, with weight 1. The sender applies the routing weights.

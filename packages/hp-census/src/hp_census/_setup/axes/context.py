@@ -5,8 +5,10 @@ for tokens by all-to-all. Across the subgroups, K and V are gathered. Either ste
 """
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,36 +17,67 @@ from torch import Tensor, nn
 from hp_census import _internals
 from hp_census._errors import LayoutError
 from hp_census._inputs.job import Job
-from hp_census._inputs.layout import must_divide
+from hp_census._inputs.layout import Layout, must_divide
+from hp_census._setup.axes.axis import Axis, Ranks, divisors
 from hp_census._setup.collectives import Group, all_gather, all_to_all
-from hp_census._setup.structure import config_numbers, token_mixers
+from hp_census._setup.hp_packages import PlanResult
+from hp_census._setup.structure import Outline, config_numbers, token_mixers
+
+_MOST_SEARCHED = 64
 
 
-@contextlib.contextmanager
-def splitting_context(model: Any, job: Job, unpriced: list[str]) -> Iterator[None]:
-    """Price the model's token mixers as parts of a group. One that has no known scheme is added to `unpriced`."""
-    mixers = list(token_mixers(model))
-    if not mixers or not hasattr(model, "config"):
-        raise LayoutError(f"--cp needs a Transformers model with attention layers, which {type(model).__name__} is not")
-    attention = _SplitAttention(job, config_numbers(model, "sliding_window"))
+class ContextParallel(Axis):
+    name, searched = "cp", ("cp_scheme",)
 
-    def call_attention(kind: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        before = attention.calls
-        result = call(*args, **kwargs)
-        if attention.calls == before:
-            unpriced.append(f"context parallelism in {kind}, which does not call torch's fused attention")
-        return result
+    def check(self, model: Any, job: Job) -> None:
+        if not any(token_mixers(model)) or not hasattr(model, "config"):
+            kind = type(model).__name__
+            raise LayoutError(f"--cp needs a Transformers model with attention layers, which {kind} is not")
 
-    for _, mixer in mixers:
-        kind = type(mixer).__name__
-        if "DeltaNet" in kind:
-            _split_delta_net(mixer, Group("delta net", job.cp))
-            continue
-        if any("indexer" in name or "compressor" in name for name, _ in mixer.named_children()):
-            unpriced.append(f"context parallelism in the selection of keys by {kind}")
-        _internals.wrap_call(mixer, functools.partial(call_attention, kind))
-    with _internals.replacing(nn.functional, {"scaled_dot_product_attention": attention}):
-        yield
+    @contextlib.contextmanager
+    def split(self, model: Any, job: Job, mesh: Any, outcome: PlanResult) -> Iterator[None]:
+        """Price the model's token mixers as parts of a group. One that has no known scheme is listed as unpriced."""
+        attention, unpriced = _SplitAttention(job, config_numbers(model, "sliding_window")), outcome.unpriced
+
+        def call_attention(kind: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            before = attention.calls
+            result = call(*args, **kwargs)
+            if attention.calls == before:
+                unpriced.append(f"context parallelism in {kind}, which does not call torch's fused attention")
+            return result
+
+        for _, mixer in token_mixers(model):
+            kind = type(mixer).__name__
+            if "DeltaNet" in kind:
+                _split_delta_net(mixer, Group("delta net", job.cp))
+                continue
+            if any("indexer" in name or "compressor" in name for name, _ in mixer.named_children()):
+                unpriced.append(f"context parallelism in the selection of keys by {kind}")
+            _internals.wrap_call(mixer, functools.partial(call_attention, kind))
+        with _internals.replacing(nn.functional, {"scaled_dot_product_attention": attention}):
+            yield
+
+    def groups(self, layout: Layout) -> dict[str, Ranks]:
+        cp, tp, heads = layout.cp, layout.tp, layout.head_groups
+        return {"ulysses": Ranks(heads, tp), "cp": Ranks(cp // heads, tp * heads), "delta net": Ranks(cp, tp)}
+
+    def degrees(self, job: Job, outline: Outline) -> list[int]:
+        if not outline.takes_tokens or not outline.heads:
+            return []
+        return [cp for cp in divisors(math.gcd(job.ranks // job.pp // job.tp, job.seq_len)) if cp <= _MOST_SEARCHED]
+
+    def candidates(self, job: Job, degree: int, outline: Outline, free: Collection[str]) -> Iterable[Job]:
+        """Ulysses needs less memory and traffic than gathering, but the ranks must divide the heads."""
+        changes: dict[str, Any] = {} if job.trainer is None or degree == job.cp else {"ulysses_degree": None}
+        if "cp_scheme" in free and degree > 1 and not job.ulysses_degree:
+            changes["cp_scheme"] = "ulysses" if _divides_heads(outline, job.tp, degree) else "gather"
+        job = dataclasses.replace(job, cp=degree, **changes)
+        return [job] if _divides_heads(outline, job.tp, job.head_groups) else []
+
+
+def _divides_heads(outline: Outline, tp: int, groups: int) -> bool:
+    queries, *keys = (max(heads // tp, 1) for heads in outline.heads or (groups * tp,))
+    return queries % groups == 0 and all(heads % groups == 0 or groups % heads == 0 for heads in keys)
 
 
 def _split_delta_net(mixer: nn.Module, group: Group) -> None:
