@@ -2,17 +2,18 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass
 
 from hp_census._cost.links import collective_seconds, groups_of
-from hp_census._cost.passes import Duties, StageTimer
-from hp_census._cost.update import time_update
+from hp_census._cost.passes import time_events
 from hp_census._cost.work import TracedWork, Work
 from hp_census._inputs.job import Job
 from hp_census._inputs.speeds import Speed
-from hp_census._schedule.pipeline import Stage, order_of_passes, stages_by_rank
+from hp_census._schedule.events import Event
+from hp_census._schedule.pipeline import order_of_passes, stages_by_rank
 from hp_census._schedule.profile import Profile, Segment
+from hp_census._schedule.strategies import strategy_of
 
 
 @dataclass
@@ -39,34 +40,27 @@ class StepTimer:
     def time(self, profile: Profile, job: Job) -> StepTime:
         job = job.with_zero_as_fsdp() if job.zero == 3 else job
         job = dataclasses.replace(job, reduce_dtype=job.dtype) if job.zero else job
-        groups, by_rank = groups_of(job), stages_by_rank(profile, job)
-        played = _played_micro_batches(job)
+        job = dataclasses.replace(job, vision=False)  # The encoders that text leaves idle take no time.
+        groups, by_rank, played = groups_of(job), stages_by_rank(profile, job), _played_micro_batches(job)
+
+        def read(events: list[Event], phase: str) -> Work:
+            return time_events(events, job, groups, lambda segment: self.work_of(segment, phase).among(groups))
+
+        time_pass = functools.cache(lambda each: read(each.events, each.phase))
         ranks, phases, orders, endings, repeats = [], [], [], [], []
         for rank, stages in enumerate(by_rank):
-            timers = [StageTimer(stage, job, groups, profile.updated, self.work_of) for stage in stages]
-            passes = [
-                (chunk, duties.phase, timers[chunk].time_pass(duties)) for chunk, duties in _duties(job, rank, played)
-            ]
-            work, by_phase = Work(), collections.Counter[str]()
-            for _, phase, each in passes:
-                work.add(each)
-                by_phase[phase] += each.total / played  # type: ignore[assignment]
+            strategy = strategy_of(job, stages, profile.updated)
+            passes, last_events = strategy.step(order_of_passes(job, rank, played))
+            work, repeat, ending, by_phase = Work(), Work(), read(last_events, ""), {"forward": 0.0, "backward": 0.0}
+            for each in passes:
+                work.add(time_pass(each))
+                by_phase[each.phase] += time_pass(each).total / played
             # The micro-batches that were not played each add a forward and a backward of the steady state.
-            repeat = Work()
-            for timer in timers if played < job.micro_batches else ():
-                for duties in _steady_duties(job):
-                    repeat.add(timer.time_pass(duties))
-            ending = Work()
-            for timer in timers if job.pp > 1 and _reduces_once(job) else ():
-                ending.add(timer.time_reduction())
-            weights = (weight for stage in stages for segment in stage.segments for weight in segment.weights)
-            ending.add(time_update([weight for weight in weights if weight.name in profile.updated], job, groups))
-            work.add(repeat, job.micro_batches - played).add(ending)
-            if job.pp > 1:
-                work.sent["send"] = job.micro_batches * sum(map(_crossing_bytes, stages))
-            ranks.append(work)
+            for each in strategy.steady_passes() if played < job.micro_batches else ():
+                repeat.add(time_pass(each))
+            ranks.append(work.add(repeat, job.micro_batches - played).add(ending))
             phases.append({**by_phase, "optimizer": ending.total})
-            orders.append([(chunk, phase, each.total) for chunk, phase, each in passes])
+            orders.append([(each.chunk, each.phase, time_pass(each).total) for each in passes])
             endings.append(ending.total)
             repeats.append(repeat.total)
         sent = max(stage.output_bytes for stages in by_rank for stage in stages)
@@ -77,44 +71,11 @@ class StepTimer:
         return StepTime(seconds, ranks, phases)
 
 
-def _crossing_bytes(stage: Stage) -> int:
-    """A stage sends its output on, and the gradient of its input back."""
-    return stage.output_bytes + (0 if stage.is_first else stage.segments[0].input_bytes)
-
-
 def _played_micro_batches(job: Job) -> int:
     """Enough to fill and to drain the pipeline, with a steady state in between."""
     if job.pp > 1 and job.pp_schedule == "interleaved" and job.micro_batches % job.pp:
         return job.micro_batches
     return min(job.micro_batches, 3 * job.pp)
-
-
-def _reduces_once(job: Job) -> bool:
-    """Replicas without FSDP, as under DDP's `no_sync`, sum their gradients only after the last micro-batch.
-
-    ZeRO-2 keeps no whole gradients, so it cannot wait.
-    """
-    return job.zero != 2 and (job.defers_reduction or not job.uses_fsdp)
-
-
-def _duties(job: Job, rank: int, micro_batches: int) -> Iterator[tuple[int, Duties]]:
-    """Each pass's chunk and duties, in the schedule's order. A unit is gathered only if the last pass freed it."""
-    passes = order_of_passes(job, rank, micro_batches)
-    has_layers, has_root, has_gradients = ([False] * job.chunks for _ in range(3))
-    for position, (phase, chunk) in enumerate(passes):
-        is_forward, ends_step = phase == "forward", job.pp == 1 and position == len(passes) - 1
-        gathers = (job.uses_fsdp and not has_layers[chunk], job.uses_fsdp and not has_root[chunk])
-        reduces = not is_forward and (ends_step or not _reduces_once(job))
-        yield chunk, Duties(phase, *gathers, reduces, accumulates=not is_forward and has_gradients[chunk])
-        has_layers[chunk] = not job.reshard_after_forward if is_forward else job.stays_gathered
-        has_root[chunk] = is_forward or job.stays_gathered
-        has_gradients[chunk] |= not is_forward
-
-
-def _steady_duties(job: Job) -> tuple[Duties, Duties]:
-    gathers, gathers_again = job.uses_fsdp and not job.stays_gathered, job.uses_fsdp and job.reshard_after_forward
-    forward = Duties("forward", gathers, gathers, reduces=False, accumulates=False)
-    return forward, Duties("backward", gathers_again, False, not _reduces_once(job), accumulates=True)
 
 
 def _finish_times(orders: list[list[tuple[int, str, float]]], chunks: int, hop: float) -> list[float]:

@@ -54,7 +54,7 @@ def time_update(weights: Sequence[Weight], job: Job, groups: Mapping[str, Ranks]
 
 def _orthogonalize(work: Work, weight: Weight, job: Job, groups: Mapping[str, Ranks]) -> None:
     """As in HyperParallel's Muon, one of the ranks that share a matrix iterates on it, and sends the result round."""
-    speed, prefix = job.speeds, "expert " * weight.is_expert
+    speed, prefix = job.speeds, "expert " if weight.is_expert else ""
     shards, replicas = groups[f"{prefix}shards"], groups[f"{prefix}replicas"]
     short, long = sorted(weight.shape[-2:])
     count = math.prod(weight.shape[:-2]) / (shards.size * replicas.size)

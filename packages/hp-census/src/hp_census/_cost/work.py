@@ -65,13 +65,13 @@ def kernel_seconds(speed: Speed, cost: Cost) -> tuple[float, str]:
     """A launch takes as long as its FLOPs, its bytes or the launch itself need. Also returns which part that is."""
     if cost.is_wait:
         return speed.wait_us * 1e-6, "launch_bound"
-    products = sum(flops / speed.flops_per_second(precision) for precision, flops in cost.matmul_flops.items())
+    matmuls = sum(flops / speed.flops_per_second(precision) for precision, flops in cost.matmul_flops.items())
     if cost.is_fused:
-        products *= speed.matmul_efficiency / speed.attention_efficiency
-    busy = max(products, cost.bytes_moved / speed.bytes_per_second)
+        matmuls *= speed.matmul_efficiency / speed.attention_efficiency
+    busy = max(matmuls, cost.bytes_moved / speed.bytes_per_second)
     if busy < speed.launch_us * 1e-6:
         return speed.launch_us * 1e-6, "launch_bound"
-    return busy, "memory_bound" if not products else "attention" if cost.is_fused else "matmul"
+    return busy, "memory_bound" if not matmuls else "attention" if cost.is_fused else "matmul"
 
 
 class TracedWork:
@@ -90,7 +90,7 @@ class TracedWork:
             counts["host_syncs" if cost.is_wait else "launches"] += 1
             if flops := sum(cost.matmul_flops.values()):
                 counts["matmul_flops"] += flops
-                counts["model_flops"] += flops * (not cost.is_recomputed)
+                counts["model_flops"] += 0 if cost.is_recomputed else flops
 
     def among(self, groups: Mapping[str, Ranks]) -> Work:
         """The model waits for each of these collectives, so all of their time counts."""

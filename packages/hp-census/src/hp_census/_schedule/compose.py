@@ -1,19 +1,22 @@
-"""Plays one rank's step from a profile: its stages, its micro-batches, FSDP around each segment, and the update."""
+"""Reads a rank's memory from the events of its step, and adds the activations and the pipeline's buffers."""
 
+import functools
 import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from hp_census._inputs.job import Job
-from hp_census._schedule.copies import copied_bytes
+from hp_census._schedule.events import Allocate, Enter, Event, PassEvents, Scratch, Send
 from hp_census._schedule.ledger import Ledger, Moment, Peak
 from hp_census._schedule.pipeline import Stage, enough_micro_batches, order_of_passes, stages_by_rank
-from hp_census._schedule.profile import Profile, Segment
+from hp_census._schedule.profile import Profile, Segment, Span
 from hp_census._schedule.rank_memory import RankMemory
-from hp_census._schedule.sharding import Sharded, Whole
-from hp_census._schedule.update import price_update
-from hp_census._schedule.zero import Zero
+from hp_census._schedule.strategies import strategy_of
 from hp_census._trace.memory import Allocation, CallSite, Category
+
+SAVED, TEMPORARY, OTHER = Category.SAVED, Category.TEMPORARY, Category.OTHER
 
 
 def needs_composing(job: Job) -> bool:
@@ -34,157 +37,156 @@ def compose(profile: Profile, job: Job) -> list["RankStep"]:
     return [RankStep(profile, job, rank, stages) for rank, stages in enumerate(stages_by_rank(profile, job))]
 
 
+class _Fullest(NamedTuple):
+    """The pass in which a phase peaks."""
+
+    total: int
+    before: dict[Category, int]
+    ledger: Ledger
+    micro_batches: float  # How many have run the forward of all the rank's stages, and not yet the backward.
+
+
 class RankStep:
     """Plays the step on construction. `peak` is then known, and `describe` works out the rest."""
 
     def __init__(self, profile: Profile, job: Job, rank: int, stages: list[Stage]) -> None:
         self._profile, self._job, self._stages = profile, job, stages
-        self._segments = [segment for stage in stages for segment in stage.segments]
-        self._ledger = ledger = Ledger()
-        called = [weight for segment in self._segments for weight in segment.weights]
-        self._weights = [*called, *(profile.idle if rank == 0 else ())]
-        # With images in the data, the encoders that text alone leaves idle get gradients too.
-        unseen = [w for w in self._weights if job.vision and w.trainable and w.name not in profile.updated]
-        self._updated = [*(weight for weight in called if weight.name in profile.updated), *unseen]
-        self._state = Sharded(job, ledger, self._segments, profile.updated) if job.uses_fsdp else Whole(job, ledger)
-        if job.zero:
-            self._state = Zero(job, ledger, self._segments, self._updated)
-            self._update, unseen = self._state.price_update(), []
-        else:
-            self._update = price_update(self._updated, job)
+        self._strategy = strategy = strategy_of(job, stages, profile.updated, profile.idle if rank == 0 else ())
+        self._held = dict.fromkeys(Category, 0) | strategy.resident()
+        self._fullest: dict[str, _Fullest] = {}
+        # torch's stages keep receive buffers for every micro-batch. Its 1F1B waits for each send in turn, and its other
+        # schedules hold what they have sent to the step's end.
+        self._keeps_buffers = job.pp_buffers == "all"
+        self._holds_sent = self._keeps_buffers and job.pp_schedule != "1f1b"
+        played = enough_micro_batches(job, rank, job.micro_batches)
+        buffers = 1 + job.micro_batches if self._keeps_buffers else 1
+        if self._holds_sent:
+            buffers += job.micro_batches - played
+        self._held[OTHER] += profile.resident + buffers * sum(map(self._crossing, stages))
 
-        rounded, self._on_device = job.device.rounded, "parameters" not in job.offload
-        if self._on_device:
-            ledger.add(
-                Category.PARAMETER, sum(rounded(w.shard_numel(job) * w.stored_itemsize(job)) for w in self._weights)
-            )
-            ledger.add(Category.GRADIENT, sum(rounded(w.shard_numel(job) * w.updated_itemsize(job)) for w in unseen))
-        ledger.add(Category.OPTIMIZER, sum(map(rounded, self._update.state)))
-        ledger.add(Category.OTHER, profile.resident + sum(map(self._pipeline_buffers, stages)))
-        ledger.add(Category.OTHER, copied_bytes(self._weights, self._updated, job))
-        self._play(rank)
-        self.peak = max(peak.total for peak in ledger.peaks.values())
+        passes, ending = strategy.step(order_of_passes(job, rank, played))
+        ledger_of, alive = functools.cache(self._read_pass), 0
+        for each in passes[:-1]:
+            if each.phase == "forward":
+                alive += 1
+                self._play("forward", ledger_of(each), alive)
+            else:
+                self._play("backward", ledger_of(each), alive)
+                alive -= 1
+        self._play("backward", _read(ending, self._read_pass(passes[-1])), alive)
+        if job.optimizer != "none":
+            update = [Scratch(("", "")), Scratch(("", "update"), strategy.update.scratch)]
+            self._play("optimizer", _read(update, Ledger()), 0)
+        self.peak = max(each.total for each in self._fullest.values())
 
-    def _pipeline_buffers(self, stage: Stage) -> int:
-        """What is on its way to the neighbours. torch's stages also keep receive buffers for every micro-batch."""
-        return self._crossing(stage) * (1 + self._job.micro_batches * (self._job.pp_buffers == "all"))
+    def _play(self, phase: str, ledger: Ledger, alive: int) -> None:
+        total = sum(self._held.values()) + ledger.peak.total
+        if phase not in self._fullest or total > self._fullest[phase].total:
+            self._fullest[phase] = _Fullest(total, self._held, ledger, alive / self._job.chunks)
+        self._held = {category: nbytes + ledger.held[category] for category, nbytes in self._held.items()}
 
     def _crossing(self, stage: Stage) -> int:
         """The bytes that a stage receives for one micro-batch, which are as many as it sends."""
-        received = 0 if stage.is_first else stage.segments[0].input_bytes
-        return sum(map(self._job.device.rounded, (received, stage.output_bytes)))
+        return sum(map(self._job.device.rounded, (stage.input_bytes, stage.output_bytes)))
 
-    def _bases(self, stage: Stage) -> list[int]:
+    def _bases(self, stage: Stage) -> dict[Segment, int]:
         """The bytes that a micro-batch holds in this stage when each segment begins."""
-        first, start = stage.segments[0], 0
-        if not stage.is_first:
-            # A later stage makes the masks and rotary tables too, and is sent what the first one looks up. It keeps
-            # that input for the backward, where the traced model frees an unsaved one twice: as the embedding's output
-            # and as this layer's input.
-            copies = 2 * (not first.saves_input) - (self._job.pp_buffers == "all")
-            start = self._profile.segments[0].growth + copies * first.input_bytes
+        start = 0
+        if not stage.is_first:  # It makes the masks and rotary tables too, and is sent what the first stage looks up.
+            start = self._profile.segments[0].growth
+            # It keeps that input for the backward, where the traced model frees an unsaved one twice: as the
+            # embedding's output and as this layer's input.
+            if not stage.segments[0].saves_input:
+                start += 2 * stage.input_bytes
+            if self._keeps_buffers:  # The input is in one of them.
+                start -= stage.input_bytes
         # A layer's saved tensors leave for the host during the next layer, and return during that one's backward.
         away = [0, *(segment.offloaded(self._job.offload) for segment in stage.segments)]
         changes = (segment.growth - gone for segment, gone in zip(stage.segments[:-1], away, strict=False))
-        return list(itertools.accumulate(changes, initial=start))
+        return dict(zip(stage.segments, itertools.accumulate(changes, initial=start), strict=True))
 
-    def _play(self, rank: int) -> None:
-        job, ledger, state = self._job, self._ledger, self._state
-        bases = [self._bases(stage) for stage in self._stages]
-        passes = order_of_passes(job, rank, enough_micro_batches(job, rank, job.micro_batches))
-        alive, skipped = 0, job.micro_batches - len(passes) // (2 * job.chunks)
-        # torch's 1F1B waits for each send in turn. Its other schedules hold what they have sent to the step's end.
-        holds_sent = job.pp_buffers == "all" and job.pp_schedule != "1f1b"
-        ledger.add(Category.OTHER, holds_sent * skipped * sum(map(self._crossing, self._stages)))
-        for position, (phase, chunk) in enumerate(passes):
-            stage, is_forward = self._stages[chunk], phase == "forward"
-            waiting = bases[chunk][-1] + stage.segments[-1].waiting
-            kept = self._profile.step.cuts.logit_bytes * (stage.is_last and job.pp > 1)  # A stage keeps its output.
-            if job.chunks == 1 and passes[max(position - 2, 0) : position + 2] == [(phase, chunk)] * 4:
-                # In a run of like passes, the peak is at one of its ends. Those between only add or free their own.
-                alive += 1 if is_forward else -1
-                ledger.add(Category.SAVED, (waiting + kept) * (1 if is_forward else -1))
-                ledger.add(Category.OTHER, self._crossing(stage) * (holds_sent and not is_forward))
+    def _read_pass(self, each: PassEvents) -> Ledger:
+        ledger, stage, is_forward = Ledger(), each.stage, each.phase == "forward"
+        bases = self._bases(stage)
+        waiting = bases[stage.segments[-1]] + stage.segments[-1].waiting
+        held = 0 if is_forward else waiting  # What the rank has of this micro-batch's activations.
+        received = 0 if is_forward or self._keeps_buffers else stage.output_bytes
+        ledger.add(TEMPORARY, received)
+        for event in each.events:
+            if isinstance(event, Enter):
+                base = bases[event.segment]
+                now = base if is_forward else base + event.segment.waiting
+            elif isinstance(event, Span):
+                ledger.observe(SAVED, base - held, event)
+                now = base + event.after
+            elif isinstance(event, Send):
+                now = waiting if is_forward else 0
+            else:
+                _read([event], ledger)
                 continue
-            alive += is_forward
-            ledger.begin(phase, alive / job.chunks)
-            held = 0 if is_forward else waiting  # What the ledger has of this micro-batch.
-            received = 0 if is_forward or job.pp_buffers == "all" else stage.output_bytes
-            ledger.add(Category.TEMPORARY, received)
-            state.start_pass(stage.segments, phase, is_last=position == len(passes) - 1)
-            pairs = list(zip(stage.segments, bases[chunk], strict=True))
-            for segment, base in pairs if is_forward else reversed(pairs):
-                held = self._play_segment(segment, base, held, is_forward=is_forward)
-            ledger.add(Category.SAVED, (waiting if is_forward else 0) - held)
-            state.end_pass()
-            ledger.add(Category.SAVED, kept if is_forward else -kept)
-            if holds_sent and not is_forward:
-                ledger.add(Category.OTHER, self._crossing(stage))
-            ledger.add(Category.TEMPORARY, -received)
-            alive -= not is_forward
-        state.end_step()
-        if job.optimizer != "none":
-            ledger.begin("optimizer", 0)
-            ledger.touch(("", ""))
-            ledger.touch(("", "update"), self._update.scratch)
-
-    def _play_segment(self, segment: Segment, base: int, held: int, *, is_forward: bool) -> int:
-        """`held` is what the ledger counts for this micro-batch. Returns the same for the end of the segment."""
-        ledger, state = self._ledger, self._state
-        level = 0 if is_forward else segment.waiting  # What the ledger counts beyond `base`.
-        ledger.add(Category.SAVED, base + level - held)
-        state.enter(segment)
-        for span in [segment.forward] if is_forward else segment.backward:
-            ledger.run(span, level)
-            level = span.after
-            for weight in span.finished:
-                state.receive_gradient(weight)
-        state.leave(segment)
-        return base + level
+            ledger.add(SAVED, now - held)
+            held = now
+        ledger.add(TEMPORARY, -received)
+        if stage.is_last and self._job.pp > 1:  # A stage keeps its output.
+            logits = self._profile.step.cuts.logit_bytes
+            ledger.add(SAVED, logits if is_forward else -logits)
+        if self._holds_sent and not is_forward:
+            ledger.add(OTHER, self._crossing(stage))
+        return ledger
 
     def moments(self, phase: str) -> list[Moment]:
         """The pass in which a phase peaks."""
-        return self._ledger.peaks[phase].moments
+        _, before, ledger, _ = self._fullest[phase]
+        start = sum(before.values())
+        return [Moment(start + total, span) for total, span in ledger.moments or [Moment(0, None)]]
 
     def describe(self) -> RankMemory:
-        job, peaks = self._job, self._ledger.peaks
-        peak = max(peaks.values(), key=lambda each: each.total)
-        busiest = max(peaks["forward"], peaks["backward"], key=lambda each: each.total)
-        saved = [each for segment in self._segments for each in segment.saved]
-        site, held = CallSite(*peak.site), dict(peak.held)
+        job, strategy = self._job, self._strategy
+        fullest = max(self._fullest.values(), key=lambda each: each.total)
+        busiest = max(self._fullest["forward"], self._fullest["backward"], key=lambda each: each.total)
+        peak, saved = fullest.ledger.peak, [each for segment in strategy.segments for each in segment.saved]
+        site, held = CallSite(*peak.site), {key: nbytes + peak.held[key] for key, nbytes in fullest.before.items()}
         if peak.span is not None:
             site = self._profile.step.memory.call_site_at(_tick_of(peak)) or site
-            in_span = sum(job.device.rounded(each.nbytes) for each in self._alive_at(peak) if _is_temporary(each))
-            held[Category.TEMPORARY] += min(in_span, held[Category.SAVED])
-            held[Category.SAVED] -= min(in_span, held[Category.SAVED])
-        waiting = saved * (round(busiest.micro_batches) - 1)
-        parameter_bytes = sum(weight.shard_numel(job) * weight.stored_itemsize(job) for weight in self._weights)
-        gradient_bytes = self._state.gradient_bytes(self._updated)
-        alive = max(each.micro_batches for each in peaks.values())
-        offloaded = round(alive * sum(segment.offloaded(job.offload) for segment in self._segments))
+            in_span = (each.nbytes for each in self._alive_at(peak, saved) if each.category is TEMPORARY)
+            temporaries = min(sum(map(job.device.rounded, in_span)), held[SAVED])
+            held[TEMPORARY] += temporaries
+            held[SAVED] -= temporaries
+        running = self._alive_at(busiest.ledger.peak, saved) if busiest.ledger.peak.span else saved
+        alive = max(each.micro_batches for each in self._fullest.values())
+        offloaded = round(alive * sum(segment.offloaded(job.offload) for segment in strategy.segments))
+        parameters = sum(weight.shard_numel(job) * weight.stored_itemsize(job) for weight in strategy.weights)
+        gradients, host_bytes = strategy.gradient_bytes(), strategy.update.host_bytes + offloaded
+        if "parameters" in job.offload:
+            parameters, gradients, host_bytes = 0, 0, host_bytes + parameters + gradients
         return RankMemory(
-            timeline={phase: _levels(each) for phase, each in peaks.items()},
+            timeline={phase: _levels(self.moments(phase)) for phase in self._fullest},
             held=held,
             site=site,
-            activations=[*self._alive_at(busiest), *waiting] if busiest.span else [*saved, *waiting],
+            activations=running + saved * (round(busiest.micro_batches) - 1),
             saved=saved,
-            parameter_bytes=parameter_bytes * self._on_device,
-            gradient_bytes=gradient_bytes * self._on_device,
-            optimizer_bytes=sum(self._update.state),
-            host_bytes=self._update.host_bytes + offloaded + (parameter_bytes + gradient_bytes) * (not self._on_device),
+            parameter_bytes=parameters,
+            gradient_bytes=gradients,
+            optimizer_bytes=sum(strategy.update.state),
+            host_bytes=host_bytes,
             layers=[stage.layers for stage in self._stages],
             micro_batches_alive=alive,
         )
 
-    def _alive_at(self, peak: Peak) -> list[Allocation]:
+    def _alive_at(self, peak: Peak, saved: Sequence[Allocation]) -> list[Allocation]:
         """The traced allocations at the peak, less what the layers of other ranks have saved."""
-        own = {(each.made_by, each.saved_by) for segment in self._segments for each in segment.saved}
+        own = {(each.made_by, each.saved_by) for each in saved}
         alive = self._profile.step.memory.alive_at(_tick_of(peak))
-        return [each for each in alive if _is_temporary(each) or (each.made_by, each.saved_by) in own]
+        return [each for each in alive if each.category is TEMPORARY or (each.made_by, each.saved_by) in own]
 
 
-def _is_temporary(allocation: Allocation) -> bool:
-    return allocation.category is Category.TEMPORARY
+def _read(events: Iterable[Event], ledger: Ledger) -> Ledger:
+    for event in events:
+        if isinstance(event, Allocate):
+            ledger.add(event.category, event.nbytes)
+        elif isinstance(event, Scratch):
+            ledger.observe(TEMPORARY, event.nbytes, None, event.site)
+    return ledger
 
 
 def _tick_of(peak: Peak) -> int:
@@ -192,5 +194,5 @@ def _tick_of(peak: Peak) -> int:
     return peak.span.start + peak.span.levels.index(peak.span.peak)
 
 
-def _levels(peak: Peak) -> list[int]:
-    return [total + level for total, span in peak.moments for level in (span.levels if span else [0])]
+def _levels(moments: Iterable[Moment]) -> list[int]:
+    return [total + level for total, span in moments for level in (span.levels if span else [0])]

@@ -3,8 +3,8 @@
 import itertools
 
 from hp_census._inputs.job import Job
+from hp_census._schedule.events import Update
 from hp_census._schedule.rank_memory import RankMemory
-from hp_census._schedule.update import Update
 from hp_census._trace.memory import CallSite, Category
 from hp_census._trace.step import StepTrace
 

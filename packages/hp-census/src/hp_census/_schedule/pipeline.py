@@ -13,6 +13,10 @@ class Stage(NamedTuple):
     is_last: bool
     output_bytes: int  # The size of the hidden states that it sends on, which is 0 for the last stage.
 
+    @property
+    def input_bytes(self) -> int:
+        return 0 if self.is_first else self.segments[0].input_bytes
+
 
 class Pass(NamedTuple):
     """The forward or the backward of one micro-batch through one of a rank's stages."""

@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from hp_census._inputs.job import Job
+from hp_census._schedule.events import Update
 from hp_census._setup.weights import Weight
 
 _SWAP_SHARE = 2 / 16  # HyperParallel swaps the state in 16 parts, and fetches one while it updates another.
 
 
-class Update(NamedTuple):
-    state: list[int]  # The size of each tensor that the optimizer keeps on the device, main copies included.
-    host_bytes: int
-    scratch: int
+def count_moments(job: Job) -> int:
+    """How many tensors of a weight's size AdamW or SGD keeps."""
+    if job.optimizer == "sgd":
+        return 1 if job.momentum else 0
+    return 3 if job.amsgrad else 2
 
 
 def price_update(weights: Sequence[Weight], job: Job) -> Update:
     """`weights` are those that the rank updates."""
     if job.optimizer == "none":
-        return Update([], 0, 0)
+        return Update(weights, [])
 
     def size(weight: Weight) -> int:
         return weight.shard_numel(job) * weight.updated_itemsize(job)
@@ -27,14 +28,15 @@ def price_update(weights: Sequence[Weight], job: Job) -> Update:
     main = [size(weight) for weight in weights if weight.updated_itemsize(job) > weight.stored_itemsize(job)]
     matrices = [weight for weight in weights if weight.for_muon and job.optimizer == "muon"]
     others = [size(weight) for weight in weights if not (weight.for_muon and job.optimizer == "muon")]
-    moments = others * (int(job.momentum) if job.optimizer == "sgd" else 2 + job.amsgrad)
+    moments = others * count_moments(job)
     momenta = [size(weight) for weight in matrices]
     if "parameters" in job.offload:  # The update then runs on the host.
-        return Update([], sum(main) + sum(moments) + sum(momenta), 0)
+        return Update(weights, [], sum(main) + sum(moments) + sum(momenta))
     scratch = max(_adamw_scratch(list(map(job.device.rounded, others)), job), _muon_scratch(matrices, job))
     if "optimizer" in job.offload:
-        return Update(main + momenta, sum(moments), scratch + max(int(sum(moments) * _SWAP_SHARE), *others, 0))
-    return Update(main + moments + momenta, 0, scratch)
+        swapped = max(int(sum(moments) * _SWAP_SHARE), *others, 0)
+        return Update(weights, main + momenta, sum(moments), scratch + swapped)
+    return Update(weights, main + moments + momenta, 0, scratch)
 
 
 def _adamw_scratch(sizes: list[int], job: Job) -> int:
@@ -58,6 +60,7 @@ def _muon_scratch(matrices: Sequence[Weight], job: Job) -> int:
         *_, rows, columns = weight.shape
         count = (weight.shard_numel(job) if is_local else math.prod(weight.shape)) // (rows * columns)
         iteration = max(iteration, 2 * count * 3 * (rows * columns + min(rows, columns) ** 2))
-        itemsize = weight.updated_itemsize(job)
-        updates += is_local * weight.shard_numel(job) * (itemsize if itemsize == 2 else itemsize + 2)
+        if is_local:
+            itemsize = weight.updated_itemsize(job)
+            updates += weight.shard_numel(job) * (itemsize if itemsize == 2 else itemsize + 2)
     return iteration + updates

@@ -17,12 +17,12 @@ class Gathering(NamedTuple):
 
 
 class _Call(NamedTuple):
-    key: tuple[int, str]  # The segment's id, and the phase.
+    key: tuple[Segment, str]  # With the phase.
     weights: list[Weight]  # The module's own. A module that only holds others has none, but fetches ahead too.
 
 
-def gathered_by_segment(segments: Sequence[Segment], job: Job, width: int) -> dict[tuple[int, str], Gathering]:
-    """By the segment's id and the phase. `width` is the model's, from which Transformers sets an "auto" size."""
+def gathered_by_segment(segments: Sequence[Segment], job: Job, width: int) -> dict[tuple[Segment, str], Gathering]:
+    """By the segment and the phase. `width` is the model's, from which Transformers sets an "auto" size."""
     config, calls = job.zero_config, list(_calls(segments, job))
     ahead = int(0.9 * width**2) if config.prefetch_bucket_size is None else config.prefetch_bucket_size
     small = 10 * width if config.param_persistence_threshold is None else config.param_persistence_threshold
@@ -44,7 +44,7 @@ def gathered_by_segment(segments: Sequence[Segment], job: Job, width: int) -> di
         elements, nbytes = elements + direction * weight.numel, nbytes + direction * weight.numel * weight.itemsize
         return weight.numel
 
-    found: dict[tuple[int, str], Gathering] = {}
+    found: dict[tuple[Segment, str], Gathering] = {}
     queued = 0  # The first use that nothing has been fetched for.
     for number, call in enumerate(calls):
         while queued < len(uses) and uses[queued][0] <= number:
@@ -69,17 +69,17 @@ def gathered_by_segment(segments: Sequence[Segment], job: Job, width: int) -> di
 def _calls(segments: Sequence[Segment], job: Job) -> Iterator[_Call]:
     """The modules of one micro-batch, in the order in which they run."""
     weights = [weight for segment in segments for weight in segment.weights]
-    modules = {id(segment): _modules([w for w in segment.weights if not w.is_embedding]) for segment in segments}
+    modules = {segment: _modules([w for w in segment.weights if not w.is_embedding]) for segment in segments}
     # The embedding runs just before the decoder's first layer. A head that is tied to it runs last.
     first = next((index for index, segment in enumerate(segments) if segment.number is not None), 1)
-    modules[id(segments[max(first - 1, 0)])] += [[weight] for weight in weights if weight.is_embedding]
-    modules[id(segments[-1])] += [[weight] for weight in weights if weight.is_embedding and weight.is_head]
+    modules[segments[max(first - 1, 0)]] += [[weight] for weight in weights if weight.is_embedding]
+    modules[segments[-1]] += [[weight] for weight in weights if weight.is_embedding and weight.is_head]
     for segment in segments:
-        yield from (_Call((id(segment), "forward"), own) for own in modules[id(segment)])
+        yield from (_Call((segment, "forward"), own) for own in modules[segment])
     for segment in (segment for segment in reversed(segments) if segment.backward):
         chosen = job.recompute_layers is None or segment.number in job.recompute_layers
-        again = modules[id(segment)] if job.recompute != "none" and segment.layer and chosen else []
-        yield from (_Call((id(segment), "backward"), own) for own in (*again, *reversed(modules[id(segment)])))
+        again = modules[segment] if job.recompute != "none" and segment.layer and chosen else []
+        yield from (_Call((segment, "backward"), own) for own in (*again, *reversed(modules[segment])))
 
 
 def _modules(weights: list[Weight]) -> list[list[Weight]]:

@@ -9,13 +9,13 @@ from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.job import Job
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._report import Report
-from hp_census._search.changes import describe_trial
-from hp_census._search.layouts import Budget, Search, Trial
+from hp_census._search.changes import describe_layout
+from hp_census._search.layouts import Budget, PricedLayout, Search
 from hp_census._search.profiles import Pricer
 from hp_census._search.space import DEGREES, SEARCHED, Space
 
 _LISTED, _SLOWEST_LISTED = 5, 2  # How many layouts are listed, and at most how many times slower than the best.
-_RELIEVING = {"recompute", "recompute_layers", "batch_size", "fsdp", "expert_fsdp", "grad_sync", "pp_split"}
+_REDUCING_MEMORY = {"recompute", "recompute_layers", "batch_size", "fsdp", "expert_fsdp", "grad_sync", "pp_split"}
 _BRIEF = Budget(traces=4, layouts=8)
 _ONE_NODE = 8
 
@@ -35,18 +35,18 @@ def _sizes(job: Job, free: Collection[str], above: int, most: int = MOST_RANKS) 
     return sorted(size for size in sizes if above < size <= most)
 
 
-def _first_size(search: Search, sizes: Iterable[int]) -> Trial | None:
+def _first_size(search: Search, sizes: Iterable[int]) -> PricedLayout | None:
     """The fastest layout on the first of these numbers of ranks on which one fits."""
     for size in sizes:
-        trials = search.confirm(search.run(size, 1, _BRIEF), 1, with_report=False)[0]
+        layouts = search.confirm(search.run(size, 1, _BRIEF), 1, with_report=False)[0]
         if search.interrupted:  # Only the list of --search is of use when it is cut short.
             raise KeyboardInterrupt
-        if trials:
-            return trials[0]
+        if layouts:
+            return layouts[0]
     return None
 
 
-def _on_more_ranks(search: Search, job: Job, size: int) -> Trial | None:
+def _on_more_ranks(search: Search, job: Job, size: int) -> PricedLayout | None:
     """The fastest layout with the job's global batch or, if none fits, with the next that gives each rank a share."""
     share = job.batch_size * max(size // (job.tp * job.cp * job.pp), 1)
     for global_batch in dict.fromkeys([job.global_batch, job.global_batch and -(-job.global_batch // share) * share]):
@@ -74,14 +74,14 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
     job = _with_global_batch(own, own.ranks)
     search, depth = Search(pricer, Space(job, _free(SEARCHED, given), outline)), max(outline.depth, 1)
     # A shallow model is quick to trace and to compose, so more of its layouts are tried.
-    trials = search.run(job.ranks, _LISTED, Budget(traces=max(8, 300 // depth), layouts=max(16, 800 // depth)))
-    trials = [trial for trial in trials if trial.seconds <= _SLOWEST_LISTED * trials[0].seconds]
-    listed, report = search.confirm(trials, _LISTED, with_report=True)
+    layouts = search.run(job.ranks, _LISTED, Budget(traces=max(8, 300 // depth), layouts=max(16, 800 // depth)))
+    layouts = [layout for layout in layouts if layout.seconds <= _SLOWEST_LISTED * layouts[0].seconds]
+    listed, report = search.confirm(layouts, _LISTED, with_report=True)
     tried, remedy = list(search.tried.values()), None
     if report is not None:
         best = listed[0].job
     else:
-        candidates = [search.smallest, *(trial.job for trial in sorted(tried, key=lambda trial: trial.peak))]
+        candidates = [search.smallest, *(layout.job for layout in sorted(tried, key=lambda layout: layout.peak))]
         if (smallest := next(filter(None, candidates), None)) is None:
             raise LayoutError(
                 f"--search: no layout of {job.ranks:,} ranks divides the model and --global-batch, {job.global_batch:,}"
@@ -93,23 +93,23 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
         sizes = _sizes(job, search.space.free, job.ranks)
         larger = (_on_more_ranks(search, _with_global_batch(own, size), size) for size in sizes)
         try:
-            remedy = next((describe_trial(own, found, depth) for found in larger if found), None)
+            remedy = next((describe_layout(own, found, depth) for found in larger if found), None)
         except KeyboardInterrupt:
             search.interrupted = True
-    notes = ["the search was interrupted, so these are the best layouts so far"] * search.interrupted
+    notes = ["the search was interrupted, so these are the best layouts so far"] if search.interrupted else []
     if own.global_batch is None and own.accumulation is None:
         notes.append(f"the search is for a global batch of {job.global_batch:,} (--global-batch sets it)")
     return best, dataclasses.replace(
         report,
-        search=[describe_trial(own, trial, depth) for trial in listed],
-        tried=[describe_trial(own, trial, depth) for trial in tried],
+        search=[describe_layout(own, layout, depth) for layout in listed],
+        tried=[describe_layout(own, layout, depth) for layout in tried],
         remedy=remedy,
         notes=[*notes, *report.notes],
     )
 
 
 def fewer_devices(pricer: Pricer, own: Job, given: Collection[str], report: Report) -> tuple[Job, Report] | None:
-    """Improve on the report of --fit devices, which raised FSDP alone, with the other degrees. None if they do not."""
+    """A layout with other degrees that needs fewer devices than `report`, which raised FSDP alone, or else None."""
     assert report.fit is not None
     most = (report.fit["value"] or MOST_RANKS + 1) - 1
     if most < _ONE_NODE:  # No other degree is worth its traffic to save a part of one node.
@@ -119,14 +119,14 @@ def fewer_devices(pricer: Pricer, own: Job, given: Collection[str], report: Repo
     if not search.space.free:
         return None
     try:
-        trial = _first_size(search, _sizes(own, search.space.free, 1, most))
+        layout = _first_size(search, _sizes(own, search.space.free, 1, most))
     except CensusError:  # The model can be priced as it is, but not timed or split.
         return None
-    if trial is None:
+    if layout is None:
         return None
-    described = describe_trial(own, trial, max(outline.depth, 1))
-    fit = {**report.fit, "value": trial.job.ranks, "flags": described["flags"], "keys": described["keys"]}
-    return trial.job, dataclasses.replace(pricer.price(trial.job, "the layout that was found"), fit=fit)
+    described = describe_layout(own, layout, max(outline.depth, 1))
+    fit = {**report.fit, "value": layout.job.ranks, "flags": described["flags"], "keys": described["keys"]}
+    return layout.job, dataclasses.replace(pricer.price(layout.job, "the layout that was found"), fit=fit)
 
 
 def find_remedy(pricer: Pricer, own: Job, report: Report) -> dict[str, Any] | None:
@@ -139,16 +139,16 @@ def find_remedy(pricer: Pricer, own: Job, report: Report) -> dict[str, Any] | No
     if report.phase_peak_bytes.get("optimizer", 0) > own.device.safe_peak(own.capacity):
         may_fuse = own.optimizer == "adamw" and own.update_kernel != "fused" and own.trainer is None
         job = dataclasses.replace(own, optimizer_kernel="fused") if may_fuse else own
-    free = _RELIEVING - ({"recompute"} if (own.recompute, own.recompute_layers) == ("full", None) else set())
+    free = _REDUCING_MEMORY - ({"recompute"} if (own.recompute, own.recompute_layers) == ("full", None) else set())
     same_work = dataclasses.replace(job, global_batch=own.micro_batches * own.batch_size * own.dp)
-    search = Search(pricer, Space(same_work, free, outline, only_relieves=True))
+    search = Search(pricer, Space(same_work, free, outline, only_reduces_memory=True))
     try:
         if (found := _first_size(search, [own.ranks])) is None:
-            search.space = Space(job, free | {"ep"}, outline, only_relieves=True)
+            search.space = Space(job, free | {"ep"}, outline, only_reduces_memory=True)
             doublings = range(1, (MOST_RANKS // own.ranks).bit_length())
             found = next(filter(None, (_on_more_ranks(search, job, own.ranks << each) for each in doublings)), None)
         if found is not None and job is not own:  # With the other changes, the job's own optimizer may fit too.
             found = search.with_changes(found, optimizer_kernel=own.optimizer_kernel) or found
     except CensusError:  # The job's own report stands, whatever another layout fails with.
         return None
-    return None if found is None else describe_trial(own, found, max(outline.depth, 1))
+    return None if found is None else describe_layout(own, found, max(outline.depth, 1))

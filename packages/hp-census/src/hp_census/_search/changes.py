@@ -5,7 +5,7 @@ from typing import Any
 
 from hp_census._inputs.job import Job
 from hp_census._report.wording import runs
-from hp_census._search.layouts import Trial
+from hp_census._search.layouts import PricedLayout
 
 _PLAIN = ("fsdp", "tp", "sequence_parallel", "loss_parallel", "ep", "cp", "pp", "batch_size")
 _DETAILS = ("grad_sync", "reshard_after_backward", "optimizer_kernel")
@@ -54,12 +54,12 @@ def _written(name: str, value: Any) -> str:
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)
     if value == list(range(len(value))):
         return str(len(value))
-    return runs(value).replace(" ", "") + "," * (len(value) == 1)  # A lone number would be read as a count.
+    return f"{value[0]}," if len(value) == 1 else runs(value).replace(" ", "")  # A lone number would be a count.
 
 
-def describe_trial(own: Job, trial: Trial, depth: int) -> dict[str, Any]:
+def describe_layout(own: Job, priced: PricedLayout, depth: int) -> dict[str, Any]:
     """An entry of the JSON's `search` or `tried`, or its `remedy`."""
-    job = trial.job
+    job = priced.job
     changes = changed_settings(own, job, depth)
     layout = {name: getattr(job, name) for name in ("fsdp", "tp", "ep", "cp", "pp", "batch_size", "recompute")}
     recomputed = depth if job.recompute_layers is None else len(job.recompute_layers)
@@ -72,9 +72,13 @@ def describe_trial(own: Job, trial: Trial, depth: int) -> dict[str, Any]:
     return {
         "flags": as_flags(changes),
         "keys": keys,
-        "layout": {"world_size": job.ranks, **layout, "recomputed_layers": recomputed * (job.recompute != "none")},
-        "peak_bytes": trial.peak,
-        "headroom_bytes": (job.capacity or 0) - trial.peak,
-        "fits": trial.fits,
-        **trial.rates,
+        "layout": {
+            "world_size": job.ranks,
+            **layout,
+            "recomputed_layers": 0 if job.recompute == "none" else recomputed,
+        },
+        "peak_bytes": priced.peak,
+        "headroom_bytes": (job.capacity or 0) - priced.peak,
+        "fits": priced.fits,
+        **priced.rates,
     }

@@ -7,8 +7,8 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,10 +18,14 @@ from hp_census._cost.update import time_update
 from hp_census._cost.work import kernel_seconds
 from hp_census._inputs.job import Job
 from hp_census._inputs.speeds import Speed
-from hp_census._schedule.profile import Profile
+from hp_census._schedule.events import Allocate, Collective, Event
+from hp_census._schedule.pipeline import Pass, Stage
+from hp_census._schedule.profile import Profile, Segment, Span
+from hp_census._schedule.strategies import strategy_of
 from hp_census._schedule.update import price_update
-from hp_census._setup.axes import Ranks
+from hp_census._setup.axes import AXES, Ranks
 from hp_census._setup.weights import Weight
+from hp_census._trace.memory import Category
 
 # Until a trace has shown a group's collectives, a layer is taken to have these: their kind, and how many of them.
 _USUAL_COLLECTIVES = {
@@ -30,6 +34,13 @@ _USUAL_COLLECTIVES = {
     "ulysses": ("all_to_all", 4),
     "cp": ("all_gather", 1),
 }
+# How much it adds to the distance between two layouts that only one of them has each kind of parallelism.
+_KINDS: list[tuple[int, Callable[[Job], bool]]] = [
+    (4, lambda job: job.ep > 1),
+    (3, lambda job: job.tp > 1),
+    (3, lambda job: job.sequence_parallel),
+    (3, lambda job: job.cp > job.head_groups),
+]
 _AROUND_BLOCKS = 4  # The hidden states that a layer saves outside TP's blocks: its two norms' inputs and outputs.
 
 
@@ -43,21 +54,54 @@ class _Weights:
     """The bytes and the update time of a group of weights, if one rank had them whole."""
 
     def __init__(self, weights: Sequence[Weight], updated: frozenset[str], job: Job) -> None:
-        alone = dataclasses.replace(job, world_size=1, fsdp=1, expert_fsdp=1, tp=1, ep=1, cp=1, pp=1)
+        degrees: dict[str, Any] = {axis.name: 1 for axis in AXES}
+        alone = dataclasses.replace(job, world_size=1, fsdp=1, expert_fsdp=1, zero=0, **degrees)
         trained = [weight for weight in weights if weight.name in updated]
-        update, on_device = price_update(trained, alone), "parameters" not in job.offload
-        self.state = on_device * sum(weight.numel * weight.stored_itemsize(job) for weight in weights) + sum(
-            update.state
-        )
-        self.gradients = on_device * sum(weight.numel * weight.updated_itemsize(job) for weight in trained)
-        self.scratch = update.scratch * (job.optimizer == "adamw")
-        self.gathered = sum(weight.numel * weight.itemsize for weight in weights)
-        self.reduced = sum(weight.numel for weight in trained) * getattr(torch, job.reduced_in).itemsize
-        by_unit = collections.Counter[str]()
+        update, by_unit = price_update(trained, alone), collections.Counter[str]()
+        stored = sum(weight.numel * weight.stored_itemsize(job) for weight in weights)
+        self.stored, self.state = 0 if "parameters" in job.offload else stored, sum(update.state)
+        self.scratch = update.scratch if job.optimizer == "adamw" else 0
+        self.update_seconds = time_update(trained, alone, groups_of(alone)).total
         for weight in weights:
             by_unit[weight.unit] += weight.numel * weight.itemsize
-        self.largest_unit = max(by_unit.values(), default=0)
-        self.update_seconds = time_update(trained, alone, groups_of(alone)).total
+        self.gathered, self.largest_unit = by_unit.total(), max(by_unit.values(), default=0)
+        self.trained = sum(weight.numel for weight in trained)
+
+
+class _Sharding:
+    """What the job's strategy does with each element of a weight, read from the events of a model of one weight."""
+
+    def __init__(self, job: Job, rows: int, is_expert: bool) -> None:
+        # The weight is so large that buffers of a fixed size count for nothing.
+        itemsize, span = getattr(torch, job.dtype).itemsize, Span(0, [0], 0, 0)
+        weight = Weight("layer.weight", (rows, 1 << 50), itemsize, True, False, is_expert, "layer", "layer")
+        layer = Segment("layer", 0, span, [span._replace(finished=(weight,))], 0, 0, 0, False, [weight])
+        strategy = strategy_of(job, [Stage(range(1), [layer], True, True, 0)], frozenset([weight.name]))
+        count = min(job.micro_batches, 2)
+        passes, ending = strategy.step([Pass("forward", 0), Pass("backward", 0)] * count)
+        self.stored = weight.shard_numel(job) / weight.numel
+        self.updated = self.stored / strategy.update.partitions
+        held = collections.Counter(strategy.resident())  # The bytes between two micro-batches.
+        for event in (*passes[0].events, *passes[1].events):
+            if isinstance(event, Allocate):
+                held[event.category] += event.nbytes
+        self.gradient_bytes, self.stays_gathered = held[Category.GRADIENT] / weight.numel, held[Category.GATHERED] > 0
+
+        def collectives(events: Iterable[Event]) -> collections.Counter[tuple[str, str, int]]:
+            return collections.Counter((e.kind, e.group, e.nbytes) for e in events if isinstance(e, Collective))
+
+        self._each = collectives(event for each in strategy.steady_passes() for event in each.events)
+        self._once = collectives((*passes[-1].events, *ending)) - self._each
+        self._numel, self._itemsize = weight.numel, itemsize
+
+    def traffic(self, speed: Speed, groups: Mapping[str, Ranks], nbytes: float, trained: float) -> list[float]:
+        """For weights of this size, the seconds of each micro-batch's collectives and of those once a step."""
+        seconds = [0.0, 0.0]
+        for index, counter in enumerate((self._each, self._once)):
+            for (kind, group, size), calls in counter.items():
+                elements = nbytes / self._itemsize if kind == "all_gather" else trained
+                seconds[index] += calls * collective_seconds(speed, kind, size / self._numel * elements, groups[group])
+        return seconds
 
 
 class _Kernels:
@@ -66,35 +110,35 @@ class _Kernels:
     def __init__(self, speed: Speed, profile: Profile) -> None:
         unhindered = dataclasses.replace(speed, launch_us=0)
         self._speed, self._busy = speed, collections.Counter[float]()  # The other kernels, counted by their seconds.
-        self._waits = self._products = self._product_flops = self._product_bytes = self._product_count = 0.0
+        self._host_syncs = self._matmuls = self._matmul_flops = self._matmul_bytes = self._matmul_count = 0.0
         for cost in (cost for segment in profile.segments for each in segment.costs.values() for cost in each):
             if cost.group is not None:
                 continue
             seconds, part = kernel_seconds(unhindered, cost)
             if cost.is_wait:
-                self._waits += seconds
+                self._host_syncs += seconds
             elif part == "matmul":
-                self._products += seconds
-                self._product_flops += kernel_seconds(unhindered, cost._replace(bytes_moved=0))[0]
-                self._product_bytes += cost.bytes_moved
-                self._product_count += 1
+                self._matmuls += seconds
+                self._matmul_flops += kernel_seconds(unhindered, cost._replace(bytes_moved=0))[0]
+                self._matmul_bytes += cost.bytes_moved
+                self._matmul_count += 1
             else:
                 self._busy[seconds] += 1
 
     def seconds(self, scale: float, traced_weights: float, weights: float) -> float:
-        """With `scale` times the work. The products pass over the weights three times, however few the tokens."""
+        """With `scale` times the work. The matmuls pass over the weights three times, however few the tokens."""
 
-        def products(scale: float, weights: float) -> float:
-            moved = 3 * weights + scale * max(self._product_bytes - 3 * traced_weights, 0)
-            return max(scale * self._product_flops, moved / self._speed.bytes_per_second)
+        def matmuls(scale: float, weights: float) -> float:
+            moved = 3 * weights + scale * max(self._matmul_bytes - 3 * traced_weights, 0)
+            return max(scale * self._matmul_flops, moved / self._speed.bytes_per_second)
 
         launch = self._speed.launch_us * 1e-6
-        scaled = self._products and self._products * products(scale, weights) / products(1, traced_weights)
+        scaled = self._matmuls and self._matmuls * matmuls(scale, weights) / matmuls(1, traced_weights)
         others = sum(count * max(scale * seconds, launch) for seconds, count in self._busy.items())
-        return self._waits + max(scaled, launch * self._product_count) + others
+        return self._host_syncs + max(scaled, launch * self._matmul_count) + others
 
 
-class Sketch:
+class ProfileSummary:
     """The sums over one traced profile that an estimate scales."""
 
     def __init__(self, job: Job, profile: Profile, timer: StepTimer) -> None:
@@ -118,20 +162,21 @@ class Sketch:
                 work = timer.work_of(segment, phase)
                 self.seconds += work.kernels.total
                 self.attention += work.kernels.seconds.get("attention", 0)
-                self.layers_forward += work.kernels.total * (phase == "forward" and segment.number is not None)
-                self.last_segment += work.kernels.total * (segment is profile.segments[-1])
+                if phase == "forward" and segment.number is not None:
+                    self.layers_forward += work.kernels.total
+                if segment is profile.segments[-1]:
+                    self.last_segment += work.kernels.total
                 for (group, kind, nbytes), calls in work.collectives.items():
                     self.collectives[group][kind, nbytes] += calls
 
     def distance(self, job: Job) -> float:
         own = self.job
-        kinds = 4 * ((own.ep > 1) != (job.ep > 1)) + 3 * (own.sequence_parallel != job.sequence_parallel)
-        kinds += 3 * ((own.tp > 1) != (job.tp > 1)) + 3 * ((own.cp > own.head_groups) != (job.cp > job.head_groups))
+        kinds = sum(weight for weight, has in _KINDS if has(own) != has(job))
         ratios = (own.tp / job.tp, self.tokens(job), (own.ep / job.ep) ** 0.5)
         return kinds + sum(abs(math.log2(ratio)) for ratio in ratios)
 
     def tokens(self, job: Job) -> float:
-        """The job's tokens in a micro-batch on one rank, over this sketch's."""
+        """The job's tokens in a micro-batch on one rank, over this summary's."""
         return job.batch_size / job.cp / (self.job.batch_size / self.job.cp)
 
     def hidden_of(self, job: Job) -> float:
@@ -150,12 +195,13 @@ class Sketch:
 
 class Estimator:
     def __init__(self, experts: int | None, may_recompute: bool) -> None:
-        self._sketches: list[Sketch] = []
+        self._summaries: list[ProfileSummary] = []
         self._experts, self._may_recompute = experts or 1, may_recompute
-        self._passes: dict[tuple[object, ...], tuple[Sketch, float, float]] = {}
+        self._passes: dict[tuple[object, ...], tuple[ProfileSummary, float, float]] = {}
+        self._shardings: dict[tuple[int, ...], _Sharding] = {}
 
-    def learn(self, sketch: Sketch) -> None:
-        self._sketches.append(sketch)
+    def learn(self, summary: ProfileSummary) -> None:
+        self._summaries.append(summary)
         self._passes.clear()
 
     def estimate(self, job: Job, limit: int, *, with_sharding: bool = True) -> Estimate:
@@ -163,80 +209,89 @@ class Estimator:
         key = (job.tp, job.sequence_parallel, job.ep, job.cp, job.head_groups, job.batch_size)
         if key not in self._passes:
             self._passes[key] = self._time_passes(job)
-        sketch, distance, passes = self._passes[key]
+        summary, distance, passes = self._passes[key]
         speed, count, pp = job.speeds, job.micro_batches, job.pp
-        defers, uses_fsdp = job.defers_reduction and count > 1, job.uses_fsdp
-        local_experts = self._experts // job.ep
-        # For each group of weights: the rank's share of the sketch's before FSDP, and the share of that in a shard.
-        groups: list[tuple[_Weights, float, float, str]] = [(sketch.dense, sketch.job.tp / job.tp, 1 / job.fsdp, "")]
-        if sketch.experts.gathered:
-            shard = -(-local_experts // job.expert_shards) / local_experts
-            groups.append((sketch.experts, sketch.job.ep / job.ep, shard, "expert "))
-        state = gradients = scratch = buffers = update = gathering = reducing = 0.0
-        ranks = groups_of(job) if with_sharding else {}
-        for weights, share, shard, prefix in groups:
-            held = share / pp
-            state += held * shard * weights.state
-            gradients += held * (weights.reduced if defers and uses_fsdp else shard * weights.gradients)
-            scratch += held * shard * weights.scratch
-            update += held * shard * weights.update_seconds
-            if uses_fsdp:
-                unit = share * weights.largest_unit / (2 if pp > 1 and not prefix else 1)
-                buffers += unit * (1 + weights.reduced / max(weights.gathered, 1))
-                buffers += held * weights.gathered * (job.stays_gathered and count > 1)
+        # For each group of weights: the rank's share of the summary's before sharding, and the rows that FSDP cuts.
+        groups = [(summary.dense, summary.job.tp / job.tp, job.fsdp)]
+        if summary.experts.gathered:
+            groups.append((summary.experts, summary.job.ep / job.ep, self._experts // job.ep))
+        state = gradients = scratch = buffers = update = traffic = last_traffic = 0.0
+        for weights, share, rows in groups:
+            held, is_expert = share / pp, weights is summary.experts
+            sharding = self._sharding(job, rows, is_expert)
+            state += held * (sharding.stored * weights.stored + sharding.updated * weights.state)
+            gradients += held * weights.trained * sharding.gradient_bytes
+            scratch += held * sharding.updated * weights.scratch
+            update += held * sharding.updated * weights.update_seconds
+            if count > 1 and sharding.stays_gathered:
+                buffers += held * weights.gathered
+            if job.uses_fsdp:
+                unit = share * weights.largest_unit / (2 if pp > 1 and not is_expert else 1)
+                reduced = weights.trained * getattr(torch, job.reduced_in).itemsize
+                buffers += unit * (1 + reduced / max(weights.gathered, 1))
             if with_sharding:
-                shards, replicas = ranks[f"{prefix}shards"], ranks[f"{prefix}replicas"]
-                gathering += collective_seconds(speed, "all_gather", held * weights.gathered, shards)
-                reducing += collective_seconds(speed, "reduce_scatter", held * weights.reduced, shards)
-                reducing += collective_seconds(speed, "all_reduce", held * shard * weights.reduced, replicas)
-                passes += uses_fsdp * share * 4 * weights.gathered / speed.bytes_per_second
-        if job.zero:  # Stage 1 shards the optimizer, stage 2 the gradients too, and stage 3 the weights too.
-            whole = sum(weights.gathered for weights, *_ in groups)
-            state = whole / (job.ranks if job.zero == 3 else 1) + (state - whole) / job.ranks
-            gradients, scratch, update = gradients / 2 / (job.ranks if job.zero > 1 else 1), 0, update / job.ranks
+                each, once = sharding.traffic(speed, groups_of(job), held * weights.gathered, held * weights.trained)
+                traffic, last_traffic = traffic + each, last_traffic + once
+                if job.uses_fsdp:  # Its copies into and out of its buffers.
+                    passes += share * 4 * weights.gathered / speed.bytes_per_second
 
-        scale = sketch.tokens(job) * sketch.job.tp / job.tp
-        hidden = sketch.hidden_of(job)
+        scale = summary.tokens(job) * summary.job.tp / job.tp
+        hidden = summary.hidden_of(job)
         alive = (count if job.pp_schedule == "gpipe" else min(pp, count)) / pp  # In units of the whole model's layers.
-        buffers += (pp > 1 and job.pp_buffers == "all") * min(pp - 1, 2) * count * hidden
-        fixed = state + scale * sketch.working + gradients * (count > 1) + buffers
-        saved = scale * sketch.saved + _AROUND_BLOCKS * sketch.depth * (hidden - scale * sketch.hidden)
-        most = alive * max(saved, 0) * ("activations" not in job.offload)
-        least = min(alive * hidden * sketch.depth, most) if self._may_recompute else most
+        if job.pp_buffers == "all":
+            buffers += min(pp - 1, 2) * count * hidden
+        summed = gradients if count > 1 else 0
+        fixed = state + scale * summary.working + summed + buffers
+        saved = scale * summary.saved + _AROUND_BLOCKS * summary.depth * (hidden - scale * summary.hidden)
+        most = 0 if "activations" in job.offload else alive * max(saved, 0)
+        least = min(alive * hidden * summary.depth, most) if self._may_recompute else most
         recomputed = min(max((fixed + most - limit) / (most - least), 0), 1) if most > least else 0
-        passes *= 1 + recomputed * sketch.layers_forward / sketch.seconds
-        slowest = passes * sketch.slowest_stage(pp) + (count > 1) * 3 * gradients / speed.bytes_per_second
+        passes *= 1 + recomputed * summary.layers_forward / summary.seconds
+        slowest = passes * summary.slowest_stage(pp) + 3 * summed / speed.bytes_per_second
         if pp > 1:  # In the steady state, a stage waits for a send in each direction.
             slowest += 2 * collective_seconds(speed, "send", hidden, Ranks(pp, job.ranks // pp)) * (pp - 1) / pp
-        reduces_once = job.defers_reduction or not uses_fsdp
-        traffic = gathering * (1 if job.stays_gathered else 2) + reducing * (not reduces_once)
         seconds = passes + (count - 1) * slowest + count * exposed(speed, traffic, slowest) + update
-        seconds += reduces_once * exposed(speed, reducing, slowest * (pp == 1))
+        seconds += exposed(speed, last_traffic, slowest if pp == 1 else 0)
         return Estimate(seconds, max(fixed + least, state + gradients + scratch), distance)
 
-    def _time_passes(self, job: Job) -> tuple[Sketch, float, float]:
-        """The nearest sketch, its distance, and the seconds of one micro-batch through all layers, without FSDP."""
-        sketch = min(self._sketches, key=lambda each: each.distance(job))
-        speed, scale = job.speeds, sketch.tokens(job) * sketch.job.tp / job.tp
-        dense, experts = sketch.dense.gathered, sketch.experts.gathered
-        weights = dense * sketch.job.tp / job.tp + experts * sketch.job.ep / job.ep
-        seconds = sketch.kernels.seconds(scale, dense + experts, weights)
-        if job.cp > job.head_groups and sketch.job.cp == sketch.job.head_groups:
-            seconds += sketch.attention * scale  # With gathered keys, attention cannot skip what the mask hides.
+    def _sharding(self, job: Job, rows: int, is_expert: bool) -> _Sharding:
+        key: tuple[int, ...] = (
+            rows,
+            is_expert,
+            job.fsdp,
+            job.expert_shards,
+            job.zero and job.ranks,
+            job.pp > 1,
+            job.micro_batches > 1,
+        )
+        key += (job.defers_reduction, job.stays_gathered, job.reshard_after_forward)
+        if key not in self._shardings:
+            self._shardings[key] = _Sharding(job, rows, is_expert)
+        return self._shardings[key]
+
+    def _time_passes(self, job: Job) -> tuple[ProfileSummary, float, float]:
+        """The nearest summary, its distance, and the seconds of one micro-batch through all layers, without FSDP."""
+        summary = min(self._summaries, key=lambda each: each.distance(job))
+        speed, scale = job.speeds, summary.tokens(job) * summary.job.tp / job.tp
+        dense, experts = summary.dense.gathered, summary.experts.gathered
+        weights = dense * summary.job.tp / job.tp + experts * summary.job.ep / job.ep
+        seconds = summary.kernels.seconds(scale, dense + experts, weights)
+        if job.cp > job.head_groups and summary.job.cp == summary.job.head_groups:
+            seconds += summary.attention * scale  # With gathered keys, attention cannot skip what the mask hides.
         for name, group in groups_of(job).items():
             if name in _USUAL_COLLECTIVES and group.size > 1:
-                for kind, nbytes, calls in self._collectives(job, name, sketch):
+                for kind, nbytes, calls in self._collectives(job, name, summary):
                     seconds += calls * (collective_seconds(speed, kind, nbytes, group) + speed.collective_us * 1e-6)
-        return sketch, sketch.distance(job), seconds
+        return summary, summary.distance(job), seconds
 
-    def _collectives(self, job: Job, group: str, nearest: Sketch) -> Iterable[tuple[str, float, int]]:
+    def _collectives(self, job: Job, group: str, nearest: ProfileSummary) -> Iterable[tuple[str, float, int]]:
         """The kind, the bytes and the number of a group's collectives in one micro-batch."""
-        known = [each for each in self._sketches if group in each.collectives]
-        sketch = min(known, key=lambda each: each.distance(job), default=nearest)
-        scale = sketch.tokens(job) * (1 if group == "tp" else sketch.job.tp / job.tp)
+        known = [each for each in self._summaries if group in each.collectives]
+        summary = min(known, key=lambda each: each.distance(job), default=nearest)
+        scale = summary.tokens(job) * (1 if group == "tp" else summary.job.tp / job.tp)
         if not known:
             kind, calls = _USUAL_COLLECTIVES[group]
             gathered = job.cp // job.head_groups if group == "cp" else 1
-            return [(kind, scale * sketch.hidden * gathered, calls * sketch.depth)]
-        scale *= job.cp / sketch.job.cp if group == "cp" else 1  # The gathered keys are those of the whole sequence.
-        return [(kind, scale * nbytes, calls) for (kind, nbytes), calls in sketch.collectives[group].items()]
+            return [(kind, scale * summary.hidden * gathered, calls * summary.depth)]
+        scale *= job.cp / summary.job.cp if group == "cp" else 1  # The gathered keys are those of the whole sequence.
+        return [(kind, scale * nbytes, calls) for (kind, nbytes), calls in summary.collectives[group].items()]

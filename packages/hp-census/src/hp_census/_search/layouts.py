@@ -19,18 +19,18 @@ from hp_census._report.cost import rates
 from hp_census._schedule.compose import needs_composing
 from hp_census._schedule.profile import Profile
 from hp_census._search import stages
-from hp_census._search.estimate import Estimator, Sketch
+from hp_census._search.estimate import Estimator, ProfileSummary
 from hp_census._search.profiles import Pricer, Profiles
 from hp_census._search.space import Space
 
 # A layout is passed over only if its estimate is this much slower than those found, or this much over the memory.
-_TIME_DOUBT, _MEMORY_DOUBT = 1.25, 1.05
+_TIME_MARGIN, _MEMORY_MARGIN = 1.25, 1.05
 _FAR = 0.01  # Estimates are hopeful, so one counts as this much slower for each unit of its distance from a trace.
 _SPLICE_MARGIN = 0.001  # A spliced profile's peak is off by far less than this share.
 _SHALLOW = 12  # With at most this many layers, composing is cheap enough to try more variants of each layout.
 
 
-class Trial(NamedTuple):
+class PricedLayout(NamedTuple):
     """A layout that has been composed and timed."""
 
     job: Job
@@ -62,14 +62,14 @@ class Search:
         self._recomputes, self._is_shallow = "recompute" in space.free, space.outline.depth <= _SHALLOW
         self._timer, self._profiles = StepTimer(space.job.speeds), Profiles(pricer, space.outline.is_tied)
         self._estimator = Estimator(space.outline.experts, self._recomputes)
-        self._sketched: set[Hashable] = set()
-        self._settled: set[Job] = set()
-        self._best: dict[Hashable, Trial] = {}  # The fastest that fits, for each mesh.
-        self.tried: dict[Job, Trial] = {}
+        self._summarized: set[Hashable] = set()
+        self._evaluated: set[Job] = set()
+        self._best: dict[Hashable, PricedLayout] = {}  # The fastest that fits, for each mesh.
+        self.tried: dict[Job, PricedLayout] = {}
         self.smallest: Job | None = None  # Of the last run's layouts, the one that is estimated to need least memory.
         self.interrupted = False
 
-    def run(self, world_size: int, wanted: int, budget: Budget) -> list[Trial]:
+    def run(self, world_size: int, wanted: int, budget: Budget) -> list[PricedLayout]:
         """The fastest layouts that fit, with one for each mesh. After Ctrl-C, those found so far."""
         meshes = list(self.space.meshes(world_size))
         if self._recomputes:
@@ -80,30 +80,32 @@ class Search:
         try:
             self._start(meshes)
             for job in itertools.islice(self._by_time(meshes, wanted), budget.layouts):
-                self._settle(job)
+                self._evaluate(job)
             # If the fast layouts have used the budget up in vain, the roomiest ones may still fit.
             self._profiles.traces_left = budget.traces // 2
             for job in itertools.islice(self._by_memory(meshes), budget.layouts // 4):
-                self._settle(job)
+                self._evaluate(job)
         except KeyboardInterrupt:
             if not self._best:
                 raise
             self.interrupted = True
-        return sorted(self._best.values(), key=lambda trial: trial.per_sequence)
+        return sorted(self._best.values(), key=lambda layout: layout.per_sequence)
 
-    def confirm(self, trials: list[Trial], wanted: int, *, with_report: bool) -> tuple[list[Trial], Report | None]:
-        """The first trials that still fit when they are priced as a census would, and the report of the very first.
+    def confirm(
+        self, layouts: list[PricedLayout], wanted: int, *, with_report: bool
+    ) -> tuple[list[PricedLayout], Report | None]:
+        """The first layouts that still fit when they are priced as a census would, and the report of the very first.
 
         A job that a census composes has been priced so already, but for the splice, which matters in a toy model only.
         """
-        confirmed: list[Trial] = []
-        first, waiting = None, trials[: wanted + 3]
+        confirmed: list[PricedLayout] = []
+        first, waiting = None, layouts[: wanted + 3]
         while waiting and len(confirmed) < wanted:
-            trial = waiting.pop(0)
-            job = trial.job
+            layout = waiting.pop(0)
+            job = layout.job
             is_priced = needs_composing(job) and (self._profiles.has(job) or not self._is_shallow)
             if (is_priced or self.interrupted) and (confirmed or not with_report):
-                confirmed.append(trial)
+                confirmed.append(layout)
                 continue
             try:
                 report = self._pricer.price(
@@ -114,34 +116,40 @@ class Search:
                     raise
                 self.interrupted = True
                 break
-            self.tried[job] = priced = trial._replace(peak=report.peak_bytes, fits=report.peak_bytes <= self.limit(job))
-            if priced.fits:
-                confirmed.append(priced)
+            self.tried[job] = checked = layout._replace(
+                peak=report.peak_bytes, fits=report.peak_bytes <= self.limit(job)
+            )
+            if checked.fits:
+                confirmed.append(checked)
                 first = first or report
             elif job.recompute_layers and self._recomputes:  # It is over by a hair, so one more layer will do.
                 plain = dataclasses.replace(job, recompute="none", recompute_layers=None)
-                again = self._recomputing(plain, self.limit(job) - 2 * (priced.peak - trial.peak))
+                again = self._recomputing(plain, self.limit(job) - 2 * (checked.peak - layout.peak))
                 if again.fits and again.job != job:
                     waiting = sorted([*waiting, again], key=lambda each: each.per_sequence)
         return confirmed, first
 
-    def with_changes(self, trial: Trial, **changes: Any) -> Trial | None:
+    def with_changes(self, layout: PricedLayout, **changes: Any) -> PricedLayout | None:
         """The layout with other settings that need no new profile, if it fits with them too."""
-        job = dataclasses.replace(_with_mode(trial.job, "none") if self._recomputes else trial.job, **changes)
+        job = dataclasses.replace(_with_mode(layout.job, "none") if self._recomputes else layout.job, **changes)
         changed = self._recomputing(job, self.limit(job))
-        return next(iter(self.confirm([changed] * changed.fits, 1, with_report=False)[0]), None)
+        return next(iter(self.confirm([changed], 1, with_report=False)[0]), None) if changed.fits else None
 
     def limit(self, job: Job) -> int:
         assert job.capacity is not None
-        return job.capacity - (job.device.type != "cpu") if self._fills_memory else job.device.safe_peak(job.capacity)
+        if not self._fills_memory:
+            return job.device.safe_peak(job.capacity)
+        return job.capacity if job.device.type == "cpu" else job.capacity - 1  # No caching allocator fills a device.
 
     def _start(self, meshes: list[Job]) -> None:
         """The estimates need one trace to scale. The plainest layout scales best, but for experts held whole."""
         own = self.space.job
         plainest = sorted(meshes, key=lambda job: (job.tp, job.cp, job.batch_size, -job.ep, job.pp))
+        if self.space.only_reduces_memory:
+            plainest.insert(0, own)
         failure = None
-        for mesh in [] if self._sketched else [*[own] * self.space.only_relieves, *plainest]:
-            if not self._profiles.is_hopeless(mesh) and (mesh.recompute == "none" or not self._recomputes):
+        for mesh in [] if self._summarized else plainest:
+            if not self._profiles.is_unsupported(mesh) and (mesh.recompute == "none" or not self._recomputes):
                 try:
                     self._learn(mesh)
                     return
@@ -154,50 +162,50 @@ class Search:
 
     def _learn(self, job: Job) -> Profile:
         profile = self._profiles.of(job, self._label())
-        if (key := self._profiles.key(job)) not in self._sketched:
-            self._sketched.add(key)
-            self._estimator.learn(Sketch(job, profile, self._timer))
+        if (key := self._profiles.key(job)) not in self._summarized:
+            self._summarized.add(key)
+            self._estimator.learn(ProfileSummary(job, profile, self._timer))
         return profile
 
     def _label(self) -> str:
-        best = min((trial.seconds for trial in self._best.values()), default=None)
-        tried = f"{len(self._settled)} layout{'s' * (len(self._settled) != 1)} tried"
+        best = min((layout.seconds for layout in self._best.values()), default=None)
+        tried = f"{len(self._evaluated)} layout{'' if len(self._evaluated) == 1 else 's'} tried"
         return tried + (f", the best takes {best:.3g} s a step" if best else "")
 
     def _can_try(self, job: Job) -> bool:
-        affordable = self._profiles.has(job) or self._profiles.traces_left > self._recomputes
-        return affordable and not self._profiles.is_hopeless(job)
+        affordable = self._profiles.has(job) or self._profiles.traces_left >= (2 if self._recomputes else 1)
+        return affordable and not self._profiles.is_unsupported(job)
 
     def _by_time(self, meshes: list[Job], wanted: int) -> Iterator[Job]:
         """The layouts that may be among the fastest, the most promising first. A mesh is opened when its turn comes."""
         scale, order = self.space.job.speeds.scale, itertools.count()
         queue: list[tuple[float, int, bool, Job]] = []
-        sketches, limits = 0, {id(mesh): self.limit(mesh) for mesh in meshes}
+        summaries, limits = 0, {id(mesh): self.limit(mesh) for mesh in meshes}
 
         def add(job: Job, *, is_mesh: bool) -> None:
             limit = limits.get(id(job)) or self.limit(job)
             seconds, peak, distance = self._estimator.estimate(job, limit, with_sharding=not is_mesh)
             # A mesh is sharded as widely as possible, but FSDP's buffers can make that the larger choice.
-            if peak <= limit * _MEMORY_DOUBT * (1.25 if is_mesh else 1):
+            if peak <= limit * _MEMORY_MARGIN * (1.25 if is_mesh else 1):
                 per_sequence = seconds * scale * (1 + _FAR * distance) / _sequences(job)
                 heapq.heappush(queue, (per_sequence, next(order), is_mesh, job))
 
-        doubt = _TIME_DOUBT if self._is_shallow else 1
+        margin = _TIME_MARGIN if self._is_shallow else 1
         while True:
-            if sketches != len(self._sketched):
-                sketches, queue = len(self._sketched), []
+            if summaries != len(self._summarized):
+                summaries, queue = len(self._summarized), []
                 for mesh in filter(self._can_try, meshes):
                     add(mesh, is_mesh=True)
             if not queue:
                 return
             per_sequence, _, is_mesh, job = heapq.heappop(queue)
-            found = sorted(trial.per_sequence for trial in self._best.values())
-            if len(found) >= wanted and per_sequence > max(_TIME_DOUBT * found[0], found[wanted - 1]):
+            found = sorted(layout.per_sequence for layout in self._best.values())
+            if len(found) >= wanted and per_sequence > max(_TIME_MARGIN * found[0], found[wanted - 1]):
                 return
             rival = self._best.get(_mesh_of(job))
-            if job in self._settled and not is_mesh:
+            if job in self._evaluated and not is_mesh:
                 continue
-            if not self._can_try(job) or (rival is not None and per_sequence > doubt * rival.per_sequence):
+            if not self._can_try(job) or (rival is not None and per_sequence > margin * rival.per_sequence):
                 continue
             if is_mesh:
                 for sharded in self.space.shardings(job):
@@ -212,50 +220,50 @@ class Search:
     def _by_memory(self, meshes: list[Job]) -> Iterator[Job]:
         while not self._best:
             peaks = {job: self._estimator.estimate(job, 0, with_sharding=False).least_peak for job in meshes}
-            usable = [job for job in sorted(meshes, key=peaks.__getitem__) if not self._profiles.is_hopeless(job)]
+            usable = [job for job in sorted(meshes, key=peaks.__getitem__) if not self._profiles.is_unsupported(job)]
             self.smallest = next(iter(usable), None)
-            untried = (job for job in usable if job not in self._settled and self._can_try(job))
-            if (job := next(untried, None)) is None or peaks[job] > self.limit(job) * _MEMORY_DOUBT:
+            untried = (job for job in usable if job not in self._evaluated and self._can_try(job))
+            if (job := next(untried, None)) is None or peaks[job] > self.limit(job) * _MEMORY_MARGIN:
                 return
             yield job
 
-    def _settle(self, job: Job) -> None:
+    def _evaluate(self, job: Job) -> None:
         """Find the layout's best pipeline cut and recomputation, and keep the result if it fits."""
         self._pricer.progress(self._label())
-        self._settled.add(job)
+        self._evaluated.add(job)
         with contextlib.suppress(CensusError):  # `Profiles` remembers the layouts in which the model fails.
             profile, limit = self._learn(job), self.limit(job)
             recuts = job.pp > 1 and "pp_split" in self.space.free
             splits = stages.likely_splits(profile, job, self._timer) if recuts else [job.pp_split]
-            trials = []
-            for split in splits if self.space.only_relieves else reversed(splits):
-                trials.append(self._recomputing(dataclasses.replace(job, pp_split=split), limit))
-                if trials[-1].fits and (self.space.only_relieves or not self._is_shallow):
+            layouts = []
+            for split in splits if self.space.only_reduces_memory else reversed(splits):
+                layouts.append(self._recomputing(dataclasses.replace(job, pp_split=split), limit))
+                if layouts[-1].fits and (self.space.only_reduces_memory or not self._is_shallow):
                     break
-            if recuts and not any(trial.fits for trial in trials):
+            if recuts and not any(layout.fits for layout in layouts):
                 least = self._profiles.of(_with_mode(job, "full"), self._label()) if self._recomputes else profile
-                if relieving := stages.relieving_split(least, job, limit):
-                    trials.append(self._recomputing(dataclasses.replace(job, pp_split=relieving), limit))
-            rivals = [*filter(None, [self._best.get(_mesh_of(job))]), *(trial for trial in trials if trial.fits)]
+                if fitting := stages.fitting_split(least, job, limit):
+                    layouts.append(self._recomputing(dataclasses.replace(job, pp_split=fitting), limit))
+            rivals = [*filter(None, [self._best.get(_mesh_of(job))]), *(layout for layout in layouts if layout.fits)]
             if rivals:
-                self._best[_mesh_of(job)] = min(rivals, key=lambda trial: trial.seconds)
+                self._best[_mesh_of(job)] = min(rivals, key=lambda layout: layout.seconds)
 
-    def _recomputing(self, job: Job, limit: int) -> Trial:
+    def _recomputing(self, job: Job, limit: int) -> PricedLayout:
         """The job with the least recomputation that fits, or else with the most."""
         plain = self._profiles.of(job, self._label())
         plain_peaks = [stages.peak_of(plain, job, rank) for rank in range(job.pp)]
-        trial = self._trial(job, plain, limit, max(plain_peaks))
-        if trial.fits or not self._recomputes:
-            return trial
+        layout = self._price(job, plain, limit, max(plain_peaks))
+        if layout.fits or not self._recomputes:
+            return layout
         everything = _with_mode(job, "full")
         recomputing = self._profiles.of(everything, self._label())
         if "recompute_layers" not in self.space.free:
-            trial, lighter = self._trial(everything, recomputing, limit), _with_mode(job, "alternate")
+            layout, lighter = self._price(everything, recomputing, limit), _with_mode(job, "alternate")
             has_lighter = job.trainer is None or not job.trainer.is_data_parallel
-            if trial.fits and has_lighter and (self._profiles.traces_left > 0 or self._profiles.has(lighter)):
-                other = self._trial(lighter, self._profiles.of(lighter, self._label()), limit)
-                return other if other.fits and other.seconds < trial.seconds else trial
-            return trial
+            if layout.fits and has_lighter and (self._profiles.traces_left > 0 or self._profiles.has(lighter)):
+                other = self._price(lighter, self._profiles.of(lighter, self._label()), limit)
+                return other if other.fits and other.seconds < layout.seconds else layout
+            return layout
         if len(plain.segments) != len(recomputing.segments):
             raise LayoutError("the model calls other layers when it recomputes")
         layers, peaks = [], []
@@ -263,18 +271,18 @@ class Search:
         for rank, plain_peak in enumerate(plain_peaks):
             own, peak = stages.fewest_layers(plain, recomputing, job, rank, plain_peak, within)
             if peak > limit:
-                return self._trial(everything, recomputing, limit)
+                return self._price(everything, recomputing, limit)
             layers += own
             peaks.append(peak)
         if len(layers) == plain.depth:
-            return self._trial(everything, recomputing, limit)
+            return self._price(everything, recomputing, limit)
         some = dataclasses.replace(everything, recompute_layers=tuple(sorted(layers)))
-        return self._trial(some, stages.splice(plain, recomputing, set(layers)), limit, max(peaks))
+        return self._price(some, stages.splice(plain, recomputing, set(layers)), limit, max(peaks))
 
-    def _trial(self, job: Job, profile: Profile, limit: int, peak: int | None = None) -> Trial:
+    def _price(self, job: Job, profile: Profile, limit: int, peak: int | None = None) -> PricedLayout:
         peak = peak or max(stages.peak_of(profile, job, rank) for rank in range(job.pp))
-        self.tried[job] = trial = Trial(job, peak, rates(job, self._timer.time(profile, job)), peak <= limit)
-        return trial
+        self.tried[job] = layout = PricedLayout(job, peak, rates(job, self._timer.time(profile, job)), peak <= limit)
+        return layout
 
 
 def _with_mode(job: Job, recompute: str) -> Job:

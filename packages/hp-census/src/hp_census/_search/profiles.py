@@ -41,7 +41,7 @@ class Profiles:
     def has(self, job: Job) -> bool:
         return self.key(job) in self._known
 
-    def is_hopeless(self, job: Job) -> bool:
+    def is_unsupported(self, job: Job) -> bool:
         """Whether the model has failed under the job's kinds of parallelism, as one without a TP style does."""
         failed = isinstance(self._known.get(self.key(job)), CensusError)
         return failed or any(kinds <= _kinds(job) for kinds in self._failing)

@@ -20,9 +20,9 @@ SEARCHED = DEGREES | {"batch_size", "recompute", "recompute_layers"}
 class Space:
     """A *mesh* is a choice of each axis's degree and the micro-batch. Each has several ways to shard."""
 
-    def __init__(self, job: Job, free: Collection[str], outline: Outline, *, only_relieves: bool = False) -> None:
-        """`free` names the settings that may change. With `only_relieves`, none changes towards more memory."""
-        self.job, self.outline, self.only_relieves = job, outline, only_relieves
+    def __init__(self, job: Job, free: Collection[str], outline: Outline, *, only_reduces_memory: bool = False) -> None:
+        """`free` names the settings that may change. With `only_reduces_memory`, none changes towards more memory."""
+        self.job, self.outline, self.only_reduces_memory = job, outline, only_reduces_memory
         possible = {
             **{axis.name: bool(axis.degrees(Job(), outline)) for axis in AXES},
             "batch_size": outline.takes_tokens and job.global_batch is not None,
@@ -57,7 +57,7 @@ class Space:
 
     def _options(self, name: str, values: Any) -> list[int]:
         own: int = getattr(self.job, name)
-        return [each for each in values if each >= own or not self.only_relieves] if name in self.free else [own]
+        return [each for each in values if each >= own or not self.only_reduces_memory] if name in self.free else [own]
 
     def _batches(self, dp: int, cp: int) -> list[int]:
         job = self.job
@@ -65,7 +65,7 @@ class Space:
         sizes = [] if left_over else divisors(sequences)
         if "batch_size" not in self.free:
             return [job.batch_size] if job.batch_size in sizes else []
-        most = job.batch_size if self.only_relieves else MOST_BATCH_TOKENS * cp // job.seq_len
+        most = job.batch_size if self.only_reduces_memory else MOST_BATCH_TOKENS * cp // job.seq_len
         # Halving both the micro-batch and CP leaves a rank the same tokens, with less traffic.
         return [size for size in sizes if size <= most and not ("cp" in self.free and math.gcd(size, cp) > 1)]
 
@@ -79,7 +79,7 @@ class Space:
             dense = [each for each in dense if each <= experts] or dense[:1]
         if ep == 1 or "expert_fsdp" not in self.free:
             return dense, [job.expert_fsdp]
-        least = job.expert_shards if self.only_relieves and ep == job.ep else 1
+        least = job.expert_shards if self.only_reduces_memory and ep == job.ep else 1
         shards = [each for each in divisors(max(stage // ep, 1)) if least <= each <= (experts or 1) // ep]
         return dense, [*shards] or [least]
 

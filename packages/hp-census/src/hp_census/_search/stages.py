@@ -1,4 +1,4 @@
-"""Settles what needs no trace of its own: where a pipeline is cut, and which layers each stage recomputes."""
+"""Chooses what needs no trace of its own: where a pipeline is cut, and which layers each stage recomputes."""
 
 import bisect
 import dataclasses
@@ -86,7 +86,7 @@ def _balanced(costs: Sequence[float], stages: int) -> tuple[int, ...]:
     return tuple(cut(high)[1:-1])
 
 
-def relieving_split(profile: Profile, job: Job, limit: int) -> tuple[int, ...] | None:
+def fitting_split(profile: Profile, job: Job, limit: int) -> tuple[int, ...] | None:
     """A cut within the limit, found by moving layers from the fullest stage to the emptiest. None if there is none."""
     sizes = [len(layers) for layers in job.stage_layers(profile.depth)]
     peaks = [peak_of(profile, job, rank) for rank in range(job.pp)]
