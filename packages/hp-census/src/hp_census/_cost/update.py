@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from hp_census._cost.links import Ranks, groups_of, host_seconds
+from hp_census._cost.links import groups_of, host_seconds
 from hp_census._cost.work import Work
 from hp_census._inputs.job import Job
 from hp_census._schedule.update import price_update
+from hp_census._setup.axes import Ranks
 from hp_census._setup.weights import Weight
 
 _NEWTON_SCHULZ_STEPS = 5
@@ -53,7 +54,7 @@ def time_update(weights: Sequence[Weight], job: Job, groups: Mapping[str, Ranks]
 
 def _orthogonalize(work: Work, weight: Weight, job: Job, groups: Mapping[str, Ranks]) -> None:
     """As in HyperParallel's Muon, one of the ranks that share a matrix iterates on it, and sends the result round."""
-    speed, prefix = job.speeds, "expert " * weight.is_expert
+    speed, prefix = job.speeds, "expert " if weight.is_expert else ""
     shards, replicas = groups[f"{prefix}shards"], groups[f"{prefix}replicas"]
     short, long = sorted(weight.shape[-2:])
     count = math.prod(weight.shape[:-2]) / (shards.size * replicas.size)
