@@ -116,7 +116,7 @@ def test_keys_and_defaults_that_are_priced(read, job, others, expected):
     [
         (FACTORY | {"a_key_of_next_year": 1}, {}, "a_key_of_next_year: 1"),
         (FACTORY | {"quantization_bit": 4}, {}, "quantization_bit: 4"),
-        (FACTORY | {"use_v1_kernels": True}, {}, "use_v1_kernels: true"),
+        (FACTORY | {"enable_liger_kernel": True}, {}, "enable_liger_kernel: true"),
         (FACTORY | {"stage": "ppo"}, {}, "stage: ppo"),
         (FACTORY | {"neat_packing": True}, {}, "neat_packing: true"),
         (FACTORY | {"optim": "adafactor"}, {}, "optim: adafactor"),
@@ -219,3 +219,21 @@ def test_fit_keeps_the_accumulation_of_the_file(write):
     assert census(path, fit="devices", zero=2).verdict == "fits"  # The number of ranks is no longer unknown.
     with pytest.raises(CensusError, match="--fit devices needs a job that shards"):
         census(path, fit="devices")
+
+
+@pytest.mark.parametrize(
+    ("job", "model_type", "flags", "plan"),
+    [
+        (SWIFT, "qwen3", {}, "vendor"),
+        (SWIFT, "llama", {}, "none"),
+        (SWIFT, "qwen3", {"device": "h100"}, "none"),
+        (SWIFT, "qwen3", {"plan": "none"}, "none"),
+        (SWIFT | {"enable_npu_model_patch": "False"}, "qwen3", {}, "none"),
+        (FACTORY, "qwen3", {}, "none"),
+        (FACTORY | {"use_v1_kernels": True}, "llama", {}, "vendor"),
+    ],
+)
+def test_a_trainers_own_patches_are_priced_where_it_applies_them(read, job, model_type, flags, plan):
+    found = read(job, {"model_type": model_type}, **flags)
+    assert found.plan.name == plan
+    assert not [entry for entry in found.unpriced if "kernels" in entry or "patch" in entry]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 
 from hp_census._errors import CensusError
-from hp_census._inputs.job import STOCK, Job
+from hp_census._inputs.job import STOCK, VENDOR, Job, Plan
 from hp_census._inputs.request import Request
 from hp_census._report import Report
 from hp_census._run import Runner
@@ -21,17 +21,33 @@ def answer(runner: Runner, job: Job, request: Request, given: Collection[str]) -
     elif request.fit is not None:
         found, report = _fit(runner, job, request.fit, given)
     else:
-        found, report = job, runner.price(job, "stock" if job.plan == STOCK else "fused")
+        found, report = job, runner.price(job, _label(job.plan))
         if request.remedy and report.verdict in ("does_not_fit", "tight"):
             report = dataclasses.replace(report, remedy=find_remedy(runner, job, report))
     if not request.compare:
         return report
-    # Both columns show the job that was found for the plan. The stock model's own best job goes in its `fit`.
-    stock = runner.price(dataclasses.replace(found, plan=STOCK), "stock")
-    if request.fit is not None:
-        own_best = _fit(runner, dataclasses.replace(job, plan=STOCK), request.fit, given)[1]
-        stock = dataclasses.replace(stock, fit=own_best.fit)
-    return dataclasses.replace(report, stock=stock)
+
+    def baseline(plan: Plan) -> Report:
+        """Every column shows the job that was found for the plan. A baseline's own best job goes in its `fit`."""
+        priced = runner.price(dataclasses.replace(found, plan=plan), _label(plan))
+        if request.fit is None:
+            return priced
+        return dataclasses.replace(
+            priced, fit=_fit(runner, dataclasses.replace(job, plan=plan), request.fit, given)[1].fit
+        )
+
+    report = dataclasses.replace(report, stock=baseline(STOCK))
+    if job.device.type != "npu" or job.plan == VENDOR:
+        return report
+    try:
+        vendor = baseline(VENDOR)
+    except CensusError as error:  # The patches go by names, so they may not suit a model that no trainer lists.
+        return dataclasses.replace(report, notes=[*report.notes, f"the vendor plan is not shown: {error}"])
+    return dataclasses.replace(report, vendor=vendor if vendor.replaced else None)
+
+
+def _label(plan: Plan) -> str:
+    return {STOCK: "stock", VENDOR: "vendor"}.get(plan, "fused")
 
 
 def _scaled(runner: Runner, job: Job, measured: float) -> Job:

@@ -28,14 +28,14 @@ _model, _chip, _training = section("model"), section("device"), section("trainin
 
 @dataclass(frozen=True)
 class Plan:
-    """Which modules to replace: `fused`, `none`, or those that the file at `path` lists."""
+    """Which modules to replace: `fused`, `vendor`, `none`, or those that the file at `path` lists."""
 
     name: str
     path: Path | None = None
     is_part_of_job: bool = False  # A job's own file may name modules that we lack. A file given to --plan may not.
 
 
-STOCK = Plan("none")
+STOCK, VENDOR = Plan("none"), Plan("vendor")
 
 
 class Trainer(NamedTuple):
@@ -64,10 +64,10 @@ def _cann(name: str, value: object) -> str:
 
 
 def _plan(name: str, value: object) -> Plan:
-    if str(value).strip().lower() in ("fused", "none"):
+    if str(value).strip().lower() in ("fused", "vendor", "none"):
         return Plan(str(value).strip().lower())
     if not isinstance(value, str | os.PathLike) or not os.path.exists(os.path.expanduser(value)):
-        raise CensusError(f"{name} must be fused, none or a file, and there is no file {parsing.shown(str(value))}")
+        raise CensusError(f"{name} must be fused, vendor, none or a file; there is no file {parsing.shown(str(value))}")
     return Plan(str(value), Path(value).expanduser())
 
 
@@ -96,7 +96,7 @@ class Job(Layout):
 
     seq_len: int = _model(4096, _TOKENS, "tokens in a sequence, as 32768 or 32k")
     batch_size: int = _model(1, count(MOST_ROWS), "sequences on one rank at once")
-    plan: Plan = _model(Plan("fused"), Kind(_plan), "fused (default), none, or a plan's file")  # noqa: RUF009
+    plan: Plan = _model(Plan("fused"), Kind(_plan), "fused (default), vendor, none, or a file")  # noqa: RUF009
     backend: str = _model("auto", choice(*BACKENDS))
     dense_mask: bool = _model(False, SWITCH, "the batch brings a mask of every token by every token")
     vision: bool = _model(False, SWITCH, "train a multimodal model's encoders too")

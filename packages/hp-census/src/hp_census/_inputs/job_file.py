@@ -30,6 +30,7 @@ class Checkpoint(NamedTuple):
     dtype: str = "bfloat16"
     has_vision: bool = False
     has_audio: bool = False
+    model_type: str = ""
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing, trainer_yaml
 from hp_census._inputs.files import read_mapping
+from hp_census._inputs.job import VENDOR
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.launch_files import find_file
 
@@ -20,7 +21,7 @@ _HARMLESS = (
     *("pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "ld_alpha"),
 )
 _OFF_BY_DEFAULT = (
-    *("use_v1_kernels", "enable_liger_kernel", "use_unsloth", "use_unsloth_gc", "shift_attn", "resize_vocab", "fp8"),
+    *("enable_liger_kernel", "use_unsloth", "use_unsloth_gc", "shift_attn", "resize_vocab", "fp8"),
     *("upcast_layernorm", "upcast_lmhead_output", "use_badam", "use_apollo", "use_muon", "use_adam_mini"),
     *("use_llama_pro", "use_dft_loss", "use_asft_loss", "use_eaft_loss", "neat_packing"),
 )
@@ -41,6 +42,8 @@ def read_llamafactory(file: JobFile) -> None:
     if all(file.peek(key) is None for key in ("dataset", "tokenized_path", "stage")):
         raise CensusError(f"{file.path} is no training job of LLaMA-Factory: it has neither dataset nor stage")
     file.ignore(*_HARMLESS)
+    if file.is_on("use_v1_kernels"):
+        file.settings["plan"] = VENDOR
     for key in _OFF_BY_DEFAULT:
         file.assume(key)
     # Its collator pads to a multiple of 8, so even a batch of one has padding.

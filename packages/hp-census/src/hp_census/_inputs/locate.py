@@ -11,7 +11,7 @@ from typing import Any
 from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
 from hp_census._inputs.files import read_mapping
-from hp_census._inputs.job import STOCK, Job, read_setting
+from hp_census._inputs.job import STOCK, VENDOR, Job, read_setting
 from hp_census._inputs.job_file import NO_FILES, Checkpoint, JobFile, Launch
 from hp_census._inputs.layout import DTYPES
 from hp_census._inputs.readers import READERS
@@ -51,7 +51,11 @@ def read_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
         job = replace(job, recompute="full")
     if job.backend in ("ascendc", "ascendc_bundled", "omni") and job.device.type != "npu":
         raise CensusError(f"--backend {job.backend} runs on an NPU, not on --device {job.device.name}")
-    if job.plan != STOCK and importlib.util.find_spec("hp_modules") is None:
+    if job.plan == VENDOR and job.device.type != "npu":
+        if "plan" in given:
+            raise CensusError(f"--plan vendor runs on an NPU, not on --device {job.device.name}")
+        job = replace(job, plan=STOCK)  # A trainer applies its patches only there.
+    if job.plan not in (STOCK, VENDOR) and importlib.util.find_spec("hp_modules") is None:
         raise CensusError(
             f"--plan {job.plan.name} needs hp-modules: from hp's repository, run `pip install packages/hp-eager "
             "packages/hp-ops packages/hp-modules`. Or price the stock model with --plan none"
@@ -121,12 +125,13 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
     if raw.location is None:
         from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-        return Checkpoint(has_vision=raw.name.lower().replace("-", "_") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+        model_type = raw.name.lower().replace("-", "_")
+        return Checkpoint(has_vision=model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, model_type=model_type)
     parts = [part for part in (raw.keys, raw.keys.get("text_config")) if isinstance(part, Mapping)]
     dtypes = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
     dtype = next((each for each in dtypes if each in DTYPES), Checkpoint().dtype)
     vision, audio = (isinstance(raw.keys.get(key), Mapping) for key in ("vision_config", "audio_config"))
-    return Checkpoint(str(dtype), vision, audio)
+    return Checkpoint(str(dtype), vision, audio, str(raw.keys.get("model_type")).strip().lower())
 
 
 def _named_config(model: str, name: str, config: str | None) -> RawConfig:

@@ -32,7 +32,7 @@ class Request:
     deepspeed: str | None = _source(None, _FILE, "read ZeRO's settings from this JSON")
     accelerate: str | None = _source(None, _FILE, "read the ranks and their sharding from this accelerate config")
 
-    compare: bool = _answer(False, _FLAG, "show the stock model beside the plan")
+    compare: bool = _answer(False, _FLAG, "show the stock model, and on an NPU the vendor plan, beside the plan")
     fit: str | None = _answer(None, _FITS, "find the longest, the largest or the fewest that fit")
     search: bool = _answer(False, _FLAG, "find the fastest layouts that fit on --world-size ranks")
     remedy: bool = _answer(True, SWITCH, "find the cheapest change for a job that does not fit")

@@ -6,6 +6,7 @@ from typing import Any
 from hp_census._errors import CensusError
 from hp_census._inputs import launch_files, trainer_yaml
 from hp_census._inputs.files import read_mapping
+from hp_census._inputs.job import VENDOR
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.parsing import count, shown
@@ -22,6 +23,8 @@ _HARMLESS = (
 )
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2"}
 _ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
+# On an NPU it patches these types with the vendor's kernels, unless it is told not to.
+_PATCHED = ("qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 _FREEZES = {"tower": "freeze_vit", "projector": "freeze_aligner", "language": "freeze_llm"}
 # Each preset's stage, and what it keeps on the host.
 _PRESETS: dict[str, tuple[int, tuple[str, ...]]] = {f"zero{stage}": (stage, ()) for stage in (1, 2, 3)}
@@ -38,6 +41,11 @@ def read_swift(file: JobFile) -> None:
     if file.peek("train_dataset") is not None:
         raise CensusError(f"{file.path} is a job of LLaMA-Factory's v1 trainer, whose files are not read")
     file.ignore(*_HARMLESS)
+    if (
+        file.switch("enable_npu_model_patch") is not False
+        and file.checkpoint.model_type.removesuffix("_text") in _PATCHED
+    ):
+        file.settings["plan"] = VENDOR
     for key in ("enable_dft_loss", "enable_channel_loss", "use_ray", "load_args", "load_data_args"):
         file.assume(key)
     for key, usual in (("sequence_parallel_size", "1"), ("loss_scale", "default"), ("lora_bias", "none")):

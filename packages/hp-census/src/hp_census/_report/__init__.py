@@ -14,11 +14,13 @@ class Report(Figures):
     """The memory of one rank. The attributes are the keys of the JSON form, which docs/census-json.md describes."""
 
     stock: "Report | None"
+    vendor: "Report | None"
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        fields = dataclasses.asdict(dataclasses.replace(self, stock=None))
-        return {"schema": SCHEMA, **fields, "stock": self.stock and self.stock.to_dict()}
+        fields = dataclasses.asdict(dataclasses.replace(self, stock=None, vendor=None))
+        baselines = {name: each and each.to_dict() for name, each in (("stock", self.stock), ("vendor", self.vendor))}
+        return {"schema": SCHEMA, **fields, **baselines}
 
     def to_html(self) -> str:
         """The page that `--html` writes."""

@@ -39,6 +39,7 @@ class Figures:
     notes: list[str]
     timeline: dict[str, list[int]]
     stock: Any = None  # Under --compare, the figures of the stock model.
+    vendor: Any = None  # Under --compare on an NPU, those of the vendor plan.
     fit: dict[str, Any] | None = None
     cost: dict[str, Any] | None = None
     search: list[dict[str, Any]] | None = None

@@ -86,16 +86,17 @@ def _breakdown(breakdown: Breakdown, names: list[str], width: int, ascii_only: b
     for name in names:
         table.add_column(name, justify="right", width=10)
     table.add_column("ratio" if len(names) > 1 else "share", justify="right", width=6)
-    table.add_column(width=_BAR + 1 if width > 70 else 1)
+    has_bars = width > 70 and len(names) < 3
+    table.add_column(width=_BAR + 1 if has_bars else 1)
     longest = max((max(row.values) for row in breakdown.rows), default=1)
     for row in (*breakdown.rows, breakdown.total):
-        first, last = row.values[0], row.values[-1]
+        first, last = row.values[-2:][0], row.values[-1]  # The ratio is to the strongest baseline.
         if len(names) > 1:
             relative = f"{last / first:.2f}" if first and last < 100 * first else ""
         else:
             relative = f"{last / (breakdown.total.values[0] or 1):.0%}"
         bar = Text(" ")
-        if row is not breakdown.total and width > 70:
+        if row is not breakdown.total and has_bars:
             filled, before = round(_BAR * last / longest), round(_BAR * first / longest)
             bar.append(("#" if ascii_only else "■") * filled, "cyan")
             bar.append(("." if ascii_only else "·") * (before - filled), "dim")

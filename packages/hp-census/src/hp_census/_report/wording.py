@@ -46,9 +46,10 @@ class Breakdown(NamedTuple):
 
 
 def columns(report: Figures) -> dict[str, Figures]:
-    """The reports to show side by side, by heading. Under --compare, the stock model's comes first."""
-    name = {"none": "stock", "fused": "fused"}.get(report.settings["plan"], "plan")
-    return {name: report} if report.stock is None else {"stock": report.stock, name: report}
+    """The reports to show side by side, by heading. Under --compare, the baselines come first."""
+    name = {"none": "stock", "fused": "fused", "vendor": "vendor"}.get(report.settings["plan"], "plan")
+    baselines = {"stock": report.stock, "vendor": report.vendor}
+    return {heading: each for heading, each in baselines.items() if each is not None} | {name: report}
 
 
 def job_line(report: Figures) -> str:

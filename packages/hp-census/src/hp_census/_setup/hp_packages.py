@@ -11,8 +11,9 @@ from torch import nn
 
 from hp_census._errors import CensusError
 from hp_census._inputs.files import read_mapping
-from hp_census._inputs.job import STOCK, Job, Plan
+from hp_census._inputs.job import STOCK, VENDOR, Job, Plan
 from hp_census._inputs.train_plan import replacement_of
+from hp_census._setup.vendor_patches import patch_as_trainers
 
 if TYPE_CHECKING:
     from hp_ops.simulation import CustomOp, Observer
@@ -47,6 +48,8 @@ def load_plan(plan: Plan, backend: str) -> Callable[[nn.Module], PlanResult]:
     """Returns a function that applies the plan to a model. hp-modules alone judges whether a plan is well formed."""
     if plan == STOCK:
         return lambda model: PlanResult()
+    if plan == VENDOR:
+        return lambda model: PlanResult(replaced=patch_as_trainers(model))
     import hp_modules
 
     entries = read_mapping(plan.path).get("plan_overrides") if plan.path and plan.is_part_of_job else None
