@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import budget_ranks
 import modules_support
 import pytest
 import torch
@@ -85,6 +86,16 @@ def test_two_ranks_run_the_operators_of_one(case, on_each_rank):
             assert fused_kinds(operators) == FAMILIES[case.family]
         else:
             assert operators == expected
+
+
+@pytest.mark.parametrize("setup", budget_ranks.SETUPS)
+def test_under_a_budget_ranks_agree_just_where_a_layer_has_collectives(setup, outcomes):
+    runs = []
+    for (gradients, own_runs), (expected, _) in (outcome["budget"][setup] for outcome in outcomes):
+        assert_same_results(gradients, expected, 1e-6)
+        runs.append(own_runs)
+    assert set(runs[1]) == {1, 2}
+    assert runs[0] == ([1, 1, 1] if setup == "fsdp around the checkpoint" else runs[1])
 
 
 def test_the_example_follows_stock_on_one_rank_and_saves_what_it_trained(tmp_path):

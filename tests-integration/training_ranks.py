@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+import budget_ranks
 import peft
 import torch
 import torch.distributed as dist
@@ -124,5 +125,6 @@ if __name__ == "__main__":
                 outcomes[str(case)]["stock"] = run(case, mesh, folder, fused=False)
         except Exception:  # both ranks fail alike, so the other cases can still run
             outcomes[str(case)] = traceback.format_exc()
+    outcomes["budget"] = budget_ranks.run(mesh)
     torch.save(outcomes, folder / f"{rank}.pt")
     dist.destroy_process_group()

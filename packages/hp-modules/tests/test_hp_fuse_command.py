@@ -87,6 +87,7 @@ OWN = "plan_overrides: [{match: '*norm', replace_module: own.Norm}]"
         (["--backend", "rmsnorm=torch"], None, "", "--backend: unknown operator 'rmsnorm'"),
         ([], None, "rms_norm=tritn", "HP_OPS_BACKEND: unknown backend 'tritn'"),
         (["--skip", ""], None, "", "not an empty text"),
+        (["--activation-budget", "20"], None, "", "--activation-budget of '20' would be so many bytes"),
         (["--plan", "plan.yaml"], None, "", "'plan.yaml' is not a file"),
         (["--plan", "plan.yaml"], "plan_overrides: [", "", "cannot be read as YAML"),
         (["--plan", "plan.yaml"], "model: qwen3", "", "'plan.yaml' replaces no module"),

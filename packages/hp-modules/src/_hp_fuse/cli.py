@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="hp-fuse",
-        usage="%(prog)s [--backend TEXT] [--plan FILE] [--skip NAME]... COMMAND...",
+        usage="%(prog)s [--backend TEXT] [--plan FILE] [--skip NAME]... [--activation-budget SIZE] COMMAND...",
         description="Run a command so that every model that Transformers loads in it, or in its children, is fused.",
         epilog="Example: hp-fuse llamafactory-cli train job.yaml",
     )
@@ -31,6 +31,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--plan", metavar="FILE", help="replace only what this plan names")
     add("--allow-import", action="append", default=[], metavar="MODULE", help="a module that the plan may import")
     add("--skip", action="append", default=[], metavar="NAME", help="a factory or a pattern of modules to leave alone")
+    add(
+        "--activation-budget",
+        metavar="SIZE",
+        help="where checkpointing is on, how much the peak may rise so that less is recomputed: such as 20GiB, or auto",
+    )
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
     return parser
 
@@ -51,6 +56,9 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     if not all(name.strip() for name in arguments.skip):
         raise ValueError("--skip takes a factory's name or a pattern of modules, not an empty text")
     options = {"backend": arguments.backend, "skip": arguments.skip}
+    if arguments.activation_budget is not None:
+        _check_budget(arguments.activation_budget)
+        options["activation_budget"] = arguments.activation_budget
     if arguments.plan is None:
         if arguments.allow_import:
             raise ValueError("--allow-import is for the factories of a --plan")
@@ -58,6 +66,15 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     path = os.path.realpath(os.path.expanduser(arguments.plan))
     _check_plan(arguments.plan, path, arguments.allow_import)
     return options | {"plan": path, "allow_imports": arguments.allow_import}
+
+
+def _check_budget(text: str) -> None:
+    from hp_modules._budget.limit import parse_limit
+
+    try:
+        parse_limit(text)
+    except ValueError as error:
+        raise ValueError(str(error).replace("activation_budget", "--activation-budget", 1)) from error
 
 
 def _check_plan(name: str, path: str, allowed: list[str]) -> None:

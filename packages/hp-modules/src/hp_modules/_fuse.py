@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from hp_modules._budget.budget import set_budget
+from hp_modules._budget.limit import Limit, parse_limit
 from hp_modules._core.backend_text import OTHERS, entries
 from hp_modules._core.errors import LeftAlone, NothingToReplace
 from hp_modules._core.factory import Factory, builtins, is_builtin
@@ -42,13 +44,21 @@ _LOOKS_FUSABLE = re.compile(
 )
 
 
-def fuse(model: nn.Module, backend: str = "auto", *, skip: str | Iterable[str] = (), quiet: bool = False) -> Report:
+def fuse(
+    model: nn.Module,
+    backend: str = "auto",
+    *,
+    skip: str | Iterable[str] = (),
+    quiet: bool = False,
+    activation_budget: int | str | None = None,
+) -> Report:
     """Replace, in place, every module that a factory knows. Returns the report, and prints it unless `quiet`.
 
     `backend` is a back end's name, or a text such as "triton,rms_norm=torch". `skip` holds the names of factories and
-    the patterns of modules to leave alone.
+    the patterns of modules to leave alone. Where checkpointing is on, `activation_budget` is how much the peak may rise
+    so that less is recomputed: bytes, a size such as "20GiB", or "auto" for what the device has to spare.
     """
-    context = _context(model, backend, skip)
+    context, limit = _context(model, backend, skip), parse_limit(activation_budget)
     known = sorted(builtins().values(), key=lambda entry: entry.last_resort)
     report = Report()
     with all_or_nothing(model), with_torch_linear():
@@ -70,18 +80,25 @@ def fuse(model: nn.Module, backend: str = "auto", *, skip: str | Iterable[str] =
                 report.skipped[name] = f"no factory knows {type(module).__name__}"
         if "skips" in context:
             _fuse_decoders_around_delta_nets(model, backend, report)
+        _give_budget(model, limit, report)
     return _finish(model, context, report, quiet)
 
 
 def apply_plan(
-    model: nn.Module, plan: Plan, *, backend: str = "auto", skip: str | Iterable[str] = (), quiet: bool = False
+    model: nn.Module,
+    plan: Plan,
+    *,
+    backend: str = "auto",
+    skip: str | Iterable[str] = (),
+    quiet: bool = False,
+    activation_budget: int | str | None = None,
 ) -> Report:
     """Make, in place, all the replacements of a plan from `load_plan`, or on an error none of them.
 
-    `backend` serves the entries that name none, and `skip` is that of `fuse`. Returns the report, and prints it unless
-    `quiet`.
+    `backend` serves the entries that name none, and `skip` and `activation_budget` are those of `fuse`. Returns the
+    report, and prints it unless `quiet`.
     """
-    context = _context(model, backend, skip)
+    context, limit = _context(model, backend, skip), parse_limit(activation_budget)
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must come from load_plan, but it is a {type(plan).__name__}")
     rules = match_rules(model, plan)
@@ -91,7 +108,18 @@ def apply_plan(
             if module in rules and not _repair(name, module, report):
                 _replace(model, name, module, rules[module].factory, rules[module].options, context, report)
         _fuse_decoders_around_delta_nets(model, backend, report)
+        _give_budget(model, limit, report)
     return _finish(model, context, report, quiet)
+
+
+def _give_budget(model: nn.Module, limit: Limit | None, report: Report) -> None:
+    if limit is None:
+        return
+    if not set_budget(model, limit):
+        report.notes.append("the activation budget does nothing, because the model has no ModuleList of layers")
+    elif limit:
+        amount = "what the device has to spare" if limit == "auto" else f"up to {limit / 2**30:.3g} GiB"
+        report.notes.append(f"where checkpointing is on, layers keep {amount} so that less is computed again")
 
 
 def _context(model: nn.Module, backend: str, skip: str | Iterable[str]) -> dict[str, Any]:

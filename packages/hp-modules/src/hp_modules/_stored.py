@@ -1,7 +1,7 @@
-"""Pickling fused modules. A pickle holds the stock module, plain data, and one name of ours: `restore`.
+"""Pickling fused modules. A pickle holds the stock module, plain data, and two names of ours.
 
-Loading runs the factory again, so a stored model depends on no private function. Users' files name this module and
-`restore`, so neither may move, and `restore` may only gain arguments that have defaults.
+Loading runs the factory again, so a stored model depends on no private function. Users' files name this module,
+`restore` and `budget`, so none may move, and the functions may only gain arguments that have defaults.
 """
 
 import copyreg
@@ -13,6 +13,8 @@ from typing import Any
 
 from torch import nn
 
+from hp_modules._budget.budget import Budget
+from hp_modules._budget.limit import Limit
 from hp_modules._core.binding import PickleHook, unbind
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import builtins
@@ -28,6 +30,11 @@ def restore(module: nn.Module, factory: str, request: Mapping[str, Any], stock_a
     # Pickle looks both of these up on the instance. It stores a bound method as `getattr(module, "forward")`.
     vars(module)["forward"] = MethodType(forward, module)
     vars(module)["__setstate__"] = functools.partial(_set_state, module, factory, request, stock_attributes)
+
+
+def budget(limit: Limit) -> Budget:
+    """A stored or copied model's budget starts afresh: what it had measured need not hold where it runs now."""
+    return Budget(limit)
 
 
 def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,3 +78,4 @@ def _reduce_fusion(fusion: Fusion) -> tuple[Any, ...]:
 
 copyreg.pickle(PickleHook, _reduce_hook)
 copyreg.pickle(Fusion, _reduce_fusion)
+copyreg.pickle(Budget, lambda each: (budget, (each.limit,)))

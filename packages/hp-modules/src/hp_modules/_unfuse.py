@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from hp_modules._budget.budget import remove_budget
 from hp_modules._core.forwards import has_accelerate_wrapper
 from hp_modules._core.fusion import find_fusion, uninstall
 from hp_modules._core.guards import are_plain
@@ -26,6 +27,7 @@ def unfuse(model: nn.Module) -> None:
             if find_fusion(module):
                 uninstall(module)
             forget_demand(module)
+        remove_budget(model)
 
 
 def _bring_back(model: nn.Module, name: str, module: nn.Module) -> None:

@@ -27,6 +27,18 @@ def active_hooks() -> Hooks | None:
     return _autograd._top_saved_tensors_default_hooks(True) if _CAN_READ_HOOKS else None
 
 
+def has_hooks_outside() -> bool:
+    """Whether another pair of hooks lies around the innermost. Always False on torch 2.7."""
+    innermost = active_hooks()
+    if innermost is None:
+        return False
+    _autograd._pop_saved_tensors_default_hooks()
+    try:
+        return active_hooks() is not None
+    finally:
+        _autograd._push_saved_tensors_default_hooks(*innermost)
+
+
 def can_add_hooks() -> bool:
     """torch.func's transforms forbid saved-tensor hooks, or pass tensors that have no storage."""
     is_forbidden = _autograd._saved_tensors_hooks_get_disabled_error_message() is not None

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from _hp_fuse import after_import
+from hp_modules._budget.limit import parse_limit
 from hp_modules._core.first_step import after_first_step
 from hp_modules._core.skips import skip_names
 from hp_modules._fuse import apply_plan, fuse
@@ -29,16 +30,23 @@ _thread = threading.local()
 
 
 def fuse_on_load(
-    backend: str = "auto", *, plan: Plan | str | os.PathLike[str] | None = None, skip: str | Iterable[str] = ()
+    backend: str = "auto",
+    *,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    skip: str | Iterable[str] = (),
+    activation_budget: int | str | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """From this call on, or inside it as a `with` block, fuse each model that Transformers loads or builds.
 
-    `backend` and `skip` are those of `fuse`. A `plan`, from `load_plan` or as a file's path, is applied in its place.
+    `backend`, `skip` and `activation_budget` are those of `fuse`.
+    A `plan`, from `load_plan` or as a file's path, is applied in its place.
     A model that cannot be fused stays stock. Unlike after `fuse`, a call with labels still returns logits, which are
     computed only if they are read. Rank 0 prints the report to standard error.
     """
     check_backend_text(backend)
     options: dict[str, Any] = {"backend": backend, "skip": skip_names(skip), "quiet": True}
+    parse_limit(activation_budget)  # A mistake must raise here, and not leave each model stock.
+    options["activation_budget"] = activation_budget
     if plan is None:
         request = _Request(functools.partial(fuse, **options))
     else:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hp_ops
+from hp_modules._budget.attention import keepable
 from hp_modules._core.guards import are_plain
 from hp_modules._core.recompute import recomputing
 from hp_modules._layers.attention.mask_description import MaskDescription
@@ -45,7 +46,7 @@ class LayerOverrides:
         if self.registry is not None:
             overrides[self.registry] = _Registry(backends["attention"])
         if self.with_sinks is not None:
-            overrides[EAGER] = functools.partial(_attend_with_sinks, *self.with_sinks, backends["attention"])
+            overrides[EAGER] = keepable(functools.partial(_attend_with_sinks, *self.with_sinks, backends["attention"]))
         return overrides
 
 
@@ -53,24 +54,30 @@ class _Registry:
     """Transformers' registry of attention functions, with ours for "sdpa". The config is never touched."""
 
     def __init__(self, backend: str) -> None:
-        self._sdpa = functools.partial(_attend_as_sdpa, backend)
+        self._sdpa = keepable(functools.partial(_attend_as_sdpa, backend))
 
     def get_interface(self, implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        return (
-            self._sdpa if implementation == "sdpa" else ALL_ATTENTION_FUNCTIONS.get_interface(implementation, default)
-        )
+        if implementation == "sdpa":
+            return self._sdpa
+        return _keepable_if_flash(implementation, ALL_ATTENTION_FUNCTIONS.get_interface(implementation, default))
 
     def get(self, implementation: str, default: Any = None) -> Any:
-        return self._sdpa if implementation == "sdpa" else ALL_ATTENTION_FUNCTIONS.get(implementation, default)
+        return self[implementation] if implementation in ALL_ATTENTION_FUNCTIONS else default
 
     def __getitem__(self, implementation: str) -> Callable[..., Any]:
-        return self._sdpa if implementation == "sdpa" else ALL_ATTENTION_FUNCTIONS[implementation]
+        if implementation == "sdpa":
+            return self._sdpa
+        return _keepable_if_flash(implementation, ALL_ATTENTION_FUNCTIONS[implementation])
 
     def __getattr__(self, name: str) -> Any:
         return getattr(ALL_ATTENTION_FUNCTIONS, name)
 
     def __contains__(self, implementation: str) -> bool:
         return implementation in ALL_ATTENTION_FUNCTIONS
+
+
+def _keepable_if_flash(implementation: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    return keepable(function) if implementation and "flash" in implementation else function
 
 
 def _attend_as_sdpa(

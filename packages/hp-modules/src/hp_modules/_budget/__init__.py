@@ -1,0 +1,1 @@
+"""`activation_budget`: where layers are checkpointed, keeping as much of their work as the memory allows."""
