@@ -120,6 +120,17 @@ def _install_ascend_stack(session: nox.Session, torch: str, *packages: str) -> N
     session.install(*PIP_INSTALL, "-c", str(CONSTRAINTS), "triton-ascend")
 
 
+def _install_trl(session: nox.Session, *others: str) -> None:
+    if sys.version_info < (3, 11):
+        session.skip("TRL needs Python 3.11 or later")
+    _install(session, *_folders(*NEEDS["hp-modules"]), "trl", *others)
+
+
+def _install_deepspeed(session: nox.Session) -> None:
+    _install(session, "setuptools", "wheel")
+    session.install(*PIP_INSTALL, "--no-build-isolation", "deepspeed==0.20.3", env={"DS_ACCELERATOR": "cpu"})
+
+
 def _compile_for_ascend(session: nox.Session, *arguments: str) -> None:
     _skip_without_ascend_python(session)
     _install(session, *_folders(*NEEDS["hp-ops"]), "triton-ascend", "pybind11", "numpy<2")
@@ -232,18 +243,16 @@ def torch_npu_wheels(session: nox.Session) -> None:
 
 @nox.session
 def peers(session: nox.Session) -> None:
-    """Against FLA's references. A session of its own, because Transformers switches to FLA once it is installed."""
+    """Against FLA, Liger and verl. A session of its own, because Transformers switches to FLA once it is installed."""
     _install(session, *_folders(*NEEDS["hp-ops"]), "transformers", "triton", "einops")
-    session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), "fla-core")
+    session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), *PEERS, "verl")
     _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/peers_test_*.py"))))
 
 
 @nox.session
 def trl(session: nox.Session) -> None:
-    """TRL's SFT, DPO and GRPO through hp-fuse, against stock."""
-    if sys.version_info < (3, 11):
-        session.skip("TRL needs Python 3.11 or later")
-    _install(session, *_folders(*NEEDS["hp-modules"]), "trl")
+    """TRL's DPO and GRPO through hp-fuse, against stock."""
+    _install_trl(session)
     _pytest(session, f"{TRAINER_TESTS}trl.py")
 
 
@@ -312,38 +321,53 @@ def census_ranks(session: nox.Session) -> None:
     _pytest(session, "tests-integration/ranks_test_census.py")
 
 
-def _install_trainer(session: nox.Session, trainer: str) -> None:
+def _install_trainer(session: nox.Session, *trainer: str) -> None:
     """The trainer chooses its own Transformers, PEFT and TRL. Only torch is ours."""
     torch = next(line for line in CONSTRAINTS.read_text().splitlines() if line.startswith("torch=="))
     _link_shared_tools(session)
-    session.install(*PIP_INSTALL, torch, trainer)
+    session.install(*PIP_INSTALL, torch, *trainer)
     session.install(*PIP_INSTALL, "--no-build-isolation", *_folders(*NEEDS["hp-modules"], "hp-census"))
 
 
 @nox.session(default=False)
 def llamafactory(session: nox.Session) -> None:
-    """LLaMA-Factory's SFT on two ranks, and its DPO, through hp-fuse. The census against its peaks."""
+    """LLaMA-Factory's SFT, DPO and KTO through hp-fuse. The census against its peaks."""
     _install_trainer(session, "llamafactory==0.9.5")
     # PyPI builds these two for CUDA, so they fail to load beside a CPU build of torch. Text needs only that
     # torchaudio can be imported.
     session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision")
     for library in Path(session.virtualenv.location).glob("lib/python*/site-packages/torchaudio/lib/*.so"):
         library.unlink()
-    _pytest(session, f"{TRAINER_TESTS}llamafactory.py")
+    _pytest(session, f"{TRAINER_TESTS}llamafactory.py", f"{TRAINER_TESTS}llamafactory_preferences.py")
 
 
 @nox.session(name="ms-swift", default=False)
 def ms_swift(session: nox.Session) -> None:
-    """ms-swift's SFT through hp-fuse, and the census against its peaks."""
-    _install_trainer(session, "ms-swift==4.6.0")
-    _pytest(session, f"{TRAINER_TESTS}swift.py")
+    """ms-swift's SFT, DPO and GRPO through hp-fuse, and the census against its peaks."""
+    _install_trainer(session, "ms-swift==4.6.0", "msgspec")  # Its GRPO imports msgspec without asking for it.
+    _pytest(session, f"{TRAINER_TESTS}swift.py", f"{TRAINER_TESTS}swift_objectives.py")
+
+
+@nox.session(name="trl-full", default=False)
+def trl_in_full(session: nox.Session) -> None:
+    """TRL's other objectives through hp-fuse, and its heads on two ranks under FSDP2 and ZeRO-3."""
+    _install_trl(session, "peft")
+    _install_deepspeed(session)
+    _pytest(session, f"{TRAINER_TESTS}trl_objectives.py", f"{TRAINER_TESTS}trl_ranks.py")
+
+
+@nox.session(default=False)
+def verl(session: nox.Session) -> None:
+    """verl's fused forward and PPO loss through hp-fuse, without its engine, which needs accelerators."""
+    _install_trainer(session, "verl==0.9.1")
+    _pytest(session, f"{TRAINER_TESTS}verl.py")
 
 
 @nox.session(default=False)
 def deepspeed(session: nox.Session) -> None:
     """DeepSpeed's ZeRO stages on two CPU ranks: fused against stock, and the census against their peaks."""
-    _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES, "setuptools", "wheel")
-    session.install(*PIP_INSTALL, "--no-build-isolation", "deepspeed==0.20.3", env={"DS_ACCELERATOR": "cpu"})
+    _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES)
+    _install_deepspeed(session)
     _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}deepspeed*.py"))))
 
 

@@ -23,7 +23,9 @@ from transformers.distributed import DistributedConfig
 
 import hp_eager
 import hp_modules
-from hp_ops.layers import head_loss
+from hp_ops._conformance.compare import outputs_of
+from hp_ops._ops.linear_log_probs.chunks import logits_dtype
+from hp_ops.layers import head_divergence, head_log_probs, head_loss
 
 CLASSES = 101  # The ranks' shares differ in size.
 INPUTS = batch(length=40)
@@ -62,7 +64,37 @@ def operator(folder, tokens=150, dtype=torch.float32, tolerance=1e-5, backend="t
         },
         tolerance,
     )
-    assert torch.equal(predictions, torch.nn.functional.linear(*exact).argmax(-1))
+    assert torch.equal(predictions, torch.nn.functional.linear(*exact).to(logits_dtype(hidden, weight)).argmax(-1))
+
+
+def per_token(folder, name, tokens=150, backend="torch", frozen=(), **options):
+    """`head_log_probs` or `head_divergence`, with every result that has a gradient in the objective."""
+    torch.manual_seed(0)
+    whole = {"hidden": torch.randn(tokens, 24), "weight": torch.randn(CLASSES, 24) / 2, "bias": torch.randn(CLASSES)}
+    counted, split = torch.arange(tokens) % 4 != 1, ("weight", "bias", "teacher_weight")
+    if name == "log_probs":
+        ours, reference = head_log_probs, hp_eager.linear_log_probs
+        options["labels"] = torch.randint(CLASSES, (tokens,)).masked_fill(~counted, -100)
+    else:
+        ours, reference = head_divergence, hp_eager.linear_divergence
+        whole |= {"teacher_hidden": torch.randn(tokens, 8), "teacher_weight": torch.randn(CLASSES, 8)}
+        options["mask"] = counted
+
+    def share(key, tensor):
+        return tensor.chunk(2)[dist.get_rank()] if key in split else tensor
+
+    def run(function, operands):
+        leaves = {key: tensor.clone().requires_grad_(key not in frozen) for key, tensor in operands.items()}
+        results = outputs_of(function(**leaves, **options))
+        sum((result * torch.linspace(-1, 2, tokens)).sum() for result in results if result.requires_grad).backward()
+        gradients = {key: leaf.grad for key, leaf in leaves.items() if leaf.grad is not None}
+        return {f"result {index}": result.detach().double() for index, result in enumerate(results)} | gradients
+
+    expected = run(reference, {key: tensor.double() for key, tensor in whole.items()})
+    ours = functools.partial(ours, group=dist.group.WORLD, classes=CLASSES, backend=backend)
+    found = run(ours, {key: share(key, tensor) for key, tensor in whole.items()})
+    dist.all_reduce(found["hidden"])
+    assert_same_results(found, {key: share(key, tensor) for key, tensor in expected.items()}, 1e-5)
 
 
 def shared_head(folder, layout, on_load=False):
@@ -111,6 +143,15 @@ def split_model(folder, layout):
         torch.testing.assert_close(model.eval()(**inputs, skip_logits=True).loss, output.loss)
 
 
+def log_probs(folder, layout):
+    stock, model = shared_head(folder, layout)
+    hp_modules.fuse(stock, quiet=True)
+    ours, theirs = (each(**INPUTS, return_log_probs=True) for each in (model, stock))
+    torch.testing.assert_close(ours.log_probs, theirs.log_probs)
+    objectives = [(each.log_probs.exp() + each.entropy / 7).sum() + each.loss for each in (ours, theirs)]
+    assert_same_results(results(model, objectives[0]), results(stock, objectives[1]))
+
+
 def hooked_head(folder):
     stock, model = shared_head(folder, "gathered")
     for each in (stock, model):
@@ -151,6 +192,7 @@ def one_rank_reads(folder, layout, length=40, in_trainer=False):
             dist.barrier()
 
 
+EVERY_RESULT = {"return_entropy": True, "metrics": ("log_sum_sq_probs", "mean_logits", "argmax", "is_top1")}
 CHECKS = {
     "several chunks": operator,
     "few tokens": functools.partial(operator, tokens=5),
@@ -161,8 +203,25 @@ CHECKS = {
     "fp16": functools.partial(operator, dtype=torch.float16, tolerance=1e-3),
     "triton": functools.partial(operator, tokens=20, backend="triton", softcap=3.0),
     **{
+        f"{name}: {case}": functools.partial(per_token, name=name, **options)
+        for name, case, options in (
+            ("log_probs", "plain", {}),
+            ("log_probs", "every result", {"temperature": 0.7, "softcap": 3.0, **EVERY_RESULT}),
+            ("log_probs", "few tokens", {"tokens": 5, "return_entropy": True}),
+            ("log_probs", "triton", {"tokens": 20, "backend": "triton", "frozen": ("weight", "bias"), **EVERY_RESULT}),
+            ("divergence", "forward", {"beta": 0.0, "return_entropy": True}),
+            ("divergence", "reverse", {"beta": 1.0, "softcap": 3.0}),
+            ("divergence", "mixed", {"beta": 0.3, "temperature": 2.0}),
+            ("divergence", "triton", {"tokens": 20, "backend": "triton"}),
+        )
+    },
+    **{
         f"split: {each}": functools.partial(split_model, layout=each)
         for each in ("gathered", "left split", "transformers")
+    },
+    **{
+        f"log-probabilities: {each}": functools.partial(log_probs, layout=each)
+        for each in ("gathered", "left split", "transformers", "fsdp root", "fsdp head")
     },
     "a hook on a split head": hooked_head,
     **{

@@ -1,8 +1,9 @@
 """Dry runs of operators and of whole steps at their real sizes, in bf16. They need no device."""
 
+import functools
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ def step_costs(model: Model, device: str, *, fused: bool, kind: str = "plain", s
         return count_step(folder, batch(kind, model.tokens), **options)
 
 
-class _Unfilled(Draw):
+class Unfilled(Draw):
     """Floating tensors are left unfilled. Integers are drawn, since labels and boundaries decide what is launched."""
 
     def __init__(self) -> None:
@@ -69,12 +70,12 @@ class _Unfilled(Draw):
 
 
 class _Call(nn.Module):
-    def __init__(self, suite: Suite, backend: str) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.function, self.backend = suite.function, backend
+        self.function = function
 
     def forward(self, **arguments: Any) -> Any:
-        return self.function(**arguments, backend=self.backend)
+        return self.function(**arguments)
 
 
 class _Caller(nn.Module):
@@ -90,7 +91,13 @@ class _Caller(nn.Module):
 
 
 def operator_costs(suite: Suite, case: Case, device: str, backend: str = "auto") -> list[Cost]:
+    arguments = with_leaves(case(Unfilled()), suite.constants + suite.frozen_when_huge)
+    return call_costs(functools.partial(suite.function, backend=backend), arguments, device, backend)
+
+
+def call_costs(
+    function: Callable[..., Any], arguments: dict[str, Any], device: str, backend: str = "auto"
+) -> list[Cost]:
     """Forward and backward of one call."""
-    arguments = with_leaves(case(_Unfilled()), suite.constants + suite.frozen_when_huge)
-    costs = count_step(_Caller(_Call(suite, backend)), arguments, device=device, backend=backend)
+    costs = count_step(_Caller(_Call(function)), arguments, device=device, backend=backend)
     return [cost for cost in costs if cost.site.module == "operator"]

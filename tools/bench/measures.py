@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -12,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 
 from hp_ops._cli.environment import load_torch_npu
 from tools.bench import models, operators
 from tools.bench.interpreter import interpreting, launches_skipped
-from tools.bench.workload import Job, Step, Unavailable, Workload, copies
+from tools.bench.workload import Job, Step, Unavailable, Workload, copies, peak_bytes
 from tools.traffic import count_traffic, watch_accesses
 
 Figures = dict[str, float]
@@ -123,27 +121,12 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _peak_bytes(step: Step, device: str) -> int:
-    if device != "cpu":
-        module = torch.get_device_module(device)
-        module.reset_peak_memory_stats()
-        before = module.memory_allocated()
-        step.run()
-        return int(module.max_memory_allocated() - before)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step.run()
-    recorded: Any = profiler.profiler
-    events = [event for event in recorded.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return int(max(itertools.accumulate((event.nbytes() for event in events), initial=0)))
-
-
 def memory(job: Job) -> Figures:
     """Both figures leave out the inputs, the weights and the incoming gradients."""
     step = _workload(job).fresh()
     inputs = set(map(_address, step.inputs))
     saved = sum(size for address, size in _saved_storages(step).items() if address not in inputs)
-    return {"saved_bytes": saved, "peak_bytes": _peak_bytes(_workload(job).fresh(), job.device)}
+    return {"saved_bytes": saved, "peak_bytes": peak_bytes(_workload(job).fresh(), job.device)}
 
 
 def memory_without_launches(job: Job) -> Figures:

@@ -1,11 +1,13 @@
 """What is measured: one contender's forward and backward on one subject, an operator or a model."""
 
+import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
 from hp_ops._conformance.compare import Results, incoming_gradient, outputs_of, with_leaves
 
@@ -66,6 +68,21 @@ class Step:
         if roots:
             leaves = [tensor for tensor in self.inputs if tensor.requires_grad]
             torch.autograd.grad(roots, leaves, self.gradients, allow_unused=True)
+
+
+def peak_bytes(step: Step, device: str) -> int:
+    if device != "cpu":
+        module = torch.get_device_module(device)
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        step.run()
+        return int(module.max_memory_allocated() - before)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step.run()
+    recorded: Any = profiler.profiler
+    events = [event for event in recorded.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate((event.nbytes() for event in events), initial=0)))
 
 
 def copies(arguments: dict[str, Any]) -> dict[str, Any]:

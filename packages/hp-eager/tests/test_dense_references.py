@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributions import Categorical, kl_divergence
 from torch.nn import functional
 
 import hp_eager
@@ -56,6 +57,39 @@ def test_linear_cross_entropy():
     for reduction, expected in {"none": each, "sum": each.sum(), "mean": each.sum() / 4}.items():
         loss = hp_eager.linear_cross_entropy(hidden, weight, labels, ignore_index=7, reduction=reduction)
         torch.testing.assert_close(loss, expected)
+
+
+def test_linear_log_probs():
+    hidden, weight, bias, labels = randn(2, 3, 8), randn(11, 8), randn(11), torch.tensor([[0, 7, 10], [7, 2, 3]])
+    logits = 9 * torch.tanh(2 * functional.linear(hidden, weight, bias) / 9) / 0.7
+    labels[0, 0] = logits[0, 0].argmax()
+    policy = Categorical(logits=logits)
+    expected = {
+        "log_sum_sq_probs": policy.probs.square().sum(-1).log(),
+        "mean_logits": logits.mean(-1),
+        "argmax": policy.mode,
+        "is_top1": policy.mode == labels,
+    }
+    results = hp_eager.linear_log_probs(
+        hidden, weight, labels, bias=bias, temperature=0.7, logit_scale=2, softcap=9, ignore_index=7,
+        return_entropy=True, metrics=tuple(expected),
+    )  # fmt: skip
+    counted = [each * (labels != 7) for each in (policy.log_prob(labels), policy.entropy(), *expected.values())]
+    torch.testing.assert_close(list(results), counted)
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+def test_linear_divergence(beta):
+    hidden, weight, teacher_hidden, teacher_weight = randn(3, 8), randn(11, 8), randn(3, 4), randn(11, 4)
+    q, p = Categorical(logits=hidden @ weight.T / 2), Categorical(logits=teacher_hidden @ teacher_weight.T / 4)
+    m = Categorical(probs=beta * p.probs + (1 - beta) * q.probs)
+    mixed = beta * kl_divergence(p, m) + (1 - beta) * kl_divergence(q, m)
+    expected, mask = {0: kl_divergence(p, q), 1: kl_divergence(q, p)}.get(beta, mixed), torch.tensor([1, 0, 1]).bool()
+    results = hp_eager.linear_divergence(
+        hidden, weight, teacher_hidden, teacher_weight, beta=beta, temperature=2, teacher_logit_scale=0.5, mask=mask,
+        return_entropy=True,
+    )  # fmt: skip
+    torch.testing.assert_close(results, (expected * mask, q.entropy() * mask))
 
 
 @pytest.mark.parametrize(("labels", "expected"), [([1, 0, 2, 3], 2 / 3), ([1, 1, 2, 0], 1 / 4), ([3] * 4, 0)])

@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from hp_ops._core.tiling import ceil_div, previous_power_of_2
-from hp_ops._ops.linear_log_probs.chunks import (
-    Head,
-    adds_inside_product,
-    chunk_size,
-    hidden_gradient,
-    weight_gradient,
-)
+from hp_ops._ops.linear_log_probs.chunks import Head, adds_inside_product, hidden_gradient, weight_gradient
 from hp_ops._ops.linear_log_probs.passes import counted_tokens
 from hp_ops._ops.linear_log_probs.scores import Scores
 from hp_ops._ops.linear_log_probs.softmax import Scale, Softmax, Sums
@@ -23,14 +17,14 @@ from hp_ops._ops.linear_log_probs.vocabulary import Share
 _MAX_ROUNDINGS = 16
 
 
-def _chunk_size(hidden: Tensor, d_weight: Tensor | None) -> int:
-    size = chunk_size(hidden)
+def _chunk_size(head: Head, d_weight: Tensor | None) -> int:
+    (tokens, width), size = head.hidden.shape, head.chunk_size
     if d_weight is None:
         return size
     if not adds_inside_product(d_weight):  # Each further chunk then costs a pass over the gradient.
-        size = max(size, min(previous_power_of_2(hidden.shape[1]), 2048))
+        size = max(size, min(previous_power_of_2(width), 2048))
     if d_weight.element_size() == 2:
-        size = max(size, 64 * ceil_div(len(hidden), 64 * _MAX_ROUNDINGS))
+        size = max(size, 64 * ceil_div(tokens, 64 * _MAX_ROUNDINGS))
     return size
 
 
@@ -46,7 +40,7 @@ def forward(
     scores = Scores(softmax, head, labels, order, ignore_index, share, sums, predicts=predictions is not None)
     counted = len(scores.tokens)
     count.fill_(counted)
-    buffer = head.new_logits(_chunk_size(hidden, d_weight)) if d_logits is None else d_logits
+    buffer = head.new_logits(_chunk_size(head, d_weight)) if d_logits is None else d_logits
     d_log_probs = None if not any(wanted) else loss.new_full((), -1) if gain is None else -gain
     if d_bias is not None:
         d_bias.zero_()

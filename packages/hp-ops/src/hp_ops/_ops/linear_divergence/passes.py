@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from hp_ops._core.simulation import host_integers
-from hp_ops._ops.linear_log_probs.chunks import Head, chunk_size, hidden_gradient, multiply_out
+from hp_ops._ops.linear_log_probs.chunks import Head, hidden_gradient, multiply_out
 from hp_ops._ops.linear_log_probs.passes import counted_tokens, spread
 from hp_ops._ops.linear_log_probs.softmax import Softmax, Sums
 from hp_ops._ops.linear_log_probs.vocabulary import Share
@@ -71,7 +71,7 @@ def forward(
     count.fill_(counted)
     tokens, table, share = order[:counted], table.zero_()[:, :counted], Share.named(group, classes)
     units = None if d_hidden is None else table.new_ones(counted) if gain is None else gain.repeat(counted)
-    chunks = (head.token_chunks(tokens, head.new_logits(chunk_size(hidden))) for head in (student, teacher))
+    chunks = (head.token_chunks(tokens, head.new_logits(student.chunk_size)) for head in (student, teacher))
     for (chunk, _, logits), (_, _, teacher_logits) in zip(*chunks, strict=True):
         sides = _sides(student, logits, teacher, teacher_logits, table[:, chunk], entropy=return_entropy)
         for side in sides:

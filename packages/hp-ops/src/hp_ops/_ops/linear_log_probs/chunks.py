@@ -35,12 +35,6 @@ def adds_inside_product(target: Tensor) -> bool:
     return chip_of(target).generation not in ("A2", "A3")
 
 
-def chunk_size(hidden: Tensor) -> int:
-    """Enough tokens to hide the trip through the weight that each chunk makes, in logits smaller than the weight."""
-    size = min(max(previous_power_of_2(hidden.shape[1] // 2), 256), 1024)
-    return size // 4 if _on_host(hidden) else size
-
-
 def _multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> None:
     if not add and out.dtype == left.dtype:
         torch.mm(left, right, out=out)
@@ -103,6 +97,13 @@ class Head(NamedTuple):
     def dtype(self) -> torch.dtype:
         return logits_dtype(self.hidden, self.weight)
 
+    @property
+    def chunk_size(self) -> int:
+        """Enough tokens to hide each chunk's trip through the weight, in logits smaller than the weight."""
+        size = min(max(previous_power_of_2(self.hidden.shape[1] // 2), 256), 1024)
+        is_slow = _on_host(self.hidden) and self.dtype.itemsize > 2
+        return size // 4 if is_slow else size
+
     def new_logits(self, tokens: int) -> Tensor:
         return self.hidden.new_empty((min(tokens, len(self.hidden)), len(self.weight)), dtype=self.dtype)
 
@@ -131,7 +132,7 @@ class Head(NamedTuple):
 
     def classes_per_chunk(self, tokens: int) -> int:
         """For this many tokens, so that a chunk of classes is about as large as a chunk of tokens."""
-        chunks = ceil_div(tokens, chunk_size(self.hidden))
+        chunks = ceil_div(tokens, self.chunk_size)
         return min(_ALIGNMENT * ceil_div(len(self.weight), _ALIGNMENT * chunks), len(self.weight))
 
 

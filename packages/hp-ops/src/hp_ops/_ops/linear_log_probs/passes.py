@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from hp_ops._core.simulation import is_dry_run
-from hp_ops._ops.linear_log_probs.chunks import Head, chunk_size, hidden_gradient, multiply_out
+from hp_ops._ops.linear_log_probs.chunks import Head, hidden_gradient, multiply_out
 from hp_ops._ops.linear_log_probs.scores import Scores
 from hp_ops._ops.linear_log_probs.softmax import Incoming, Softmax, Sums
 from hp_ops._ops.linear_log_probs.vocabulary import Share
@@ -34,7 +34,7 @@ def forward(
     scores = Scores(softmax, head, labels, order, ignore_index, share, sums, predicts=predictions is not None)
     tokens, sums = scores.tokens, scores.sums
     count.fill_(len(tokens))
-    buffer = head.new_logits(chunk_size(hidden)) if kept is None else kept
+    buffer = head.new_logits(head.chunk_size) if kept is None else kept
     unit = None if d_hidden is None else table.new_ones(()) if gain is None else gain
     for chunk, _, logits in scores.chunks(buffer, unit):
         if d_hidden is not None:
