@@ -90,7 +90,7 @@ def test_with_norms_computed_again_in_backward(model_type, monkeypatch):
 
 def test_qwen3_8b_saves_at_most_two_fifths():
     sizes = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
-    report = census("qwen3", set=sizes, seq_len=8192, device="910b3", compare=True)
+    report = census("qwen3", set=sizes, seq_len=8192, device="910b3", precision="pure", compare=True)
     assert round(report.parameters / 1e9, 1) == 8.2
     assert report.saved_bytes <= 0.40 * report.stock.saved_bytes
 
@@ -113,7 +113,7 @@ def test_smollm2_stock_and_fused(capsys):
 
 
 def test_smollm2_at_1024_tokens_holds_under_two_fifths_in_activations():
-    report = census(SMOLLM2, seq_len=1024, device="cpu", compare=True)
+    report = census(SMOLLM2, seq_len=1024, device="cpu", precision="pure", compare=True)
     assert report.stock.saved_bytes >> 20 == 918
     head_gradient = 49152 * 576 * 2  # the loss finishes it in its forward
     assert report.saved_bytes - head_gradient <= 0.40 * report.stock.saved_bytes

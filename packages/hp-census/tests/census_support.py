@@ -48,6 +48,8 @@ SMALL_MODELS = {
 
 def small_census(model_type, changes=None, **options):
     options = {"device": "cpu", "plan": "none", "dtype": "float32", "remedy": False, **options}
+    if not any(options.get(name) for name in ("zero", "deepspeed", "accelerate")):
+        options.setdefault("precision", "pure")  # As the real runs below are.
     return census(model_type, set={**SMALL_MODELS.get(model_type, {}), **(changes or {})}, **options)
 
 

@@ -76,7 +76,8 @@ def test_products_equal_those_that_torch_counts_in_a_real_step(model_type, recom
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
 def test_replayed_layers_cost_what_traced_ones_do(model_type):
-    source, job = FromModule(real_model(model_type), None, None, False), Job(32, plan=STOCK, optimizer="none")
+    source = FromModule(real_model(model_type), None, None, False)
+    job = Job(32, plan=STOCK, optimizer="none", precision="pure")
     replayed, traced = (
         collections.Counter(repr(cost[1:-1]) for cost in Runner(source, print, replay_layers=replay).count(job))
         for replay in (True, False)

@@ -93,7 +93,7 @@ TORCHTITAN = {"device": "h100", "seq_len": 8192, "precision": "mixed", "recomput
 @pytest.mark.parametrize(
     ("config", "options", "tokens_per_second"),
     [
-        (LLAMA32, {"device": "a100", "seq_len": 4096, "optimizer_kernel": "fused"}, 7075),
+        (LLAMA32, {"device": "a100", "seq_len": 4096, "optimizer_kernel": "fused", "precision": "pure"}, 7075),
         (LLAMA3, {**TORCHTITAN, "fsdp": 8}, 5762),
         (LLAMA3, {**TORCHTITAN, "fsdp": 128}, 5605),
     ],

@@ -37,7 +37,7 @@ MIXED = {"precision": "mixed", "dtype": "bfloat16"}
     ids=str,
 )
 def test_composing_gives_what_the_full_trace_does(model_type, changes, options):
-    options = {"plan": "none", "seq_len": 64, **options}
+    options = {"plan": "none", "seq_len": 64, "precision": "pure", **options}
     source, job = from_config(model_type, options, {**SMALL_MODELS[model_type], **changes}, False, print)
     if not compose.torch_can_shard(job):
         pytest.skip("this torch's FSDP2 cannot run the job, so a census composes it")
@@ -148,6 +148,7 @@ def test_each_stage_holds_its_own_layers_and_the_ends_hold_a_copy_of_a_tied_head
 @pytest.fixture(scope="module")
 def priced():
     options = {"plan": "none", "seq_len": 2048, "fsdp": 4, "global_batch": 8, "optimizer_kernel": "fused"}
+    options["precision"] = "pure"
     source, job = from_config(
         "llama", options, {**SMALL_MODELS["llama"], **WIDE, "num_hidden_layers": 12}, False, print
     )

@@ -128,7 +128,7 @@ def from_module(
     launched = launch_settings(launch, given)
     if dtype == "float32" and given.get("precision", "pure") != "pure":
         dtype = "bfloat16"  # The module's dtype is that of the fp32 weights, and not the one to compute in.
-    job = read_job(given, {"plan": STOCK, "dtype": dtype, **launched})
+    job = read_job(given, {"plan": STOCK, "dtype": dtype, "precision": "pure", **launched})
     if inputs is not None and (job.cp > 1 or job.dense_mask or job.images or job.objective != "causal_lm"):
         raise CensusError("cp, dense_mask, dpo and images change the census's own batch, so they cannot go with inputs")
     return FromModule(module, inputs, loss, cast="dtype" in given or job.precision != "pure"), job

@@ -19,12 +19,12 @@ def count_step(
     loss: Callable[[Any], Tensor] | None = None,
     **flags: object,
 ) -> list[Cost]:
-    """The costs of the forward and the backward. The arguments are those of `census`.
+    """The costs of the forward and the backward. The arguments are those of `census`, but `precision` is `pure`.
 
     A model that is given by name takes `inputs` too, as a dict. Small inputs keep their values, so that a padded or a
     packed batch takes its real path.
     """
-    flags["optimizer"] = "none"
+    flags = {"precision": "pure", **flags, "optimizer": "none"}
     if isinstance(model, str):
         source, job = from_config(model, flags, set or {}, False, lambda stage: None)
         assert isinstance(source, FromConfig)

@@ -30,7 +30,7 @@ class Layout:
 
     dtype: str = _precision("bfloat16", _DTYPE, "what the model computes in")
     precision: str = _precision(
-        "pure", choice("pure", "mixed", "master"), "weights in --dtype, in fp32, or in --dtype with an fp32 main copy"
+        "mixed", choice("mixed", "master", "pure"), "fp32 weights, --dtype with an fp32 main copy, or all in --dtype"
     )
     reduce_dtype: str | None = _precision(None, _DTYPE, "of FSDP's reduction, by default that of the gradients")
     fp32_frozen: bool = _precision(True, SWITCH, "--precision mixed keeps frozen weights in fp32 too")

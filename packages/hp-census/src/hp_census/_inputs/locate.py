@@ -73,7 +73,11 @@ def _with_implied_settings(job: Job, given: Mapping[str, Any]) -> Job:
     if given.get("vision") is False:
         job = replace(job, images=0, freeze=())
     vision = job.vision or bool(job.images or job.freeze)
-    return replace(job, vision=vision, precision="master" if job.zero else job.precision)
+    if job.zero:
+        job = replace(job, precision="master")
+    elif job.precision == "mixed" and job.dtype == "float32" and "precision" not in given:
+        job = replace(job, precision="pure")
+    return replace(job, vision=vision)
 
 
 def launch_settings(launch: Launch, given: Mapping[str, Any]) -> dict[str, Any]:

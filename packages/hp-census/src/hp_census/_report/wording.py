@@ -80,8 +80,11 @@ def job_line(report: Figures) -> str:
 
 
 def precision_line(report: Figures) -> str | None:
-    """A warning for the report's head, because few people train with half-precision optimizer state."""
+    """A warning for the report's head, where the precision is one that few jobs of this kind have."""
     settings = report.settings
+    widens_base = settings["lora"] and settings["precision"] == "mixed" and settings["fp32_frozen"]
+    if widens_base and settings["trainer"] is None:
+        return "Frozen weights are in fp32. For a base in half precision, add --no-fp32-frozen."
     if settings["precision"] != "pure" or settings["dtype"] not in ("bfloat16", "float16"):
         return None
     if settings["lora"] or not report.optimizer_bytes:
