@@ -73,12 +73,43 @@ def test_lora_against_peft(model_type, plan, dtype, recompute):
     model = (real_model if plan == "none" else fused_model)(model_type, dtype)
     if recompute != "none":
         enable_recompute(model, recompute)
-    linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and name != "lm_head"]
-    # Inside a container PEFT does not see the model's type, by which it would adapt the stacked experts too.
-    config = peft.LoraConfig(r=4, target_modules=[f"0.{name}" for name in linear])
-    peft.get_peft_model(torch.nn.Sequential(model), config)
+    # PEFT's adapter fails on DeepSeek-V4's grouped projection.
+    excluded = ["o_a_proj"] if model_type == "deepseek_v4" else None
+    peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", exclude_modules=excluded))
     assert report.parameter_bytes == storage_bytes(model.parameters())
     assert_as_real(report, model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [("qwen3_moe", ["gate_proj", "up_proj"]), ("qwen3_moe", ["q_proj"]), ("llama", ["embed_tokens", "q_proj"])],
+)
+def test_lora_targets_mean_what_they_do_to_peft(model_type, targets):
+    report = small_census(model_type, seq_len=16, lora=4, lora_targets=targets)
+    model = peft.get_peft_model(real_model(model_type), peft.LoraConfig(r=4, target_modules=targets))
+    assert (report.gradient_bytes, report.unpriced) == (4 * model.get_nb_trainable_parameters()[0], [])
+
+
+def test_expert_parallelism_splits_the_experts_adapters():
+    options = {"seq_len": 16, "lora": 4, "lora_targets": "down_proj"}
+    whole, split = (small_census("qwen3_moe", ep=ep, **options) for ep in (1, 2))
+    assert (split.parameters, split.gradient_bytes) == (whole.parameters, whole.gradient_bytes // 2)
+
+
+def test_a_trainer_that_names_the_linear_layers_itself_leaves_these_experts_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", **SMALL_MODELS["qwen3_moe"]}))
+    (tmp_path / "job.yaml").write_text(
+        "model_name_or_path: config.json\ndataset: chat\ncutoff_len: 16\nlora_target: all"
+    )
+    attention = small_census("qwen3_moe", seq_len=16, lora=8, lora_targets="q_proj,k_proj,v_proj,o_proj")
+    assert census(tmp_path / "job.yaml").parameters == attention.parameters
+
+
+def test_without_peft_lora_on_experts_is_unpriced(monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    report = small_census("qwen3_moe", seq_len=16, lora=4)
+    assert report.verdict == "unknown"
+    assert "the stacked experts" in report.unpriced[0]
 
 
 @pytest.mark.parametrize("model_type", SMALL_MODELS)

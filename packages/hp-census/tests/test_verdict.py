@@ -10,6 +10,7 @@ from hp_census import census
 from hp_census._cli import _parser
 from hp_census._inputs.devices import DEVICES, GIB
 from hp_census._inputs.job import SETTINGS, Job
+from hp_census._inputs.unpriced import Adds
 from hp_census._report.advice import advice
 from hp_census._report.summary import verdict_of
 
@@ -32,7 +33,10 @@ def test_the_capacity_is_what_is_left_beside_cann_and_the_layouts_groups():
         (61, [], "does_not_fit"),
         (45, ["compile"], "unknown"),
         (55, ["compile"], "unknown"),
-        (61, ["compile"], "does_not_fit"),
+        (61, ["compile"], "unknown"),
+        (45, [Adds("audio")], "unknown"),
+        (61, [Adds("audio")], "does_not_fit"),
+        (61, [Adds("audio"), "compile"], "unknown"),
     ],
 )
 def test_verdicts(peak, unpriced, verdict):
@@ -105,3 +109,18 @@ def test_advice_names_flags_that_exist_and_that_help(model_type, options, flag, 
     assert flag in lines
     assert all(f"{name} " in _parser().format_help().replace(",", " ") for name in re.findall(r"--[\w-]+", lines))
     assert small_census(model_type, **{**options, **change}).peak_bytes < report.peak_bytes
+
+
+def test_under_ep_fits_leaves_room_for_uneven_routing():
+    job = {"seq_len": 512, "ep": 4, "fsdp": 4}
+    balanced, uneven = (small_census("qwen3_moe", ep_imbalance=each, **job) for each in (1, 1.3))
+    report = small_census("qwen3_moe", memory=uneven.peak_bytes, **job)
+    assert (report.peak_bytes, report.cost) == (balanced.peak_bytes, balanced.cost)
+    assert (report.verdict, balanced.imbalance_bytes, uneven.imbalance_bytes) == ("tight", 0, 0)
+    assert "uneven routing may add" in " ".join(str(report).split())
+    needed = report.peak_bytes + report.imbalance_bytes
+    assert needed >= small_census("qwen3_moe", ep_imbalance=1.5, **job).peak_bytes
+    assert small_census("qwen3_moe", memory=needed, **job).verdict == "fits"
+    assert small_census("qwen3_moe", memory=needed - 1, fit="seq-len", **job).fit["value"] < 512
+    remedy = small_census("qwen3_moe", memory=needed - 1, remedy=True, **job).remedy
+    assert remedy["layout"]["recomputed_layers"] > 0

@@ -139,3 +139,10 @@ def transformers_attention_on(device_type: str) -> contextlib.AbstractContextMan
     # Only some releases have a branch for Intel's or Apple's GPUs.
     others = {name: False for name in ("_is_torch_xpu_available", "_is_torch_mps_available") if hasattr(module, name)}
     return replacing(module, {"_is_torch_npu_available": device_type == "npu", **others})
+
+
+def keep_hub_kernels_as_they_are(model: nn.Module) -> None:
+    """A loaded Transformers model would choose its Hub kernels again in `train()`, and fail on the meta device."""
+    for module in model.modules():
+        if "_use_kernels" in vars(module):
+            vars(module)["_use_kernels"] = False

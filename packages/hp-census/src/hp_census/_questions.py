@@ -24,6 +24,8 @@ def answer(runner: Runner, job: Job, request: Request, given: Collection[str]) -
         found, report = job, runner.price(job, _label(job.plan))
         if request.remedy and report.verdict in ("does_not_fit", "tight"):
             report = dataclasses.replace(report, remedy=find_remedy(runner, job, report))
+    if report.verdict == "unknown":  # The job may need no remedy, or another one.
+        report = dataclasses.replace(report, remedy=None)
     if not request.compare:
         return report
 

@@ -215,7 +215,7 @@ def _isolated() -> Iterator[None]:
 def _libraries_quiet() -> Iterator[None]:
     """Hide the advice of torch and Transformers, which is about running the model for real."""
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(torch|transformers)\b")
+        warnings.filterwarnings("ignore", module=r"(torch|transformers|peft)\b")
         if sys.modules.get("transformers"):
             from transformers.utils import logging as log
 

@@ -3,9 +3,7 @@
 import contextlib
 import copy
 import json
-import math
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -19,11 +17,13 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from hp_census._errors import BuildError, CensusError, describe
 from hp_census._inputs import parsing
+from hp_census._inputs.config_keys import check_sizes, multi_token_layers
 from hp_census._inputs.files import parse_yaml
 from hp_census._inputs.layout import MOST_LAYERS
 from hp_census._inputs.locate import RawConfig
+from hp_census._inputs.unpriced import Adds
 
-_DEPTH_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth")
+_QUANTIZATION = ("quantization_config", "compression_config", "quantization", "quantization_bit", "quantize")
 _LAYERS = "num_hidden_layers"
 _ROPE, _OLD_ROPE = "rope_parameters", "rope_scaling"
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -51,9 +51,6 @@ def load_model_spec(
             # Transformers 4.57 has only the second spelling.
             base: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
             keys = base.get_config_dict(os.path.expanduser(raw.name))[0]
-    for part in (keys, keys.get("text_config")):
-        if isinstance(part, dict) and part.pop("quantization_config", None):
-            notes.append("the checkpoint is quantized, and training is priced on its weights unquantized")
     remote = keys["auto_map"] if isinstance(keys.get("auto_map"), dict) else {}
     own_config, model_class = (
         _remote_class(raw, remote[auto]) if trust_remote_code and auto in remote else None
@@ -70,7 +67,14 @@ def load_model_spec(
     if str(chosen.get("attn_implementation")).startswith("flash_attention"):
         notes.append(f"{chosen['attn_implementation']} is priced as sdpa, whose fused kernel saves the same tensors")
         chosen["attn_implementation"] = "sdpa"
-    config, unpriced = _load(raw, keys, own_config), []
+    parts = [part for part in (keys, keys.get("text_config"), changes, overrides) if isinstance(part, dict)]
+    quantization = {key: part.pop(key) for part in parts for key in _QUANTIZATION if key in part}
+    unpriced = [
+        f"the config's {key}, for which unquantized weights are priced (--set {key}=null if the job has those)"
+        for key, value in quantization.items()
+        if value
+    ]
+    config = _load(raw, keys, own_config)
     for key, value in changes.items():
         try:
             if key not in overrides:
@@ -82,6 +86,11 @@ def load_model_spec(
     if changes or overrides:
         config = _load(raw, keys, own_config)
         _check_taken(config, overrides)
+    asked = {} if raw.drops_mtp else multi_token_layers(keys)
+    for key, value in asked.items():
+        unpriced.append(Adds(f"the multi-token prediction layers of {key}: {value} (--set {key}=0 if none is trained)"))
+    if not asked and (multi_token_layers(config.to_dict()) or multi_token_layers(keys)):
+        notes.append("the model's multi-token prediction layers are left out, because Transformers does not train them")
     if model_class is None:
         config, model_class = _with_encoders(config) if with_encoders else _causal_lm(raw, config, notes)
     return ModelSpec(config, model_class, chosen, tuple(dict.fromkeys(notes)), tuple(unpriced))
@@ -117,7 +126,7 @@ def _load(raw: RawConfig, keys: dict[str, Any], own_config: Any) -> Any:
 
     The copy is a file because only Transformers' file loader picks the class and decodes values such as infinity.
     """
-    _check_depths(keys)
+    check_sizes(keys)
     with _loading(raw), tempfile.TemporaryDirectory() as folder:
         keys = _unquoted(own_config or CONFIG_MAPPING[keys["model_type"]], copy.deepcopy(keys))
         text = json.dumps(keys, default=lambda value: value.to_dict() if hasattr(value, "to_dict") else str(value))
@@ -138,17 +147,6 @@ def _loading(raw: RawConfig) -> Iterator[None]:
         raise BuildError(f"Transformers refuses the config of {raw.name}: {describe(error)}") from error
 
 
-def _check_depths(keys: Mapping[str, Any]) -> None:
-    """Refuse an absurd number of layers, in nested configs too. Building such a model would never finish."""
-    for key, value in keys.items():
-        if isinstance(value, dict):
-            _check_depths(value)
-        elif _DEPTH_KEY.fullmatch(str(key)):
-            depth = _number(value) if isinstance(value, str) else value
-            if isinstance(depth, int | float) and (depth > MOST_LAYERS or (depth < 1 and key == _LAYERS)):
-                raise CensusError(f"{key} must be from 1 to {MOST_LAYERS:,}, not {parsing.shown(value)}")
-
-
 def _unquoted(config_class: Any, keys: dict[str, Any]) -> dict[str, Any]:
     """Convert numbers to the type that the config class expects: "32" and 32.0 become 32 for an int field."""
     for key, value in keys.items():
@@ -156,7 +154,7 @@ def _unquoted(config_class: Any, keys: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict) and key in getattr(config_class, "sub_configs", {}):
             _unquoted(config_class.sub_configs[key], value)
         elif isinstance(value, str) and (default is None or isinstance(default, int | float)):
-            number = _number(value)
+            number = parsing.literal(value)
             keys[key] = value if number is None else number
         value = keys[key]
         if isinstance(value, float) and value.is_integer() and type(default) is int:
@@ -166,23 +164,12 @@ def _unquoted(config_class: Any, keys: dict[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def _number(text: str) -> bool | int | float | None:
-    if text.strip().lower() in ("true", "false"):
-        return text.strip().lower() == "true"
-    for kind in (int, float):
-        try:
-            return kind(text) if math.isfinite(kind(text)) else None
-        except (ValueError, OverflowError):
-            continue
-    return None
-
-
 def _typed(key: str, value: object) -> Any:
     """Parse the text of a `--set` value as a number, or else as YAML."""
     if not isinstance(value, str):
         return value
-    if _number(value) is not None:
-        return _number(value)
+    if parsing.literal(value) is not None:
+        return parsing.literal(value)
     with contextlib.suppress(CensusError):  # Counts are written as in the other flags: 16k, or 16,384.
         return parsing.count(key, value, most=sys.maxsize)
     try:

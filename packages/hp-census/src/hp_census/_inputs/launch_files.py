@@ -14,6 +14,7 @@ from hp_census._inputs import parsing
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import MOST_ROWS, read_setting
 from hp_census._inputs.job_file import OFF, JobFile
+from hp_census._inputs.unpriced import Adds
 from hp_census._inputs.zero import ZeroConfig
 
 UNKNOWN_RANKS = "the number of ranks"
@@ -50,7 +51,7 @@ def part_of(job: JobFile, path: Path, document: Mapping[str, Any]) -> Iterator[J
     part = JobFile(path, document, job.overridden)
     part.settings, part.notes, part.search_keys = job.settings, job.notes, job.search_keys
     yield part
-    job.unpriced += [f"{path.name}: {entry}" for entry in part.finish()["unpriced"]]
+    job.unpriced += [type(entry)(f"{path.name}: {entry}") for entry in part.finish()["unpriced"]]
 
 
 def read_accumulation(file: JobFile, key: str) -> None:
@@ -147,7 +148,7 @@ def read_accelerate_file(job: JobFile, name: str) -> None:
         if kind == "FSDP":
             read_fsdp(file, default_version=1)
             if file.peek("fsdp_config.fsdp_auto_wrap_policy") is None:
-                file.unpriced.append("no fsdp_auto_wrap_policy, so that the whole model is one unit")
+                file.unpriced.append(Adds("no fsdp_auto_wrap_policy, so that the whole model is one unit"))
         elif kind == "DEEPSPEED" and (own := file.take("deepspeed_config.deepspeed_config_file")):
             read_deepspeed_file(file, own)
         elif kind == "DEEPSPEED":
@@ -199,7 +200,7 @@ def settle_ranks(file: JobFile) -> None:
     elif ranks is None and given.get("lora", settings.get("lora")):
         file.notes.append("one device is priced; --world-size N prices DDP, and --accelerate FILE reads its config")
     elif ranks is None:  # DDP's buckets are as large as the gradients.
-        file.unpriced.append(f"{UNKNOWN_RANKS} (--world-size, or --accelerate FILE); one is priced, without DDP")
+        file.unpriced.append(Adds(f"{UNKNOWN_RANKS} (--world-size, or --accelerate FILE); one is priced, without DDP"))
     if "fsdp" in settings:
         settings["fsdp"] = max((ranks or 1) // given.get("tp", 1) // given.get("pp", 1), 1)
         settings["grad_sync"] = "last"  # `Trainer` runs the other micro-batches under `no_sync`.

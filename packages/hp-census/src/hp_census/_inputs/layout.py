@@ -52,7 +52,9 @@ class Layout:
 
     ep: int = _parallel(1, _RANKS, "split the experts over N ranks")
     expert_fsdp: int | None = _parallel(None, _RANKS, "shard a rank's experts (default: what --ep leaves of FSDP)")
-    ep_imbalance: float = _parallel(1.0, number(1, MOST_RANKS, "X"), "a rank's experts get X times their tokens")
+    ep_imbalance: float | None = _parallel(
+        None, number(1, MOST_RANKS, "X"), "a rank's experts get X times their share (default: 1, with a margin)"
+    )
 
     cp: int = _parallel(1, _RANKS, "split each sequence over N ranks")
     cp_scheme: str = _parallel("ulysses", choice("ulysses", "gather", allgather="gather"))

@@ -9,6 +9,7 @@ from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import VENDOR
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.launch_files import find_file
+from hp_census._inputs.unpriced import Adds
 
 _HARMLESS = (
     *("trust_remote_code", "cache_dir", "use_fast_tokenizer", "low_cpu_mem_usage", "train_from_scratch", "use_cache"),
@@ -47,7 +48,8 @@ def read_llamafactory(file: JobFile) -> None:
     for key in _OFF_BY_DEFAULT:
         file.assume(key)
     # Its collator pads to a multiple of 8, so even a batch of one has padding.
-    file.settings = {"seq_len": 2048, "batch_size": 8, "padded_from": 1} | file.settings
+    file.settings = {"seq_len": 2048, "batch_size": 8} | file.settings
+    file.settings["padded_from"] = None if file.is_on("packing") else 1
     file.read("seq_len", "cutoff_len")
     has_data = bool(file.peek("eval_dataset")) or str(file.peek("val_size") or 0) not in ("0", "0.0")
     trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=8)
@@ -100,5 +102,6 @@ def _has_images(file: JobFile) -> bool | None:
     columns = [entry.get("columns") or {} for entry in entries if isinstance(entry, Mapping)]
     if not entries or len(columns) < len(entries) or not all(isinstance(each, Mapping) for each in columns):
         return None
-    file.unpriced += [f"the data's {kind}" for kind in ("videos", "audios") if any(kind in each for each in columns)]
+    kinds = (kind for kind in ("videos", "audios") if any(kind in each for each in columns))
+    file.unpriced += [Adds(f"the data's {kind}") for kind in kinds]
     return any("images" in each for each in columns)

@@ -14,7 +14,7 @@ from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import STOCK, VENDOR, Job, read_setting
 from hp_census._inputs.job_file import NO_FILES, Checkpoint, JobFile, Launch
 from hp_census._inputs.layout import DTYPES
-from hp_census._inputs.readers import READERS
+from hp_census._inputs.readers import reader_of, refuse_script
 from hp_census._inputs.train_yaml import no_model_error
 from hp_census._inputs.trainer_yaml import read_launch
 
@@ -29,6 +29,7 @@ class RawConfig:
     keys: dict[str, Any]
     location: str | None = None  # The folder or Hub id that holds the code which `auto_map` names.
     changes: dict[str, Any] = field(default_factory=dict)  # What a job's file changes in the config, as --set does.
+    drops_mtp: bool = False  # Whether the job's trainer is known to leave out multi-token prediction layers.
 
 
 def read_flags(flags: Mapping[str, object]) -> dict[str, Any]:
@@ -96,8 +97,7 @@ def locate(
     `config` takes the place of the model that a job's file names.
     """
     given, document = read_flags(flags), _read_local(model)
-    keys = {str(key).lower(): value for key, value in (document or {}).items()}
-    read = next((reader for recognises, reader in READERS if recognises(keys)), None)
+    read = None if document is None else reader_of(model, document)
     if document is None or read is None:
         if config is not None:
             raise CensusError("--config replaces the model that a train.yaml names, but MODEL is no train.yaml")
@@ -112,7 +112,8 @@ def locate(
     raw = _named_config(model, name, config)
     read(file := replace(file, checkpoint=_checkpoint(raw)))
     changes = {key: value for key, value in file.config_changes.items() if value is not None}
-    return replace(raw, changes=changes), make_job(given, file.finish())
+    job = make_job(given, file.finish())
+    return replace(raw, changes=changes, drops_mtp=job.trainer is not None and job.trainer.is_data_parallel), job
 
 
 def _read_searched_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
@@ -157,7 +158,15 @@ def _read_local(model: str) -> dict[str, Any] | None:
         if re.fullmatch(r"\w+", model):
             return None  # It may be a model type that a folder here happens to be named after.
         raise CensusError(f"the folder {model} has no config.json")
-    return read_mapping(Path(path)) if os.path.exists(path) else None
+    if not os.path.exists(path):
+        return None
+    try:
+        document = read_mapping(Path(path))
+    except CensusError:
+        refuse_script(Path(path), is_document=False)
+        raise
+    refuse_script(Path(path), is_document=True)
+    return document
 
 
 def _raw_config(model: str, document: dict[str, Any] | None) -> RawConfig:

@@ -1,6 +1,7 @@
 """Parses counts, sizes and choices as people write them. In each function, `name` is what an error calls the value."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
@@ -64,6 +65,18 @@ def choice(name: str, value: object, choices: Iterable[str], aliases: Mapping[st
     if text not in known:
         raise CensusError(f"{name} must be one of {', '.join(known)}, not {shown(value)}")
     return text
+
+
+def literal(text: str) -> bool | int | float | None:
+    """The number or the truth value that a text spells, if any."""
+    if text.strip().lower() in ("true", "false"):
+        return text.strip().lower() == "true"
+    for kind in (int, float):
+        try:
+            return kind(text) if math.isfinite(kind(text)) else None
+        except (ValueError, OverflowError):
+            continue
+    return None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

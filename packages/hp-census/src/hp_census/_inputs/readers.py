@@ -1,13 +1,106 @@
-"""The table of trainers whose files are recognised."""
+"""The table of trainers whose files are recognised. One that is not read is refused by its name."""
 
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hp_census._errors import CensusError
+from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.llamafactory import is_llamafactory, read_llamafactory
 from hp_census._inputs.swift import is_swift, read_swift
 from hp_census._inputs.train_yaml import read_train_yaml
 
+Reader = Callable[[JobFile], None]
+_INSTEAD = "give its model, with the job's settings as flags (see --help)"
+_SCRIPTS = {".py": "a Python script", ".toml": "a TOML file, such as torchtitan's"}
+_SCRIPTS |= dict.fromkeys((".sh", ".bash", ".zsh", ".slurm", ".sbatch"), "a shell script")
+_COMMANDS = {
+    "ms-swift": r"\b(swift|megatron) (sft|pt|rlhf)\b",
+    "LLaMA-Factory": r"\b(llamafactory-cli|lmf) train\b",
+    "verl": r"\bverl\.trainer\b",
+    "TRL": r"\btrl (sft|dpo|kto|grpo|rloo|reward)\b",
+    "axolotl": r"\baxolotl( train|\.cli)\b",
+    "torchtune": r"\btune run\b",
+    "Megatron": r"--tensor-model-parallel-size\b",
+    "": r"\b(torchrun|accelerate launch)\s",
+}
+
+
+def _refusing(trainer: str) -> Reader:
+    def refuse(file: JobFile) -> None:
+        raise CensusError(f"{file.path} is a job of {trainer}, whose files are not read: {_INSTEAD}")
+
+    return refuse
+
+
+def _refuse_launcher_file(file: JobFile) -> None:
+    owner = "accelerate" if file.peek("distributed_type") is not None else "DeepSpeed"
+    raise CensusError(f"{file.path} is a config of {owner}: name a model or a job, and add --{owner.lower()} FILE")
+
+
+def _has(*paths: str) -> Callable[[Mapping[str, Any]], bool]:
+    """A test for all of these dotted keys. Each part is a regular expression."""
+
+    def holds(section: Any, path: str) -> bool:
+        first, _, rest = path.partition(".")
+        values = [section[key] for key in section if re.fullmatch(first, str(key))] if isinstance(section, dict) else []
+        return any(holds(value, rest) for value in values) if rest else bool(values)
+
+    return lambda keys: all(holds(keys, path) for path in paths)
+
+
 # Each row has a test of the document, with its top-level keys in lower case, and the function that fills a `JobFile`
-# from it. The first row that matches counts. A file that none matches is a model's config.
-READERS = (
+# from it. The first row that matches counts. None stands for a model's config.
+READERS: tuple[tuple[Callable[[Mapping[str, Any]], bool], Reader | None], ...] = (
+    (_has("base_model", "datasets|pretraining_dataset|sequence_len|micro_batch_size|adapter"), _refusing("axolotl")),
+    (_has("model", "train_dataset"), _refusing("LLaMA-Factory's v1 trainer")),
+    (
+        _has("model|mcore_model|load", r"\w+_model_parallel_size|micro_batch_size"),
+        _refusing("Megatron or Megatron-SWIFT"),
+    ),
     (is_swift, read_swift),
+    (_has("model_type|auto_map"), None),
+    (_has("model_name_or_path", "dataset_(name|config|mixer|mixture)|datasets"), _refusing("TRL")),
     (is_llamafactory, read_llamafactory),
-    (lambda keys: "model_type" not in keys and "auto_map" not in keys, read_train_yaml),
+    (_has("zero_optimization|distributed_type|train_micro_batch_size_per_gpu"), _refuse_launcher_file),
+    (_has("actor_rollout_ref|critic"), _refusing("verl")),
+    (_has("trainer", "data.train_files"), _refusing("verl")),
+    (_has(r"\w+._component_"), _refusing("torchtune")),
+    (_has(r"\w+.flavor"), _refusing("torchtitan")),
+    (_has("exp_manager|step_scheduler|policy"), _refusing("NeMo")),
+    (_has(r"[\w-]+[_-]model[_-]parallel[_-]size"), _refusing("Megatron")),
+    (_has("num[_-]layers", "micro[_-]batch[_-]size"), _refusing("Megatron")),
+    (_has("global_train_batch_size|train_loader"), _refusing("LLM Foundry")),
+    (_has("parallelism", "tokens"), _refusing("Nanotron")),
+    (_has("runner_config|parallel_config"), _refusing("MindFormers")),
+    (_has("model.model_name_or_path|model_id", "parallel"), _refusing("MindSpeed")),
+    (_has("model.model_path|config_path", "train"), _refusing("VeOmni")),
+    (_has(r"model.\w+_path|config|_target_"), read_train_yaml),
+    (_has("training|accelerator|fsdp_config|plan_overrides|activation_checkpoint"), read_train_yaml),
 )
+
+
+def reader_of(path: str, document: Mapping[str, Any]) -> Reader | None:
+    keys = {str(key).lower(): value for key, value in document.items()}
+    for recognises, reader in READERS:
+        if recognises(keys):
+            return reader
+    raise CensusError(
+        f"{path} has neither a config's model_type nor the keys of a job of HyperParallel, LLaMA-Factory or ms-swift"
+    )
+
+
+def refuse_script(path: Path, *, is_document: bool) -> None:
+    """Raise CensusError if the file is a program. `is_document` says that it holds keys and values."""
+    try:
+        with path.open(errors="replace", encoding="utf-8") as file:
+            text = file.read(1 << 16)
+    except OSError:
+        return
+    trainer = next((name for name, command in _COMMANDS.items() if re.search(command, text)), None)
+    kind = _SCRIPTS.get(path.suffix.lower())
+    if kind is None and not is_document and (trainer is not None or text.startswith("#!")):
+        kind = "a shell script"
+    if kind is not None:
+        raise CensusError(f"{path} is {kind}{f' for {trainer}' if trainer else ''}, which is not read: {_INSTEAD}")

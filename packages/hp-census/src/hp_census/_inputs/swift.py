@@ -6,10 +6,10 @@ from typing import Any
 from hp_census._errors import CensusError
 from hp_census._inputs import launch_files, trainer_yaml
 from hp_census._inputs.files import read_mapping
-from hp_census._inputs.job import VENDOR
+from hp_census._inputs.job import VENDOR, Job
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
-from hp_census._inputs.parsing import count, shown
+from hp_census._inputs.parsing import count, items, shown
 from hp_census._inputs.zero import ZeroConfig
 
 _HARMLESS = (
@@ -32,14 +32,12 @@ _PRESETS |= {"zero2_offload": (2, ("optimizer",)), "zero3_offload": (3, ("parame
 
 
 def is_swift(keys: Mapping[str, Any]) -> bool:
-    has_data = any(isinstance(keys.get(key), str | list) for key in ("dataset", "cached_dataset", "train_dataset"))
+    has_data = any(isinstance(keys.get(key), str | list) for key in ("dataset", "cached_dataset"))
     return isinstance(keys.get("model"), str) and has_data
 
 
 def read_swift(file: JobFile) -> None:
     trainer_yaml.read_arguments(file)
-    if file.peek("train_dataset") is not None:
-        raise CensusError(f"{file.path} is a job of LLaMA-Factory's v1 trainer, whose files are not read")
     file.ignore(*_HARMLESS)
     if (
         file.switch("enable_npu_model_patch") is not False
@@ -50,11 +48,14 @@ def read_swift(file: JobFile) -> None:
         file.assume(key)
     for key, usual in (("sequence_parallel_size", "1"), ("loss_scale", "default"), ("lora_bias", "none")):
         file.assume(key, [usual])
-    file.settings["padded_from"] = None if file.is_on("padding_free") else 2
+    # Packing turns `padding_free` on, under which the samples are joined, and attention gets no mask.
+    packs = file.is_on("packing")
+    file.settings["padded_from"] = None if packs or file.is_on("padding_free") else 2
     has_data = bool(file.peek("val_dataset") or file.peek("cached_val_dataset"))
     has_data |= str(file.peek("split_dataset_ratio") or 0) not in ("0", "0.0")
     trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=1)
-    file.read("seq_len", "packing_length", "max_length")
+    file.ignore("packing_length")
+    file.read("seq_len", *(("packing_length", "max_length") if packs else ("max_length",)))
     if "seq_len" not in file.settings and "seq_len" not in file.overridden:
         file.unpriced.append("the sequence length, which the file does not give (--seq-len)")
     if "accumulation" not in file.settings:
@@ -83,6 +84,9 @@ def read_swift(file: JobFile) -> None:
     if file.checkpoint.has_vision:
         trainer_yaml.read_encoders(file, _FREEZES, pixels, has_images=None)
     trainer_yaml.read_launch(file, is_preset=_read_sharding(file))
+    if "fsdp" in file.settings and file.overridden.get("device", Job.device).type == "npu":
+        file.settings["fp32_frozen"] = True  # On an NPU it widens the whole model before FSDP2 shards it.
+    _read_visible_devices(file)
     file.assume("attn_impl", _ATTENTION)
     file.config_changes["attn_implementation"] = _ATTENTION.get(str(file.peek("attn_impl")).lower())
     file.config_changes["experts_implementation"] = file.take("experts_impl")
@@ -99,6 +103,19 @@ def _read_precision(file: JobFile, checkpoint_dtype: str, is_lora: bool) -> None
     is_mixed = dtype is not None and (is_lora or stored != "bfloat16")
     file.settings |= {"dtype": dtype or stored, "precision": "mixed" if is_mixed else "pure"}
     file.settings["fp32_frozen"] = stored == "float32"
+
+
+def _read_visible_devices(file: JobFile) -> None:
+    """Where a process sees several devices of its own, ms-swift spreads the model's layers over them."""
+    settings = {**file.settings, **file.overridden}
+    is_single = str(file.take("env.swift_single_device_mode")) == "1"
+    if is_single or settings.get("zero") == 3 or "fsdp" in file.settings:
+        return
+    per_node = file.peek("env.nproc_per_node") or settings.get("world_size", 1)
+    processes = count(f"{file.path}: ENV", per_node, most=MOST_RANKS)
+    lists = [items(file.peek(key) or ()) for key in ("env.ascend_rt_visible_devices", "env.cuda_visible_devices")]
+    if (devices := max(map(len, lists)) // processes) > 1:
+        file.unpriced.append(f"the split of the model over the {devices} devices that a process sees; one is priced")
 
 
 def _read_sharding(file: JobFile) -> bool:

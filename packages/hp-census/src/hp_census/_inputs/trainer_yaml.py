@@ -7,6 +7,7 @@ from hp_census._errors import CensusError
 from hp_census._inputs import launch_files, parsing
 from hp_census._inputs.job import STOCK, Trainer
 from hp_census._inputs.job_file import JobFile
+from hp_census._inputs.unpriced import Adds
 
 # These keys leave the memory of a steady training step as it is. `read_evaluation` looks at those of evaluation.
 _HARMLESS = (
@@ -60,9 +61,9 @@ def read_evaluation(file: JobFile, *, has_data: bool, default_batch: int) -> Non
         return
     batch = file.parse("batch_size", "per_device_eval_batch_size") or default_batch
     if batch > file.overridden.get("batch_size", file.settings.get("batch_size", 1)):
-        file.unpriced.append(f"evaluation, whose per_device_eval_batch_size of {batch} is above that of training")
+        file.unpriced.append(Adds(f"evaluation, whose per_device_eval_batch_size of {batch} is above that of training"))
     if file.is_on("predict_with_generate"):
-        file.unpriced.append("evaluation with predict_with_generate")
+        file.unpriced.append(Adds("evaluation with predict_with_generate"))
 
 
 def read_lora(file: JobFile, targets_key: str, *, dropout: float) -> None:
@@ -78,8 +79,8 @@ def read_encoders(file: JobFile, frozen: Mapping[str, str], pixels: int | None, 
     file.settings |= {"vision": True, "freeze": tuple(parts), "image_pixels": pixels or 512 * 512}
     if "images" not in file.overridden and has_images is not False:
         file.settings["images"] = 1 if has_images else 0
-        priced = "one is priced" if has_images else "text alone is priced"
-        file.unpriced.append(f"the images in a sample, which the file does not count (--images N); {priced}")
+        images = "the images in a sample, which the file does not count (--images N)"
+        file.unpriced.append(f"{images}; one is priced" if has_images else Adds(f"{images}; text alone is priced"))
     elif file.overridden.get("images") and pixels is None and "image_pixels" not in file.overridden:
         file.unpriced.append(
             "the size of an image, which the file does not limit (--image-pixels); 512 x 512 is priced"
@@ -95,13 +96,13 @@ def finish(file: JobFile, trainer: str, model_key: str) -> None:
     for degree in ("tp", "ep", "cp", "pp"):
         if file.overridden.get(degree, 1) > 1:
             raise CensusError(f"--{degree} is not priced for a file of {trainer}: give its model in place of the file")
-    if str(file.config_changes["attn_implementation"]).startswith("flash") or file.is_on("packing"):
+    if str(file.config_changes["attn_implementation"]).startswith("flash"):
         file.settings["padded_from"] = None
     if file.checkpoint.has_audio and not file.checkpoint.has_vision:
-        file.unpriced.append("the audio encoder")
+        file.unpriced.append(Adds("the audio encoder"))
     units = file.overridden.get("fsdp_units", file.settings.get("fsdp_units"))
     if file.checkpoint.has_vision and units and not any("vis" in unit.lower() for unit in units):
-        file.unpriced.append("the vision blocks in FSDP's root unit, for which units of their own are priced")
+        file.unpriced.append(Adds("the vision blocks in FSDP's root unit, for which units of their own are priced"))
     file.read_model(model_key)
     if file.model is None:
         raise CensusError(f"{file.path}: {model_key} must name a model, not {parsing.shown(file.peek(model_key))}")

@@ -45,6 +45,7 @@ class Figures:
     search: list[dict[str, Any]] | None = None
     tried: list[dict[str, Any]] | None = None
     remedy: dict[str, Any] | None = None
+    imbalance_bytes: int = 0
 
 
 def module_pattern(name: str) -> str:

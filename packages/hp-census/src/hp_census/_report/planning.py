@@ -51,6 +51,8 @@ def time_breakdowns(report: Figures) -> list[Breakdown]:
 
 def search_title(report: Figures) -> str:
     ranks = counted(report.settings["world_size"], "device")
+    if not report.search and report.verdict == "unknown":
+        return f"Unknown: as priced, no layout that was tried fits on {ranks}. This one needs about the least."
     if not report.search:
         return f"No layout that was tried fits on {ranks}. This one needs about the least."
     priced = ", as far as the job is priced" if report.unpriced else ""

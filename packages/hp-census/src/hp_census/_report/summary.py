@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from hp_census._inputs.job import SETTINGS, STOCK, Job
+from hp_census._inputs.unpriced import may_lower
 from hp_census._report import Report
 from hp_census._report.figures import module_pattern
 from hp_census._schedule.rank_memory import RankMemory
@@ -18,11 +19,6 @@ from hp_census._trace.run import TracedRun
 
 _LARGEST_TENSORS = 12
 _TIMELINE_POINTS = 200  # The most points for one phase.
-_FIRST_SETTINGS = """world_size fsdp tp ep expert_fsdp cp ulysses_degree pp pp_chunks sequence_parallel loss_parallel
-reshard_after_forward reshard_after_backward comm_fusion momentum amsgrad dense_mask vision dpo fp32_frozen seq_len
-global_batch loss_chunk batch_size lora prefetch ep_imbalance zero lora_targets lora_dropout freeze images image_pixels
-node_size speed dtype reduce_dtype device cann plan recompute_layers pp_split offload fsdp_units precision backend
-optimizer optimizer_kernel grad_sync cp_scheme pp_schedule pp_buffers recompute"""  # The order of the JSON's keys.
 _NOT_COUNTED = {
     "cpu": ["what libraries allocate outside torch's allocator"],
     "cuda": ["kernels' workspaces", "NCCL's buffers", "loading and initialising the model"],
@@ -35,9 +31,10 @@ def summarize(source: ModelSource, job: Job, run: TracedRun, ranks: list[RankMem
     rank = max(ranks, key=lambda each: each.peak)
     phase_peaks = {phase: max(levels) for phase, levels in rank.timeline.items() if levels}
     saved_by_module = _sums(((each.saved_by or each.made_by).module, each.nbytes) for each in rank.saved)
-    from_config = source.spec.unpriced if isinstance(source, FromConfig) else ()
-    unpriced = list(dict.fromkeys([*job.unpriced, *from_config, *run.outcome.unpriced]))
-    capacity, verdict = job.capacity, verdict_of(job, rank.peak, unpriced)
+    unpriced = list(dict.fromkeys([*job.unpriced, *source.unpriced, *run.outcome.unpriced]))
+    imbalance = max(each.peak + each.imbalance_bytes for each in ranks) - rank.peak
+    capacity, verdict = job.capacity, verdict_of(job, rank.peak, unpriced, imbalance)
+    is_over = _is_over(job, rank.peak)
     return Report(
         model=source.name,
         settings=_settings(source, job),
@@ -52,9 +49,10 @@ def summarize(source: ModelSource, job: Job, run: TracedRun, ranks: list[RankMem
         capacity_bytes=capacity,
         headroom_bytes=None if capacity is None else capacity - rank.peak,
         reserve_bytes=list(job.device.reserve(rank.peak)),
-        fits=None if capacity is None else verdict != "does_not_fit",
+        imbalance_bytes=imbalance,
+        fits=None if capacity is None or (is_over and verdict == "unknown") else not is_over,
         verdict=verdict,
-        unpriced=unpriced,
+        unpriced=list(map(str, unpriced)),
         peak={
             "phase": next(name for name, most in phase_peaks.items() if most == rank.peak),
             **rank.site._asdict(),
@@ -75,14 +73,20 @@ def summarize(source: ModelSource, job: Job, run: TracedRun, ranks: list[RankMem
     )
 
 
-def verdict_of(job: Job, peak: int, unpriced: list[str]) -> str:
-    capacity = job.capacity
-    # A caching allocator always holds more than its tensors, so it cannot fill a device to the last byte.
-    if capacity is not None and (peak > capacity if job.device.type == "cpu" else peak >= capacity):
-        return "does_not_fit"
-    if capacity is None or unpriced:
+def verdict_of(job: Job, peak: int, unpriced: list[str], imbalance: int = 0) -> str:
+    """A verdict is firm only if nothing that is unpriced could reverse it."""
+    if _is_over(job, peak):
+        return "unknown" if may_lower(unpriced) else "does_not_fit"
+    if job.capacity is None or unpriced:
         return "unknown"
-    return "fits" if peak <= job.device.safe_peak(capacity) else "tight"
+    return "fits" if peak + imbalance <= job.device.safe_peak(job.capacity) else "tight"
+
+
+def _is_over(job: Job, peak: int) -> bool:
+    if job.capacity is None:
+        return False
+    # A caching allocator always holds more than its tensors, so it cannot fill a device to the last byte.
+    return peak > job.capacity if job.device.type == "cpu" else peak >= job.capacity
 
 
 def _stage(number: int, rank: RankMemory, job: Job, unpriced: list[str]) -> dict[str, Any]:
@@ -90,7 +94,7 @@ def _stage(number: int, rank: RankMemory, job: Job, unpriced: list[str]) -> dict
         "stage": number,
         "layers": [layer for layers in rank.layers for layer in layers],
         "peak_bytes": rank.peak,
-        "verdict": verdict_of(job, rank.peak, unpriced),
+        "verdict": verdict_of(job, rank.peak, unpriced, rank.imbalance_bytes),
         "parameter_bytes": rank.parameter_bytes,
         "gradient_bytes": rank.gradient_bytes,
         "optimizer_bytes": rank.optimizer_bytes,
@@ -152,7 +156,7 @@ def _thinned(values: list[int]) -> list[int]:
 
 def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
     """Every flag's value, with the defaults worked out that follow from other flags."""
-    settings = {name: getattr(job, name) for name in (*_FIRST_SETTINGS.split(), *SETTINGS) if name != "memory"}
+    settings = {name: getattr(job, name) for name in SETTINGS if name != "memory"}
     settings |= {"plan": job.plan.name, "device": job.device.name, "reduce_dtype": job.reduced_in}
     settings |= {"world_size": job.ranks, "expert_fsdp": job.expert_shards, "replicas": job.replicas}
     settings |= {"micro_batches": job.micro_batches, "global_batch": job.micro_batches * job.batch_size * job.dp}
@@ -160,7 +164,7 @@ def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
     settings |= {"grad_sync": "last" if job.defers_reduction else "every"}
     settings |= {"reshard_after_backward": not job.stays_gathered, "trainer": job.trainer and job.trainer.name}
     settings |= {"reduce_dtype": job.dtype} if job.zero else {}
-    settings |= {"node_size": job.speeds.node_size, "speed": dict(job.speed)}
+    settings |= {"node_size": job.speeds.node_size, "speed": dict(job.speed), "ep_imbalance": job.ep_imbalance or 1.0}
     if not takes_tokens(source):
         settings |= {"seq_len": None, "batch_size": None, "global_batch": None}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
@@ -182,8 +186,8 @@ def _notes(source: ModelSource, job: Job, run: TracedRun) -> list[str]:
         )
     if job.pp > 1 and job.global_batch is None:
         notes.append(f"a step of {job.micro_batches} micro-batches is assumed (--global-batch sets it)")
-    if job.ep > 1 and job.ep_imbalance == 1:
-        notes.append("routing is taken to be balanced; --ep-imbalance prices a rank that gets more than its share")
+    if job.ep > 1 and job.ep_imbalance is None:
+        notes.append("routing is priced as balanced, and the verdict leaves a margin for real routers (--ep-imbalance)")
     if job.replicas > 1 and not (job.uses_fsdp or job.zero or job.ddp_buckets):
         notes.append("replicas are priced as summing their gradients in place; DDP's buckets would hold another copy")
     if job.zero and job.ranks == 1:

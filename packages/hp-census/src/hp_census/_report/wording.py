@@ -106,9 +106,12 @@ def caveat(report: Figures) -> str | None:
     """Why a job whose tensors fit is not said to fit."""
     if report.verdict == "tight":
         least, most = map(size, report.reserve_bytes)
-        return f"The tensors fit, but the allocator may reserve {least} to {most} beyond them."
+        routing = f", and uneven routing may add {size(report.imbalance_bytes)}" if report.imbalance_bytes else ""
+        return f"The tensors fit, but the allocator may reserve {least} to {most} beyond them{routing}."
     if report.verdict == "unknown" and report.unpriced:
-        return "What is priced would fit, but the job has settings that are not priced: see below."
+        if report.fits:
+            return "What is priced would fit, but the job has settings that are not priced: see below."
+        return "What is priced is too large, but settings that are not priced may save memory: see below."
     return None
 
 
@@ -139,7 +142,7 @@ def fit_answer(report: Figures) -> str:
         "devices": ("Fewest devices", "", "No number of devices fits"),
     }[fit["what"]]
     if fit["value"] is None:
-        return nothing_fits
+        return f"Unknown: {nothing_fits.lower()} as priced" if report.verdict == "unknown" else nothing_fits
     condition = f"that fit{'' if fit['what'] == 'devices' else 's'}"
     if not fit["leaves_reserve"]:
         condition = "with its tensors within --memory"

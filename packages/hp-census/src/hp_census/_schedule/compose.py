@@ -9,6 +9,7 @@ import torch
 
 from hp_census._inputs.job import Job
 from hp_census._schedule.events import Allocate, Enter, Event, PassEvents, Scratch, Send
+from hp_census._schedule.imbalance import imbalance_margin
 from hp_census._schedule.ledger import Ledger, Moment, Peak
 from hp_census._schedule.pipeline import Stage, enough_micro_batches, order_of_passes, stages_by_rank
 from hp_census._schedule.profile import Profile, Segment, Span
@@ -78,6 +79,15 @@ class RankStep:
             update = [Scratch(("", "")), Scratch(("", "update"), strategy.update.scratch)]
             self._play("optimizer", _read(update, Ledger()), 0)
         self.peak = max(each.total for each in self._fullest.values())
+
+    @property
+    def unbalanced_peak(self) -> int:
+        """The peak with the margin for uneven routing, which leaves the optimizer's update as it is."""
+        passes = [self._fullest["forward"], self._fullest["backward"]]
+        kept = (each.routed_saved for each in self._strategy.segments if "activations" not in self._job.offload)
+        saved = sum(kept) * max(each.micro_batches for each in passes)
+        margin = imbalance_margin(self._job, saved, self._profile.routed_peak)
+        return max(self.peak, max(each.total for each in passes) + margin)
 
     def _play(self, phase: str, ledger: Ledger, alive: int) -> None:
         total = sum(self._held.values()) + ledger.peak.total
@@ -171,6 +181,7 @@ class RankStep:
             host_bytes=host_bytes,
             layers=[stage.layers for stage in self._stages],
             micro_batches_alive=alive,
+            imbalance_bytes=self.unbalanced_peak - self.peak,
         )
 
     def _alive_at(self, peak: Peak, saved: Sequence[Allocation]) -> list[Allocation]:

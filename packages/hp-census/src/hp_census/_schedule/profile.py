@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hp_census._schedule.imbalance import most_routed_in_a_layer, routed
 from hp_census._setup.weights import Weight
 from hp_census._trace.costs import Cost
 from hp_census._trace.memory import Allocation, Category
@@ -42,6 +43,7 @@ class Segment:
     weights: list[Weight] = field(default_factory=list)
     saved: list[Allocation] = field(default_factory=list)
     costs: dict[str, list[Cost]] = field(default_factory=dict)  # The launches of its "forward" and its "backward".
+    routed_saved: int = 0  # The bytes of `saved` that grow with the rows that its experts are sent.
 
     def offloaded(self, offload: Sequence[str]) -> int:
         """The saved bytes that wait on the host between the passes. Only what passes a saved-tensor hook can move."""
@@ -66,6 +68,7 @@ class Profile:
     updated: frozenset[str]  # The names of the weights that get a gradient.
     resident: int  # The bytes of buffers, inputs and caches.
     unpriced: frozenset[str] = frozenset()  # What the set-up could not apply.
+    routed_peak: int = 0  # The most such bytes in one layer, saved or not.
 
     @property
     def depth(self) -> int:
@@ -119,7 +122,10 @@ def make_profile(
         }
     idle = _deal_out(segments, weights, step)
     resident = sum(rounded(each.nbytes) for each in step.memory.alive_at(step.forward_start) if _is_resident(each))
-    return Profile(step, segments, idle, frozenset(step.gradients), resident)
+    for segment in segments:
+        segment.routed_saved = sum(each.nbytes for each in routed(segment.saved, segment.weights))
+    routed_peak = most_routed_in_a_layer(step.memory, weights)
+    return Profile(step, segments, idle, frozenset(step.gradients), resident, routed_peak=routed_peak)
 
 
 def _is_resident(allocation: Allocation) -> bool:

@@ -18,6 +18,7 @@ class RankMemory:
     host_bytes: int = 0
     layers: list[range] = field(default_factory=list)  # Those of each of its stages.
     micro_batches_alive: float = 1
+    imbalance_bytes: int = 0  # What uneven routing may add to the peak.
 
     @property
     def peak(self) -> int:

@@ -57,7 +57,7 @@ def find_fit(
     while failing - fitting > 1:
         trial, capacity = jobs[index], jobs[index].capacity or 0
         report = reports[index] = price(trial, f"trying {axis.setting} {getattr(trial, axis.setting)}")
-        limit = capacity if job.memory else job.device.safe_peak(capacity)
+        limit = (capacity if job.memory else job.device.safe_peak(capacity)) - report.imbalance_bytes
         fits = report.fits and max(report.phase_peak_bytes.values()) <= limit
         fitting, failing = (index, failing) if fits else (fitting, index)
         index = min(max(_next_trial(reports, loads, limit, fitting, failing), fitting + 1), failing - 1)

@@ -16,7 +16,7 @@ from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.job import Job
 from hp_census._report import Report
 from hp_census._report.cost import rates
-from hp_census._schedule.compose import needs_composing
+from hp_census._schedule.compose import compose, needs_composing
 from hp_census._schedule.profile import Profile
 from hp_census._search import stages
 from hp_census._search.estimate import Estimator, ProfileSummary
@@ -117,7 +117,7 @@ class Search:
                 self.interrupted = True
                 break
             self.tried[job] = checked = layout._replace(
-                peak=report.peak_bytes, fits=report.peak_bytes <= self.limit(job)
+                peak=report.peak_bytes, fits=report.peak_bytes + report.imbalance_bytes <= self.limit(job)
             )
             if checked.fits:
                 confirmed.append(checked)
@@ -281,7 +281,10 @@ class Search:
 
     def _price(self, job: Job, profile: Profile, limit: int, peak: int | None = None) -> PricedLayout:
         peak = peak or max(stages.peak_of(profile, job, rank) for rank in range(job.pp))
-        self.tried[job] = layout = PricedLayout(job, peak, rates(job, self._timer.time(profile, job)), peak <= limit)
+        fits = peak <= limit
+        if job.ep > 1:  # The margin for uneven routing is no part of the figure.
+            peak = max(rank.peak for rank in compose(profile, job))
+        self.tried[job] = layout = PricedLayout(job, peak, rates(job, self._timer.time(profile, job)), fits)
         return layout
 
 

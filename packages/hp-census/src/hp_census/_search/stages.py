@@ -26,7 +26,8 @@ def splice(plain: Profile, recomputing: Profile, layers: Collection[int]) -> Pro
 
 
 def peak_of(profile: Profile, job: Job, rank: int) -> int:
-    return RankStep(profile, job, rank, stages_by_rank(profile, job)[rank]).peak
+    """What must be within the limit: the peak with the margin for uneven routing."""
+    return RankStep(profile, job, rank, stages_by_rank(profile, job)[rank]).unbalanced_peak
 
 
 def fewest_layers(

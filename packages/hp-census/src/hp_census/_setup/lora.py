@@ -1,29 +1,36 @@
-"""Low-rank adapters that allocate and save what PEFT's do: fp32 factors beside each frozen linear layer."""
+"""Freezes a model and gives it low-rank adapters, as PEFT would.
 
+Plain linear layers get `LoraLinear`, which needs no PEFT. What PEFT does with any other target changes from release to
+release, so there the installed one is applied.
+"""
+
+import importlib.util
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hp_census._errors import CensusError
+from hp_census._errors import CensusError, describe
 from hp_census._inputs.job import Job
+from hp_census._inputs.unpriced import Adds
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.images import part_of
 from hp_census._setup.structure import count_experts, embedding_and_head
 
-# What the experts' projections were called before Transformers stacked them.
-_EXPERTS_NAMES = ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "w1", "w2", "w3")
+_ALL = "all-linear"
+# What the experts' projections and their router were called before Transformers stacked the experts.
+_EXPERTS_NAMES = {"gate_proj", "up_proj", "gate_up_proj", "down_proj", "w1", "w2", "w3", "gate"}
 
 
 class LoraLinear(nn.Module):
     """Computes `base_layer(x) + lora_B(lora_A(dropout(x))) * scale`, with the casts that PEFT makes."""
 
-    def __init__(
-        self, base_layer: nn.Module, in_features: int, out_features: int, job: Job, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, base_layer: nn.Module, in_features: int, out_features: int, job: Job) -> None:
         super().__init__()
         assert job.lora
         self.base_layer, self.dropout = base_layer, job.lora_dropout
+        dtype = base_layer.get_parameter("weight").dtype
         self.lora_A = nn.Linear(in_features, job.lora, bias=False, device="meta", dtype=dtype)
         self.lora_B = nn.Linear(job.lora, out_features, bias=False, device="meta", dtype=dtype)
 
@@ -46,33 +53,116 @@ class LoraLinear(nn.Module):
 
 
 def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
-    """Freeze the model, and adapt the job's targets: by default, every linear layer but the output head."""
-    head = embedding_and_head(model)[1]
+    head, names = embedding_and_head(model)[1], set(job.lora_targets or [_ALL])
     # GPT-2 and its kin use Transformers' Conv1D, which is a linear layer with a transposed weight.
-    transposed = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
-    # FSDP's mixed precision casts the adapters along with the model, and so does DeepSpeed below stage 3.
-    is_cast = job.zero in (1, 2) or (job.uses_fsdp and job.precision == "mixed")
+    transposed: Any = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
+    excluded = {name for name, _ in model.named_modules() if part_of(name) in job.freeze}
+    for name, module in model.named_modules():
+        if _ALL in names and _is_grouped(module):
+            excluded.add(name)
+            outcome.notes.append(f"PEFT's adapter would fail on {type(module).__name__}, so the targets must omit it")
+    modules = {name: module for name, module in model.named_modules() if name and name not in excluded}
+    linear = [name for name, each in modules.items() if isinstance(each, (nn.Linear, transposed)) and each is not head]
+    matches = {target: [name for name in modules if f".{name}".endswith(f".{target}")] for target in names}
+    if _ALL in names:
+        matches[_ALL] = linear
+    chosen = {name for found in matches.values() for name in found}
+    plain = [name for name in modules if name in chosen and type(modules[name]) in (nn.Linear, transposed)]
+    # These trainers give PEFT the linear layers' last names, so it never sees the shorthand that takes in the experts.
+    expands = _ALL in names and (len(names) > 1 or (job.trainer is not None and job.trainer.is_data_parallel))
+    targets = names - {_ALL} | {name.rpartition(".")[2] for name in linear} if expands else names
+    last_names = {target.rpartition(".")[2] for target in targets}
+    may_mean_experts = bool(count_experts(model) and last_names & {_ALL, *_EXPERTS_NAMES})
+
     model.requires_grad_(False)
-    adapted = set()
-    for name, module in list(model.named_modules()):
-        targets = {target for target in job.lora_targets if f".{name}".endswith(f".{target}")}
-        targets |= {"all-linear"} & set(job.lora_targets) if module is not head else set()
-        if not name or part_of(name) in job.freeze or not (targets if job.lora_targets else module is not head):
-            continue
-        if type(module) is nn.Linear or isinstance(module, transposed):
-            weight = module.get_parameter("weight")
-            widths = weight.shape if isinstance(module, transposed) else weight.shape[::-1]
-            dtype = weight.dtype if is_cast else torch.float32
+    if (may_mean_experts or len(plain) < len(chosen)) and importlib.util.find_spec("peft"):
+        _apply_peft(model, job, targets, excluded, outcome)
+    else:
+        for name in plain:
+            shape = modules[name].get_parameter("weight").shape
+            inputs, outputs = shape[::-1] if type(modules[name]) is nn.Linear else shape
             parent, _, child = name.rpartition(".")
-            setattr(model.get_submodule(parent), child, LoraLinear(module, widths[0], widths[1], job, dtype))
-            adapted |= targets
+            setattr(model.get_submodule(parent), child, LoraLinear(modules[name], inputs, outputs, job))
+        others = {type(modules[name]).__name__ for name in chosen - set(plain)}
+        for what in sorted(others | {"the stacked experts"} if may_mean_experts else others):
+            outcome.unpriced.append(Adds(f"LoRA on {what}, which only PEFT can price: pip install peft"))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         called = f" called {' or '.join(job.lora_targets)}" if job.lora_targets else ""
         raise CensusError(f"--lora: the model has no linear layer{called} to adapt")
-    for target in job.lora_targets:
-        if count_experts(model) and target in _EXPERTS_NAMES:
-            outcome.unpriced.append(f"LoRA on {target}, which PEFT may take to mean the stacked experts too")
-        elif target not in adapted:  # PEFT adapts embeddings too, and ms-swift has names for groups of modules.
-            outcome.unpriced.append(f"LoRA on {target}, which names no linear layer")
-    if count_experts(model):
-        outcome.notes.append("LoRA adapts the linear layers; the stacked expert weights stay frozen, without adapters")
+    for target in job.lora_targets:  # ms-swift has names for groups of modules.
+        if not matches[target] and not (may_mean_experts and target.rpartition(".")[2] in _EXPERTS_NAMES):
+            outcome.unpriced.append(Adds(f"LoRA on {target}, which names no linear layer"))
+    # PEFT widens the adapters. FSDP's mixed precision casts them along with the model, and so does ZeRO below stage 3.
+    if not (job.zero in (1, 2) or (job.uses_fsdp and job.precision == "mixed")):
+        for adapter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+            adapter.data = adapter.data.float()
+
+
+def _is_grouped(module: nn.Module) -> bool:
+    """Whether a subclass of `nn.Linear` does not map `in_features` to `out_features`, as DeepSeek-V4 has one."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return False
+    try:
+        result: Tensor = module.forward(module.weight.new_empty(1, 1, module.in_features))
+    except (RuntimeError, TypeError):
+        return True
+    return not isinstance(result, Tensor) or result.shape != (1, 1, module.out_features)
+
+
+def _apply_peft(model: Any, job: Job, targets: set[str], excluded: set[str], outcome: PlanResult) -> None:
+    import peft
+
+    wanted = _ALL if targets == {_ALL} else sorted(targets)
+    config = peft.LoraConfig(r=job.lora or 0, target_modules=wanted, exclude_modules=sorted(excluded) or None)
+    dtype = max(model.parameters(), key=Tensor.numel).dtype
+    try:
+        with torch.device("meta"):
+            peft.inject_adapter_in_model(config, model)
+    except (ValueError, TypeError) as error:
+        raise CensusError(f"--lora: PEFT {peft.__version__} refuses these targets: {describe(error)}") from error
+    for adapter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        adapter.data = adapter.data.to(dtype)
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_dropout")]
+    for layer in layers:  # Dropout is added afterwards, so that a job which PEFT would refuse still gets its figure.
+        if job.lora_dropout and not hasattr(layer, "parameter_name"):
+            layer.lora_dropout["default"] = nn.Dropout(job.lora_dropout)
+    if _expert_adapters(model):
+        outcome.notes.append(
+            f"PEFT {peft.__version__} adapts the stacked experts too, so each layer saves a copy of them; "
+            "--lora-targets can leave them out"
+        )
+        if job.lora_dropout:
+            outcome.notes.append("PEFT refuses dropout on stacked experts, so the job needs --lora-dropout 0")
+    elif count_experts(model):
+        outcome.notes.append(f"PEFT {peft.__version__} gives these stacked experts no adapters")
+
+
+def _expert_adapters(model: nn.Module) -> list[Any]:
+    """PEFT's wrappers of stacked weights. It wraps a router's weight in the same way."""
+    return [each for each in model.modules() if "parameter_name" in vars(each) and _weight_of(each).dim() == 3]
+
+
+def _weight_of(wrapper: Any) -> Any:
+    return getattr(wrapper.get_base_layer(), wrapper.parameter_name)
+
+
+def expert_adapter_weights(model: nn.Module) -> set[nn.Parameter]:
+    return {factor["default"].weight for each in _expert_adapters(model) for factor in (each.lora_A, each.lora_B)}
+
+
+def split_expert_adapters(model: nn.Module) -> None:
+    """Keep the adapters of the experts that expert parallelism has left this rank."""
+    for wrapper in _expert_adapters(model):
+        ranks = wrapper.num_experts // wrapper.get_base_layer().num_experts
+        wrapper.num_experts //= ranks
+        for factor, axis in ((wrapper.lora_A["default"], 0), (wrapper.lora_B["default"], 1)):
+            factor.weight = nn.Parameter(factor.weight.chunk(ranks, axis)[0].clone(), factor.weight.requires_grad)
+
+
+def linear_parts(module: Any) -> tuple[nn.Module, nn.Module, nn.Module] | None:
+    """The frozen layer, A and B of an adapted linear layer, ours or PEFT's. None for any other module."""
+    if isinstance(module, LoraLinear):
+        return module.base_layer, module.lora_A, module.lora_B
+    if "default" in getattr(module, "lora_A", ()):
+        return module.base_layer, module.lora_A["default"], module.lora_B["default"]
+    return None

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,10 @@ class FromConfig:
     spec: "ModelSpec"
     inputs: Mapping[str, Any] | None = None  # The keyword arguments of the call, in place of a made-up batch.
 
+    @property
+    def unpriced(self) -> Sequence[str]:
+        return self.spec.unpriced
+
     def build(self, job: Job) -> nn.Module:
         dtype, spec = getattr(torch, job.dtype), self.spec
         try:
@@ -83,6 +87,17 @@ class FromModule:
     def name(self) -> str:
         return type(self.module).__name__
 
+    @property
+    def unpriced(self) -> Sequence[str]:
+        found = []
+        if getattr(getattr(self.module, "config", None), "quantization_config", None):
+            found.append("the model's quantization, whose kernels' buffers are not known")
+        mapped = set((getattr(self.module, "hf_device_map", None) or {}).values())
+        devices = {parameter.device for parameter in self.module.parameters() if not parameter.is_meta}
+        if len(mapped) > 1 or len(devices) > 1:
+            found.append("the split of the model over several devices; one is priced")
+        return found
+
     def build(self, job: Job) -> nn.Module:
         replacements: dict[int, Any] = {}  # deepcopy's memo: by id, what the copy holds in place of each tensor.
         for parameter in self.module.parameters():
@@ -97,6 +112,7 @@ class FromModule:
             model = copy.deepcopy(self.module, replacements)
         except Exception as error:
             raise CensusError(f"{self.name} cannot be copied: {describe(error)}") from error
+        _internals.keep_hub_kernels_as_they_are(model)
         return (model.to(getattr(torch, job.dtype)) if self.cast else model).train()
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from hp_census._inputs.layout import Layout
+from hp_census._setup.lora import expert_adapter_weights
 from hp_census._setup.structure import embedding_and_head, expert_modules, extra_units, find_layers, muon_parameters
 from hp_census._tensors import local_part
 
@@ -57,6 +58,7 @@ def describe_weights(model: nn.Module, layout: Layout) -> list[Weight]:
         tensor: name for name, unit in extra_units(model, layout.fsdp_units).items() for tensor in unit.parameters()
     }
     experts = {tensor for _, module in expert_modules(model) for tensor in module.parameters(False) if tensor.dim() > 1}
+    experts |= expert_adapter_weights(model)
     matrices = muon_parameters(model)
     embedding, head = (getattr(end, "weight", None) for end in embedding_and_head(model))
     return [

@@ -20,6 +20,7 @@ from hp_census._inputs.layout import Layout, must_divide
 from hp_census._setup.axes.axis import Axis, Ranks, divisors
 from hp_census._setup.collectives import Group, all_gather, all_to_all, own_rows
 from hp_census._setup.hp_packages import PlanResult
+from hp_census._setup.lora import split_expert_adapters
 from hp_census._setup.structure import Outline, count_experts, expert_modules
 
 
@@ -45,6 +46,7 @@ class ExpertParallel(Axis):
                     own = torch.empty(local, *weight.shape[1:], dtype=weight.dtype, device="meta")
                     setattr(module, name, nn.Parameter(own, weight.requires_grad))
             _internals.wrap_call(module, functools.partial(_dispatch, job, local))
+        split_expert_adapters(model)
 
     def groups(self, layout: Layout) -> dict[str, Ranks]:
         return {"ep": Ranks(layout.ep, 1)}
@@ -64,7 +66,8 @@ def _dispatch(
         tokens, choices, weights = (own_rows(tensor, tp_group) for tensor in (tokens, choices, weights))
     routes, top_k = choices.numel(), choices.shape[-1]
     # At worst, every token of the group picks as many of this rank's experts as it can.
-    arriving = min(math.ceil(routes * layout.ep_imbalance), layout.ep * len(tokens) * min(top_k, local_experts))
+    most = layout.ep * len(tokens) * min(top_k, local_experts)
+    arriving = min(math.ceil(routes * (layout.ep_imbalance or 1)), most)
 
     by_expert = choices.flatten().argsort()
     outgoing = tokens[by_expert // top_k]

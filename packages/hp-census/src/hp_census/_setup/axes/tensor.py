@@ -19,7 +19,7 @@ from hp_census._inputs.job import Job
 from hp_census._inputs.layout import Layout, must_divide
 from hp_census._setup.axes.axis import Axis, Ranks, divisors
 from hp_census._setup.hp_packages import PlanResult
-from hp_census._setup.lora import LoraLinear
+from hp_census._setup.lora import linear_parts
 from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers
 from hp_census._tensors import local_part
 
@@ -67,8 +67,9 @@ class TensorParallel(Axis):
         if job.loss_parallel:
             chosen[head] = ColwiseParallel(use_local_output=False)
         for module, style in chosen.items():
-            if isinstance(module, LoraLinear):  # Of the two factors, the one on the split side of the weight is split.
-                parts = [module.base_layer, module.lora_B if isinstance(style, ColwiseParallel) else module.lora_A]
+            if adapted := linear_parts(module):  # Of the two factors, the one on the split side of the weight is split.
+                base, first, second = adapted
+                parts = [base, second if isinstance(style, ColwiseParallel) else first]
             else:
                 parts = [module]
             for part in parts if style is not None else ():

@@ -1,0 +1,220 @@
+"""Nothing that a config or a file asks for is dropped in silence, and no firm verdict rests on what is unpriced."""
+
+import json
+
+import pytest
+import torch
+import transformers
+import yaml
+from census_support import SMALL_MODELS, real_model, small_census
+
+from hp_census import CensusError, Report, census
+from hp_census._inputs.config import load_model_spec
+from hp_census._inputs.locate import locate
+from hp_census._inputs.unpriced import may_lower
+
+FACTORY = {"model_name_or_path": "config.json", "dataset": "chat", "bf16": True, "cutoff_len": 16}
+SWIFT = {"model": "config.json", "dataset": "chat", "max_length": 16}
+AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4}}
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a small Llama's config with other keys, and a job if one is given. Returns the path of the last."""
+
+    def write(config=None, job=None):
+        path = tmp_path / "config.json"
+        path.write_text(json.dumps({"model_type": "llama", **SMALL_MODELS["llama"], **(config or {})}))
+        if job is not None:
+            (path := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+        return str(path)
+
+    return write
+
+
+def spec_of(path, **changes):
+    return load_model_spec(locate(path, {"plan": "none"})[0], changes, False)
+
+
+@pytest.mark.parametrize(
+    ("config", "job"),
+    [
+        (AWQ, FACTORY),
+        ({}, FACTORY | {"quantization_bit": 4}),
+        ({}, SWIFT | {"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1"}}),
+        ({}, SWIFT | {"deepspeed": "zero3"}),  # On more ranks than the one that is priced, it may fit.
+    ],
+    ids=["checkpoint", "qlora", "device map", "ranks"],
+)
+def test_a_job_that_may_need_less_is_unknown_and_gets_no_remedy(write, config, job):
+    report = census(write(config, job), memory="64KiB")
+    assert (report.verdict, report.fits, report.remedy) == ("unknown", None, None)
+    assert [stage["verdict"] for stage in report.stages] == ["unknown"]
+    for view in (str(report), report.to_html()):
+        assert "may save memory" in view
+        assert "Does not fit" not in view
+        assert "What to change" not in view
+
+
+@pytest.mark.parametrize("question", [{"fit": "batch-size"}, {"search": True}], ids=str)
+def test_fit_and_search_do_not_say_that_nothing_fits_a_quantized_job(write, question):
+    report = census(write(AWQ, FACTORY), memory="256KiB", **question)
+    assert (report.verdict, report.remedy) == ("unknown", None)
+    assert "Unknown: " in str(report)
+    assert "\nNo " not in str(report)
+
+
+def test_what_can_only_add_leaves_does_not_fit_firm(write):
+    path = write({"num_nextn_predict_layers": 1})
+    verdicts = [census(path, plan="none", seq_len=8, memory=size, remedy=False).verdict for size in ("64KiB", "1GiB")]
+    assert verdicts == ["does_not_fit", "unknown"]
+
+
+@pytest.mark.parametrize("config", [AWQ, {"compression_config": {"format": "int"}}, {"quantize": "w8a8"}], ids=str)
+def test_quantization_in_a_config_is_listed_until_it_is_set_aside(write, config):
+    (key,) = config
+    (entry,) = spec_of(write(config)).unpriced
+    assert f"--set {key}=null" in entry
+    assert may_lower([entry])
+    assert spec_of(write(config), **{key: "null"}).unpriced == ()
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        *(
+            ({key: 1}, key)
+            for key in ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "mtp_num_layers")
+        ),
+        ({"use_mtp": True, "num_mtp_modules": "3"}, "num_mtp_modules"),
+        ({"mtp_config": {"num_layers": 2}}, "mtp_config.num_layers"),
+        ({"model_type": "llava", "text_config": {"mtp_num_hidden_layers": 1}}, "text_config.mtp_num_hidden_layers"),
+    ],
+    ids=str,
+)
+def test_multi_token_prediction_is_listed_until_it_is_set_to_0(write, config, key):
+    (entry,) = spec_of(write(config)).unpriced
+    assert f"--set {key}=0" in entry
+    assert spec_of(write(config), **{key: "0"}).unpriced == ()
+
+
+@pytest.mark.parametrize(
+    "config", [{"num_mtp_layers": 0}, {"use_mtp": False, "num_mtp_modules": 3}, {"mtp_loss_scaling_factor": 0.1}]
+)
+def test_a_config_without_such_layers_has_no_entry(write, config):
+    spec = spec_of(write(config))
+    assert spec.unpriced == spec.notes == ()
+
+
+def test_a_trainer_that_drops_those_layers_gets_a_note(write):
+    spec = spec_of(write({"num_nextn_predict_layers": 1}, FACTORY))
+    assert spec.unpriced == ()
+    assert "multi-token prediction" in spec.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "devices"),
+    [
+        ({"ENV": {"CUDA_VISIBLE_DEVICES": "0, 1, 2, 3", "NPROC_PER_NODE": 2}}, 2),
+        ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": [0, 1, 2, 3]}}, 4),
+        ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "NPROC_PER_NODE": 2, "NNODES": 4}}, 1),
+        ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": 0}}, 1),
+        ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1,2,3", "NPROC_PER_NODE": 2}, "deepspeed": "zero3"}, 1),
+        ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "SWIFT_SINGLE_DEVICE_MODE": 1}}, 1),
+    ],
+    ids=str,
+)
+def test_ms_swift_splits_a_model_over_a_process_s_devices(write, keys, devices):
+    unpriced = locate(write(job=SWIFT | keys), {})[1].unpriced
+    assert [f"over the {devices} devices" in entry for entry in unpriced] == ([True] if devices > 1 else [])
+
+
+def test_ms_swift_widens_frozen_weights_for_fsdp_on_an_npu_only(write):
+    path = write(job=SWIFT | {"fsdp": "fsdp2"})
+    jobs = [locate(path, {"world_size": 2, **flags})[1] for flags in ({}, {"device": "h100"})]
+    assert [(job.precision, job.fp32_frozen) for job in jobs] == [("mixed", True), ("mixed", False)]
+
+
+def test_ms_swift_s_packing_leaves_no_padding_and_sets_the_length(write):
+    keys = SWIFT | {"per_device_train_batch_size": 2, "packing_length": 64}
+    jobs = [locate(write(job=keys | {"packing": packs}), {})[1] for packs in (True, False)]
+    assert [(job.padded_from, job.seq_len, job.unpriced) for job in jobs] == [(None, 64, ()), (2, 16, ())]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.sh", "NPROC_PER_NODE=2 swift sft --model x", "shell script for ms-swift"),
+        ("a.slurm", "key: value", "shell script"),
+        ("launch", "#!/bin/bash\nset -e\n", "shell script"),
+        ("a.txt", "python3 -m verl.trainer.main_ppo \\\n  data.train_files=x", "shell script for verl"),
+        ("a.toml", '[model]\nflavor = "8B"', "torchtitan"),
+        ("a.py", "import nemo_run", "Python script"),
+        ("a.yaml", "base_model: a/b\nmodel_type: LlamaForCausalLM\ndatasets: []", "axolotl"),
+        ("a.yaml", "actor_rollout_ref: {model: {path: a/b}}", "verl"),
+        ("a.yaml", "data: {train_files: x}\nmodel: {partial_pretrain: a/b}\ntrainer: {}", "verl"),
+        ("a.json", '{"model_name_or_path": "a/b", "dataset_name": "c"}', "TRL"),
+        ("a.yaml", "model: {_component_: torchtune.models.llama3.llama3_8b}", "torchtune"),
+        ("a.yaml", "model: a/b\ndataset: c\ntensor_model_parallel_size: 2", "Megatron"),
+        ("a.yaml", "num-layers: 2\nmicro-batch-size: 1", "Megatron"),
+        ("a.yaml", "model: {pretrained_model_name_or_path: a/b}\nstep_scheduler: {}", "NeMo"),
+        ("a.yaml", "model: {model_path: a/b}\ntrain: {micro_batch_size: 1}", "VeOmni"),
+        ("a.yaml", "model: {model_name_or_path: a/b}\nparallel: {}\ntraining: {}", "MindSpeed"),
+        ("a.yaml", "model: a/b\ntrain_dataset: c\nmicro_batch_size: 1", "LLaMA-Factory's v1"),
+        ("a.json", '{"zero_optimization": {"stage": 3}}', "--deepspeed FILE"),
+        ("a.yaml", "distributed_type: FSDP\nfsdp_config: {}", "--accelerate FILE"),
+        ("a.yaml", "model: {name: x}\nepochs: 3", "neither a config's model_type nor"),
+    ],
+)
+def test_another_trainer_s_file_is_refused_by_name(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    for config in (None, "llama"):
+        with pytest.raises(CensusError, match=words):
+            census(tmp_path / name, config=config)
+
+
+def test_a_comment_with_a_command_does_not_make_a_job_a_script(write, tmp_path):
+    path = write(job=FACTORY)
+    (tmp_path / "job.yaml").write_text(f"# llamafactory-cli train job.yaml\n{yaml.safe_dump(FACTORY)}")
+    assert locate(path, {})[1].trainer.name == "llamafactory"
+
+
+@pytest.mark.parametrize(
+    ("key", "size"),
+    [
+        *((key, 10**9) for key in ("num_experts", "head_dim", "hidden_size", "num_attention_heads", "q_lora_rank")),
+        ("vocab_size", 10**15),
+        ("max_position_embeddings", "1e15"),
+        ("intermediate_size", [64, 10**12]),
+        ("hidden_size", 0),
+        ("vocab_size", -5),
+    ],
+)
+def test_an_absurd_size_is_refused_by_its_key(write, key, size):
+    with pytest.raises(CensusError, match=f"^{key} must be from 1 to"):
+        spec_of(write({key: size}))
+    with pytest.raises(CensusError, match=f"^text_config.{key} must be from 1 to"):
+        spec_of(write({"model_type": "llava", "text_config": {key: size}}))
+
+
+def test_a_loaded_model_is_priced_as_one_that_is_training(tmp_path):
+    (built := real_model("llama")).save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert census(loaded, seq_len=8).peak_bytes == census(built, seq_len=8).peak_bytes
+    assert not loaded.training
+    loaded.hf_device_map = {"model": 0, "lm_head": 1}
+    assert census(loaded, seq_len=8, memory="64KiB").verdict == "unknown"
+
+
+def test_a_named_model_is_priced_in_mixed_precision_and_a_module_as_it_is():
+    by_name = small_census("llama", seq_len=8, dtype="bf16", precision=None)
+    assert (by_name.settings["precision"], by_name.parameter_bytes) == ("mixed", 4 * by_name.parameters)
+    assert census(real_model("llama", torch.bfloat16), seq_len=8).parameter_bytes == 2 * by_name.parameters
+    flags = ({"dtype": "fp32"}, {"zero": 2}, {"precision": "pure"})
+    assert [locate("llama", {"plan": "none", **each})[1].precision for each in flags] == ["pure", "master", "pure"]
+
+
+def test_json_of_an_earlier_release_is_still_a_report():
+    report = small_census("llama", seq_len=8)
+    stored = {key: value for key, value in report.to_dict().items() if key not in ("schema", "imbalance_bytes")}
+    assert str(Report(**json.loads(json.dumps(stored)))) == str(report)
