@@ -71,6 +71,11 @@ def tiny_config(family, **settings):
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | _SETTINGS[family] | settings))
 
 
+def capped_config():
+    """A Gemma 2, whose logits go well into their soft cap."""
+    return transformers.AutoConfig.for_model("gemma2", **_COMMON | _DENSE, final_logit_softcapping=1.5)
+
+
 def tiny_model(family="llama", **settings):
     """A causal language model in training mode, the same at every call. No norm weight or bias is at its default.
 
@@ -144,6 +149,20 @@ class RecordShapes(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self.seen |= {leaf.shape for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
         return result
+
+
+class Work(TorchDispatchMode):
+    """Counts the FLOPs of matrix products, and the runs of attention's forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.flops = self.attentions = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.flops += 2 * args[-2].numel() * args[-1].shape[1]
+        self.attentions += "attention" in func.__name__ and "backward" not in func.__name__
+        return func(*args, **(kwargs or {}))
 
 
 class _RecordOps(TorchDispatchMode):

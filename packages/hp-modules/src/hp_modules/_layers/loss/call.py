@@ -6,7 +6,7 @@ So all else that the forward does, such as adding a router's auxiliary loss, sta
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,25 +15,40 @@ from hp_eager.precision import autocast_operand
 from hp_modules._core.autocast import is_autocasting
 from hp_modules._core.guards import are_plain
 from hp_modules._layers.loss.casts import autocast_weight
-from hp_modules._layers.loss.deferred import DeferredLogits, HeadCall, apply_steps
-from hp_modules._layers.loss.heads import can_hold_loss, keeps_weight_until_backward, loss_in_head
+from hp_modules._layers.loss.deferred import DeferredLogits, HeadCall, Steps, apply_steps
+from hp_modules._layers.loss.heads import can_hold_loss, is_split, keeps_weight_until_backward, loss_in_head
 from hp_modules._layers.loss.lazy import Defer, Demand, Need, Source
 from hp_modules._layers.loss.product import HeadProduct, is_in_trainers_step
+from hp_modules._layers.loss.requests import Head, Request
 from hp_modules._layers.loss.rewrite import KEYWORD
 from hp_modules._layers.loss.settings import LossSettings
-from hp_ops.layers import head_loss
+from hp_modules._layers.loss.targets import accuracy_of, log_probs_of, targets_of
+from hp_ops.layers import head_log_probs, head_loss
+
+LOSS, LOG_PROBS = "linear_cross_entropy", "linear_log_probs"
+
+
+class Wishes(NamedTuple):
+    """What the caller wants of the head, beside or in place of the loss."""
+
+    accuracy: bool = False
+    log_probs: bool = False
+    request: Request | None = None
+    logits_to_keep: Any = 0
 
 
 class FusedCall:
     """With a `demand`, the forward returns lazy logits, and otherwise None in their place."""
 
     def __init__(
-        self, model: nn.Module, settings: LossSettings, backend: str, wants_accuracy: bool, demand: Demand | None
-    ) -> None:
-        self._model, self._settings, self._backend = model, settings, backend
-        self._wants_accuracy, self._demand = wants_accuracy, demand
+        self, model: nn.Module, settings: LossSettings, backends: Mapping[str, str], wishes: Wishes,
+        demand: Demand | None,
+    ) -> None:  # fmt: skip
+        self._model, self._settings, self._backends = model, settings, backends
+        self._wishes, self._demand = wishes, demand
         self._head_calls: list[HeadCall] = []
-        self.accuracy: Tensor | None = None
+        self._scored_steps: Steps | None = None
+        self.found: dict[str, Any] = {}  # further fields of the output
         self.left_out_logits = False
 
     def head(self, child: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,8 +59,9 @@ class FusedCall:
         return self._settings.inner_forward(child, **kwargs, **{KEYWORD: _InnerCall(self)})
 
     def defer(self, head: Any, hidden: Any) -> Any:
+        backend = self._backends[LOG_PROBS if self._wishes.log_probs else LOSS]
         # The forward may have changed the head since the call began.
-        if not isinstance(hidden, Tensor) or hidden.dim() < 2 or not can_hold_loss(head, self._backend):
+        if not isinstance(hidden, Tensor) or hidden.dim() < 2 or not can_hold_loss(head, backend):
             return head(hidden)
         self._head_calls.append(HeadCall(head, hidden))
         device = hidden.device.type
@@ -60,6 +76,9 @@ class FusedCall:
             classes, options = _loss_arguments(*args, **kwargs)
             if classes == logits.shape[-1] and _has_target_for_each(logits, options):
                 call = logits.call
+                if self._wishes.log_probs:
+                    call.is_in_loss = True
+                    return self._loss_from_log_probs(logits, options)
                 loss, *kept = loss_in_head(call.head, call.hidden, functools.partial(self._loss, logits, options))
                 call.is_in_loss, call.lazy = True, (logits.without_last_casts(), kept[0]) if kept else None
                 return loss
@@ -69,7 +88,10 @@ class FusedCall:
 
     def settle(self) -> None:
         """Call the head now if the loss has not, before the forward goes on to code that could change it."""
+        request = self._wishes.request
         for call in self._head_calls:
+            if request is not None and call.result is None and not call.is_in_loss and not is_split(call.head):
+                self._serve(request, call)
             if not call.is_in_loss:
                 call.make()
 
@@ -81,6 +103,9 @@ class FusedCall:
 
     def _returned(self, logits: DeferredLogits) -> Tensor | None:
         call = logits.call
+        if self._scored_steps is not None and self._scored_steps != logits.without_last_casts():
+            self.found.pop("scores", None)  # They are those of other logits than the trainer would have got.
+            return logits.computed()
         if call.is_in_loss and call.lazy is None:
             self.left_out_logits = True
             return None
@@ -97,10 +122,8 @@ class FusedCall:
         The head computes `linear(hidden, weight, bias)`. With a device `mesh`, those are this rank's rows of the head.
         """
         demand, training, classes = self._demand, self._model.training, logits.shape[-1]
-        finish = functools.partial(apply_steps, logits.without_last_casts())
         if mesh is None and not are_plain(hidden, weight, bias, options["labels"], options["shift_labels"]):
-            whole = finish(nn.functional.linear(hidden, weight, bias))
-            self.accuracy = accuracy_of(whole.argmax(-1), options) if self._wants_accuracy else None
+            whole = self._whole(logits, options, hidden, weight, bias)
             loss = self._settings.loss(whole, vocab_size=classes, **options)
             return (loss,) if demand is None else (loss, whole)
         if demand is not None and mesh is not None:
@@ -110,22 +133,97 @@ class FusedCall:
         loss, predictions = head_loss(
             hidden.flatten(0, -2),
             cast,
-            _targets(options).to(hidden.device),
+            targets_of(options).to(hidden.device),
             bias=bias,
             **logits.loss_options(),
-            group=None if mesh is None else mesh.get_group(),
-            classes=None if mesh is None else classes,
+            **_split(mesh, classes),
             ignore_index=options["ignore_index"],
             reduction="mean" if count is None else "sum",
-            predict="all" if predicts_all else "counted" if self._wants_accuracy else "none",
-            backend=self._backend,
+            predict="all" if predicts_all else "counted" if self._wishes.accuracy else "none",
+            backend=self._backends[LOSS],
         )
-        if predictions is not None and self._wants_accuracy:
-            self.accuracy = accuracy_of(predictions, options)
+        if predictions is not None and self._wishes.accuracy:
+            self.found["token_accuracy"] = accuracy_of(predictions, options)
         if count is not None:
-            loss = torch.div(loss, count.to(loss.device) if isinstance(count, Tensor) else count)
+            loss = _divided(loss, count)
         if demand is None:
             return (loss,)
+        known = predictions.view(hidden.shape[:-1]) if predictions is not None and predicts_all else None
+        return loss, self._lazy(logits, loss, known, hidden, weight, cast, bias, mesh)
+
+    def _loss_from_log_probs(self, logits: DeferredLogits, options: Mapping[str, Any]) -> Tensor:
+        call = logits.call
+        log_probs, entropy = loss_in_head(call.head, call.hidden, functools.partial(self._log_probs, logits, options))
+        self.found |= {"log_probs": log_probs, "entropy": entropy.to(log_probs.dtype)}
+        count = options["num_items_in_batch"]
+        if count is None:
+            count = (targets_of(options) != options["ignore_index"]).sum()
+        return _divided(-log_probs.sum(), count)
+
+    def _log_probs(
+        self, logits: DeferredLogits, options: Mapping[str, Any], hidden: Tensor, weight: Tensor, bias: Tensor | None,
+        mesh: Any,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        if mesh is None and not are_plain(hidden, weight, bias, options["labels"], options["shift_labels"]):
+            return tuple(log_probs_of(self._whole(logits, options, hidden, weight, bias), options).values())
+        targets = targets_of(options).to(hidden.device).view(hidden.shape[:-1])
+        log_probs, entropy, *is_top1 = head_log_probs(
+            hidden,
+            autocast_weight(weight),
+            targets,
+            bias=bias,
+            **logits.loss_options(),
+            **_split(mesh, logits.shape[-1]),
+            ignore_index=options["ignore_index"],
+            return_entropy=True,
+            metrics=("is_top1",) if self._wishes.accuracy else (),
+            backend=self._backends[LOG_PROBS],
+        )
+        if is_top1:
+            self.found["token_accuracy"] = is_top1[0].sum() / (targets != options["ignore_index"]).sum().clamp_min(1)
+        return log_probs, entropy
+
+    def _whole(
+        self, logits: DeferredLogits, options: Mapping[str, Any], hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """The logits, for operands that our operators do not take."""
+        whole = apply_steps(logits.without_last_casts(), nn.functional.linear(hidden, weight, bias))
+        if self._wishes.accuracy:
+            self.found["token_accuracy"] = accuracy_of(whole.argmax(-1), options)
+        return whole
+
+    def _serve(self, request: Request, call: HeadCall) -> None:
+        """Make the head's call for a trainer's request."""
+        logits, has_scores = DeferredLogits(call, call.steps, call.hidden.dtype), False
+        may_be_freed = not keeps_weight_until_backward(call.head, self._model)
+
+        def score(hidden: Tensor, weight: Tensor, bias: Tensor | None, mesh: None) -> tuple[Tensor, ...]:
+            nonlocal has_scores
+            if are_plain(hidden, weight, bias):
+                states, cast = autocast_operand(hidden), autocast_weight(weight)
+                head = Head(states, cast, bias, logits.loss_options(), self._wishes.logits_to_keep, may_be_freed)
+                if (scores := request.score(head)) is not None:
+                    has_scores = True
+                    if not request.keeps_logits:
+                        return scores
+                    return *scores, self._lazy(logits, scores[0], None, states, weight, cast, bias, None)
+            return hidden.new_zeros(()), nn.functional.linear(hidden, weight, bias)
+
+        results = list(loss_in_head(call.head, call.hidden, score))
+        if not has_scores:
+            call.result = results[-1]
+            return
+        call.is_in_loss, self._scored_steps = True, logits.without_last_casts()
+        call.lazy = (self._scored_steps, results.pop()) if request.keeps_logits else None
+        self.found["scores"] = tuple(results)
+
+    def _lazy(
+        self, logits: DeferredLogits, loss: Tensor, predictions: Tensor | None, hidden: Tensor, weight: Tensor,
+        cast: Tensor, bias: Tensor | None, mesh: Any,
+    ) -> Tensor:  # fmt: skip
+        """Lazy logits beside `loss`, which was computed from hidden and `cast`: the weight as autocast gives it."""
+        assert self._demand is not None
+        finish, classes = functools.partial(apply_steps, logits.without_last_casts()), logits.shape[-1]
         product = HeadProduct(hidden, cast, bias, finish, classes, owns_weight=cast is not weight)
         if mesh is not None:
             product.gather(mesh)
@@ -133,10 +231,10 @@ class FusedCall:
             product.secure_later(loss)
         else:
             product.secure()
-        known = predictions.view(hidden.shape[:-1]) if predictions is not None and predicts_all else None
-        source = Source(product, loss, known, demand.listener(training, mesh is not None, bias))
+        source = Source(product, loss, predictions, self._demand.listener(self._model.training, mesh is not None, bias))
         first_row = 0 if mesh is None else mesh.get_local_rank() * -(-classes // mesh.size())
-        return loss, Defer.apply(source, first_row, hidden, weight, bias)  # type: ignore[no-untyped-call]
+        lazy: Tensor = Defer.apply(source, first_row, hidden, weight, bias)  # type: ignore[no-untyped-call]
+        return lazy
 
     def _can_wait(self, head: nn.Module, loss: Tensor, weight: Tensor, owns_weight: bool) -> bool:
         """Whether the logits may do without a copy of their own for now. A graph holds a cast weight in any case."""
@@ -192,19 +290,9 @@ def _has_target_for_each(logits: DeferredLogits, options: Mapping[str, Any]) -> 
     return isinstance(labels, Tensor) and labels.dtype == torch.int64 and labels.numel() == math.prod(logits.shape[:-1])
 
 
-def _targets(options: Mapping[str, Any]) -> Tensor:
-    """The token that each position should predict, flattened."""
-    targets: Tensor | None = options.get("shift_labels")
-    if targets is None:
-        labels = options["labels"]
-        # Ascend pads int64 on its slow AI CPU.
-        targets = torch.cat((labels[..., 1:], torch.full_like(labels[..., :1], options.get("ignore_index", -100))), -1)
-    return targets.flatten()
+def _split(mesh: Any, classes: int) -> dict[str, Any]:
+    return {} if mesh is None else {"group": mesh.get_group(), "classes": classes}
 
 
-def accuracy_of(predictions: Tensor, options: Mapping[str, Any]) -> Tensor:
-    """`options` has `labels`, and perhaps the loss function's other arguments."""
-    targets = _targets(options).to(predictions.device)
-    counted = targets != options.get("ignore_index", -100)
-    accuracy: Tensor = ((predictions.flatten() == targets) & counted).sum() / counted.sum().clamp_min(1)
-    return accuracy
+def _divided(loss: Tensor, count: Tensor | int) -> Tensor:
+    return torch.div(loss, count.to(loss.device) if isinstance(count, Tensor) else count)

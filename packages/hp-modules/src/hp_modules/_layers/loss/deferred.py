@@ -22,6 +22,7 @@ class HeadCall:
     def __init__(self, head: Any, hidden: Tensor) -> None:
         self.head, self.hidden = head, hidden
         self.result: Tensor | None = None
+        self.steps: Steps = ()  # those of the latest logits that the forward has derived from it
         self.is_in_loss = False  # whether the fused loss has made the call
         self.lazy: tuple[Steps, Tensor] | None = None  # lazy logits from that call, and the steps that they include
 
@@ -67,7 +68,8 @@ class DeferredLogits:
         return {"logit_scale": before_tanh * factor, "softcap": factor}
 
     def _then(self, method: str, argument: Any = None) -> "DeferredLogits":
-        return DeferredLogits(self.call, (*self.steps, (method, argument)), argument if method == "to" else self.dtype)
+        self.call.steps = (*self.steps, (method, argument))
+        return DeferredLogits(self.call, self.call.steps, argument if method == "to" else self.dtype)
 
     def __mul__(self, factor: Any) -> Any:
         return self._then("mul", factor) if _is_positive(factor) else self.computed() * factor

@@ -11,27 +11,27 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import fusion_of, replacement, settings_of
 from hp_modules._core.guards import can_skip_children
-from hp_modules._layers.loss.call import FusedCall, accuracy_of
+from hp_modules._layers.loss.call import LOG_PROBS, LOSS, FusedCall, Wishes
 from hp_modules._layers.loss.heads import can_hold_loss
 from hp_modules._layers.loss.lazy import NO_LOGITS, Need, demand_on
-from hp_modules._layers.loss.outputs import define_outputs_with_accuracy, logits_in, with_accuracy, without_logits
+from hp_modules._layers.loss.outputs import define_extended_outputs, logits_in, with_fields, without_logits
 from hp_modules._layers.loss.rewrite import KEYWORD, rewritten
 from hp_modules._layers.loss.settings import LossSettings
+from hp_modules._layers.loss.targets import accuracy_of, log_probs_of
 from hp_modules._recognition.losses import may_be_language_model, recognise_head, require_causal_loss
 from hp_modules._recognition.source import undecorated
 
-_OPERATOR = "linear_cross_entropy"
-_OPTIONS = ("skip_logits", "return_token_accuracy")
+_OPTIONS = ("skip_logits", "return_token_accuracy", "return_log_probs")
 
 
-@builtin(claims=may_be_language_model, named="ForCausalLM$", operators=[_OPERATOR])
+@builtin(claims=may_be_language_model, named="ForCausalLM$", operators=[LOSS, LOG_PROBS])
 def CausalLMLoss(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """A language model that, in training mode and given labels, returns the loss and never holds the logits."""
     settings, notes = _settings_for(module), [NO_LOGITS]
     assert context is not None
-    if not _can_fuse_head(module, settings, context["backends"][_OPERATOR]):
+    if not _can_fuse_head(module, settings, context["backends"][LOSS]):
         notes.append(_needs_logits(settings))
-    define_outputs_with_accuracy(type(module).forward)
+    define_extended_outputs(type(module).forward)
     return replacement(module, context, _forward, notes=notes, settings=settings, fallback=_stock_forward)
 
 
@@ -71,7 +71,7 @@ def why_not_fused(model: nn.Module) -> str | None:
         return fusion.refusal.reason
     if model.loss_function is not settings.loss:
         return "the model has been given a loss function of its own"
-    return None if _can_fuse_head(model, settings, fusion.backends[_OPERATOR]) else _needs_logits(settings)
+    return None if _can_fuse_head(model, settings, fusion.backends[LOSS]) else _needs_logits(settings)
 
 
 def _can_fuse_head(model: nn.Module, settings: LossSettings, backend: str) -> bool:
@@ -96,49 +96,73 @@ def _wants_named_outputs(model: Any, settings: LossSettings, args: Sequence[Any]
 
 
 def _forward(
-    model: Any, /, *args: Any, skip_logits: bool | None = None, return_token_accuracy: bool = False, **kwargs: Any
-) -> Any:
+    model: Any, /, *args: Any, skip_logits: bool | None = None, return_token_accuracy: bool = False,
+    return_log_probs: bool = False, **kwargs: Any,
+) -> Any:  # fmt: skip
     settings = settings_of(model, LossSettings)
     labels = _argument("labels", settings, args, kwargs)
+    if return_log_probs and skip_logits is None:
+        skip_logits = True
     demand = demand_on(model) if skip_logits is None else None
-    fuses = labels is not None and (skip_logits is None or skip_logits is True) and why_not_fused(model) is None
+    # The caller knows nothing of fusing where there is a demand, and lazy logits cannot be compiled.
+    can_be_lazy = demand is not None and not torch.compiler.is_compiling()
+    request = demand.request if demand is not None and can_be_lazy and labels is None else None
+    has_work = labels is not None or request is not None
+    fuses = has_work and (skip_logits is None or skip_logits is True) and why_not_fused(model) is None
     if fuses:
         is_named = _wants_named_outputs(model, settings, args, kwargs)
-        if settings.builds_tuple and not is_named:
+        if not is_named and (settings.builds_tuple or request is not None):
             fuses = False
-        elif demand is not None:  # The caller knows nothing of fusing, and lazy logits cannot be compiled.
-            is_eager = not torch.compiler.is_compiling()
-            fuses = is_eager and demand.needs.setdefault(model.training, Need.NOTHING) < Need.LOGITS
+        elif demand is not None:
+            fuses = can_be_lazy and demand.needs.setdefault(model.training, Need.NOTHING) < Need.LOGITS
         elif skip_logits is None:  # A tuple without the logits would move everything after them.
             fuses = model.training and is_named
     if not fuses:
-        options = {"skip_logits": skip_logits, "return_token_accuracy": return_token_accuracy}
-        return _stock_forward(model, *args, **options, **kwargs)  # type: ignore[arg-type]
-    call = FusedCall(model, settings, fusion_of(model).backends[_OPERATOR], return_token_accuracy, demand)
+        return _stock_forward(
+            model, *args, skip_logits=skip_logits, return_token_accuracy=return_token_accuracy,
+            return_log_probs=return_log_probs, **kwargs,
+        )  # fmt: skip
+    if request is None:
+        wishes = Wishes(return_token_accuracy, return_log_probs)
+    else:
+        wishes = Wishes(request=request, logits_to_keep=kwargs.get("logits_to_keep", 0))
+    call = FusedCall(model, settings, fusion_of(model).backends, wishes, demand)
     output = settings.forward(model, *args, **kwargs, **{KEYWORD: call})
     drops_logits = bool(skip_logits) and not call.left_out_logits
-    return _with_options(output, {**kwargs, "labels": labels}, drops_logits, return_token_accuracy, call.accuracy)
+    return _with_options(output, {**kwargs, "labels": labels}, drops_logits, wishes, call.found)
 
 
 def _stock_forward(
-    model: Any, /, *args: Any, skip_logits: bool | None = None, return_token_accuracy: bool = False, **kwargs: Any
-) -> Any:
+    model: Any, /, *args: Any, skip_logits: bool | None = None, return_token_accuracy: bool = False,
+    return_log_probs: bool = False, **kwargs: Any,
+) -> Any:  # fmt: skip
     if skip_logits is not None and not isinstance(skip_logits, bool):
         raise TypeError(f"skip_logits must be True, False or None, not {skip_logits!r}")
-    output = call_stock(model, *args, **kwargs)
-    if not skip_logits and not return_token_accuracy:
-        return output
+    if not (skip_logits or return_token_accuracy or return_log_probs):
+        return call_stock(model, *args, **kwargs)
     labels = _argument("labels", settings_of(model, LossSettings), args, kwargs)
+    if labels is None and return_log_probs:
+        raise ValueError("return_log_probs needs labels: the tokens whose log-probabilities you want")
+    output = call_stock(model, *args, **kwargs)
     if labels is None:
         return output
-    return _with_options(output, {**kwargs, "labels": labels}, bool(skip_logits), return_token_accuracy)
+    drops_logits = return_log_probs if skip_logits is None else skip_logits
+    wishes = Wishes(return_token_accuracy, return_log_probs)
+    return _with_options(output, {**kwargs, "labels": labels}, drops_logits, wishes, {})
 
 
 def _with_options(
-    output: Any, arguments: Mapping[str, Any], drops_logits: bool, wants_accuracy: bool, accuracy: Tensor | None = None
+    output: Any, arguments: Mapping[str, Any], drops_logits: bool, wishes: Wishes, found: dict[str, Any]
 ) -> Any:
-    """`accuracy` is what the fused loss found, if it ran."""
-    if wants_accuracy and accuracy is None and (logits := logits_in(output)) is not None:
-        accuracy = accuracy_of(logits.argmax(-1), arguments)
+    """`found` is what the fused head has computed, if it ran. The rest comes from the logits."""
+    logits = logits_in(output)
+    if logits is not None and wishes.accuracy and "token_accuracy" not in found:
+        found["token_accuracy"] = accuracy_of(logits.argmax(-1), arguments)
+    if logits is not None and wishes.log_probs and "log_probs" not in found:
+        found.update(log_probs_of(logits, arguments))
+    has_fields = isinstance(output, dict) or type(output) is tuple
+    for name, is_wanted in (("token_accuracy", wishes.accuracy), ("log_probs", wishes.log_probs)):
+        if is_wanted and not (has_fields and name in found):
+            raise TypeError(f"return_{name} needs a forward that returns its logits in a ModelOutput, dict or tuple")
     output = without_logits(output) if drops_logits else output
-    return with_accuracy(output, accuracy) if wants_accuracy else output
+    return with_fields(output, found) if found and has_fields else output

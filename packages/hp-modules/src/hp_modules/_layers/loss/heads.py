@@ -24,7 +24,7 @@ from hp_modules._core.zero3 import is_zero3_hook
 from hp_modules._recognition.structure import qualified_name
 
 # Takes `F.linear`'s arguments and the device mesh, if any, across which the weight's rows are split. Returns the loss,
-# and any other tensors whose gradients must pass through the head's hooks.
+# or each token's, and any other tensors whose gradients must pass through the head's hooks.
 LossOf = Callable[[Tensor, Tensor, Tensor | None, Any], tuple[Tensor, ...]]
 
 _TORCH_STYLE = "torch.distributed.tensor.parallel.style.ColwiseParallel."
@@ -40,6 +40,10 @@ def can_hold_loss(head: nn.Module, backend: str) -> bool:
     if torch.compiler.is_compiling():  # Hooks that compile whole today would become a break in the graph.
         return False
     return _is_zero3_linear(head) or (backend != "eager" and _vocabulary_mesh(head) is not None)
+
+
+def is_split(head: nn.Module) -> bool:
+    return _vocabulary_mesh(head) is not None
 
 
 def keeps_weight_until_backward(head: nn.Module, model: nn.Module) -> bool:
@@ -77,22 +81,25 @@ def _call(head: Any, hidden: Tensor, loss_of: LossOf) -> Any:
 
 
 def _call_split(head: nn.Module, hidden: Tensor, loss_of: LossOf, mesh: Any) -> tuple[Tensor, ...]:
-    """The head's hooks expect a tensor that is split along its last axis, so each rank's loss is one element of it."""
+    """The head's hooks expect a tensor that is split along its last axis, so each rank's loss is one piece of it."""
     from torch.distributed.tensor import DTensor, Partial, Shard
 
-    rest: list[Tensor] = []
+    results: list[Tensor] = []
 
     def linear(states: Tensor, *parameters: Tensor | None) -> Tensor:
         states = states.to_local(grad_placements=[Partial()]) if isinstance(states, DTensor) else states
         weight, bias = (each.to_local() if isinstance(each, DTensor) else each for each in parameters)
         assert weight is not None
-        loss, *rest[:] = loss_of(states, weight, bias, mesh)
-        return DTensor.from_local(loss.view([1] * states.dim()), mesh, [Shard(states.dim() - 1)], run_check=False)
+        results[:] = loss_of(states, weight, bias, mesh)
+        piece = results[0].reshape(*[1] * (states.dim() - 1), -1)
+        return DTensor.from_local(piece, mesh, [Shard(states.dim() - 1)], run_check=False)
 
     with _LinearReplaced(linear):
         losses = head(hidden)
     losses = (losses.to_local() if isinstance(losses, DTensor) else losses).flatten()
-    return losses[mesh.get_local_rank() if len(losses) > 1 else 0], *rest
+    if len(losses) > results[0].numel():
+        losses = losses.chunk(mesh.size())[mesh.get_local_rank()]
+    return losses.view(results[0].shape), *results[1:]
 
 
 class _LinearReplaced(TorchFunctionMode):

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from hp_modules._core.fusion import find_fusion
 from hp_modules._layers.loss.product import HeadProduct, logits_of
+from hp_modules._layers.loss.requests import Request
 from hp_modules._layers.loss.settings import LossSettings
 from hp_modules._report import Report
 
@@ -49,6 +50,7 @@ class Demand:
     note: Callable[[str], None]
     needs: dict[bool, Need] = field(default_factory=dict)
     wishes: dict[bool, Need] = field(default_factory=dict)  # reads that the other ranks have not yet heard of
+    request: Request | None = None  # what a trainer wants of the calls that it is making now without labels
 
     def raise_to(self, training: bool, need: Need) -> None:
         self.needs[training] = max(self.needs.get(training, need), need)
@@ -112,6 +114,10 @@ class Source:
     predictions: Tensor | None
     on_read: Callable[[Need], None]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.product.shape
+
     def values(self) -> Tensor:
         self.on_read(Need.LOGITS)
         return self.product.compute()
@@ -150,8 +156,8 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def __new__(cls: Any, source: Source, dtype: torch.dtype, storage: list[Tensor] | None = None) -> "LazyLogits":
-        product = source.product
-        lazy: LazyLogits = Tensor._make_wrapper_subclass(cls, product.shape, dtype=dtype, device=product.device)  # type: ignore[assignment,attr-defined,unused-ignore]
+        device = source.product.device
+        lazy: LazyLogits = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=device)  # type: ignore[assignment,attr-defined,unused-ignore]
         lazy._source, lazy._storage, lazy._real = source, [] if storage is None else storage, None
         return lazy
 
@@ -169,7 +175,7 @@ class LazyLogits(Tensor):
         if name == "retain_grad" or (name == "register_hook" and not _is_inside_a_module()):
             args[0]._source.watch_gradient()
         if args and isinstance(args[0], cls) and args[0]._real is None:
-            last_axis = (-1, len(args[0]._source.product.shape) - 1)
+            last_axis = (-1, len(args[0]._source.shape) - 1)
             axis = [*args[1:], *kwargs.values()] if kwargs.keys() <= {"dim", "axis"} else []
             if name == "argmax" and len(axis) == 1 and axis[0] in last_axis and not args[0]._storage:
                 return args[0]._source.argmax()

@@ -1,31 +1,32 @@
-"""`skip_logits=True` and `return_token_accuracy=True`, applied to whatever a forward has returned."""
+"""Taking the logits out of whatever a forward has returned, and putting further results in."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from hp_modules._core.function_copy import used_globals
 
-_WITH_ACCURACY: dict[type, type] = {}  # a class of output -> its subclass that also has `token_accuracy`
+_FIELDS = ("scores", "log_probs", "entropy", "token_accuracy")
+_EXTENDED: dict[type, type] = {}  # a class of output -> its subclass that also has those fields
 
 
-def define_outputs_with_accuracy(forward: Callable[..., Any]) -> None:
+def define_extended_outputs(forward: Callable[..., Any]) -> None:
     """The classes are made while fusing, because torch.compile cannot trace the making of a class."""
     from transformers.utils.generic import ModelOutput
 
     for kind in used_globals(forward).values():
         if isinstance(kind, type) and issubclass(kind, ModelOutput):
-            _class_with_accuracy(kind)
+            _extended(kind)
 
 
-def _class_with_accuracy(kind: type) -> type:
-    """DDP and FSDP rebuild an output from its fields, so `token_accuracy` must be one."""
-    if kind not in _WITH_ACCURACY:
-        field = ("token_accuracy", Tensor | None, dataclasses.field(default=None))
-        _WITH_ACCURACY[kind] = dataclasses.make_dataclass(kind.__name__, [field], bases=(kind,))
-    return _WITH_ACCURACY[kind]
+def _extended(kind: type) -> type:
+    """DDP and FSDP rebuild an output from its fields, so each of our results must be one."""
+    if kind not in _EXTENDED:
+        fields = [(name, Any, dataclasses.field(default=None)) for name in _FIELDS]
+        _EXTENDED[kind] = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,))
+    return _EXTENDED[kind]
 
 
 def logits_in(output: Any) -> Tensor | None:
@@ -47,10 +48,10 @@ def without_logits(output: Any) -> Any:
     return tuple(each for each in output if each is not logits)
 
 
-def with_accuracy(output: Any, accuracy: Tensor | None) -> Any:
-    if accuracy is None or not (isinstance(output, dict) or type(output) is tuple):
-        raise TypeError("return_token_accuracy needs a forward that returns its logits in a ModelOutput, dict or tuple")
-    if not isinstance(output, dict):
-        return (*output, accuracy)
-    kind = _class_with_accuracy(type(output)) if hasattr(output, "to_tuple") else type(output)
-    return kind(**dict(output.items()), token_accuracy=accuracy)
+def with_fields(output: Any, found: Mapping[str, Any]) -> Any:
+    """`output` is a ModelOutput, dict or tuple, and `found` has some of `_FIELDS`. A tuple gets them at its end."""
+    found = {name: found[name] for name in _FIELDS if name in found}
+    if type(output) is tuple:
+        return (*output, *found.values())
+    kind = _extended(type(output)) if hasattr(output, "to_tuple") else type(output)
+    return kind(**dict(output.items()), **found)

@@ -18,7 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hp_eager.precision import without_autocast
 
-_ARGMAX_ROWS = 256
+_CHUNK_ROWS = 256
+_SUM_ELEMENTS = 1 << 22
 _unsecured: "weakref.WeakSet[HeadProduct]" = weakref.WeakSet()
 
 
@@ -58,11 +59,33 @@ class HeadProduct:
         return logits_of(self.finish, self._hidden, self._unchanged_weight(), self._bias)
 
     def argmax(self) -> Tensor:
+        return self._for_each_token(lambda logits: logits.argmax(-1))
+
+    def argmax_where(self, mask: Tensor) -> Tensor:
+        """`argmax()[mask]`, for the price of those tokens alone."""
         if self._values is not None:
-            return self._values.argmax(-1)
-        weight, chunks = self._unchanged_weight(), self._hidden.flatten(0, -2).split(_ARGMAX_ROWS)
-        likeliest = [logits_of(self.finish, rows, weight, self._bias).argmax(-1) for rows in chunks]
-        return torch.cat(likeliest).view(self.shape[:-1])
+            return self._values[mask].argmax(-1)
+        return self._reduced(self._hidden[mask], lambda logits: logits.argmax(-1))
+
+    def means(self, is_capped: bool) -> Tensor:
+        """Each token's mean logit, in fp32. Without a cap, that is its logit for the mean of the weight's rows."""
+        if is_capped or self._values is not None:
+            return self._for_each_token(lambda logits: logits.mean(-1, dtype=torch.float32))
+        weight = self._unchanged_weight()
+        # A sum in another dtype may copy its whole input first.
+        tiles = weight.split(max(_SUM_ELEMENTS // weight.shape[1], 1))
+        row = torch.stack([tile.sum(0, dtype=torch.float32) for tile in tiles]).sum(0, keepdim=True) / len(weight)
+        bias = None if self._bias is None else self._bias.float().mean(0, keepdim=True)
+        return logits_of(self.finish, self._hidden.float(), row, bias)[..., 0]
+
+    def _for_each_token(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        if self._values is not None:
+            return reduce(self._values)
+        return self._reduced(self._hidden.flatten(0, -2), reduce).view(self.shape[:-1])
+
+    def _reduced(self, hidden: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        weight, chunks = self._unchanged_weight(), hidden.split(_CHUNK_ROWS)
+        return torch.cat([reduce(logits_of(self.finish, rows, weight, self._bias)) for rows in chunks])
 
     def secure(self) -> None:
         if self._has_changed():
