@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +13,8 @@ from hp_modules._core.fusion import find_fusion, fusion_of
 from hp_modules._layers.loss.factory import why_not_fused
 from hp_modules._layers.loss.lazy import has_fused_loss_trained
 from hp_modules._on_load.journal import Journal
+from hp_modules._trainers.replacing import has_switches
+from hp_modules._trainers.service import service_of
 
 
 def watch_first_calls(model: nn.Module, journal: Journal) -> None:
@@ -58,7 +61,19 @@ class _Watch:
         if trains and fusion is not None and fusion.factory != "CausalLMLoss":
             for each in _fused_modules(model):
                 fusion_of(each).before_call = None
-            self._report_loss(model)
+            if has_switches():  # A trainer's own head comes after the decoder, so the next pass will know.
+                fusion.before_call = self._report_loss_of(weakref.ref(model))
+            else:
+                self._report_loss(model)
+
+    def _report_loss_of(self, model: "weakref.ref[nn.Module]") -> Callable[[nn.Module], None]:
+        def report(module: nn.Module) -> None:
+            if module.training and torch.is_grad_enabled() and (alive := model()) is not None:
+                fusion_of(module).before_call, service = None, service_of(alive)
+                if service is None or not service.has_run:
+                    self._report_loss(alive)
+
+        return report
 
     def _report_loss(self, model: nn.Module) -> None:
         fusion = find_fusion(model)

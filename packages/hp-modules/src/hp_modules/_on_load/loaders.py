@@ -14,16 +14,21 @@ from torch import nn
 from _hp_fuse import after_import
 from hp_modules._budget.limit import parse_limit
 from hp_modules._core.first_step import after_first_step
-from hp_modules._core.skips import skip_names
+from hp_modules._core.skips import Skips, skip_names
 from hp_modules._fuse import apply_plan, fuse
-from hp_modules._layers.loss.lazy import give_lazy_logits
+from hp_modules._layers.loss.lazy import demand_on, give_lazy_logits
 from hp_modules._on_load.first_call import watch_first_calls
 from hp_modules._on_load.journal import Journal
 from hp_modules._plans.load import Plan, load_plan
+from hp_modules._plans.matching import modules_by_name
 from hp_modules._report import Report
+from hp_modules._trainers.replacing import install
+from hp_modules._trainers.service import Service, serve
+from hp_modules._trainers.table import ENTRIES
 from hp_ops.backends import check_backend_text
 
 _MODULE = "transformers.modeling_utils"
+_LOSS = "CausalLMLoss"
 _requests: list["_Request"] = []  # The last one is in force.
 _hooked: dict[str, tuple[Any, Any]] = {}  # a method's name -> (Transformers' function, ours)
 _thread = threading.local()
@@ -41,30 +46,33 @@ def fuse_on_load(
     `backend`, `skip` and `activation_budget` are those of `fuse`.
     A `plan`, from `load_plan` or as a file's path, is applied in its place.
     A model that cannot be fused stays stock. Unlike after `fuse`, a call with labels still returns logits, which are
-    computed only if they are read. Rank 0 prints the report to standard error.
+    computed only if they are read. Trainers that we know get their log-probabilities and divergences from our
+    operators. Rank 0 prints the report to standard error.
     """
     check_backend_text(backend)
     options: dict[str, Any] = {"backend": backend, "skip": skip_names(skip), "quiet": True}
     parse_limit(activation_budget)  # A mistake must raise here, and not leave each model stock.
     options["activation_budget"] = activation_budget
-    if plan is None:
-        request = _Request(functools.partial(fuse, **options))
-    else:
-        plan = plan if isinstance(plan, Plan) else load_plan(plan)
-        request = _Request(functools.partial(apply_plan, plan=plan, **options))
-    _requests.append(request)
-    after_import(_MODULE, _hook)
+    request = _Request(plan if plan is None or isinstance(plan, Plan) else load_plan(plan), options)
+    request.__enter__()
     return request
 
 
 class _Request(contextlib.AbstractContextManager[None]):
-    def __init__(self, apply: Callable[[nn.Module], Report]) -> None:
-        self.apply, self.journal = apply, Journal()
+    def __init__(self, plan: Plan | None, options: dict[str, Any]) -> None:
+        self.apply: Callable[[nn.Module], Report] = (
+            functools.partial(fuse, **options) if plan is None else functools.partial(apply_plan, plan=plan, **options)
+        )
+        self.journal, self._skip = Journal(), options["skip"]
+        self.service = Service(options["backend"], self.journal.note)
+        # A plan names modules, so it reaches a trainer's head only by naming that model's loss.
+        self.serves_any_head = plan is None and _LOSS not in self._skip
 
     def __enter__(self) -> None:
         if self not in _requests:
             _requests.append(self)
             after_import(_MODULE, _hook)
+            install(ENTRIES, _default_service)
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(ValueError):
@@ -80,9 +88,19 @@ class _Request(contextlib.AbstractContextManager[None]):
             self.journal.note(f"{type(model).__name__} stays stock, because fusing it failed: {error!r}")
             return
         give_lazy_logits(model, report, self.journal.note)
+        if demand_on(model) is not None or (self.serves_any_head and not self._skips_loss_of(model)):
+            serve(model, self.service)
+            install(ENTRIES, _default_service)
         watch_first_calls(model, self.journal)
         after_first_step(model, functools.partial(self.journal.ran, report))
         self.journal.fused(model, report)
+
+    def _skips_loss_of(self, model: nn.Module) -> bool:
+        return Skips(self._skip, modules_by_name(model)).reason(model, _LOSS) is not None
+
+
+def _default_service() -> Service | None:
+    return _requests[-1].service if _requests and _requests[-1].serves_any_head else None
 
 
 def _hook() -> None:

@@ -1,0 +1,3 @@
+from hp_modules._trainers import llamafactory, swift, trl, verl
+
+ENTRIES = (*trl.ENTRIES, *llamafactory.ENTRIES, *swift.ENTRIES, *verl.ENTRIES)
