@@ -253,7 +253,7 @@ def peers(session: nox.Session) -> None:
 def trl(session: nox.Session) -> None:
     """TRL's DPO and GRPO through hp-fuse, against stock."""
     _install_trl(session)
-    _pytest(session, f"{TRAINER_TESTS}trl.py")
+    _pytest(session, f"{TRAINER_TESTS}trl.py", f"{TRAINER_TESTS}trl_heads.py")
 
 
 @nox.session(name="hp-omni-compat")

@@ -166,6 +166,17 @@ def test_a_student_that_equals_its_teacher_has_no_divergence_at_large_logits(bac
     assert max(result.abs().max() for result in results.values()) < 1e-6
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter warns of arithmetic on NaN.
+@pytest.mark.parametrize("backend", OWN)
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_a_nan_reaches_its_tokens_results_and_gradient(operator, backend):
+    arguments = batch(operator, 6, return_entropy=True, backend=backend)
+    arguments["hidden"][2, 0] = torch.nan
+    results = evaluate(getattr(hp_ops, operator), arguments)
+    for name in ("output 0", "output 1", "d hidden"):
+        assert results[name].isnan().view(6, -1).any(1).tolist() == [token == 2 for token in range(6)], name
+
+
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_results_may_be_masked_in_place(operator):
     def masked(**leaves):

@@ -2,7 +2,7 @@ import triton.language as tl
 
 from hp_ops._core.triton_language import device_function, kernel, load, store, tile_pointers
 from hp_ops._ops.linear_divergence import passes
-from hp_ops._ops.linear_log_probs.triton_logits import LOWEST, cap_slopes, load_logits, without_tail
+from hp_ops._ops.linear_log_probs.triton_logits import LOWEST, at_least, cap_slopes, load_logits, without_tail
 
 _SMALLEST = tl.constexpr(passes.SMALLEST)
 
@@ -15,12 +15,12 @@ def _load_log(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
 @device_function
 def _normalised(values: tl.tensor, peak: tl.tensor, log_total: tl.tensor) -> tl.tensor:
     """The sum of the two terms would be rounded at the size of a logit, which would swamp a small divergence."""
-    return tl.maximum(values - peak[:, None] - log_total[:, None], LOWEST)
+    return at_least(values - peak[:, None] - log_total[:, None], LOWEST)
 
 
 @device_function
 def _log_mixture(q: tl.tensor, p: tl.tensor, beta: tl.tensor, rest: tl.tensor) -> tl.tensor:
-    return tl.log(tl.maximum(beta * p + rest * q, _SMALLEST))
+    return tl.log(at_least(beta * p + rest * q, _SMALLEST))
 
 
 @kernel

@@ -1,7 +1,7 @@
 import triton.language as tl
 
 from hp_ops._core.triton_language import kernel, load, store, tile_pointers
-from hp_ops._ops.linear_log_probs.triton_logits import LOWEST, cap_slopes, load_logits, without_tail
+from hp_ops._ops.linear_log_probs.triton_logits import LOWEST, at_least, cap_slopes, load_logits, without_tail
 
 
 @kernel
@@ -27,12 +27,12 @@ def softmax(
                     plain += tl.sum(without_tail(values, columns, width, 0.0), 1)
                 if softcap is not None:
                     values = without_tail(values, columns, width, float("-inf"))
-                new_peak = tl.maximum(peak, tl.max(values, 1))
+                new_peak = at_least(tl.max(values, 1), peak)
                 shrink, shifted = tl.exp(peak - new_peak), values - new_peak[:, None]
                 powers = tl.exp(shifted)
                 if weighted_sums is not None:
                     weighted = (weighted + (peak - new_peak) * total) * shrink
-                    weighted += tl.sum(powers * tl.maximum(shifted, LOWEST), 1)
+                    weighted += tl.sum(powers * at_least(shifted, LOWEST), 1)
                 if square_sums is not None:
                     squares = squares * shrink * shrink + tl.sum(powers * powers, 1)
                 total = total * shrink + tl.sum(powers, 1)
@@ -51,7 +51,7 @@ def softmax(
                 weighted = load(weighted_sums + row_lanes, live_rows)
         if targets is not None:
             target, d_label = load(targets + row_lanes, live_rows), load(d_log_probs + row_lanes, live_rows)
-            inverse = 1.0 / tl.maximum(total, 1.0)  # Only a masked row's total is less.
+            inverse = 1.0 / at_least(total, 1.0)  # Only a masked row's total is less.
             factor = -d_label * inverse
             if d_entropy is not None:
                 slope = -load(d_entropy + row_lanes, live_rows) * inverse
@@ -64,7 +64,7 @@ def softmax(
                 values = load_logits(pointers, live, logit_scale, softcap)
                 shifted = values - peak[:, None]
                 if d_entropy is not None:
-                    d_values = tl.exp(shifted) * (factor[:, None] + slope[:, None] * tl.maximum(shifted, LOWEST))
+                    d_values = tl.exp(shifted) * (factor[:, None] + slope[:, None] * at_least(shifted, LOWEST))
                 else:
                     d_values = tl.exp(shifted) * factor[:, None]
                 d_values = tl.where(lanes == (target - column)[:, None], d_values + d_label[:, None], d_values)

@@ -9,6 +9,12 @@ LOWEST = tl.constexpr(softmax.LOWEST)
 
 
 @device_function
+def at_least(values: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """This keeps a NaN. The plain `tl.maximum` drops it, for which Ascend takes four more passes."""
+    return tl.maximum(values, floor, propagate_nan=tl.PropagateNan.ALL)
+
+
+@device_function
 def _tanh(values: tl.tensor) -> tl.tensor:
     """Near zero the exponential form cancels, and a cap would magnify its error, so there the series is used."""
     squares = values * values
