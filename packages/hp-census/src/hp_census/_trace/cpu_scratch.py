@@ -1,7 +1,7 @@
 """The scratch buffers that torch's CPU kernels allocate and free within one call, where no dispatch mode sees them.
 
 Each rule maps a call's `(args, result)` to bytes, and the tests compare it with the real allocator. The rules apply
-only to `--device cpu`: an accelerator's kernels cast as they read, and their workspaces are not counted.
+only to `--device cpu`: of an accelerator's workspaces, only those of `ascend_passes` are counted.
 """
 
 import functools

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from hp_census import _internals
 from hp_census._errors import UnknownCostError
+from hp_census._inputs.devices import Device
 from hp_census._setup.hp_packages import implementation_of
 from hp_census._tensors import TensorMeta, map_leaves, tensors_in
-from hp_census._trace import values
+from hp_census._trace import ascend_passes, values
 from hp_census._trace.costs import Cost, CostCounter
 from hp_census._trace.cpu_scratch import scratch_bytes
 from hp_census._trace.memory import Allocation, CallSite, Category, MemoryTrace
@@ -45,10 +46,11 @@ class SavedTensor:
 class Tracer(_internals.DispatchMode):
     """While this mode is active, operators compute nothing. They return trace tensors, which `memory` records."""
 
-    def __init__(self, device_type: str, shapes: ShapeCache, *, most_launches: float = 0) -> None:
+    def __init__(self, device: Device, shapes: ShapeCache, *, most_launches: float = 0) -> None:
         """Costs are counted if `most_launches` is above 0. It bounds those in hp-ops' loops, which then run in full."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.device_type, self._shapes = device_type, shapes
+        self.device_type, self._shapes = device.type, shapes
+        self._has_hidden_passes = device.name in ascend_passes.DEVICES
         self.memory = MemoryTrace()
         self.counter = CostCounter(self._stamp) if most_launches else None
         self._launches_left = most_launches
@@ -257,7 +259,7 @@ class Tracer(_internals.DispatchMode):
 
     def _compute_and_count(self, counter: CostCounter, func: Any, args: Any, kwargs: Any) -> Any:
         result = self._compute(func, args, kwargs)
-        counter.count(func, args, kwargs, result)
+        counter.count(func, args, kwargs, result, self._hidden_passes(func, args, kwargs, result))
         return result
 
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -281,7 +283,7 @@ class Tracer(_internals.DispatchMode):
         if traits.in_place:
             if known and not traits.random:
                 self._evaluate(func, args, kwargs)
-            self._add_cpu_scratch(func, args, args[0], site)
+            self._add_kernel_scratch(func, args, kwargs, args[0], site)
             return args[0] if _internals.schema_of(func).returns else None
         if func.overloadpacket is _internals.foreach_sqrt:  # Its shape rule is slow on a whole model's parameters.
             return [self.allocate(TensorMeta.of(tensor), site) for tensor in args[0]]
@@ -295,7 +297,7 @@ class Tracer(_internals.DispatchMode):
             allocation_of(tensor).constant = constant
         if follows_values and (known or traits.reads_shapes_only):
             values.fill(func, outputs, functools.partial(self._evaluate, func, args, kwargs), args)
-        self._add_cpu_scratch(func, args, result, site)
+        self._add_kernel_scratch(func, args, kwargs, result, site)
         if self._is_in_place_in_a_real_run(func, args):
             self.memory.backdate_free(handles[0].allocation, allocation_of(result).start)
         return result
@@ -323,9 +325,14 @@ class Tracer(_internals.DispatchMode):
         handle_of(tensor).values = real.untyped_storage()
         return tensor
 
-    def _add_cpu_scratch(self, func: Any, args: Any, result: Any, site: CallSite) -> None:
+    def _hidden_passes(self, func: Any, args: Any, kwargs: Any, result: Any) -> ascend_passes.Passes | None:
+        return ascend_passes.passes_of(func, args, kwargs, result) if self._has_hidden_passes else None
+
+    def _add_kernel_scratch(self, func: Any, args: Any, kwargs: Any, result: Any, site: CallSite) -> None:
         if self.device_type == "cpu":
             self._add_scratch(scratch_bytes(func, args, result), site)
+        elif passes := self._hidden_passes(func, args, kwargs, result):
+            self._add_scratch(passes.workspace, site)
 
     def _add_scratch(self, nbytes: int, site: CallSite) -> None:
         """Record memory that a kernel allocates and frees within one call."""
