@@ -72,7 +72,6 @@ def release(monkeypatch):
         )  # fmt: skip
         monkeypatch.setitem(sys.modules, "a_trainer", module)
         monkeypatch.setattr(loaders, "ENTRIES", [entry])
-        monkeypatch.setattr("hp_modules._trainers.replacing._installed", set())
         return module
 
     return release

@@ -13,7 +13,7 @@ from hp_modules._core.fusion import find_fusion, fusion_of
 from hp_modules._layers.loss.factory import why_not_fused
 from hp_modules._layers.loss.lazy import has_fused_loss_trained
 from hp_modules._on_load.journal import Journal
-from hp_modules._trainers.replacing import has_switches
+from hp_modules._trainers.replacing import is_trainer_loaded
 from hp_modules._trainers.service import service_of
 
 
@@ -61,7 +61,7 @@ class _Watch:
         if trains and fusion is not None and fusion.factory != "CausalLMLoss":
             for each in _fused_modules(model):
                 fusion_of(each).before_call = None
-            if has_switches():  # A trainer's own head comes after the decoder, so the next pass will know.
+            if is_trainer_loaded():  # A trainer's own head comes after the decoder, so the next pass will know.
                 fusion.before_call = self._report_loss_of(weakref.ref(model))
             else:
                 self._report_loss(model)

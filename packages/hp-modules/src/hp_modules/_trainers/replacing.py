@@ -43,12 +43,12 @@ def install(entries: Iterable[Entry], default: Default) -> None:
             _install(entry, default)
 
 
-def has_switches() -> bool:
-    return bool(_installed)
+def is_trainer_loaded() -> bool:
+    """Whether a switch may be called. A trainer may import an entry's module as late as its first forward."""
+    return any(entry.module.partition(".")[0] in sys.modules for entry in _awaited | _installed)
 
 
 def _install(entry: Entry, default: Default) -> None:
-    _awaited.discard(entry)
     if entry in _installed:
         return
     for path, ours in entry.replacements.items():

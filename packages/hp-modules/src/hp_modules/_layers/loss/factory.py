@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import Context, builtin
