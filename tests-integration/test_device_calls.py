@@ -234,7 +234,6 @@ QWEN3 = {"batch": 1, "heads": (32, 8), "features": (128, 128), "causal": True, "
 LAYERS = {
     "padded attention": ("attention", attention(8192, 8192, mask=(1, 1, 1, 8192), window=128, **QWEN3)),
     "packed attention": ("attention", attention(8192, 8192, ends=[*range(256, 8193, 256)], **QWEN3)),
-    "sparse attention": ("sparse_attention_with_sink", SUITES["sparse_attention_with_sink"].model_sizes["DeepSeek-V4"]),
     "delta rule": ("chunk_gated_delta_rule", rule_case(2, 4096, (16, 32), (128, 128))),
     "packed delta rule": ("chunk_gated_delta_rule", rule_case(1, 8192, (16, 32), (128, 128), bounds=[0, 99, 8192])),
     "mhc_pre": ("mhc_pre", SUITES["mhc_pre"].model_sizes["n 4, D 7168"]),

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from modules_support import (
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hp_modules
+import hp_ops
 
 pytestmark = pytest.mark.usefixtures("fused_prefill")
 
@@ -56,6 +58,20 @@ def test_each_route_trains_as_stock(family, route):
     assert any("indexer" in name for name in ran) == (route != "causal")
     for inputs in (batch(length=LENGTH), padded()):
         assert_same_training(stock, fused, inputs)
+
+
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed", "hooked"])
+def test_full_lists_are_promised_only_for_a_plain_batch(kind):
+    fused, inputs = models()[1], padded() if kind == "padded" else batch(length=LENGTH)
+    if kind == "packed":
+        inputs |= {"position_ids": torch.arange(LENGTH)[None] % 12, "use_cache": False}
+    if kind == "hooked":
+        _hook_that_shifts_the_selection(fused.model.layers[0].self_attn)
+    with mock.patch.object(hp_ops, "sparse_attention_with_sink", wraps=hp_ops.sparse_attention_with_sink) as operator:
+        fused(**inputs)
+    assert [call.kwargs["full_lists"] for call in operator.call_args_list] == [kind == "plain"] * 2
+    if kind == "plain":
+        assert ((operator.call_args.args[2] >= 0) == (torch.arange(4) <= torch.arange(LENGTH)[:, None])).all()
 
 
 @families

@@ -2,6 +2,7 @@ import copy
 import pickle
 import weakref
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
 import hp_modules
+import hp_ops
 
 pytestmark = pytest.mark.usefixtures("fused_prefill")
 
@@ -86,6 +88,24 @@ def test_loss_and_gradients_match(fuse, inputs):
     assert_same_training(stock, fused, INPUTS[inputs])
     names = op_names(fused, INPUTS[inputs])
     assert (names.count("sparse_attention_forward"), names.count("lightning_indexer")) == (3, 1)
+
+
+@pytest.mark.parametrize("kind", ["no mask", "a mask of ones", "padded", "hooked scorer"])
+def test_only_a_plain_batch_is_described_as_one(kind):
+    """Huawei's kernels take only such calls, and trust the description."""
+    fused = fused_copy(stock_model())
+    inputs = {"a mask of ones": padded([]), "padded": INPUTS["left padding"]}.get(kind, INPUTS["plain"])
+    if kind == "hooked scorer":
+        fused.model.layers[2].self_attn.compressor.indexer.scorer.register_forward_hook(lambda _, __, out: out)
+    with mock.patch.object(hp_ops, "sparse_attention_with_sink", wraps=hp_ops.sparse_attention_with_sink) as operator:
+        fused(**inputs)
+    sliding, heavy, indexed = operator.call_args_list
+    assert [call.kwargs["compress_ratio"] for call in (sliding, heavy, indexed)] == [0, 8, 4]
+    assert (sliding.kwargs["window_mask"] is None) == (heavy.args[2] is None) == (kind != "padded")
+    assert indexed.kwargs["full_lists"] == (kind in ("no mask", "a mask of ones"))
+    if indexed.kwargs["full_lists"]:
+        complete = (torch.arange(LENGTH)[:, None] + 1) // 4
+        assert ((indexed.args[2] >= 0) == (torch.arange(3) < complete)).all()
 
 
 @pytest.mark.parametrize("backend", ["eager", "triton"])

@@ -6,12 +6,18 @@ from hp_ops._core.triton_language import device_function, narrow, widen
 
 
 @device_function
+def rewritten(rows: tl.tensor) -> tl.tensor:
+    """The same values, as the result of a vector instruction."""
+    # The grid has one axis, so this multiplies by 1. The compiler would remove a constant.
+    return narrow(widen(rows) * tl.num_programs(1), rows.dtype)
+
+
+@device_function
 def gather_operand(pointers: tl.tensor, REWRITE: tl.constexpr) -> tl.tensor:
     """Load whole rows for `dot`. `REWRITE` is `must_rewrite_gathers(chip)`."""
     rows = tl.load(pointers)
     if REWRITE:
-        # The grid has one axis, so this multiplies by 1. The compiler would remove a constant.
-        rows = narrow(widen(rows) * tl.num_programs(1), rows.dtype)
+        rows = rewritten(rows)
     return rows
 
 

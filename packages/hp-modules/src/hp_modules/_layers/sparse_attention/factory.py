@@ -57,7 +57,7 @@ def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context
     """DeepSeek-V4's window, compressed entries and sinks, with no score matrix.
 
     It takes an attention layer, whose compressor and indexer are replaced with it, or the `DeepseekV4Model`, which
-    then gives such layers their windows as indices and builds no dense mask. It also takes the layers and the decoder
+    then describes their windows to such layers and builds no dense mask. It also takes the layers and the decoder
     of DeepSeek-V3.2, whose indexer picks single tokens.
     """
     if is_indexed(module):

@@ -26,7 +26,7 @@ _HEADS_FOR_A_GATHER = 192
 # The scratch is as large as the query, within these bounds.
 _LEAST_SCRATCH, _MOST_SCRATCH = 40 << 20, 256 << 20
 # Working out the rows and their counts takes many small launches, so it is done for several spans at once.
-_SCRATCH_FOR_A_COUNT = 64
+_SCRATCH_FOR_A_COUNT = 32
 
 
 class Span(NamedTuple):

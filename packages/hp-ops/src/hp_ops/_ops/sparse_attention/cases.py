@@ -91,6 +91,9 @@ SUITES = [
             "a masked window and lists, after cached tokens": _windowed(2, 2, 3, 8, 4, 2, 3, cached=7, mask_rows=2),
             "a window and full lists": _with_full_lists(_windowed(1, 2, 9, 8, 3, 2, 3)),
             "one query with a window": _windowed(2, 2, 1, 8, 4, 2, cached=9),
+            "DeepSeek-V4's window, after cached tokens": _windowed(1, 1, 2, 512, 128, cached=130),
+            "DeepSeek-V4's lists": _with_full_lists(_windowed(1, 2, 9, 512, 128, 4, 3)),
+            "GLM's lists": _with_full_lists(_latent(1, 2, 3, 576, 512, 3)),
             "values narrower than keys": _latent(1, 2, 3, 576, 512, 2),
         },
         empty={

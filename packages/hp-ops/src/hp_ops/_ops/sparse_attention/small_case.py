@@ -49,6 +49,8 @@ def sparse_attention_with_sink(
     if sparse_indices is not None:
         lists = full_lists_among(keys, compress_ratio, offset) if full_lists else integers(-1 - keys // 8, keys)
         listed = rounded(sparse_indices.shape[2], _LISTED)
+        if full_lists and sparse_indices.shape[2] >= (query_offset + length) // compress_ratio:
+            listed = few(listed, max(listed, keys))  # Huawei's kernels take short lists only if every key fits.
         case["sparse_indices"] = sparse_indices.resized(batch, queries, listed, values=lists)
     if sinks is not None:
         case["sinks"] = sinks.filled(normal(shift=3.0))

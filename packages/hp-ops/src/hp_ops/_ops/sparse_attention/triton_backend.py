@@ -2,7 +2,7 @@
 
 The platform gathers the blocks of rows, and makes every product whose result has the operands' dtype. Our kernels make
 the products with fp32 results, the softmax, and the atomic adds. None of them has both products and vector work, so on
-Ascend no core waits for another.
+an A2 or A3 no core waits for another.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from hp_ops._core.chips import Chip
 from hp_ops._core.determinism import must_repeat_exactly
 from hp_ops._core.key_table import gather_rows
 from hp_ops._core.launch import SINGLE_BUFFERED, Launcher
-from hp_ops._core.mixed_kernels import shortest_row
+from hp_ops._core.mixed_kernels import mixed_kernel_options, must_rewrite_gathers, shortest_row
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import block_size, ceil_div, grid, previous_power_of_2
 from hp_ops._ops.sparse_attention.blocks import ALIGNMENT, PADDING, Scratch, Span, spans_of
@@ -74,16 +74,23 @@ def _dots(span: Span, rows: Tensor, keys: Tensor) -> Tensor:
     (blocks, height, width), listed, chip = rows.shape, keys.shape[1], chip_of(rows)
     dots = rows.new_empty(blocks, height, listed, dtype=torch.float32)
     arguments = (rows, keys, dots, blocks, height, listed, width)
-    if chip.generation == "gpu":
-        programs = grid(chip, blocks * ceil_div(height, 64) * ceil_div(listed, 128))
-        _launch("dots_with_keys", programs, *arguments, ROWS=64, KEYS=128, COLUMNS=block_size(width, 64))
+    is_a2_or_a3 = chip.generation in ("A2", "A3", "host")  # The interpreter takes their branches.
+    if is_a2_or_a3 and span.shares_blocks and height % 128 == 0 and width <= _HELD_WIDTH:
+        programs = grid(chip, blocks * height // 128 * ceil_div(listed, 256), uses_dot=True)
+        _launch(
+            "dots_with_held_keys", programs, *arguments,
+            ascend=SINGLE_BUFFERED, ROWS=64, KEYS=256, COLUMNS=block_size(width, _HELD_WIDTH),
+        )  # fmt: skip
         return dots
-    programs = grid(chip, blocks * ceil_div(height, 128) * ceil_div(listed, 256), uses_dot=True)
-    if span.shares_blocks and height % 128 == 0 and width <= _HELD_WIDTH:
-        columns = block_size(max(width, shortest_row(chip)), _HELD_WIDTH)
-        _launch("dots_with_held_keys", programs, *arguments, ascend=SINGLE_BUFFERED, ROWS=64, KEYS=256, COLUMNS=columns)
-    else:
-        _launch("dots_with_keys", programs, *arguments, ROWS=64 if height <= 64 else 128, KEYS=256, COLUMNS=128)
+    # A 950 passes masked tiles through its vector cores' buffer, and a GPU keeps three stages in shared memory.
+    is_gpu, tall, wide = chip.generation == "gpu", 64 if height <= 64 else 128, 256 if is_a2_or_a3 else 128
+    _launch(
+        "dots_with_keys", grid(chip, blocks * ceil_div(height, tall) * ceil_div(listed, wide), uses_dot=not is_gpu),
+        *arguments, ascend=mixed_kernel_options(chip, single_buffered=False),
+        ROWS=tall, KEYS=wide, COLUMNS=64 if is_gpu else 128,
+        # For a 950, CANN 9.0's compiler cannot transpose a masked tile as it was loaded.
+        REWRITE=chip.generation == "950" and must_rewrite_gathers(chip),
+    )  # fmt: skip
     return dots
 
 
@@ -151,7 +158,7 @@ def sparse_attention_backward(
                 gradient.zero_()
         return
     table, sinks, (columns, tail) = _padded_table(pattern), sinks.contiguous(), _row_tiles(query)
-    size, sink_total = table.itemsize, sinks.new_zeros(heads, dtype=torch.float32)
+    size, sink_terms, done = table.itemsize, sinks.new_empty(batch * length, heads, dtype=torch.float32), 0
     padded_width = width // columns * columns + tail
     d_table = table.new_zeros(len(table), padded_width, dtype=torch.float32) if key_value_trains else None
     for span in spans_of(pattern, Scratch(score=8 + 2 * size, row=width * size, query=2 * heads * width * size)):
@@ -159,9 +166,8 @@ def sparse_attention_backward(
         rows, d_rows = _by_block(span, query.transpose(1, 2), keys.dtype), _by_block(span, d_out, keys.dtype)
         scores, d_weights = _dots(span, rows, keys), _dots(span, d_rows, keys)
         weights, d_scores = torch.empty_like(scores, dtype=keys.dtype), torch.empty_like(scores, dtype=keys.dtype)
-        sink_terms = scores.new_empty(len(span.counts), heads)
-        _softmax(pattern, span, sinks, scale, scores, d_weights, weights, d_scores, sink_terms)
-        sink_total += sink_terms.sum(0)
+        _softmax(pattern, span, sinks, scale, scores, d_weights, weights, d_scores, sink_terms[done:])
+        done += len(span.counts)
         del scores, d_weights
         if d_query is not None:
             _multiply_into(d_query, span, d_scores, keys)
@@ -174,6 +180,6 @@ def sparse_attention_backward(
                 torch.bmm(torch.cat((d_scores, weights), 1).mT, torch.cat((rows, d_rows), 1), out=keys)
             _add_to_keys(query, span, keys, d_table)
         del keys, rows, d_rows, weights, d_scores
-    d_sinks.copy_(sink_total)
+    d_sinks.copy_(sink_terms.sum(0))
     if d_key_value is not None and d_table is not None:
         d_key_value.copy_(d_table.view(batch, 1, -1, padded_width)[:, :, :-PADDING, :width])

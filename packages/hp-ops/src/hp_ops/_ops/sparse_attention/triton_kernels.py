@@ -5,7 +5,7 @@ Scores, weights and their gradients are `[count, rows, listed]`, which is also `
 
 import triton.language as tl
 
-from hp_ops._core.triton_gather import scatter_add
+from hp_ops._core.triton_gather import rewritten, scatter_add
 from hp_ops._core.triton_language import device_function, dot, kernel, load, offset_of, store, tile_pointers
 
 
@@ -34,7 +34,7 @@ def _store_scores(
 def dots_with_keys(
     query: tl.tensor, keys: tl.tensor, scores: tl.tensor,
     count: tl.tensor, rows: tl.tensor, listed: tl.tensor, width: tl.tensor,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, REWRITE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`scores = query . keys`."""
     row_tiles, key_tiles = tl.cdiv(rows, ROWS), tl.cdiv(listed, KEYS)
@@ -43,8 +43,10 @@ def dots_with_keys(
         sums = tl.zeros((ROWS, KEYS), tl.float32)
         for column in range(0, width, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)
-            right = tl.trans(_operand(keys, block, slot, listed, columns, width, KEYS))
-            sums += dot(_operand(query, block, row, rows, columns, width, ROWS), right)
+            right = _operand(keys, block, slot, listed, columns, width, KEYS)
+            if REWRITE:
+                right = rewritten(right)
+            sums += dot(_operand(query, block, row, rows, columns, width, ROWS), tl.trans(right))
         _store_scores(scores, sums, block, row, rows, slot, listed, ROWS, KEYS)
 
 

@@ -1,0 +1,57 @@
+"""The modelled times of sparse attention and of the layers around it, counted in dry runs at real widths."""
+
+import collections
+
+import pytest
+
+from tools.bench import dry_runs
+from tools.bench.operators import SUITES
+from tools.bench.roofline import ROOFLINES
+
+V4_KINDS = ["sliding_attention", "heavily_compressed_attention", "compressed_sparse_attention"]
+V4 = {"num_hidden_layers": 3, "layer_types": V4_KINDS, "mlp_layer_types": ["moe"] * 3, "n_routed_experts": 8}
+ONE_LAYER = {"num_hidden_layers": 1, "mlp_layer_types": ["dense"]}
+SETTINGS = {"deepseek_v4": V4, "deepseek_v32": ONE_LAYER, "glm_moe_dsa": ONE_LAYER}
+exhaustive = pytest.mark.exhaustive
+
+
+def attention_layers(family, tokens, kind, fused):
+    model, layers = dry_runs.Model(family, SETTINGS[family], tokens), collections.defaultdict(list)
+    for cost in dry_runs.step_costs(model, "910b3", fused=fused, kind=kind):
+        block, is_attention, _ = cost.site.module.partition(".self_attn")
+        if is_attention:
+            layers[block].append(cost)
+    return layers
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kind"),
+    [
+        pytest.param(2048, "plain", marks=exhaustive),
+        (8192, "plain"),
+        pytest.param(16384, "padded", marks=exhaustive),  # two rows of 8,192
+        pytest.param(32768, "plain", marks=exhaustive),
+    ],
+)
+@pytest.mark.parametrize("family", SETTINGS)
+def test_no_fused_layer_is_modelled_slower_than_stocks_or_waits(family, tokens, kind):
+    fused, stock = (attention_layers(family, tokens, kind, fused) for fused in (True, False))
+    assert len(fused) == SETTINGS[family]["num_hidden_layers"]
+    for block, costs in fused.items():
+        ours, theirs = (ROOFLINES["910b3"].seconds(each, overheads=True) for each in (costs, stock[block]))
+        assert ours < theirs, block
+        assert not any(cost.is_wait for cost in costs)
+
+
+@exhaustive
+def test_nor_is_the_absorbed_route_soon_after_it_is_first_taken():
+    fused, stock = (attention_layers("glm_moe_dsa", 45056, "plain", fused)["model.layers.0"] for fused in (True, False))
+    assert any("sparse" in cost.site.operator for cost in fused)
+    assert ROOFLINES["910b3"].seconds(fused, overheads=True) < ROOFLINES["910b3"].seconds(stock, overheads=True)
+
+
+def test_the_operators_many_launches_add_little_to_its_time():
+    suite = SUITES["sparse_attention_with_sink"]
+    costs = dry_runs.operator_costs(suite, suite.model_sizes["DeepSeek-V4"], "910b3", "triton")
+    with_launches, without = (ROOFLINES["910b3"].seconds(costs, overheads=overheads) for overheads in (True, False))
+    assert with_launches < 1.15 * without
