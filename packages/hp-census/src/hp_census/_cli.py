@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib.metadata
 import io
 import json
@@ -93,7 +94,7 @@ def _run(arguments: argparse.Namespace) -> None:
     options["set"] = dict(map(_assignment, options["set"] or ()))
     if page is not None:
         page = page_file.checked(page)
-    with _progress() as progress, _libraries_silenced():
+    with _progress() as progress, _libraries_silenced(), _no_full_collections():
         report = census(**options, progress=progress)
     if page is not None:
         page_file.write(page, report.to_html())
@@ -153,3 +154,14 @@ def _libraries_silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+@contextlib.contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """Keep Python from searching all of torch's and Transformers' objects for garbage, again and again as they load."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

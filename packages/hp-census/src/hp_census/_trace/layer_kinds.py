@@ -23,43 +23,48 @@ class LayerKinds:
 
     def __init__(self) -> None:
         self._configs: list[tuple[dict[str, Any], list[Any]]] = []  # Each distinct config's attributes, and its lists.
+        # Fused layers share large records, so each is summed up once, by its id, and then goes by a number.
+        self._records: dict[int, int] = {}
+        self._numbers: dict[Hashable, int] = {}
 
     def of(self, layer: Layer) -> Hashable:
         parts: list[Hashable] = []
         for name, module in layer.module.named_modules():
             parts.append((name, type(module).__qualname__, *map(len, _internals.forward_hook_tables(module))))
-            parts += (_summary(tensor) for table in _internals.tensor_tables(module) for tensor in table.values())
+            parts += (self._summary(tensor) for table in _internals.tensor_tables(module) for tensor in table.values())
             for key, value in vars(module).items():
                 if key == "config" and hasattr(value, "__dict__"):
                     parts.append(self._of_config(layer, vars(value)))
                 elif key not in _internals.MODULE_BOOKKEEPING and not _is_index_of(layer, key, value):
-                    parts.append((key, _summary(value)))
+                    parts.append((key, self._summary(value)))
         return tuple(parts)
 
     def _of_config(self, layer: Layer, keys: dict[str, Any]) -> Hashable:
         """Identifies the config, and this layer's entry in each of its per-layer lists, such as `layer_types`."""
         for number, (known, lists) in enumerate(self._configs):
             if known is keys or known == keys:
-                return number, _summary([items[layer.number] for items in lists if len(items) >= layer.depth])
+                return number, self._summary([items[layer.number] for items in lists if len(items) >= layer.depth])
         self._configs.append((keys, [value for value in keys.values() if isinstance(value, list | tuple)]))
         return self._of_config(layer, keys)
 
-
-def _summary(value: Any) -> Any:
-    """Reduce a module's attribute to the hashable part of it that can affect memory."""
-    if value is None or isinstance(value, bool | int | str | torch.dtype):
-        return value
-    if isinstance(value, float):  # A scale changes no size, but a dropout rate of 0 or 1 can skip an operator.
-        return value if value in (0.0, 1.0) else float
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype, value.requires_grad
-    if isinstance(value, list | tuple):
-        return tuple(map(_summary, value))
-    if isinstance(value, dict):
-        return tuple((key, _summary(item)) for key, item in value.items())
-    if dataclasses.is_dataclass(value) and not hasattr(value, "to_dict"):  # A fused module's settings, but no config.
-        return type(value), _summary(getattr(value, "__dict__", None))
-    return type(value), getattr(value, "__qualname__", None)
+    def _summary(self, value: Any) -> Any:
+        """Reduce a module's attribute to the hashable part of it that can affect memory."""
+        if value is None or isinstance(value, bool | int | str | torch.dtype):
+            return value
+        if isinstance(value, float):  # A scale changes no size, but a dropout rate of 0 or 1 can skip an operator.
+            return value if value in (0.0, 1.0) else float
+        if isinstance(value, Tensor):
+            return value.shape, value.dtype, value.requires_grad
+        if isinstance(value, list | tuple):
+            return tuple(map(self._summary, value))
+        if isinstance(value, dict):
+            return tuple((key, self._summary(item)) for key, item in value.items())
+        if dataclasses.is_dataclass(value) and not hasattr(value, "to_dict"):  # A fused module's settings, no config.
+            if id(value) not in self._records:
+                fields = self._summary(getattr(value, "__dict__", None))
+                self._records[id(value)] = self._numbers.setdefault(fields, len(self._numbers))
+            return type(value), self._records[id(value)]
+        return type(value), getattr(value, "__qualname__", None)
 
 
 def call_signature(value: Any) -> Any:
