@@ -16,6 +16,7 @@ MODULES = (
     *PACKAGES,
     *(f"hp_eager.{name}" for name in ("checks", "packing", "precision")),
     *(f"hp_ops.{name}" for name in ("backends", "layers", "simulation")),
+    "hp_modules.simulation",
 )
 
 

@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
-from modules_support import FAMILIES, assert_same_results, batch, tiny_model, training_step
+from modules_support import FAMILIES, Work, assert_same_results, batch, tiny_model, training_step
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -27,20 +27,6 @@ from hp_modules._core import recompute
 
 LAYERS, PLENTY = 4, "1GiB"
 aten = torch.ops.aten
-
-
-class Work(TorchDispatchMode):
-    """Counts the FLOPs of matrix products, and the runs of attention's forward."""
-
-    def __init__(self):
-        super().__init__()
-        self.flops = self.attentions = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket in (aten.mm, aten.addmm):
-            self.flops += 2 * args[-2].numel() * args[-1].shape[1]
-        self.attentions += "attention" in func.__name__ and "backward" not in func.__name__
-        return func(*args, **(kwargs or {}))
 
 
 def by_transformers(model, **options):
@@ -185,9 +171,24 @@ def test_forwards_before_one_backward_share_the_budget():
     expected = {name: 2 * weight.grad for name, weight in model.named_parameters()}
     model.zero_grad()
     runs = runs_of_layers(model, lambda: (model(**inputs).loss + model(**inputs).loss).backward())
+    assert set(runs) <= {2, 3}
     assert runs[0] == 3
-    assert sum(runs) < 4 * LAYERS
     assert_same_results({name: weight.grad for name, weight in model.named_parameters()}, expected, 1e-6)
+
+
+def test_in_a_pipeline_a_forward_does_not_displace_the_one_whose_backward_is_next():
+    model = fused(300_000)
+
+    def step():
+        waiting = [model(**batch()).loss]
+        for _ in range(3):
+            waiting.append(model(**batch()).loss)
+            waiting.pop(0).backward()
+        waiting.pop().backward()
+
+    assert runs_in_step(model) == [1] * LAYERS
+    runs = runs_of_layers(model, step)
+    assert 4 < runs[0] <= 6  # The budget holds one micro-batch and not two, so every other one is whole.
 
 
 @pytest.mark.parametrize("limit", [30_000, 150_000])

@@ -118,6 +118,7 @@ def from_module(
 ) -> "tuple[ModelSource, Job]":
     from torch import nn
 
+    from hp_census._setup.hp_packages import budget_of
     from hp_census._setup.models import FromModule
 
     if not isinstance(module, nn.Module):
@@ -129,6 +130,8 @@ def from_module(
     if dtype == "float32" and given.get("precision", "pure") != "pure":
         dtype = "bfloat16"  # The module's dtype is that of the fp32 weights, and not the one to compute in.
     job = read_job(given, {"plan": STOCK, "dtype": dtype, "precision": "pure", **launched})
+    if "activation_budget" not in given and (budget := budget_of(module)):
+        job = dataclasses.replace(job, activation_budget=budget)
     if inputs is not None and (job.cp > 1 or job.dense_mask or job.images or job.objective != "causal_lm"):
         raise CensusError("cp, dense_mask, dpo and images change the census's own batch, so they cannot go with inputs")
     return FromModule(module, inputs, loss, cast="dtype" in given or job.precision != "pure"), job

@@ -8,6 +8,7 @@ from hp_census._inputs.job import STOCK, VENDOR, Job, Plan
 from hp_census._inputs.request import Request
 from hp_census._report import Report
 from hp_census._run import Runner
+from hp_census._search.activation_budget import without_budget
 from hp_census._search.answers import fewer_devices, find_remedy, search_layouts
 from hp_census._search.fit import find_fit
 
@@ -31,11 +32,12 @@ def answer(runner: Runner, job: Job, request: Request, given: Collection[str]) -
 
     def baseline(plan: Plan) -> Report:
         """Every column shows the job that was found for the plan. A baseline's own best job goes in its `fit`."""
-        priced = runner.price(dataclasses.replace(found, plan=plan), _label(plan))
+        priced = runner.price(dataclasses.replace(found, plan=plan, activation_budget=None), _label(plan))
         if request.fit is None:
             return priced
         return dataclasses.replace(
-            priced, fit=_fit(runner, dataclasses.replace(job, plan=plan), request.fit, given)[1].fit
+            priced,
+            fit=_fit(runner, dataclasses.replace(job, plan=plan, activation_budget=None), request.fit, given)[1].fit,
         )
 
     report = dataclasses.replace(report, stock=baseline(STOCK))
@@ -63,7 +65,10 @@ def _scaled(runner: Runner, job: Job, measured: float) -> Job:
 
 def _fit(runner: Runner, job: Job, what: str, given: Collection[str]) -> tuple[Job, Report]:
     experts = runner.outline(job).experts if what == "devices" else None
-    found, report = find_fit(job, what, lambda trial, label: runner.price(trial, label, timed=False), experts)
+    # `auto` gives way to any batch that fits without it, so it has no say in what does.
+    budget, least = job.activation_budget, without_budget(job) if job.activation_budget == "auto" else job
+    found, report = find_fit(least, what, lambda trial, label: runner.price(trial, label, timed=False), experts)
     if what == "devices" and (better := fewer_devices(runner, job, given, report)):
         return better
+    found = dataclasses.replace(found, activation_budget=budget)
     return found, dataclasses.replace(runner.price(found, "timing"), fit=report.fit)

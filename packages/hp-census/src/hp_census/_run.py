@@ -1,6 +1,7 @@
 """Takes one job through the stages after the inputs: set-up, trace, schedule, cost and report."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import gc
@@ -11,21 +12,23 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import torch
+from torch import nn
 
 from hp_census import _internals
 from hp_census._cost.step import StepTimer
 from hp_census._errors import CensusError, LayoutError, UnknownCostError, UnknownValuesError, describe
-from hp_census._inputs.job import Job
+from hp_census._inputs.job import STOCK, Job, Plan
 from hp_census._report import Report
 from hp_census._report.cost import describe_cost
 from hp_census._report.summary import summarize
+from hp_census._schedule import activation_budget
 from hp_census._schedule.compose import compose, needs_composing
 from hp_census._schedule.full_trace import read_full_trace
 from hp_census._schedule.profile import Profile, make_profile
 from hp_census._schedule.update import price_update
 from hp_census._setup import hp_packages, preparing, training
 from hp_census._setup.device_kernels import kernels_of
-from hp_census._setup.models import ModelSource, example_inputs, takes_tokens
+from hp_census._setup.models import FromConfig, ModelSource, example_inputs, takes_tokens
 from hp_census._setup.objectives import objective_of
 from hp_census._setup.structure import Outline, outline_of
 from hp_census._trace.costs import Cost
@@ -47,6 +50,7 @@ class Runner:
         self._replay_layers = {False: replay_layers, True: replay_layers}
         self._shapes, self._load_plan = ShapeCache(), functools.cache(hp_packages.load_plan)
         self._outline: Outline | None = None
+        self._planned: dict[tuple[str, Plan, str], tuple[nn.Module, hp_packages.PlanResult]] = {}
         self._last: tuple[Job, Profile] | None = None  # A search for a remedy starts from this one.
 
     def progress(self, stage: str) -> None:
@@ -58,6 +62,7 @@ class Runner:
         Without `timed` the report has no `cost`, which saves time where only the memory matters.
         """
         job.check()
+        job = self._with_budget_shared(job, label)
         composed = needs_composing(job) if composed is None else composed
         # FSDP's own kernels are in a full trace. The time is modelled from one without them, as a search's is.
         has_profile = composed or not job.uses_fsdp
@@ -86,6 +91,21 @@ class Runner:
             report, cost=describe_cost(report, job, profile, ranks or compose(profile, job), time)
         )
 
+    def _with_budget_shared(self, job: Job, label: str) -> Job:
+        """The job with what its activation budget decides for each layer."""
+        if not job.activation_budget:
+            return job
+        run = self.trace(job, label, whole_step=False)
+        sizes = run.layer_sizes()
+        budgets, ranks = activation_budget.budgets_of(job, _profile_of(run, job))
+        shared = activation_budget.decide(job, sizes, budgets, ranks)
+        if job.activation_budget == "auto" and job.ep > 1:  # What is kept widens the margin for uneven routing.
+            profile = _profile_of(self.trace(shared, label, whole_step=False), shared)
+            spares = (activation_budget.spare_of(job, rank.describe()) for rank in compose(profile, shared))
+            budgets = activation_budget.narrowed(shared, ranks, budgets, spares)
+            shared = activation_budget.decide(job, sizes, budgets, ranks)
+        return shared
+
     def profile(self, job: Job, label: str) -> Profile:
         """The profile with its costs, for a search."""
         if self._last is not None and self._last[0] == _as_traced(job):
@@ -97,7 +117,7 @@ class Runner:
 
     def count(self, job: Job) -> list[Cost]:
         """The step's launches and waits, however many they are."""
-        return self._trace_replaying(job, "counting", True, math.inf).costs
+        return self._trace_replaying(self._with_budget_shared(job, "counting"), "counting", True, math.inf).costs
 
     def outline(self, job: Job) -> Outline:
         if self._outline is None:
@@ -124,18 +144,16 @@ class Runner:
             return self._trace(job, f"{label}, every layer", whole_step, most_launches)
 
     def _trace(self, job: Job, label: str, whole_step: bool, most_launches: float) -> TracedRun:
-        source, apply_plan = self._source, self._load_plan(job.plan, job.backend)
+        source = self._source
         self.progress(f"{label}: building the model")
         # Under FSDP the layers see only the gathered weights, which are in the dtype that they compute with.
         built = dataclasses.replace(job, dtype=job.dtype if job.uses_fsdp and not whole_step else job.weight_dtype)
-        model = source.build(built)
-        self._outline = self._outline or outline_of(model, takes_tokens(source))
-        outcome = apply_plan(model)
+        model, outcome = self._planned_model(built)
         parameters = preparing.prepare_model(model, job, outcome)
         objective = objective_of(job)
         examples = example_inputs(source, built) or ((), objective.batch(model))
         compute_loss = functools.partial(objective.forward, source, model)
-        tracer = Tracer(job.device.type, self._shapes, most_launches=most_launches)
+        tracer = Tracer(job.device, self._shapes, most_launches=most_launches)
 
         def on_phase(phase: str) -> None:
             self.progress(f"{label}: {phase}")
@@ -156,6 +174,18 @@ class Runner:
             step = trace_step(tracer, model, examples, compute_loss, optimizers, replays, on_phase)
         costs = [] if tracer.counter is None else tracer.counter.costs
         return TracedRun(model, step, weights, parameters, outcome, {**kernels, **backends}, traces_update, costs)
+
+    def _planned_model(self, job: Job) -> tuple[nn.Module, hp_packages.PlanResult]:
+        """A new model with the plan applied. To copy a fused model takes a sixth of the time of fusing another."""
+        key, apply_plan = (job.dtype, job.plan, job.backend), self._load_plan(job.plan, job.backend)
+        if key in self._planned:
+            return copy.deepcopy(self._planned[key])
+        model = self._source.build(job)
+        self._outline = self._outline or outline_of(model, takes_tokens(self._source))
+        planned = model, apply_plan(model)
+        if job.plan != STOCK and isinstance(self._source, FromConfig):
+            self._planned[key] = copy.deepcopy(planned)
+        return planned
 
     @contextlib.contextmanager
     def _explaining_errors(self, tracer: Tracer) -> Iterator[None]:
@@ -184,6 +214,7 @@ def _as_traced(job: Job) -> Job:
 
 def _profile_of(run: TracedRun, job: Job) -> Profile:
     profile = make_profile(run.step, run.weights, run.decoder, job.device.rounded, run.costs)
+    activation_budget.add_passing(profile, job)
     return dataclasses.replace(profile, unpriced=frozenset(run.outcome.unpriced))
 
 

@@ -52,6 +52,15 @@ class Trainer(NamedTuple):
         return self.name != "hyperparallel"
 
 
+class KeptLayer(NamedTuple):
+    """What an activation budget decides for one layer: it keeps "nothing", its "attention" or the whole "layer"."""
+
+    keeps: str = "nothing"
+    bytes: int = 0
+    passing_forward: int = 0  # What other layers hold during its forward, beyond what they keep.
+    passing_backward: int = 0
+
+
 def _device(name: str, value: object) -> Device:
     text = re.sub(r"^ascend[ _-]?", "", str(value).strip().lower())
     return DEVICES[parsing.choice(name, text, DEVICES, {"npu": "910b3", "910b": "910b3", "a3": "910c", "gpu": "cuda"})]
@@ -82,6 +91,18 @@ def _layers(name: str, value: object) -> tuple[int, ...]:
             raise CensusError(f"{name} must be a count or a list such as 0,2,8-11, not {parsing.shown(value)}")
         chosen.update(range(first, last + 1))
     return tuple(sorted(chosen))
+
+
+def _budget(name: str, value: object) -> int | str:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return text
+    if re.fullmatch(r"0+ ?([kmgt]i?)?b?", text):
+        return 0
+    try:
+        return parsing.size(name, value)
+    except CensusError:
+        raise CensusError(f"{name} must be a size such as 20GiB, or auto, not {parsing.shown(value)}") from None
 
 
 def _targets(name: str, value: object) -> tuple[str, ...]:
@@ -116,6 +137,9 @@ class Job(Layout):
     # YAML reads a bare `off` as false.
     recompute: str = _training("none", choice("none", "selective", "alternate", "full", off="none", false="none"))
     recompute_layers: tuple[int, ...] | None = _training(None, Kind(_layers, "N"), "the first N, or a list: 0,2,8-11")
+    activation_budget: int | str | None = _training(
+        None, Kind(_budget, "SIZE"), "how much the peak may rise so that less is recomputed: 20GiB, or auto"
+    )
     optimizer: str = _training("adamw", choice("adamw", "muon", "sgd", "none"))
     optimizer_kernel: str = _training("auto", choice("auto", "fused", "foreach", "loop"))
     momentum: bool = _training(False, SWITCH, "SGD with momentum")
@@ -126,6 +150,8 @@ class Job(Layout):
     dpo: bool = _training(False, SWITCH, "each sample is a pair, and a frozen reference model scores it too")
     loss_chunk: int | None = _training(None, _TOKENS, "build the logits of N positions at a time")
     offload: tuple[str, ...] = _training((), _OFFLOADS, "what the host keeps")
+
+    kept: tuple[KeptLayer, ...] = ()  # For each of the decoder's layers, once the budget has been shared out.
 
     # Only a trainer's files give the rest.
     zero_config: ZeroConfig = field(default_factory=ZeroConfig)
@@ -156,6 +182,18 @@ class Job(Layout):
         if self.global_batch is None:
             return self.accumulation or (1 if self.pp == 1 else 2 * self.pp)
         return -(-self.global_batch // (self.batch_size * self.dp))
+
+    @property
+    def suits_budget(self) -> bool:
+        """Whether an activation budget is worth suggesting, because `fuse` or `hp-fuse` could pass it."""
+        is_ours = self.plan not in (STOCK, VENDOR) and (self.trainer is None or self.trainer.is_data_parallel)
+        return is_ours and not {"activations", "attention"} & set(self.offload)
+
+    def recomputes(self, number: int | None) -> bool:
+        """Whether the backward calls this layer again. None stands for a layer of an encoder."""
+        if number is not None and self.kept and self.kept[number].keeps == "layer":
+            return False
+        return self.recompute != "none" and (self.recompute_layers is None or number in self.recompute_layers)
 
     @property
     def uses_fsdp(self) -> bool:
@@ -204,6 +242,10 @@ class Job(Layout):
             for other in others if getattr(self, name) else ():
                 if getattr(self, other) != getattr(Job, other):
                     raise LayoutError(f"--{name} is not priced with {flag_of(other)}")
+        if self.activation_budget and {"activations", "attention"} & set(self.offload):
+            raise LayoutError("--activation-budget is not priced with offloaded activations")
+        if self.activation_budget == "auto" and self.capacity is None:
+            raise LayoutError("--activation-budget auto needs --memory, since this device's memory is not known")
         if self.zero and self.optimizer == "muon":
             raise LayoutError("--zero is not priced with Muon")
         if self.zero in (1, 2) and "parameters" in self.offload:

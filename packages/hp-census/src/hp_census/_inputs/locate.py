@@ -50,6 +50,8 @@ def read_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
         if "recompute" in given:
             raise CensusError("--recompute-layers chooses the layers for --recompute, which is none")
         job = replace(job, recompute="full")
+    if job.activation_budget:
+        job = _with_budget(job, given)
     if job.backend in ("ascendc", "ascendc_bundled", "omni") and job.device.type != "npu":
         raise CensusError(f"--backend {job.backend} runs on an NPU, not on --device {job.device.name}")
     if job.plan == VENDOR and job.device.type != "npu":
@@ -62,6 +64,17 @@ def read_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
             "packages/hp-ops packages/hp-modules`. Or price the stock model with --plan none"
         )
     return job
+
+
+def _with_budget(job: Job, given: Mapping[str, Any]) -> Job:
+    """A budget implies checkpointing, unless a trainer's file has it off. With such a file it implies `hp-fuse`."""
+    if given.get("plan") in (STOCK, VENDOR):
+        raise CensusError(f"--activation-budget is an option of fusing, so it cannot go with --plan {job.plan.name}")
+    if importlib.util.find_spec("hp_modules") is None:
+        raise CensusError("--activation-budget needs hp-modules, which is not installed")
+    if job.trainer is not None:
+        return replace(job, plan=Job.plan) if job.plan in (STOCK, VENDOR) else job
+    return replace(job, recompute="full") if job.recompute == "none" and "recompute" not in given else job
 
 
 def _with_implied_settings(job: Job, given: Mapping[str, Any]) -> Job:
@@ -101,7 +114,9 @@ def locate(
     if document is None or read is None:
         if config is not None:
             raise CensusError("--config replaces the model that a train.yaml names, but MODEL is no train.yaml")
-        job = read_job(given, launch_settings(launch, given))
+        # Nearly every LoRA job loads its base in half precision.
+        base = {"fp32_frozen": False} if given.get("lora") and "precision" not in given else {}
+        job = read_job(given, base | launch_settings(launch, given))
         return _raw_config(model, document), job
     make_job = _read_searched_job if search else read_job
     # The file is read before the config, so that a mistake is reported before any download, and again with it.

@@ -1,4 +1,4 @@
-"""What to change in a job that does not fit, or only just does."""
+"""What to change in a job that does not fit, only just does, or recomputes with memory to spare."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ _MOST_LINES = 5
 def advice(report: Figures) -> list[str]:
     """Each line names options that the job does not use yet, and that act on a large part of its peak."""
     if report.verdict not in ("does_not_fit", "tight"):
-        return []
+        return list(_for_spare_memory(report))
     parts = report.peak["bytes"]
     state = parts["parameters"] + parts["gradients"] + parts["optimizer_state"] + parts["gathered_parameters"]
     in_passes = report.peak["phase"] != "optimizer"
@@ -27,6 +27,17 @@ def advice(report: Figures) -> list[str]:
     if report.search is None:
         found.append("--search --world-size N finds the fastest layouts for N devices.")
     return found
+
+
+def _for_spare_memory(report: Figures) -> Iterator[str]:
+    settings = report.settings
+    is_ours = settings["plan"] not in ("none", "vendor") and settings["trainer"] != "hyperparallel"
+    is_open = settings.get("activation_budget") is None and not {"activations", "attention"} & set(settings["offload"])
+    if report.verdict != "fits" or report.search is not None or report.fit is not None or not is_ours or not is_open:
+        return
+    spare = (report.headroom_bytes or 0) - report.reserve_bytes[1] - report.imbalance_bytes
+    if settings["recompute"] != "none" and spare > report.peak_bytes / 20:
+        yield "--activation-budget auto spends the memory that is left on recomputing less."
 
 
 def _for_state(report: Figures) -> Iterator[str]:
@@ -71,7 +82,9 @@ def _for_activations(report: Figures) -> Iterator[str]:
     in_layers = sum(
         nbytes for module, nbytes in report.saved_by_module.items() if any(map(str.isdigit, module.split(".")))
     )
-    if settings["recompute_layers"] is not None and settings["recompute"] == "full":
+    if report.kept and report.kept["bytes"] and settings["activation_budget"] != "auto":
+        yield f"The activation budget keeps {size(report.kept['bytes'])}: --activation-budget auto keeps what fits."
+    elif settings["recompute_layers"] is not None and settings["recompute"] == "full":
         yield "--recompute-layers with more layers drops more of what is saved for backward."
     elif settings["recompute"] != "full" and in_layers > report.saved_bytes / 5:
         yield f"--recompute full drops most of the {size(in_layers)} that the layers save for backward."

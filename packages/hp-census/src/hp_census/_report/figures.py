@@ -45,6 +45,7 @@ class Figures:
     search: list[dict[str, Any]] | None = None
     tried: list[dict[str, Any]] | None = None
     remedy: dict[str, Any] | None = None
+    kept: dict[str, int] | None = None  # Under --activation-budget.
     imbalance_bytes: int = 0
 
 

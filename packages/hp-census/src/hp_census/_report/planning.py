@@ -70,6 +70,7 @@ def search_rows(report: Figures) -> list[tuple[str, ...]]:
         layout = entry["layout"]
         count, mode = layout["recomputed_layers"], layout["recompute"]
         recomputed = "-" if not count else counted(count, "layer") if mode == "full" else mode
+        recomputed = "by budget" if count and layout.get("activation_budget") else recomputed
         degrees = (str(layout[name]) for name in (*_DEGREES, "batch_size"))
         figures = duration(entry["step_seconds"]), f"{entry['mfu']:.0%}", size(entry["peak_bytes"])
         rows.append((str(number), *degrees, recomputed, *figures, size(entry["headroom_bytes"])))
@@ -83,6 +84,8 @@ def changes(entry: Mapping[str, Any]) -> list[str]:
         return re.split(" (?=--)", " ".join(flags)) if flags else ["the job as it is"]
     keys = [f"{key}: {json.dumps(value)}" for key, value in entry["keys"].items()]
     ranks = [f"launch {flags[flags.index('--world-size') + 1]} ranks"] if "--world-size" in flags else []
+    if "--activation-budget" in flags:
+        keys.append(f"launch with hp-fuse --activation-budget {flags[flags.index('--activation-budget') + 1]}")
     return [*ranks, *keys] or ["the file as it is"]
 
 

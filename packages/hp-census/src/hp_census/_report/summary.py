@@ -50,6 +50,7 @@ def summarize(source: ModelSource, job: Job, run: TracedRun, ranks: list[RankMem
         headroom_bytes=None if capacity is None else capacity - rank.peak,
         reserve_bytes=list(job.device.reserve(rank.peak)),
         imbalance_bytes=imbalance,
+        kept=_kept(job),
         fits=None if capacity is None or (is_over and verdict == "unknown") else not is_over,
         verdict=verdict,
         unpriced=list(map(str, unpriced)),
@@ -101,6 +102,15 @@ def _stage(number: int, rank: RankMemory, job: Job, unpriced: list[str]) -> dict
         "saved_bytes": sum(each.nbytes for each in rank.saved),
         "micro_batches_alive": rank.micro_batches_alive,
     }
+
+
+def _kept(job: Job) -> dict[str, int] | None:
+    """What the activation budget keeps of one micro-batch, in all stages together."""
+    if not job.activation_budget:
+        return None
+    counts = collections.Counter(layer.keeps for layer in job.kept if layer.bytes)
+    nbytes = sum(layer.bytes for layer in job.kept)
+    return {"bytes": nbytes, "whole_layers": counts["layer"], "attention_layers": counts["attention"]}
 
 
 def _sums(items: Iterable[tuple[str, int]]) -> dict[str, int]:

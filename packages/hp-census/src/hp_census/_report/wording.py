@@ -56,6 +56,7 @@ def job_line(report: Figures) -> str:
     settings, count = report.settings, report.parameters
     scale, suffix = next((s for s in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= s[0]), (1, ""))
     precision, layers = settings["precision"], settings["recompute_layers"]
+    budget = settings.get("activation_budget")  # Older releases' JSON lacks it.
     of_layers = "" if layers is None else f" of {counted(len(layers), 'layer')}"
     parts = [
         f"{count / scale:.{1 if suffix else 0}f}{suffix} parameters",
@@ -64,6 +65,7 @@ def job_line(report: Figures) -> str:
         settings["dtype"] + {"pure": "", "mixed": " on fp32 weights", "master": " with an fp32 main copy"}[precision],
         _OPTIMIZERS[settings["optimizer"]],
         settings["recompute"] != "none" and _RECOMPUTE[settings["recompute"]] + of_layers,
+        budget and f"activation budget {budget if budget == 'auto' else size(budget)}",
         settings["lora"] and f"LoRA rank {settings['lora']}",
         settings["dpo"] and "DPO on pairs",
         settings["images"] and f"{counted(settings['images'], 'image')} each",
@@ -221,6 +223,9 @@ def backend_lines(report: Figures) -> list[str]:
 def remarks(report: Figures, advice: list[str]) -> dict[str, list[str]]:
     """The lines of the report's closing sections, by title."""
     notes = [f"{note[0].upper()}{note[1:]}." if note.split()[0].isalpha() else f"{note}." for note in report.notes]
+    if kept := report.kept:
+        what = f"{counted(kept['whole_layers'], 'whole layer')}, and the attention of {kept['attention_layers']} more"
+        notes.insert(0, f"The activation budget keeps {size(kept['bytes'])} of a micro-batch: {what}.")
     if report.host_bytes:
         notes.insert(0, f"Offloading takes {size(report.host_bytes)} of the host's memory for this rank.")
     if report.accumulating_peak_bytes > 1.01 * report.peak_bytes:

@@ -22,7 +22,7 @@ SAVED, TEMPORARY, OTHER = Category.SAVED, Category.TEMPORARY, Category.OTHER
 
 def needs_composing(job: Job) -> bool:
     """Whether the step is more than a full trace runs, which is one micro-batch under torch's own FSDP2."""
-    if job.objective != "causal_lm" or job.has_ddp_buckets or not torch_can_shard(job):
+    if job.objective != "causal_lm" or job.has_ddp_buckets or job.activation_budget or not torch_can_shard(job):
         return True
     repeats = job.pp > 1 or job.micro_batches > 1
     return repeats or job.ep > 1 or job.precision == "master" or bool(job.offload) or job.vision or job.prefetch > 1

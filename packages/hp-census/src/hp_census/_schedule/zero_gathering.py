@@ -77,8 +77,7 @@ def _calls(segments: Sequence[Segment], job: Job) -> Iterator[_Call]:
     for segment in segments:
         yield from (_Call((segment, "forward"), own) for own in modules[segment])
     for segment in (segment for segment in reversed(segments) if segment.backward):
-        chosen = job.recompute_layers is None or segment.number in job.recompute_layers
-        again = modules[segment] if job.recompute != "none" and segment.layer and chosen else []
+        again = modules[segment] if segment.layer and job.recomputes(segment.number) else []
         yield from (_Call((segment, "backward"), own) for own in (*again, *reversed(modules[segment])))
 
 

@@ -9,6 +9,7 @@ from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.job import Job
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._report import Report
+from hp_census._search.activation_budget import with_budget, without_budget
 from hp_census._search.changes import describe_layout
 from hp_census._search.layouts import Budget, PricedLayout, Search
 from hp_census._search.profiles import Pricer
@@ -71,7 +72,7 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
     if "pp" in given:
         own.stage_layers(max(outline.depth, 1))  # It names the cause if the model has too few layers.
     # Layouts can be compared only on the same work, so each gets the global batch that plain FSDP would have.
-    job = _with_global_batch(own, own.ranks)
+    job = _with_global_batch(without_budget(own), own.ranks)
     search, depth = Search(pricer, Space(job, _free(SEARCHED, given), outline)), max(outline.depth, 1)
     # A shallow model is quick to trace and to compose, so more of its layouts are tried.
     layouts = search.run(job.ranks, _LISTED, Budget(traces=max(8, 300 // depth), layouts=max(16, 800 // depth)))
@@ -79,7 +80,11 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
     listed, report = search.confirm(layouts, _LISTED, with_report=True)
     tried, remedy = list(search.tried.values()), None
     if report is not None:
-        best = listed[0].job
+        fastest = listed[0].job
+        offers = sorted((with_budget(pricer, search, own, each) for each in listed), key=lambda each: each[0].seconds)
+        listed, best = [layout for layout, _ in offers], offers[0][0].job
+        tried += [layout for layout, priced in offers if priced is not None]
+        report = offers[0][1] or (report if best == fastest else pricer.price(best, "the fastest layout"))
     else:
         candidates = [search.smallest, *(layout.job for layout in sorted(tried, key=lambda layout: layout.peak))]
         if (smallest := next(filter(None, candidates), None)) is None:
@@ -91,9 +96,10 @@ def search_layouts(pricer: Pricer, own: Job, given: Collection[str]) -> tuple[Jo
             best = dataclasses.replace(best, recompute="full", recompute_layers=None)
         report = pricer.price(best, "the layout that needs the least")
         sizes = _sizes(job, search.space.free, job.ranks)
-        larger = (_on_more_ranks(search, _with_global_batch(own, size), size) for size in sizes)
+        larger = (_on_more_ranks(search, _with_global_batch(without_budget(own), size), size) for size in sizes)
         try:
-            remedy = next((describe_layout(own, found, depth) for found in larger if found), None)
+            budgeted = (with_budget(pricer, search, own, found)[0] for found in larger if found)
+            remedy = next((describe_layout(own, found, depth) for found in budgeted), None)
         except KeyboardInterrupt:
             search.interrupted = True
     notes = ["the search was interrupted, so these are the best layouts so far"] if search.interrupted else []
@@ -115,7 +121,7 @@ def fewer_devices(pricer: Pricer, own: Job, given: Collection[str], report: Repo
     if most < _ONE_NODE:  # No other degree is worth its traffic to save a part of one node.
         return None
     free, outline = _free(DEGREES, {*given} - {"fsdp"}), pricer.outline(own)
-    search = Search(pricer, Space(own, free, outline), fills_memory=own.memory is not None)
+    search = Search(pricer, Space(without_budget(own), free, outline), fills_memory=own.memory is not None)
     if not search.space.free:
         return None
     try:
@@ -124,6 +130,8 @@ def fewer_devices(pricer: Pricer, own: Job, given: Collection[str], report: Repo
         return None
     if layout is None:
         return None
+    if own.activation_budget is not None:
+        layout = with_budget(pricer, search, own, layout)[0]
     described = describe_layout(own, layout, max(outline.depth, 1))
     fit = {**report.fit, "value": layout.job.ranks, "flags": described["flags"], "keys": described["keys"]}
     return layout.job, dataclasses.replace(pricer.price(layout.job, "the layout that was found"), fit=fit)
@@ -135,10 +143,10 @@ def find_remedy(pricer: Pricer, own: Job, report: Report) -> dict[str, Any] | No
     Among those, it is the fastest. TP, CP and PP stay, which --search would vary too.
     """
     assert own.capacity is not None
-    outline, job = pricer.outline(own), own
+    outline, job = pricer.outline(own), without_budget(own)
     if report.phase_peak_bytes.get("optimizer", 0) > own.device.safe_peak(own.capacity):
         may_fuse = own.optimizer == "adamw" and own.update_kernel != "fused" and own.trainer is None
-        job = dataclasses.replace(own, optimizer_kernel="fused") if may_fuse else own
+        job = dataclasses.replace(job, optimizer_kernel="fused") if may_fuse else job
     free = _REDUCING_MEMORY - ({"recompute"} if (own.recompute, own.recompute_layers) == ("full", None) else set())
     same_work = dataclasses.replace(job, global_batch=own.micro_batches * own.batch_size * own.dp)
     search = Search(pricer, Space(same_work, free, outline, only_reduces_memory=True))
@@ -147,8 +155,11 @@ def find_remedy(pricer: Pricer, own: Job, report: Report) -> dict[str, Any] | No
             search.space = Space(job, free | {"ep"}, outline, only_reduces_memory=True)
             doublings = range(1, (MOST_RANKS // own.ranks).bit_length())
             found = next(filter(None, (_on_more_ranks(search, job, own.ranks << each) for each in doublings)), None)
-        if found is not None and job is not own:  # With the other changes, the job's own optimizer may fit too.
+        # With the other changes, the job's own optimizer may fit too.
+        if found is not None and job.optimizer_kernel != own.optimizer_kernel:
             found = search.with_changes(found, optimizer_kernel=own.optimizer_kernel) or found
+        if found is not None:
+            found = with_budget(pricer, search, own, found)[0]
     except CensusError:  # The job's own report stands, whatever another layout fails with.
         return None
     return None if found is None else describe_layout(own, found, max(outline.depth, 1))

@@ -33,6 +33,8 @@ def changed_settings(own: Job, job: Job, depth: int) -> dict[str, Any]:
     if has_grown or job.micro_batches != inheriting("global_batch").micro_batches:
         changes["global_batch"] = job.global_batch
     changes |= differing(*_DETAILS, "recompute")
+    if (job.activation_budget or 0) != (own.activation_budget or 0):
+        changes["activation_budget"] = job.activation_budget or 0
     if job.recompute != "none" and job.recompute_layers != own.recompute_layers:
         changes["recompute_layers"] = list(job.recompute_layers or range(depth))
     return changes
@@ -75,6 +77,7 @@ def describe_layout(own: Job, priced: PricedLayout, depth: int) -> dict[str, Any
         "layout": {
             "world_size": job.ranks,
             **layout,
+            "activation_budget": job.activation_budget,
             "recomputed_layers": 0 if job.recompute == "none" else recomputed,
         },
         "peak_bytes": priced.peak,

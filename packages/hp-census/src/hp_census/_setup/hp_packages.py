@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from hp_census._errors import CensusError
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import STOCK, VENDOR, Job, Plan
 from hp_census._inputs.train_plan import replacement_of
+from hp_census._setup.structure import decoder_layers
 from hp_census._setup.vendor_patches import patch_as_trainers
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class PlanResult:
     left_alone: dict[str, str] = field(default_factory=dict)  # Why each other candidate was not replaced.
     notes: list[str] = field(default_factory=list)
     unpriced: list[str] = field(default_factory=list)
+    pinned: dict[str, Any] = field(default_factory=dict)  # Under a budget, each layer's `PinnedCheckpoint`.
 
     def add(self, report: Any) -> "PlanResult":
         self.replaced |= report.replaced
@@ -143,6 +145,34 @@ def _explaining_errors(plan: Plan) -> Iterator[None]:
         raise CensusError(f"the plan {plan.name} imports {error.module}, and a census does not: {advice}") from error
     except (ValueError, TypeError, ImportError, OSError) as error:
         raise CensusError(f"cannot apply the plan {plan.name}: {error}") from error
+
+
+def budget_of(model: nn.Module) -> int | str | None:
+    """The activation budget that a module was fused with."""
+    if not sys.modules.get("hp_modules"):
+        return None
+    from hp_modules import simulation
+
+    return simulation.budget_of(model)
+
+
+def pin_layers(model: nn.Module, job: Job, outcome: PlanResult) -> None:
+    """Make each checkpointed layer keep what the job's budget has decided, or nothing before it has."""
+    from hp_modules import simulation
+
+    for layer in decoder_layers(model):
+        keeps: Any = job.kept[layer.number].keeps if job.kept else "nothing"
+        if pinned := simulation.pin(layer.module, keeps):
+            outcome.pinned[layer.name] = pinned
+    if not outcome.pinned:
+        outcome.notes.append("the activation budget is priced as keeping nothing, since it finds no checkpointed layer")
+
+
+def share_budget(sizes: Sequence[tuple[int, int]], budget: int) -> Sequence[tuple[str, int, int]]:
+    """For each layer: what it keeps, those bytes, and what earlier layers hold during its forward and give up later."""
+    from hp_modules import simulation
+
+    return simulation.share_budget([simulation.LayerSize(*size) for size in sizes], budget)
 
 
 @contextlib.contextmanager

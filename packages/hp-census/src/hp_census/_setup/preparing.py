@@ -17,7 +17,7 @@ from hp_census._inputs.job import Job
 from hp_census._setup.axes import axes_of
 from hp_census._setup.chunked_loss import chunk_loss
 from hp_census._setup.fsdp import shard_model
-from hp_census._setup.hp_packages import PlanResult
+from hp_census._setup.hp_packages import PlanResult, pin_layers
 from hp_census._setup.images import freeze_parts
 from hp_census._setup.lora import add_adapters
 from hp_census._setup.structure import count_experts, extra_units, find_layers
@@ -44,6 +44,8 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
         hook_as_zero_3(model)
     if job.recompute != "none":
         enable_recompute(model, job.recompute, job.recompute_layers)
+    if job.activation_budget:
+        pin_layers(model, job, outcome)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     for axis in axes_of(job):
         axis.check(model, job)

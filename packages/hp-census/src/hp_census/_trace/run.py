@@ -28,5 +28,11 @@ class TracedRun:
     def decoder(self) -> list[str]:
         return [layer.name for layer in decoder_layers(self.model)]
 
+    def layer_sizes(self) -> list[tuple[int, int]]:
+        """Under a budget, the bytes that each of the decoder's layers could keep: of its attention, and of the rest."""
+        recorded = {each.layer: each.recorded.layer for each in self.step.memory.replayed}
+        pinned = (self.outcome.pinned.get(recorded.get(name, name)) for name in self.decoder)
+        return [(each and each.size) or (0, 0) for each in pinned]
+
     def updated_weights(self) -> list[Weight]:
         return [weight for weight in self.weights if weight.name in self.step.gradients]

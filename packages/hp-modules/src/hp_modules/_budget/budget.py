@@ -7,13 +7,14 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from hp_modules._budget.checkpoints import checkpoints_of_decoder, find_decoder
 from hp_modules._budget.layer_call import LayerCall
 from hp_modules._budget.ledger import Ledger
 from hp_modules._budget.limit import Limit
@@ -21,21 +22,23 @@ from hp_modules._budget.memory import memory_of
 from hp_modules._budget.ranks import Peers, has_other_ranks
 from hp_modules._budget.spare import Allowance, Batch, Spare
 from hp_modules._core import saved_tensors
-from hp_modules._core.guards import wrappers_of
-
-# The attributes that hold the checkpoint function: Transformers', and that of torch's `checkpoint_wrapper`.
-_TRANSFORMERS, _WRAPPER = "_gradient_checkpointing_func", "checkpoint_fn"
+from hp_ops.simulation import is_dry_run
 
 
 def set_budget(model: nn.Module, limit: Limit) -> bool:
     """Give the model's decoder this budget, in place of any other. Returns False if the model has no list of layers."""
     remove_budget(model)
-    decoder = _find_decoder(model)
+    decoder = find_decoder(model)
     if decoder is not None and limit != 0:
         budget = Budget(limit)
         decoder.register_forward_pre_hook(budget.begin)
         decoder.register_forward_hook(budget.end, always_call=True)
     return decoder is not None
+
+
+def budgets_in(model: nn.Module) -> list["Budget"]:
+    owners = (getattr(hook, "__self__", None) for part in model.modules() for hook in part._forward_pre_hooks.values())
+    return [owner for owner in owners if isinstance(owner, Budget)]
 
 
 def remove_budget(model: nn.Module) -> None:
@@ -46,43 +49,6 @@ def remove_budget(model: nn.Module) -> None:
                     budget.restore()
                     del table[number]
                     module._forward_hooks_always_called.pop(number, None)
-
-
-def _find_decoder(model: nn.Module) -> nn.Module | None:
-    """The module whose own lists of layers have the most weights."""
-
-    def weights(module: nn.Module) -> int:
-        return sum(getattr(each, "ds_numel", each.numel()) for layer in _layers(module) for each in layer.parameters())
-
-    decoder = max(model.modules(), key=weights)
-    return decoder if weights(decoder) else None
-
-
-def _layers(decoder: nn.Module) -> list[nn.Module]:
-    return [layer for child in decoder.children() if isinstance(child, nn.ModuleList) for layer in child]
-
-
-def _checkpoints(decoder: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """The module and the attribute of each checkpoint function: around a layer, or else around the layer's parts."""
-    if _uses_transformers_checkpoint(decoder):  # Older models' decoders checkpoint the layers themselves.
-        yield decoder, _TRANSFORMERS
-    for layer in dict.fromkeys(_layers(decoder)):
-        yield from _outermost(layer) or (
-            each for part in wrappers_of(layer)[-1].children() for each in _outermost(part)
-        )
-
-
-def _outermost(layer: nn.Module) -> list[tuple[nn.Module, str]]:
-    for module in wrappers_of(layer):
-        if _WRAPPER in vars(module):
-            return [(module, _WRAPPER)]
-        if _uses_transformers_checkpoint(module):
-            return [(module, _TRANSFORMERS)]
-    return []
-
-
-def _uses_transformers_checkpoint(module: nn.Module) -> bool:
-    return _TRANSFORMERS in vars(module) and bool(getattr(module, "gradient_checkpointing", False))
 
 
 class Budget:
@@ -99,12 +65,12 @@ class Budget:
 
     def begin(self, decoder: nn.Module, args: object) -> None:
         # The compiler decides what its graph saves. DataParallel's replicas would share one ledger between threads.
-        if torch.compiler.is_compiling() or getattr(decoder, "_is_replica", False):
+        if torch.compiler.is_compiling() or getattr(decoder, "_is_replica", False) or is_dry_run():
             return
         self.restore()  # An interrupt skips `end`.
         if torch.is_grad_enabled() and saved_tensors.can_add_hooks() and saved_tensors.backward_id() == -1:
             self._replaced = [
-                (module, name, vars(module)[name]) for module, name in dict.fromkeys(_checkpoints(decoder))
+                (module, name, vars(module)[name]) for module, name in dict.fromkeys(checkpoints_of_decoder(decoder))
             ]
             for module, name, stock in self._replaced:
                 vars(module)[name] = functools.partial(self._checkpoint, decoder, module, stock)
@@ -115,7 +81,7 @@ class Budget:
         running = self._running
         self.restore()
         if running is not None and output is not None:  # After an error there is no output, and nobody to wait for.
-            self._ledger.keep_whole(self._peers.least(self._ledger.whole, running[1]))
+            self._ledger.follow(self._peers.greatest(self._ledger.dropped, running[1]))
 
     def restore(self) -> None:
         for module, name, stock in self._replaced:
@@ -132,6 +98,7 @@ class Budget:
         if hidden is None or not torch.is_grad_enabled():
             return stock(function, *args, **kwargs)
         if self._running is None:
+            self._ledger.begin_forward()
             self._running = self._allowance(decoder, hidden), hidden.device
             self._waiting.append(weakref.ref(self._running[0]))
             self._shrink()

@@ -7,11 +7,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hp_ops.simulation import is_dry_run
-
 
 def has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and not is_dry_run()
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 class Peers:
@@ -28,14 +26,14 @@ class Peers:
                 self._groups[getattr(weight, "ds_process_group", None) or dist.group.WORLD] = None
         return _NoteGroups(self._groups)
 
-    def least(self, number: int, device: torch.device) -> int:
-        """The least of the ranks' numbers."""
+    def greatest(self, numbers: list[int], device: torch.device) -> list[int]:
+        """In each place, the greatest of the ranks' numbers."""
         if not self._groups:
-            return number
-        value = torch.tensor([number], dtype=torch.int32, device=device)
+            return numbers
+        value = torch.tensor(numbers, dtype=torch.int64, device=device)
         for group in self._groups:
-            dist.all_reduce(value, dist.ReduceOp.MIN, group)
-        return int(value)
+            dist.all_reduce(value, dist.ReduceOp.MAX, group)
+        return value.tolist()
 
 
 class _NoteGroups(TorchDispatchMode):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import hp_ops
+from hp_modules._budget.attention import keepable
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_ops.layers import listed_key_cost
 
@@ -58,7 +59,7 @@ def _attend(
     query, per_head = query.transpose(1, 2), weight.unflatten(0, (heads, -1))
     absorbed = torch.einsum("bsnd,ndr->bsnr", query[..., :unrotated], per_head[:, :unrotated])
     absorbed = torch.cat((absorbed, query[..., unrotated:].to(absorbed.dtype)), 3)
-    attended = hp_ops.sparse_attention_with_sink(
+    attended = keepable(hp_ops.sparse_attention_with_sink)(
         absorbed.transpose(1, 2), key_value.to(absorbed.dtype), indices, None, scale,
         compress_ratio=1 if is_plain else 0, full_lists=is_plain, value_width=rank, backend=backend,
     )  # fmt: skip

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import hp_ops
+from hp_modules._budget.attention import keepable
 from hp_modules._core.forwards import by_name, call_stock
 from hp_modules._core.fusion import settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
@@ -125,7 +126,7 @@ def _attend(
     sinks, scale = seen.layer.sinks, options["scaling"]
     if window.band is not None:
         own, entries = keys.split([window.keys, keys.shape[2] - window.keys], 2)
-        return hp_ops.sparse_attention_with_sink(
+        return keepable(hp_ops.sparse_attention_with_sink)(
             query, entries, chosen.indices, sinks, scale, window_key_value=own, window_size=window.indices.shape[2],
             window_mask=window.band.shown, compress_ratio=chosen.compress_ratio, query_offset=chosen.query_offset,
             full_lists=chosen.full_lists, backend=backend,
@@ -133,4 +134,4 @@ def _attend(
     indices = window.indices.expand(query.shape[0], query.shape[2], -1)
     if chosen.indices is not None:
         indices = torch.cat((indices, torch.where(chosen.indices < 0, -1, chosen.indices + window.keys)), 2)
-    return hp_ops.sparse_attention_with_sink(query, keys, indices, sinks, scale, backend=backend), None
+    return keepable(hp_ops.sparse_attention_with_sink)(query, keys, indices, sinks, scale, backend=backend), None
