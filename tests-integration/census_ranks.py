@@ -25,7 +25,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -35,7 +35,7 @@ import hp_modules
 SEQ_LEN = 128
 DEFAULTS = {"dtype": "float32", "precision": "pure", "plan": "none", "recompute": "none", "seq_len": SEQ_LEN}
 DEFAULTS |= {"fsdp": 1, "tp": 1, "ep": 1, "cp": 1, "pp": 1, "cp_scheme": "ulysses", "pp_schedule": "1f1b"}
-DEFAULTS |= {"global_batch": None, "loss_parallel": False, "lora": None}
+DEFAULTS |= {"global_batch": None, "loss_parallel": False, "lora": None, "sequence_parallel": False}
 SCHEDULES = {"1f1b": "Schedule1F1B", "gpipe": "ScheduleGPipe", "interleaved": "ScheduleInterleaved1F1B"}
 
 
@@ -44,10 +44,28 @@ def mesh_of(**axes):
     return init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
 
 
+def split_sequence(model, mesh):
+    """torch's styles keep a block's gathered input for the backward."""
+    prepare, tokens, whole = parallel.PrepareModuleInput, Shard(1), Replicate()
+    layers, name = model.model.layers, "hidden_states"
+    parallelize_module(
+        layers[0], mesh, prepare(input_layouts=whole, desired_input_layouts=tokens, use_local_output=True)
+    )
+    for layer in layers:
+        attention = prepare(input_kwarg_layouts={name: tokens}, desired_input_kwarg_layouts={name: whole})
+        mlp = prepare(input_layouts=tokens, desired_input_layouts=whole)
+        parallelize_module(layer, mesh, {"self_attn": attention, "mlp": mlp})
+    gather = parallel.PrepareModuleOutput(output_layouts=tokens, desired_output_layouts=whole)
+    parallelize_module(model.model.norm, mesh, gather)
+
+
 def split_tensors(model, job, mesh):
     plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
     plan |= {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel()}
     plan |= {"self_attn.o_proj": RowwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+    if job.sequence_parallel:
+        split_sequence(model, mesh)
+        plan |= {name: RowwiseParallel(output_layouts=Shard(1)) for name in ("self_attn.o_proj", "mlp.down_proj")}
     if job.lora:
         import peft
 

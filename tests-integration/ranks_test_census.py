@@ -12,6 +12,7 @@ CASES = {
         "mixed precision, accumulating": case("llama", WIDE, fsdp=2, global_batch=6, recompute="full", **MIXED),
         "tp": case("llama", tp=2),
         "tp lora": case("llama", WIDE, tp=2, lora=8),
+        "sequence parallel": case("llama", tp=2, sequence_parallel=True, regather=False),
         "loss parallel": case("llama", {"vocab_size": 4096}, tp=2, loss_parallel=True),
         "ep narrow": case("qwen3_moe", ep=2, seq_len=512),
         "ep recompute": case("qwen3_moe", WIDE_EXPERTS, ep=2, recompute="full", global_batch=4),

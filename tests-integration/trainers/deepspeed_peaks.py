@@ -8,9 +8,26 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from census_ranks import let_gloo_finish_first
+from census_ranks import Traffic, let_gloo_finish_first
 
 import hp_modules
+
+
+class CountTraffic(transformers.TrainerCallback):
+    """Writes what rank 0 sends in the last step, by when DeepSpeed has learnt the order in which to prefetch."""
+
+    def __init__(self, name):
+        self.path, self.traffic = Path(f"{name}.sent"), Traffic()
+
+    def on_step_begin(self, arguments, state, control, **_):
+        if state.global_step == state.max_steps - 1:
+            self.traffic.__enter__()
+
+    def on_step_end(self, arguments, state, control, **_):
+        if state.global_step == state.max_steps:
+            self.traffic.__exit__(None, None, None)
+            if state.is_world_process_zero:
+                self.path.write_text(json.dumps(self.traffic.bytes))
 
 
 def train(name, case):
@@ -27,7 +44,8 @@ def train(name, case):
     if case["lora"]:
         model = peft.get_peft_model(model, peft.LoraConfig(r=case["lora"], target_modules="all-linear"))
     rows = [{"input_ids": row, "labels": row} for row in tokens]
-    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    callbacks = [CountTraffic(name)] if name.endswith("traffic") else []
+    transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks).train()
 
 
 let_gloo_finish_first(int(os.environ["RANK"]))

@@ -35,26 +35,47 @@ CASES |= {
 }
 # With these limits the whole model is one bucket, and stays gathered from the forward to the backward.
 CASES |= {f"zero{n}-one-bucket": ({"stage": n, "reduce_bucket_size": 2_000_000}, JOB) for n in (2, 3)}
+TRAFFIC = {f"zero{n}-traffic": (STAGES[n] | {"stage": n}, JOB | {"global_batch": 4}) for n in STAGES}
+TRAFFIC["zero3-recompute-traffic"] = (STAGES[3] | {"stage": 3}, JOB | {"recompute": "full"})
+TRAFFIC["zero3-default-traffic"] = ({"stage": 3, "reduce_bucket_size": 2_000_000}, JOB)
+
+
+def train(folder, cases):
+    """Each case's records, one for each rank."""
+    for name, (model_type, changes) in MODELS.items():
+        census_support.real_model(model_type, **SIZES, **changes).save_pretrained(folder / name)
+    auto = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto")
+    for name, (zero, _) in cases.items():
+        config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, **auto}
+        (folder / f"{name}.json").write_text(json.dumps(config))
+    (folder / "cases.json").write_text(json.dumps({name: job for name, (_, job) in cases.items()}))
+    command = torchrun(str(HERE / "deepspeed_peaks.py"))
+    ranks = run(command, folder, "probe", CENSUS_PATHS, DS_ACCELERATOR="cpu", PROBE_PEAKS="1").ranks
+    return dict(zip(cases, zip(*ranks, strict=True), strict=True))
+
+
+def price(folder, name, job):
+    return census(
+        deepspeed=folder / f"{name}.json", world_size=2, device="cpu", **job | {"model": folder / job["model"]}
+    )
 
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
-    for name, (model_type, changes) in MODELS.items():
-        census_support.real_model(model_type, **SIZES, **changes).save_pretrained(folder / name)
-    auto = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto")
-    for name, (zero, _) in CASES.items():
-        config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, **auto}
-        (folder / f"{name}.json").write_text(json.dumps(config))
-    (folder / "cases.json").write_text(json.dumps({name: job for name, (_, job) in CASES.items()}))
-    command = torchrun(str(HERE / "deepspeed_peaks.py"))
-    ranks = run(command, folder, "probe", CENSUS_PATHS, DS_ACCELERATOR="cpu", PROBE_PEAKS="1").ranks
-    return folder, dict(zip(CASES, zip(*ranks, strict=True), strict=True))
+    return folder, train(folder, CASES)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_peak_is_within_5_percent(measured, name):
     folder, records = measured
-    job = CASES[name][1] | {"model": folder / CASES[name][1]["model"]}
-    report = census(deepspeed=folder / f"{name}.json", world_size=2, device="cpu", **job)
-    assert_same_peak(report, records[name], name)
+    assert_same_peak(price(folder, name, CASES[name][1]), records[name], name)
+
+
+def test_the_bytes_of_each_kind_of_collective_are_the_same(tmp_path):
+    train(tmp_path, TRAFFIC)
+    ours = {name: price(tmp_path, name, job).cost["collective_bytes"] for name, (_, job) in TRAFFIC.items()}
+    real = {name: json.loads((tmp_path / f"{name}.sent").read_text()) for name in TRAFFIC}
+    for name in TRAFFIC:  # DeepSpeed also sums a few numbers, such as the gradients' norm.
+        large = {kind: nbytes for kind, nbytes in real[name].items() if nbytes > 1000}
+        assert ours[name] == large, name

@@ -7,6 +7,7 @@ import torch
 from census_support import SMALL_MODELS, MainCopies, language_loss, real_model, real_peak_bytes, small_census
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from traced_fsdp import price_by_full_trace, torch_can_shard
 
 from hp_census._census import from_config
 from hp_census._inputs.layout import Layout
@@ -31,6 +32,7 @@ MIXED = {"precision": "mixed", "dtype": "bfloat16"}
         ("llama", WIDE, {"fsdp": 4, "world_size": 8, "reduce_dtype": "float32"}),
         ("llama", WIDE, {"fsdp": 8, "reshard_after_forward": False, **MIXED}),
         ("llama", {**WIDE, "vocab_size": 4096}, {"fsdp": 8, "fsdp_units": "embedding", **MIXED}),
+        ("llama", {**WIDE, "vocab_size": 8192}, {"fsdp": 8, "fsdp_units": "embedding,head", "seq_len": 512, **MIXED}),
         ("llama", WIDE, {"fsdp": 4, "lora": 8}),
         ("qwen3_next", {}, {"fsdp": 2, "recompute": "full"}),
     ],
@@ -39,9 +41,12 @@ MIXED = {"precision": "mixed", "dtype": "bfloat16"}
 def test_composing_gives_what_the_full_trace_does(model_type, changes, options):
     options = {"plan": "none", "seq_len": 64, "precision": "pure", **options}
     source, job = from_config(model_type, options, {**SMALL_MODELS[model_type], **changes}, False, print)
-    if not compose.torch_can_shard(job):
-        pytest.skip("this torch's FSDP2 cannot run the job, so a census composes it")
-    traced, composed = (Runner(source, print).price(job, "", composed=each, timed=False) for each in (False, True))
+    if not torch_can_shard(job):
+        pytest.skip("this torch's FSDP2 cannot run the job")
+    traced, composed = (
+        price_by_full_trace(source, job),
+        Runner(source, print).price(job, "", composed=True, timed=False),
+    )
     assert composed.phase_peak_bytes == pytest.approx(traced.phase_peak_bytes, rel=0.01)
     assert composed.saved_bytes == traced.saved_bytes
     for key in ("parameter_bytes", "gradient_bytes", "optimizer_bytes"):

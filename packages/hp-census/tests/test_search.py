@@ -40,19 +40,21 @@ def exhaustive():
     """The peak and the time of each layout of two ranks, from a census of its own."""
     spreads = [{}, {"fsdp": 2}, {"cp": 2}, {"cp": 2, "fsdp": 2}, {"tp": 2}, {"pp": 2}]
     spreads.append({"tp": 2, "sequence_parallel": True, "loss_parallel": True})
+    gathered = {"fsdp": 2, "reshard_after_forward": False, "reshard_after_backward": False}
+    spreads += [gathered, gathered | {"grad_sync": "last"}, {"fsdp": 2, "grad_sync": "last"}]
     found = []
     for spread, batch_size, layers in itertools.product(spreads, (1, 2), ([], [0], [0, 1])):
         with contextlib.suppress(CensusError):
             options = {**JOB, **spread, "batch_size": batch_size, "recompute_layers": layers or None}
             report = small_census("llama", {"num_hidden_layers": 2}, **options)
             found.append((report.peak_bytes, report.cost["step_seconds"]))
-    assert len(found) == 42
+    assert len(found) == 60
     return found
 
 
 @pytest.mark.parametrize("share", [0.1, 0.35, 1])
 def test_the_best_is_that_of_an_exhaustive_run(exhaustive, share):
-    memory = sorted(peak for peak, _ in exhaustive)[round(share * 41)] + 5000
+    memory = sorted(peak for peak, _ in exhaustive)[round(share * 59)] + 5000
     report = small_census("llama", {"num_hidden_layers": 2}, **JOB, memory=memory, search=True)
     seconds = [entry["step_seconds"] for entry in report.search]
     assert seconds == sorted(seconds)
@@ -73,6 +75,16 @@ def test_each_listed_layout_runs_again_by_its_flags_and_given_degrees_stay():
     assert page.count("<title>") - 1 == len(report.tried) > len(report.search)
     assert " ".join(report.search[0]["flags"]) in re.sub("</?span>", "", page)
     assert max(map(len, str(report).splitlines())) <= 80
+
+
+def test_fsdp_stays_gathered_if_there_is_room_and_no_flag_forbids_it():
+    job = {**JOB, "fsdp": 2, "tp": 1, "cp": 1, "pp": 1, "batch_size": 1}
+    price = functools.partial(small_census, "llama", {"num_hidden_layers": 2}, **job)
+    best = price(search=True).search[0]
+    assert keywords(best["flags"]).items() >= {"reshard_after_forward": False, "reshard_after_backward": False}.items()
+    assert_runs_again(best, price)
+    fixed = price(search=True, reshard_after_forward=True)
+    assert not [entry for entry in fixed.tried if "--no-reshard-after-forward" in entry["flags"]]
 
 
 def test_if_nothing_fits_the_report_is_of_the_ranks_asked_about_and_names_more():

@@ -105,7 +105,7 @@ def test_equal_stages_leave_the_textbook_bubble(schedule, chunks):
 )
 def test_a_few_micro_batches_stand_for_a_long_step(options, monkeypatch):
     short = small_census("llama", seq_len=64, global_batch=40, **options).cost
-    monkeypatch.setattr("hp_census._cost.step._played_micro_batches", lambda job: job.micro_batches)
+    monkeypatch.setattr("hp_census._cost.step._played_micro_batches", lambda job: job.flush_size)
     whole = small_census("llama", seq_len=64, global_batch=40, **options).cost
     assert short["step_seconds"] == pytest.approx(whole["step_seconds"], rel=0.02)
     assert (short["matmul_flops"], short["collective_bytes"]) == (whole["matmul_flops"], whole["collective_bytes"])

@@ -1,6 +1,7 @@
 """ZeRO's shares, time and searches. `nox -s deepspeed` holds its peaks to real DeepSpeed."""
 
 import functools
+import json
 
 import pytest
 from census_support import small_census
@@ -17,20 +18,57 @@ def test_the_bytes_for_each_parameter_on_four_ranks(stage, expected):
     assert tuple(nbytes / report.parameters for nbytes in held) == expected
 
 
+def with_file(folder, **zero):
+    (folder / "zero.json").write_text(json.dumps({"zero_optimization": zero, "bf16": {"enabled": True}}))
+    return {"deepspeed": folder / "zero.json"}
+
+
+FORGETFUL = {
+    f"stage3_{key}": 0 for key in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")
+}
+
+
 @pytest.mark.parametrize(
-    ("stage", "expected"),
+    ("zero", "expected"),
     [
-        (1, {"all_reduce": 1, "all_gather": 1}),
-        (2, {"all_reduce": 3, "all_gather": 1}),
-        (3, {"reduce_scatter": 3, "all_gather": 6}),
+        ({"stage": 1}, {"all_reduce": 1, "all_gather": 1}),
+        ({"stage": 2}, {"all_reduce": 3, "all_gather": 1}),
+        ({"stage": 3, **FORGETFUL}, {"reduce_scatter": 3, "all_gather": 6}),
+        # A weight that is soon needed again stays for the backward, and a small one is gathered after the update.
+        ({"stage": 3, "stage3_param_persistence_threshold": 0}, {"reduce_scatter": 3, "all_gather": 3}),
+        ({"stage": 3}, {"reduce_scatter": 3, "all_gather": 1}),
     ],
 )
-def test_how_often_the_model_is_sent_in_three_micro_batches(stage, expected):
-    report = price(zero=stage, global_batch=12)
+def test_how_often_the_model_is_sent_in_three_micro_batches(tmp_path, zero, expected):
+    report = price(global_batch=12, **with_file(tmp_path, **zero))
     sent = {kind: nbytes / (2 * report.parameters) for kind, nbytes in report.cost["collective_bytes"].items()}
-    if stage == 3:  # What lies outside the layers, which is two tables and a norm, stays gathered for the backward.
-        sent["all_gather"] += 3 * (2 * 512 * 64 + 64) / report.parameters
     assert sent == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("stage", "default"), [(2, False), (3, True)])
+def test_only_stage_3_overlaps_its_transfers_unless_told(tmp_path, stage, default):
+    def seconds(**overlap):
+        options = with_file(tmp_path, stage=stage, reduce_bucket_size=20_000, **overlap)
+        return price(**options).cost["step_seconds"]
+
+    told = {is_on: seconds(overlap_comm=is_on) for is_on in (False, True)}
+    assert seconds() == told[default]
+    assert told[True] < told[False]
+
+
+def test_stage_1_shards_each_stages_own_optimizer_over_its_replicas():
+    job = {"tp": 2, "pp": 2, "world_size": 16, "global_batch": 32, "precision": "master"}
+    whole, sharded = price(**job), price(zero=1, **job)
+    for theirs, ours in zip(whole.stages, sharded.stages, strict=True):
+        assert ours["parameter_bytes"] == ours["gradient_bytes"] == theirs["parameter_bytes"]
+        assert ours["optimizer_bytes"] == theirs["optimizer_bytes"] / 4
+    assert sharded.cost["collective_bytes"]["all_gather"] >= sharded.parameter_bytes
+
+
+def test_stage_1_reduces_once_however_often_the_pipeline_is_flushed():
+    report = price(zero=1, pp=2, global_batch=16, pp_micro_batches=2)
+    sent = report.cost["collective_bytes"]
+    assert sent["all_reduce"] == sent["all_gather"] == report.parameter_bytes
 
 
 def test_offload_has_a_peak_and_no_time():
@@ -76,6 +114,7 @@ def test_fit_devices_raises_the_world_size():
     ("options", "message"),
     [
         ({"zero": 2, "fsdp": 2}, "is not priced with --fsdp"),
+        ({"zero": 3, "tp": 2}, "--zero 3 is not priced with --tp: --zero 1 is"),
         ({"zero": 2, "offload": "parameters"}, "needs --zero 3"),
         ({"zero": 3, "precision": "pure"}, "always keeps an fp32 main copy"),
     ],

@@ -10,6 +10,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,6 +19,7 @@ from hp_census import _internals
 from hp_census._cost.step import StepTimer
 from hp_census._errors import CensusError, LayoutError, UnknownCostError, UnknownValuesError, describe
 from hp_census._inputs.job import STOCK, Job, Plan
+from hp_census._inputs.layout import Layout
 from hp_census._report import Report
 from hp_census._report.cost import describe_cost
 from hp_census._report.summary import summarize
@@ -27,6 +29,8 @@ from hp_census._schedule.full_trace import read_full_trace
 from hp_census._schedule.profile import Profile, make_profile
 from hp_census._schedule.update import price_update
 from hp_census._setup import hp_packages, preparing, training
+from hp_census._setup.axes import axes_of
+from hp_census._setup.axes.expert import routing_of
 from hp_census._setup.device_kernels import kernels_of
 from hp_census._setup.models import FromConfig, ModelSource, example_inputs, takes_tokens
 from hp_census._setup.objectives import objective_of
@@ -46,8 +50,8 @@ class Runner:
 
     def __init__(self, source: ModelSource, progress: Callable[[str], None], *, replay_layers: bool = True) -> None:
         self._source, self._progress = source, progress
-        # By whether FSDP runs in the trace. Its units within a layer rule replay out, and a profile has none.
-        self._replay_layers = {False: replay_layers, True: replay_layers}
+        self._replay_layers = replay_layers
+        self._flops_of_sample: dict[Job, float | None] = {}
         self._shapes, self._load_plan = ShapeCache(), functools.cache(hp_packages.load_plan)
         self._outline: Outline | None = None
         self._planned: dict[tuple[str, Plan, str], tuple[nn.Module, hp_packages.PlanResult]] = {}
@@ -64,9 +68,7 @@ class Runner:
         job.check()
         job = self._with_budget_shared(job, label)
         composed = needs_composing(job) if composed is None else composed
-        # FSDP's own kernels are in a full trace. The time is modelled from one without them, as a search's is.
-        has_profile = composed or not job.uses_fsdp
-        run = self.trace(job, label, whole_step=not composed, timed=timed and has_profile)
+        run = self.trace(job, label, whole_step=not composed, timed=timed)
         profile = ranks = None
         if composed:
             ranks = accumulating = compose(profile := _profile_of(run, job), job)
@@ -80,11 +82,9 @@ class Runner:
         report = summarize(self._source, job, run, described, accumulating_peak)
         if not timed:
             return report
-        if not has_profile:
-            run = self.trace(job, label, whole_step=False, timed=True)
         if run.uncounted:
             return dataclasses.replace(report, notes=[*report.notes, f"no time is modelled, because {run.uncounted}"])
-        profile = profile or _profile_of(run, job)
+        profile = dataclasses.replace(profile or _profile_of(run, job), model_flops=self._model_flops(run, job, label))
         self._last = _as_traced(job), profile
         time = StepTimer(job.speeds).time(profile, job)
         return dataclasses.replace(
@@ -113,11 +113,28 @@ class Runner:
         run = self.trace(job, label, whole_step=False, timed=True)
         if run.uncounted:
             raise UnknownCostError(f"no time is modelled, because {run.uncounted}")
-        return _profile_of(run, job)
+        return dataclasses.replace(_profile_of(run, job), model_flops=self._model_flops(run, job, label))
+
+    def _model_flops(self, run: TracedRun, job: Job, label: str) -> float:
+        """A split model repeats some work, and a mask makes attention visit more. So such a job is traced without."""
+        is_split = any(axis.name != "pp" for axis in axes_of(job))
+        is_masked = job.dense_mask or (job.padded_from is not None and job.batch_size >= job.padded_from)
+        if not is_split and not is_masked:
+            return _unrepeated_flops(run.costs)
+        plain = _one_sample(job)
+        if plain not in self._flops_of_sample:
+            self._flops_of_sample[plain] = None
+            with contextlib.suppress(CensusError, UnknownCostError):  # The whole sequence may be too long to trace.
+                whole = self._trace_replaying(plain, f"{label}, for its MFU", False, _MOST_LAUNCHES)
+                self._flops_of_sample[plain] = _unrepeated_flops(whole.costs)
+        if (flops := self._flops_of_sample[plain]) is None:
+            return _unrepeated_flops(run.costs) * job.ranks / (job.dp * job.pp)
+        return flops * job.batch_size
 
     def count(self, job: Job) -> list[Cost]:
         """The step's launches and waits, however many they are."""
-        return self._trace_replaying(self._with_budget_shared(job, "counting"), "counting", True, math.inf).costs
+        job = self._with_budget_shared(job, "counting")
+        return self._trace_replaying(job, "counting", not job.uses_fsdp, math.inf).costs
 
     def outline(self, job: Job) -> Outline:
         if self._outline is None:
@@ -126,7 +143,7 @@ class Runner:
         return self._outline
 
     def trace(self, job: Job, label: str, *, whole_step: bool, timed: bool = False) -> TracedRun:
-        """Trace one micro-batch. FSDP and the optimizer run too if `whole_step`; else the schedule adds them."""
+        """Trace one micro-batch. The optimizer runs too if `whole_step`, and else the schedule adds it."""
         try:
             if timed and job.zero and {"optimizer", "parameters"} & set(job.offload):
                 raise UnknownCostError("ZeRO's offload updates on the host, whose speed is not known")
@@ -140,7 +157,7 @@ class Runner:
             try:
                 return self._trace(job, label, whole_step, most_launches)
             except SharedStateError:
-                self._replay_layers |= {True: False, whole_step and job.uses_fsdp: False}
+                self._replay_layers = False
             return self._trace(job, f"{label}, every layer", whole_step, most_launches)
 
     def _trace(self, job: Job, label: str, whole_step: bool, most_launches: float) -> TracedRun:
@@ -159,7 +176,7 @@ class Runner:
             self.progress(f"{label}: {phase}")
 
         with contextlib.ExitStack() as stack:
-            meshes = stack.enter_context(preparing.meshes_of(job, with_fsdp=whole_step))
+            meshes = stack.enter_context(preparing.meshes_of(job, with_fsdp=False))
             stack.enter_context(self._explaining_errors(tracer))
             kernels = stack.enter_context(kernels_of(job))
             backends = stack.enter_context(hp_packages.operators_as_on(job, tracer.counter))
@@ -170,7 +187,7 @@ class Runner:
             weights = stack.enter_context(preparing.distributed(model, job, meshes, outcome))
             traces_update = whole_step and training.has_torch_optimizer(job, weights)
             optimizers = training.make_optimizers(model, job) if traces_update else []
-            replays = self._replay_layers[whole_step and job.uses_fsdp] and not training.caches_casts(job)
+            replays = self._replay_layers and not training.caches_casts(job)
             step = trace_step(tracer, model, examples, compute_loss, optimizers, replays, on_phase)
         costs = [] if tracer.counter is None else tracer.counter.costs
         return TracedRun(model, step, weights, parameters, outcome, {**kernels, **backends}, traces_update, costs)
@@ -215,7 +232,19 @@ def _as_traced(job: Job) -> Job:
 def _profile_of(run: TracedRun, job: Job) -> Profile:
     profile = make_profile(run.step, run.weights, run.decoder, job.device.rounded, run.costs)
     activation_budget.add_passing(profile, job)
-    return dataclasses.replace(profile, unpriced=frozenset(run.outcome.unpriced))
+    return dataclasses.replace(profile, unpriced=frozenset(run.outcome.unpriced), routing=routing_of(run.model))
+
+
+def _one_sample(job: Job) -> Job:
+    """The job's plainest form: one sample without a mask, on one device, with nothing recomputed."""
+    plain: dict[str, Any] = dataclasses.asdict(Layout(dtype=job.dtype, precision="pure"))
+    plain |= {"batch_size": 1, "global_batch": None, "dense_mask": False, "padded_from": None, "offload": ()}
+    plain |= {"activation_budget": None, "kept": ()}
+    return dataclasses.replace(job, recompute="none", recompute_layers=None, optimizer_kernel="auto", **plain)
+
+
+def _unrepeated_flops(costs: list[Cost]) -> float:
+    return sum(sum(cost.matmul_flops.values()) for cost in costs if not cost.is_recomputed)
 
 
 @contextlib.contextmanager

@@ -5,17 +5,21 @@ import math
 from hp_census._inputs.job import Job
 from hp_census._inputs.speeds import Speed
 from hp_census._setup.axes import Ranks, axis_groups
+from hp_census._setup.axes.expert import Routing
 
 
-def groups_of(job: Job) -> dict[str, Ranks]:
+def groups_of(job: Job, routing: Routing | None = None) -> dict[str, Ranks]:
     """A rank's groups, by name. Consecutive ranks share a node, so the innermost axis gets the fastest links."""
     stride = job.tp if job.ep == 1 else job.ep
-    return axis_groups(job) | {
+    groups = axis_groups(job) | {
         "shards": Ranks(job.fsdp, job.tp),
         "replicas": Ranks(job.replicas, job.tp * job.fsdp),
         "expert shards": Ranks(job.expert_shards, stride),
         "expert replicas": Ranks(job.expert_replicas, stride * job.expert_shards),
     }
+    if routing is not None and job.ep_by_node and (nodes := -(-job.ep // job.speeds.node_size)) > 1:
+        groups["ep"] = groups["ep"]._replace(distinct=routing.nodes_reached(nodes) / routing.top_k)
+    return groups
 
 
 def collective_seconds(speed: Speed, kind: str, nbytes: float, group: Ranks) -> float:
@@ -32,9 +36,15 @@ def collective_seconds(speed: Speed, kind: str, nbytes: float, group: Ranks) -> 
         return latency + nbytes / (inside if nodes == 1 else between)
     latency *= math.ceil(math.log2(group.size))
     if kind == "all_to_all":  # Every peer gets an equal part, and both kinds of link work at once.
-        return latency + nbytes / group.size * max((local - 1) / inside, (group.size - local) / between)
-    # A gather or a reduction has a phase within the nodes, and one between them in which each member carries a part.
-    once = latency + nbytes / local * ((local - 1) / inside + (nodes - 1) / nodes / between)
+        crossing = nbytes * group.distinct * (group.size - local) / group.size
+        # Rows that cross as one are handed on within the node at which they arrive.
+        within = nbytes * (local - 1) / (local if group.distinct < 1 else group.size)
+        return latency + max(within / inside, crossing / between)
+    if speed.full_mesh:  # One phase is within the nodes, and one between them, in which each member carries a part.
+        once = latency + nbytes / local * ((local - 1) / inside + (nodes - 1) / nodes / between)
+    else:  # Behind a switch there is a ring through each member's port, and the slower kind of link sets the pace.
+        links = [inside] if nodes == 1 else [between] if local == 1 else [inside, local * between]
+        once = latency + nbytes * (group.size - 1) / group.size / min(links)
     return 2 * once if kind == "all_reduce" else once
 
 

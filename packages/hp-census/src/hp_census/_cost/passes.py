@@ -1,8 +1,9 @@
 """Reads the time of a pass from its events: its kernels, and what they leave exposed of the transfers beside them."""
 
+import collections
 from collections.abc import Callable, Iterable, Mapping
 
-from hp_census._cost.links import exposed, host_seconds
+from hp_census._cost.links import collective_seconds, exposed, host_seconds
 from hp_census._cost.update import time_update
 from hp_census._cost.work import Work
 from hp_census._inputs.job import Job
@@ -16,52 +17,40 @@ def time_events(
 ) -> Work:
     """A segment's kernels run beside the gathering of the next one's weights, and the sending of the last one's."""
     work, speed, entered = Work(), job.speeds, None
-    beside, kernels = Work(), 0.0  # The transfers beside the latest segment, and the seconds of its kernels.
-    started: dict[Overlap, Work] = {"previous": Work(), "next": Work(), None: Work()}  # Since that segment.
+    kernels = 0.0  # The seconds of the latest segment's.
+    # The seconds of the transfers in flight, by the segments that they overlap and by their part of the step.
+    flying: dict[Overlap, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
 
-    def take(overlap: Overlap) -> Work:
-        transfers, started[overlap] = started[overlap], Work()
-        return transfers
-
-    def finish_segment(offloaded: float | None = None) -> None:
-        nonlocal beside
-        transfers, beside = beside.add(take("previous")), take("next")
-        if offloaded is not None:
-            transfers.seconds["offload"] += host_seconds(speed, offloaded)
-        if total := transfers.total:
-            share = exposed(speed, total, 0 if job.zero and not job.zero_config.overlap_comm else kernels) / total
-            transfers.seconds.update({part: seconds * share for part, seconds in transfers.seconds.items()})
-            work.add(transfers)
-
-    def drain() -> None:
-        """Wait for all the transfers in flight."""
-        nonlocal beside
-        finish_segment()
-        work.add(beside)
-        beside = Work()
+    def hide(transfers: dict[str, float], kernels: float) -> None:
+        total = sum(transfers.values())
+        for part, seconds in transfers.items():
+            work.seconds[part] += seconds and seconds * exposed(speed, total, kernels) / total
 
     for event in events:
         if isinstance(event, Enter):
             entered = event.segment
-            work.add(take(None))
         elif isinstance(event, Span) and entered is not None:
-            finish_segment(entered.offloaded(job.offload))
+            flying["previous"]["offload"] += host_seconds(speed, entered.offloaded(job.offload))
+            hide(flying["previous"], kernels)
+            flying["previous"], flying["next"] = flying["next"], collections.defaultdict(float)
             work.add(launched := work_of(entered))
             kernels, entered = launched.total, None
-        elif isinstance(event, Collective):
-            if event.overlap is None:
-                drain()
-            if (group := groups[event.group]).size > 1:
-                work.start_collectives(speed, "data_parallel", event.calls)
-                each = event.nbytes / event.calls
-                started[event.overlap].transfer(speed, "data_parallel", event.kind, each, group, event.calls)
+            done = min(flying["later"]["data_parallel"], kernels)
+            flying["later"]["data_parallel"] -= done
+            hide({"data_parallel": done}, kernels)
+        elif isinstance(event, Collective) and groups[event.group].size > 1:
+            work.start_collectives(speed, "data_parallel", event.calls)
+            work.sent[event.kind] += event.nbytes
+            each = collective_seconds(speed, event.kind, event.nbytes / event.calls, groups[event.group])
+            flying[event.overlap]["data_parallel"] += event.calls * each
         elif isinstance(event, HostCopy):
-            started[event.overlap].seconds["offload"] += host_seconds(speed, event.nbytes)
+            flying[event.overlap]["offload"] += host_seconds(speed, event.nbytes)
         elif isinstance(event, Kernels):
             work.launch(speed, event.part, event.nbytes, event.launches)
         elif isinstance(event, Send) and event.nbytes:
             work.sent["send"] += event.nbytes
         elif isinstance(event, Update):
-            work.add(take(None)).add(time_update(event.weights, job, groups))
-    drain()
-    return work.add(take(None))
+            work.add(time_update(event, job, groups))
+    for overlap, transfers in flying.items():
+        hide(transfers, kernels if overlap == "previous" else 0)
+    return work

@@ -1,8 +1,8 @@
 """The time of a whole step: each rank's passes in the schedule's order, and then its update."""
 
 import collections
-import dataclasses
 import functools
+import operator
 from dataclasses import dataclass
 
 from hp_census._cost.links import collective_seconds, groups_of
@@ -10,7 +10,7 @@ from hp_census._cost.passes import time_events
 from hp_census._cost.work import TracedWork, Work
 from hp_census._inputs.job import Job
 from hp_census._inputs.speeds import Speed
-from hp_census._schedule.events import Event
+from hp_census._schedule.events import Event, PassEvents
 from hp_census._schedule.pipeline import order_of_passes, stages_by_rank
 from hp_census._schedule.profile import Profile, Segment
 from hp_census._schedule.strategies import strategy_of
@@ -38,44 +38,56 @@ class StepTimer:
         return self._known[segment, phase]
 
     def time(self, profile: Profile, job: Job) -> StepTime:
-        job = job.with_zero_as_fsdp() if job.zero == 3 else job
-        job = dataclasses.replace(job, reduce_dtype=job.dtype) if job.zero else job
-        job = dataclasses.replace(job, vision=False)  # The encoders that text leaves idle take no time.
-        groups, by_rank, played = groups_of(job), stages_by_rank(profile, job), _played_micro_batches(job)
+        groups, by_rank = groups_of(job, profile.routing), stages_by_rank(profile, job)
+        played = _played_micro_batches(job)
 
-        def read(events: list[Event], phase: str) -> Work:
-            return time_events(events, job, groups, lambda segment: self.work_of(segment, phase).among(groups))
+        def read(events: list[Event], phase: str = "", is_paired: bool = False) -> Work:
+            return time_events(events, job, groups, lambda each: self.work_of(each, phase).among(groups, is_paired))
 
-        time_pass = functools.cache(lambda each: read(each.events, each.phase))
-        ranks, phases, orders, endings, repeats = [], [], [], [], []
-        for rank, stages in enumerate(by_rank):
-            strategy = strategy_of(job, stages, profile.updated)
-            passes, last_events = strategy.step(order_of_passes(job, rank, played))
-            work, repeat, ending, by_phase = Work(), Work(), read(last_events, ""), {"forward": 0.0, "backward": 0.0}
-            for each in passes:
-                work.add(time_pass(each))
-                by_phase[each.phase] += time_pass(each).total / played
-            # The micro-batches that were not played each add a forward and a backward of the steady state.
-            for each in strategy.steady_passes() if played < job.micro_batches else ():
-                repeat.add(time_pass(each))
-            ranks.append(work.add(repeat, job.micro_batches - played).add(ending))
-            phases.append({**by_phase, "optimizer": ending.total})
-            orders.append([(each.chunk, each.phase, time_pass(each).total) for each in passes])
-            endings.append(ending.total)
-            repeats.append(repeat.total)
+        time_pass = functools.cache(lambda each, is_paired: read(each.events, each.phase, is_paired))
+        strategies = [strategy_of(job, stages, profile.updated) for stages in by_rank]
+        # The micro-batches that are not played each add a forward and a backward of the steady state.
+        repeats = [Work() for _ in strategies]
+        for repeat, strategy in zip(repeats, strategies, strict=True):
+            for each in strategy.steady_passes() if played < job.flush_size else ():
+                repeat.add(time_pass(each, job.overlaps_dispatch), job.flush_size - played)
         sent = max(stage.output_bytes for stages in by_rank for stage in stages)
-        finishes = _finish_times(orders, job.chunks, collective_seconds(self._speed, "send", sent, groups["pp"]))
-        seconds = max(map(float.__add__, finishes, map(float, endings))) + (job.micro_batches - played) * max(repeats)
-        for work in ranks if job.pp > 1 else ():
-            work.seconds["pipeline"] = max(seconds - work.total, 0)
-        return StepTime(seconds, ranks, phases)
+        hop = collective_seconds(self._speed, "send", sent, groups["pp"])
+        time = StepTime(0, [Work() for _ in by_rank], [{"forward": 0, "backward": 0} for _ in by_rank])
+        # The first flush stands for all but the last.
+        counts = [job.flushes - 1, 1] if job.flushes > 1 else [1]
+        steps = [each.step(order_of_passes(job, rank, played), len(counts)) for rank, each in enumerate(strategies)]
+        for count, flushes in zip(counts, zip(*steps, strict=True), strict=True):
+            orders, endings = [], []
+            for (passes, last_events), work, phases, repeat in zip(
+                flushes, time.ranks, time.phases, repeats, strict=True
+            ):
+                works = list(map(time_pass, passes, _paired(passes, job)))
+                for each, pass_work in zip(passes, works, strict=True):
+                    work.add(pass_work, count)
+                    phases[each.phase] += pass_work.total * count / (played * job.flushes)
+                work.add(repeat, count).add(ending := read(last_events), count)
+                phases["optimizer"] = ending.total
+                orders.append([(each.chunk, each.phase, w.total) for each, w in zip(passes, works, strict=True)])
+                endings.append(ending.total)
+            finish = max(map(operator.add, _finish_times(orders, job.chunks, hop), endings))
+            time.seconds += count * (finish + max(repeat.total for repeat in repeats))
+        for work in time.ranks if job.pp > 1 else ():
+            work.seconds["pipeline"] = max(time.seconds - work.total, 0)
+        return time
 
 
 def _played_micro_batches(job: Job) -> int:
     """Enough to fill and to drain the pipeline, with a steady state in between."""
-    if job.pp > 1 and job.pp_schedule == "interleaved" and job.micro_batches % job.pp:
-        return job.micro_batches
-    return min(job.micro_batches, 3 * job.pp)
+    if job.pp > 1 and job.pp_schedule == "interleaved" and job.flush_size % job.pp:
+        return job.flush_size
+    return min(job.flush_size, 3 * job.pp)
+
+
+def _paired(passes: list[PassEvents], job: Job) -> list[bool]:
+    """Whether each pass runs beside another micro-batch's. None does while the pipeline fills or drains."""
+    warm_up = max(next(index for index, each in enumerate(passes) if each.phase == "backward") - 1, 1)
+    return [job.overlaps_dispatch and warm_up <= index < len(passes) - warm_up for index in range(len(passes))]
 
 
 def _finish_times(orders: list[list[tuple[int, str, float]]], chunks: int, hop: float) -> list[float]:

@@ -1,12 +1,12 @@
 """The time of the optimizer's update, from the shapes of the weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from hp_census._cost.links import groups_of, host_seconds
+from hp_census._cost.links import host_seconds
 from hp_census._cost.work import Work
 from hp_census._inputs.job import Job
-from hp_census._schedule.update import price_update
+from hp_census._schedule.events import Update
 from hp_census._setup.axes import Ranks
 from hp_census._setup.weights import Weight
 
@@ -22,21 +22,15 @@ def update_traffic(job: Job) -> tuple[int, int]:
     return (fused, 1) if job.update_kernel == "fused" else (apart, kernels)
 
 
-def time_update(weights: Sequence[Weight], job: Job, groups: Mapping[str, Ranks]) -> Work:
-    """`weights` are those that the rank updates."""
-    work, speed = Work(), job.speeds
+def time_update(update: Update, job: Job, groups: Mapping[str, Ranks]) -> Work:
+    work, speed, weights = Work(), job.speeds, update.weights
     if job.optimizer == "none" or not weights:
         return work
-    if job.zero:  # In stages 1 and 2, each rank updates its partition, and then sends that to the others.
-        sharded = job.with_zero_as_fsdp()
-        nbytes = sum(weight.numel * weight.itemsize for weight in weights)
-        work.transfer(speed, "data_parallel", "all_gather", nbytes, groups["replicas"])
-        return work.add(time_update(weights, sharded, groups_of(sharded)))
     matrices = [weight for weight in weights if weight.for_muon] if job.optimizer == "muon" else []
     tensors, kernels = update_traffic(job)
-    nbytes = 0
+    nbytes = 0.0
     for weight in weights:
-        values, itemsize = weight.shard_numel(job), weight.updated_itemsize(job)
+        values, itemsize = weight.shard_numel(job) / update.partitions, weight.updated_itemsize(job)
         # Muon's momentum, its cast and its update are about as many passes as those of a fused AdamW, twice.
         nbytes += values * itemsize * (14 if matrices and weight.for_muon else tensors)
         if itemsize > weight.stored_itemsize(job):  # The main copy is cast back.
@@ -46,7 +40,7 @@ def time_update(weights: Sequence[Weight], job: Job, groups: Mapping[str, Ranks]
     else:
         work.launch(speed, "optimizer", nbytes, kernels * (len(weights) if job.update_kernel == "loop" else 1))
         if job.offload:
-            work.seconds["offload"] += host_seconds(speed, 2 * price_update(weights, job).host_bytes)
+            work.seconds["offload"] += host_seconds(speed, 2 * update.host_bytes)
     for weight in matrices:
         _orthogonalize(work, weight, job, groups)
     return work

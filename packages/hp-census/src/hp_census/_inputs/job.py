@@ -157,6 +157,7 @@ class Job(Layout):
     zero_config: ZeroConfig = field(default_factory=ZeroConfig)
     accumulation: int | None = None  # The micro-batches of a step, where a file gives those and no global batch.
     ddp_buckets: bool = False  # Whether replicas sum their gradients in a second copy, as under `Trainer`.
+    reshards_root: bool = False  # Whether FSDP frees the root after the forward, as it does the other units.
     selective_log_softmax: bool = False  # How DPO gets its log-probabilities.
     padded_from: int | None = None  # The fewest rows of a batch that comes with padding, and so with a mask.
     notes: tuple[str, ...] = field(default=(), compare=False)
@@ -180,8 +181,19 @@ class Job(Layout):
     def micro_batches(self) -> int:
         """How many a rank runs in one step. Without a global batch, a pipeline gets enough to reach a steady state."""
         if self.global_batch is None:
-            return self.accumulation or (1 if self.pp == 1 else 2 * self.pp)
+            return self.accumulation or (1 if self.pp == 1 else self.pp_micro_batches or 2 * self.pp)
         return -(-self.global_batch // (self.batch_size * self.dp))
+
+    @property
+    def flush_size(self) -> int:
+        """How many micro-batches a pipeline runs before it drains. A step accumulates over its flushes."""
+        if self.pp == 1 or self.pp_micro_batches is None:
+            return self.micro_batches
+        return min(self.pp_micro_batches, self.micro_batches)
+
+    @property
+    def flushes(self) -> int:
+        return self.micro_batches // self.flush_size
 
     @property
     def suits_budget(self) -> bool:
@@ -207,12 +219,6 @@ class Job(Layout):
     def has_ddp_buckets(self) -> bool:
         return self.ddp_buckets and self.replicas > 1 and not self.uses_fsdp and not self.zero
 
-    def with_zero_as_fsdp(self) -> "Job":
-        """The job under an FSDP that shards the optimizer as ZeRO does, and moves as many bytes as its stage 3."""
-        sharding: dict[str, Any] = {"zero": 0, "world_size": self.ranks, "fsdp": self.ranks, "comm_fusion": False}
-        passes: dict[str, Any] = {"grad_sync": "every", "reshard_after_forward": True, "reshard_after_backward": True}
-        return dataclasses.replace(self, reduce_dtype=self.dtype, **sharding, **passes)
-
     @property
     def update_kernel(self) -> str:
         """How the optimizer updates. By default torch takes all parameters at once, except on a CPU."""
@@ -226,15 +232,16 @@ class Job(Layout):
         if self.sequence_parallel:
             tokens = "a rank's tokens, which --sequence-parallel splits"
             must_divide("--tp", self.tp, tokens, self.seq_len // self.cp)
-        if self.pp > 1 and self.micro_batches > MOST_MICRO_BATCHES:
+        must_divide("--pp-micro-batches", self.flush_size, "a rank's micro-batches", self.micro_batches)
+        if self.pp > 1 and self.flush_size > MOST_MICRO_BATCHES:
             raise LayoutError(
-                f"--global-batch makes {self.micro_batches:,} micro-batches, "
+                f"--global-batch makes {self.flush_size:,} micro-batches, "
                 f"and a pipeline is priced with at most {MOST_MICRO_BATCHES:,}"
             )
         if self.chunks > 1:  # torch's interleaved schedule runs the micro-batches in equal rounds.
-            rounds = max(1, self.micro_batches // self.pp)
-            if self.micro_batches % rounds:
-                must_divide("--pp", self.pp, "the micro-batches of an interleaved step", self.micro_batches)
+            rounds = max(1, self.flush_size // self.pp)
+            if self.flush_size % rounds:
+                must_divide("--pp", self.pp, "the micro-batches of an interleaved step", self.flush_size)
         for name, others in (
             ("dpo", ("cp", "pp", "loss_chunk", "loss_parallel")),
             ("images", ("cp", "pp", "dense_mask")),

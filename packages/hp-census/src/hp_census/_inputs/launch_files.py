@@ -85,12 +85,12 @@ def read_deepspeed(job: JobFile, path: Path, document: Mapping[str, Any]) -> Non
         for key in ("zero_quantized_weights", "zero_quantized_gradients"):
             file.assume(f"zero_optimization.{key}")
         fields: dict[str, Any] = {}
-        for name, default in ZeroConfig()._asdict().items():
+        for name in ZeroConfig()._asdict():
             value, origin = (
                 file.take(f"zero_optimization.stage3_{name}", f"zero_optimization.{name}"),
                 f"{path}: {name}",
             )
-            if value is not None and isinstance(default, bool):
+            if value is not None and name in ("overlap_comm", "round_robin_gradients"):
                 fields[name] = parsing.boolean(origin, value)
             elif str(value).lower() == "auto" and name.endswith(("bucket_size", "threshold")):
                 fields[name] = None

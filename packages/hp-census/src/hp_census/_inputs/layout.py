@@ -37,7 +37,7 @@ class Layout:
 
     world_size: int | None = _parallel(None, _RANKS, "all ranks (default: the fewest that the degrees need)")
     fsdp: int = _parallel(1, _RANKS, "shard over N ranks with FSDP2; the ranks left over replicate")
-    zero: int = _parallel(0, count(3, "STAGE", least=0), "shard over all ranks with DeepSpeed's ZeRO 1, 2 or 3")
+    zero: int = _parallel(0, count(3, "STAGE", least=0), "shard over the replicas with DeepSpeed's ZeRO 1, 2 or 3")
 
     fsdp_units: tuple[str, ...] = _fsdp((), _NAMES, "units beside the layers: embedding, head, classes or names")
     reshard_after_forward: bool = _fsdp(True, SWITCH, "free a layer's gathered weights")
@@ -48,6 +48,7 @@ class Layout:
 
     tp: int = _parallel(1, _RANKS, "split the weights over N ranks with tensor parallelism")
     sequence_parallel: bool = _parallel(False, SWITCH, "split the tokens between TP's blocks")
+    regather: bool = _parallel(True, SWITCH, "with that, a block gathers its input again in the backward")
     loss_parallel: bool = _parallel(False, SWITCH, "leave the logits split over TP's ranks")
 
     ep: int = _parallel(1, _RANKS, "split the experts over N ranks")
@@ -55,6 +56,8 @@ class Layout:
     ep_imbalance: float | None = _parallel(
         None, number(1, MOST_RANKS, "X"), "a rank's experts get X times their share (default: 1, with a margin)"
     )
+    ep_by_node: bool = _parallel(True, SWITCH, "a token crosses the network once for each node, as with DeepEP")
+    ep_overlap: bool | None = _parallel(None, SWITCH, "another micro-batch hides all-to-all (default: if interleaved)")
 
     cp: int = _parallel(1, _RANKS, "split each sequence over N ranks")
     cp_scheme: str = _parallel("ulysses", choice("ulysses", "gather", allgather="gather"))
@@ -64,6 +67,7 @@ class Layout:
     pp_schedule: str = _parallel("1f1b", choice("1f1b", "gpipe", "interleaved", interleaved_1f1b="interleaved"))
     pp_split: tuple[int, ...] = _parallel((), _LAYERS, "the first layer of each stage after the first (default: even)")
     pp_chunks: int | None = _parallel(None, _RANKS, "stages on each rank of an interleaved pipeline (default 2)")
+    pp_micro_batches: int | None = _parallel(None, _RANKS, "micro-batches between flushes (default: the whole step's)")
     pp_buffers: str = _parallel("all", choice("all", "in-flight"), "the micro-batches that have receive buffers")
 
     @property
@@ -103,6 +107,11 @@ class Layout:
         return self.replicas if self.ep == 1 else self.ranks // (self.pp * self.ep * self.expert_shards)
 
     @property
+    def overlaps_dispatch(self) -> bool:
+        """Megatron pairs a forward with a backward to hide all-to-all, in a pipeline only if that interleaves."""
+        return self.chunks > 1 if self.ep_overlap is None else self.ep_overlap
+
+    @property
     def head_groups(self) -> int:
         """Into how many groups context parallelism splits the heads. It gathers K and V across the rest of `cp`."""
         return 1 if self.cp == 1 or self.cp_scheme == "gather" else self.ulysses_degree or self.cp
@@ -135,8 +144,9 @@ class Layout:
         if self.ranks > MOST_RANKS:
             raise LayoutError(f"the degrees need {self.ranks:,} ranks, and at most {MOST_RANKS:,} are priced")
         for name in ("fsdp", "tp", "ep", "pp") if self.zero else ():
-            if getattr(self, name) > 1:
-                raise LayoutError(f"--zero shards over all of --world-size, and is not priced with --{name}")
+            if getattr(self, name) > 1 and not (self.zero == 1 and name in ("tp", "pp")):
+                hint = ": --zero 1 is" if name in ("tp", "pp") else ""
+                raise LayoutError(f"--zero {self.zero} is not priced with --{name}{hint}")
         must_divide("--pp", self.pp, "--world-size", self.ranks)
         stage = self.ranks // self.pp
         of_stage = "--world-size" if self.pp == 1 else "the ranks of a pipeline stage"

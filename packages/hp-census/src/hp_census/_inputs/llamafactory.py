@@ -79,6 +79,7 @@ def read_llamafactory(file: JobFile) -> None:
     trainer_yaml.read_launch(file)
     if "fsdp" in file.settings:  # The releases of accelerate that it allows widen the whole model, frozen or not.
         file.settings["fp32_frozen"] = True
+        file.settings["reshards_root"] = True  # They also give the root the layers' own settings.
     file.config_changes["attn_implementation"] = _ATTENTION[attention]
     trainer_yaml.finish(file, "llamafactory", "model_name_or_path")
 

@@ -29,6 +29,11 @@ class Speed:
     link_efficiency: float = 0.7
     overlap: float = 0.7  # The share of a transfer that is hidden when kernels run beside it.
 
+    # For hp-ops' Triton kernels on an Ascend A2 or A3. These are good to a factor of two.
+    vector_step_us: float = 0.0011
+    core_wait_us: float = 1.5
+    copy_gbps: float = 2200  # Between the cores and global memory, whose cache serves much of it.
+
     launch_us: float = 10  # No launch takes less, because the host cannot queue them faster.
     wait_us: float = 100  # After the host has waited, the device is idle while its queue fills again.
     collective_us: float = 100  # The host's part in each collective, which no kernel hides.
@@ -51,7 +56,7 @@ _GPU = dataclasses.replace(_A2, full_mesh=False, fp32_efficiency=0.75, memory_ef
 SPEEDS = {
     "910b2": dataclasses.replace(_A2, tflops=353.9, fp32_tflops=99.5),
     "910b3": _A2,
-    "910b4": dataclasses.replace(_A2, tflops=245.8, fp32_tflops=75, memory_gbps=800),
+    "910b4": dataclasses.replace(_A2, tflops=245.8, fp32_tflops=75, memory_gbps=800, vector_step_us=0.0013),
     "910c": Speed(353.9, 99.5, 1600, node_size=768, node_gbps=196, network_gbps=24.5, host_gbps=32),
     "950": Speed(378, 189, 1400, 4, 159, 24, 64, full_mesh=True, matmul_efficiency=0.9, memory_efficiency=0.8),
     "a100": dataclasses.replace(_GPU, tflops=312, fp32_tflops=19.5, memory_gbps=2039, node_gbps=300),

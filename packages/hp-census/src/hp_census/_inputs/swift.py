@@ -128,7 +128,7 @@ def _read_sharding(file: JobFile) -> bool:
     if preset in _PRESETS:
         stage, offload = _PRESETS[preset]
         sizes = ZeroConfig(None, None, None) if stage == 3 else ZeroConfig(reduce_bucket_size=200_000_000)
-        file.settings |= {"zero": stage, "offload": offload, "zero_config": sizes}
+        file.settings |= {"zero": stage, "offload": offload, "zero_config": sizes._replace(overlap_comm=False)}
     elif preset == "zero0":
         file.unpriced.append("deepspeed: zero0")
     name = file.take("fsdp")

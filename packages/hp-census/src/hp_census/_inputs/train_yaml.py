@@ -80,6 +80,7 @@ def read_train_yaml(file: JobFile) -> None:
     file.ignore(*_HARMLESS)
     # These defaults differ from the flags'.
     file.settings |= {"expert_fsdp": 1, "pp_buffers": "in-flight", "comm_fusion": False}
+    file.settings |= {"regather": False, "ep_by_node": False, "ep_overlap": False}
     for setting, keys in KEYS.items():
         file.read(setting, *keys)
     for read in (_length, _precision, _optimizer, _fsdp, _pipeline, _recompute_and_swap, _loss, _data):

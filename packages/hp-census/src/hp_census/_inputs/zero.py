@@ -1,4 +1,4 @@
-"""The settings of DeepSpeed's ZeRO that change memory."""
+"""The settings of DeepSpeed's ZeRO that change memory or time."""
 
 from typing import NamedTuple
 
@@ -15,5 +15,9 @@ class ZeroConfig(NamedTuple):
     max_live_parameters: int = 1_000_000_000
     max_reuse_distance: int = 1_000_000_000
     sub_group_size: int = 1_000_000_000
-    overlap_comm: bool = False
+    overlap_comm: bool | None = None
     round_robin_gradients: bool = False
+
+    def overlaps(self, stage: int) -> bool:
+        """Whether transfers run beside kernels. Unless it is told, DeepSpeed has that on in stage 3 alone."""
+        return stage == 3 if self.overlap_comm is None else self.overlap_comm

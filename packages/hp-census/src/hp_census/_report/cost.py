@@ -12,12 +12,12 @@ from hp_census._schedule.profile import Profile
 from hp_census._setup.objectives import objective_of
 
 
-def rates(job: Job, time: StepTime) -> dict[str, float]:
+def rates(job: Job, profile: Profile, time: StepTime) -> dict[str, float]:
     """The step's seconds, one rank's share of its tokens in a second, and its MFU."""
     speed = job.speeds
     seconds, tokens = time.seconds * speed.scale, job.micro_batches * job.batch_size * job.dp * job.seq_len
     tokens *= objective_of(job).sequences_per_sample
-    flops = sum(work.counts["model_flops"] for work in time.ranks) / len(time.ranks)
+    flops = profile.model_flops * job.micro_batches * job.dp / job.ranks
     peak = speed.fp32_tflops if job.dtype == "float32" else speed.tflops
     return {
         "step_seconds": seconds,
@@ -38,7 +38,7 @@ def describe_cost(report: Figures, job: Job, profile: Profile, ranks: list[RankS
         levels = [level * peak // most for most in [max(*levels, 1)] for level in levels]
         timeline[phase] = {"seconds": time.phases[rank][phase] * speed.scale, "bytes": levels}
     return {
-        **rates(job, time),
+        **rates(job, profile, time),
         **({} if report.settings["seq_len"] else {"tokens_per_second": None}),
         **{name: round(work.counts[name]) for name in ("matmul_flops", "launches", "host_syncs")},
         "collective_bytes": {kind: round(nbytes) for kind, nbytes in sorted(work.sent.items())},

@@ -173,6 +173,7 @@ def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
     settings |= {"optimizer_kernel": job.update_kernel, "pp_chunks": job.chunks, "ulysses_degree": job.head_groups}
     settings |= {"grad_sync": "last" if job.defers_reduction else "every"}
     settings |= {"reshard_after_backward": not job.stays_gathered, "trainer": job.trainer and job.trainer.name}
+    settings |= {"ep_overlap": job.overlaps_dispatch}
     settings |= {"reduce_dtype": job.dtype} if job.zero else {}
     settings |= {"node_size": job.speeds.node_size, "speed": dict(job.speed), "ep_imbalance": job.ep_imbalance or 1.0}
     if not takes_tokens(source):
@@ -200,8 +201,8 @@ def _notes(source: ModelSource, job: Job, run: TracedRun) -> list[str]:
         notes.append("routing is priced as balanced, and the verdict leaves a margin for real routers (--ep-imbalance)")
     if job.replicas > 1 and not (job.uses_fsdp or job.zero or job.ddp_buckets):
         notes.append("replicas are priced as summing their gradients in place; DDP's buckets would hold another copy")
-    if job.zero and job.ranks == 1:
-        notes.append("--zero shards over the ranks of --world-size, and there is only one")
+    if job.zero and job.replicas == 1:
+        notes.append("--zero shards over the replicas in --world-size, and there is only one")
     if job.tp == 1 and (job.sequence_parallel or job.loss_parallel):
         notes.append("sequence and loss parallelism split among the ranks of --tp, and there is only one")
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)

@@ -54,7 +54,7 @@ def add_passing(profile: Profile, job: Job) -> None:
     for segment in profile.segments if job.kept else ():
         if segment.number is not None:
             layer = job.kept[segment.number]
-            segment.forward = _raised(segment.forward, layer.passing_forward)
+            segment.forward = [_raised(span, layer.passing_forward) for span in segment.forward]
             segment.backward = [_raised(span, layer.passing_backward) for span in segment.backward]
 
 

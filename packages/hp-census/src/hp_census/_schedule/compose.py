@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from hp_census._inputs.job import Job
 from hp_census._schedule.events import Allocate, Enter, Event, PassEvents, Scratch, Send
 from hp_census._schedule.imbalance import imbalance_margin
@@ -21,16 +19,11 @@ SAVED, TEMPORARY, OTHER = Category.SAVED, Category.TEMPORARY, Category.OTHER
 
 
 def needs_composing(job: Job) -> bool:
-    """Whether the step is more than a full trace runs, which is one micro-batch under torch's own FSDP2."""
-    if job.objective != "causal_lm" or job.has_ddp_buckets or job.activation_budget or not torch_can_shard(job):
+    """Whether the step is more than a full trace runs, which is one micro-batch on whole weights and an update."""
+    if job.uses_fsdp or job.has_ddp_buckets or job.activation_budget or job.objective != "causal_lm":
         return True
     repeats = job.pp > 1 or job.micro_batches > 1
-    return repeats or job.ep > 1 or job.precision == "master" or bool(job.offload) or job.vision or job.prefetch > 1
-
-
-def torch_can_shard(job: Job) -> bool:
-    """The FSDP2 of older torch takes no replicas on a CPU, and no fp32 adapters beside half-precision weights."""
-    return torch.__version__ >= "2.9" or not job.uses_fsdp or (job.replicas == 1 and not job.lora)
+    return repeats or job.ep > 1 or job.precision == "master" or bool(job.offload) or job.vision
 
 
 def compose(profile: Profile, job: Job) -> list["RankStep"]:
@@ -59,22 +52,25 @@ class RankStep:
         # schedules hold what they have sent to the step's end.
         self._keeps_buffers = job.pp_buffers == "all"
         self._holds_sent = self._keeps_buffers and job.pp_schedule != "1f1b"
-        played = enough_micro_batches(job, rank, job.micro_batches)
-        buffers = 1 + job.micro_batches if self._keeps_buffers else 1
+        played = enough_micro_batches(job, rank, job.flush_size)
+        buffers = 1 + job.flush_size if self._keeps_buffers else 1
         if self._holds_sent:
-            buffers += job.micro_batches - played
+            buffers += job.flush_size - played
         self._held[OTHER] += profile.resident + buffers * sum(map(self._crossing, stages))
 
-        passes, ending = strategy.step(order_of_passes(job, rank, played))
         ledger_of, alive = functools.cache(self._read_pass), 0
-        for each in passes[:-1]:
-            if each.phase == "forward":
-                alive += 1
-                self._play("forward", ledger_of(each), alive)
-            else:
-                self._play("backward", ledger_of(each), alive)
-                alive -= 1
-        self._play("backward", _read(ending, self._read_pass(passes[-1])), alive)
+        for passes, ending in strategy.step(order_of_passes(job, rank, played), min(job.flushes, 3)):
+            for each in passes[:-1]:
+                if each.phase == "forward":
+                    alive += 1
+                    self._play("forward", ledger_of(each), alive)
+                else:
+                    self._play("backward", ledger_of(each), alive)
+                    alive -= 1
+            self._play("backward", _read(ending, self._read_pass(passes[-1])), alive)
+            alive = 0
+            if self._holds_sent:
+                self._held[OTHER] -= played * sum(map(self._crossing, stages))
         if job.optimizer != "none":
             update = [Scratch(("", "")), Scratch(("", "update"), strategy.update.scratch)]
             self._play("optimizer", _read(update, Ledger()), 0)

@@ -9,8 +9,9 @@ from hp_census._schedule.profile import Segment, Span
 from hp_census._setup.weights import Weight
 from hp_census._trace.memory import Category
 
-# The segment whose kernels a transfer overlaps: the one before the event, or the one after it. None is neither.
-Overlap = Literal["previous", "next"] | None
+# The segments whose kernels a transfer overlaps: the one before the event, the one after it, or as many of the later
+# ones as it needs. With None the pass waits for it.
+Overlap = Literal["previous", "next", "later"] | None
 
 
 class Enter(NamedTuple):

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from hp_census._schedule.events import Collective, Event, HostCopy, Kernels, Overlap
-from hp_census._schedule.profile import Segment
+from hp_census._schedule.profile import Segment, Span
 from hp_census._schedule.replicas import Replicas, Unit
 from hp_census._setup.objectives import objective_of
 from hp_census._setup.weights import Weight
@@ -32,19 +32,25 @@ class Fsdp(Replicas):
         units = dict.fromkeys(unit for segment in ordered for unit in self.units_in[segment])
         self._upcoming = collections.deque(unit for unit in units if unit.name)
         self._prefetched: set[Unit] = set()
+        self._in_loss = False
         self._new_gradients: dict[Unit, list[int]] = {}  # The sizes of this backward's unsharded gradients.
         self._root = next((unit for unit in units if not unit.name), None)
-        if self._root is not None:
-            self._gather(self._root)
-        self._prefetch()
+        if self.is_forward or self._root is None or not self._waits_for_loss(self._root, segments[-1].backward):
+            self._call(self._root)
 
     def enter(self, segment: Segment) -> None:
+        spans = segment.forward if self.is_forward else segment.backward
         for unit in self.units_in[segment]:
-            if unit.name and (self.is_forward or segment.backward):
-                self._gather(unit)
-                if self._upcoming and self._upcoming[0] is unit:
-                    self._upcoming.popleft()
-                self._prefetch()
+            if unit.name and spans and not self._waits_for_loss(unit, spans):
+                self._call(unit)
+
+    def start_span(self, segment: Segment, span: Span) -> None:
+        was_loss, self._in_loss = self._in_loss, span.is_loss
+        for unit in filter(self._is_freed_for_loss, self.units_in[segment]) if was_loss != span.is_loss else ():
+            if self.is_forward and self.job.reshard_after_forward:
+                self._reshard(unit)
+            elif not self.is_forward and was_loss:
+                self._call(unit)
 
     def receive_gradient(self, weight: Weight) -> None:
         unit = self.unit_of[weight.name]
@@ -73,16 +79,19 @@ class Fsdp(Replicas):
             for unit in units:
                 if unit.name:
                     self._fetch(unit)
+        if self.is_forward and self._root is not None and self.job.reshards_root and self.job.reshard_after_forward:
+            self._reshard(self._root)
         self._release()
         super().end_pass(units)
 
-    def end_step(self) -> None:
+    def end_flush(self, *, is_last: bool) -> None:
+        """Each run of torch's pipeline schedule ends with the weights and the gradients sharded."""
         for unit in self.units:
             self._reshard(unit)
             if unit.name in self.summed:
                 self._reduce(unit, [])
+                self.send_gradients([unit], None)
         self._release()
-        super().end_step()
 
     def reduction(self, unit: Unit, overlap: Overlap) -> list[Event]:
         calls = 1 if self.job.comm_fusion else unit.trained
@@ -101,6 +110,22 @@ class Fsdp(Replicas):
         self.events.append(Kernels("data_parallel", 2 * unit.gather_bytes + unit.gather_input, 2))
         if "parameters" in self.job.offload:
             self.events.append(HostCopy(unit.gather_input, overlap))
+
+    def _is_freed_for_loss(self, unit: Unit) -> bool:
+        """The loss runs after the head's forward, and an objective's own loss after the root's too."""
+        if unit.name:
+            return unit.is_head
+        return self.job.reshards_root and self.job.objective != "causal_lm"
+
+    def _waits_for_loss(self, unit: Unit, spans: list[Span]) -> bool:
+        return bool(spans) and spans[0].is_loss and self._is_freed_for_loss(unit)
+
+    def _call(self, unit: Unit | None) -> None:
+        if unit is not None:
+            self._gather(unit)
+        if unit in self._upcoming:
+            self._upcoming.remove(unit)
+        self._prefetch()
 
     def _prefetch(self) -> None:
         """The forward's default is to overlap with no more than the buffer that `_gather` keeps for a while."""

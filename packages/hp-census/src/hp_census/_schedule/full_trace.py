@@ -1,4 +1,4 @@
-"""Reads a rank's memory from a trace that ran the whole step, with torch's own FSDP2 and optimizers."""
+"""Reads a rank's memory from a trace that ran the whole step, with torch's own optimizers."""
 
 import itertools
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hp_census._schedule.imbalance import most_routed_in_a_layer, routed
+from hp_census._setup.axes.expert import Routing
 from hp_census._setup.weights import Weight
 from hp_census._trace.costs import Cost
 from hp_census._trace.memory import Allocation, Category
@@ -26,6 +27,7 @@ class Span(NamedTuple):
     peak: int
     after: int  # The level that it leaves behind.
     finished: tuple[Weight, ...] = ()  # The weights whose gradients are complete at the end, and leave `levels`.
+    is_loss: bool = False  # Whether it lies between the output head's forward and its backward.
 
 
 @dataclass(eq=False)
@@ -34,7 +36,7 @@ class Segment:
 
     layer: str | None
     number: int | None  # The layer's index, if it is one of the decoder's.
-    forward: Span
+    forward: list[Span]
     backward: list[Span]
     growth: int  # How many more bytes are alive after its forward than before.
     waiting: int  # The level at which its backward starts.
@@ -69,6 +71,8 @@ class Profile:
     resident: int  # The bytes of buffers, inputs and caches.
     unpriced: frozenset[str] = frozenset()  # What the set-up could not apply.
     routed_peak: int = 0  # The most such bytes in one layer, saved or not.
+    routing: Routing | None = None
+    model_flops: float = 0  # Of the micro-batch in the whole model, with nothing repeated. MFU counts these.
 
     @property
     def depth(self) -> int:
@@ -84,7 +88,8 @@ def make_profile(
 ) -> Profile:
     """`decoder` names the decoder's layers, and `rounded` gives the bytes that the allocator takes for a request."""
     levels, finishing = _activation_levels(step, weights, rounded)
-    ends = sorted(finishing)
+    loss_ticks = step.cuts.loss_ticks if len(step.cuts.loss_ticks) == 2 else [0, 0]  # The head may not run just once.
+    ends = sorted({*finishing, *loss_ticks})
     cuts, numbers = step.cuts.all, {name: number for number, name in enumerate(decoder)}
     starts = [step.forward_start, *(cut.forward for cut in cuts[1:]), step.backward_start]
     # The backward passes through the segments in reverse, and skips those that need no gradient.
@@ -96,7 +101,12 @@ def make_profile(
         relative = [level - base for level in levels[start : max(stop, start + 1)]]
         finished = tuple(finishing.get(stop, ())) if start >= step.backward_start else ()
         # The tick `stop` may allocate. What is left before it is no more than the level at either side.
-        return Span(start, relative, max(relative), min(relative[-1], levels[stop] - base), finished)
+        after, is_loss = min(relative[-1], levels[stop] - base), loss_ticks[0] <= start < loss_ticks[1]
+        return Span(start, relative, max(relative), after, finished, is_loss)
+
+    def spans(start: int, stop: int, base: int) -> list[Span]:
+        inner = ends[bisect.bisect_right(ends, start) : bisect.bisect_left(ends, stop)]
+        return [span(*ticks, base) for ticks in itertools.pairwise([start, *inner, stop])]
 
     def launched(start: int, stop: int) -> list[Cost]:
         first, last = (bisect.bisect_right(costs, tick, key=lambda cost: cost.tick) for tick in (start, stop))
@@ -104,17 +114,14 @@ def make_profile(
 
     segments = []
     for index, (cut, (start, stop)) in enumerate(zip(cuts, itertools.pairwise(starts), strict=True)):
-        base, backward = levels[start], []
-        if index in backward_ticks:
-            first, last = backward_ticks[index]
-            inner = ends[bisect.bisect_right(ends, first) : bisect.bisect_left(ends, last)]
-            backward = [span(*ticks, base) for ticks in itertools.pairwise([first, *inner, last])]
+        base = levels[start]
+        backward = spans(*backward_ticks[index], base) if index in backward_ticks else []
         growth = levels[stop] - base
         waiting = backward[0].levels[0] if backward else growth
         nbytes, is_saved = (cut.input.nbytes, cut.input.category is Category.SAVED) if cut.input else (0, False)
         number = numbers.get(cut.layer or "")
         segments.append(
-            Segment(cut.layer, number, span(start, stop, base), backward, growth, waiting, nbytes, is_saved)
+            Segment(cut.layer, number, spans(start, stop, base), backward, growth, waiting, nbytes, is_saved)
         )
         segments[-1].costs = {
             "forward": launched(start, stop),
@@ -162,5 +169,5 @@ def _deal_out(segments: list[Segment], weights: list[Weight], step: StepTrace) -
     for each in step.saved:
         prefixes = itertools.accumulate((each.saved_by or each.made_by).module.split("."), "{}.{}".format)
         owner = next((by_layer[prefix] for prefix in prefixes if prefix in by_layer), None)
-        (owner or segments[-1 if each.start >= segments[-1].forward.start else 0]).saved.append(each)
+        (owner or segments[-1 if each.start >= segments[-1].forward[0].start else 0]).saved.append(each)
     return idle

@@ -9,7 +9,7 @@ import torch
 from hp_census._inputs.job import Job
 from hp_census._schedule import events as ev
 from hp_census._schedule.pipeline import Pass, Stage
-from hp_census._schedule.profile import Segment
+from hp_census._schedule.profile import Segment, Span
 from hp_census._schedule.update import price_update
 from hp_census._setup.objectives import objective_of
 from hp_census._setup.weights import Weight
@@ -24,6 +24,7 @@ class Unit:
         self.name, self.shards, self.size, self.trained = name, weights[0].shards(job), len(weights), len(trained)
         self.prefix = "expert " if weights[0].is_expert else ""  # Of its groups' names.
         self.replicas = job.expert_replicas if self.prefix else job.replicas
+        self.is_head = bool(name) and weights[0].is_head
         self.gradient_bytes = sum(weight.numel * weight.itemsize for weight in trained)
         shard_sizes = [weight.shard_numel(job) * weight.itemsize for weight in weights]
         self.gathered = sum(rounded(self.shards * nbytes) for nbytes in shard_sizes)
@@ -66,30 +67,33 @@ class Replicas:
         self.events: list[ev.Event] = []
         self._known: dict[object, tuple[ev.PassEvents, list[dict[str, int]]]] = {}
 
-    def step(self, order: Sequence[Pass]) -> tuple[list[ev.PassEvents], list[ev.Event]]:
-        """The events of each of these passes, and those that end the step."""
-        passes, with_gradients = [], set()
+    def step(self, order: Sequence[Pass], flushes: int = 1) -> list[tuple[list[ev.PassEvents], list[ev.Event]]]:
+        """For each flush of the pipeline, the events of each of these passes, and those that end the flush."""
+        step, with_gradients = [], set()
         state: list[dict[str, int]] = [{}, {}, {}]
-        for position, (phase, chunk) in enumerate(order, 1):
-            accumulates, is_last = chunk in with_gradients, self.job.pp == 1 and position == len(order)
-            key = phase, chunk, accumulates, is_last, *(frozenset(each.items()) for each in state)
-            if key not in self._known:
-                self.gathered, self.summed, self.reduced = map(dict, state)
-                events = self._run_pass(phase, chunk, accumulates, is_last)
-                self._known[key] = events, [self.gathered, self.summed, self.reduced]
-            events, state = self._known[key]
-            passes.append(events)
-            if phase == "backward":
-                with_gradients.add(chunk)
-        self.gathered, self.summed, self.reduced = map(dict, state)
-        self.events = []
-        self.end_step()
-        return passes, [*self.events, self.update]
+        for flush in range(1, flushes + 1):
+            passes = []
+            for position, (phase, chunk) in enumerate(order, 1):
+                accumulates, is_last = chunk in with_gradients, self.job.pp == 1 and position == len(order)
+                key = phase, chunk, accumulates, is_last, *(frozenset(each.items()) for each in state)
+                if key not in self._known:
+                    self.gathered, self.summed, self.reduced = after = [*map(dict, state)]
+                    self._known[key] = self._run_pass(phase, chunk, accumulates, is_last), after
+                events, state = self._known[key]
+                passes.append(events)
+                if phase == "backward":
+                    with_gradients.add(chunk)
+            self.gathered, self.summed, self.reduced = state = [*map(dict, state)]
+            self.events = []
+            self.end_flush(is_last=flush == flushes)
+            step.append((passes, [*self.events, self.update] if flush == flushes else self.events))
+        return step
 
     def steady_passes(self) -> list[ev.PassEvents]:
         """The forwards and backwards of a micro-batch that is neither the step's first nor its last."""
         order = [Pass(phase, chunk) for chunk in range(len(self.stages)) for phase in ("forward", "backward")]
-        return self.step(3 * order)[0][len(order) : -len(order)]
+        [(passes, _)] = self.step(3 * order)
+        return passes[len(order) : -len(order)]
 
     def _run_pass(self, phase: str, chunk: int, accumulates: bool, is_last: bool) -> ev.PassEvents:
         stage, self.events = self.stages[chunk], []
@@ -100,7 +104,8 @@ class Replicas:
         for segment in stage.segments if self.is_forward else reversed(stage.segments):
             self.events.append(ev.Enter(segment))
             self.enter(segment)
-            for span in [segment.forward] if self.is_forward else segment.backward:
+            for span in segment.forward if self.is_forward else segment.backward:
+                self.start_span(segment, span)
                 self.events.append(span)
                 for weight in span.finished:
                     self.receive_gradient(weight)
@@ -108,7 +113,7 @@ class Replicas:
         self.events.append(ev.Send(stage.output_bytes if self.is_forward else stage.input_bytes))
         self.end_pass(units)
         if accumulates and not self.is_forward:
-            sums = sum(unit.shard_gradient if self.reduces else unit.summed_gradient for unit in units)
+            sums = sum(map(self.accumulated_bytes, units))
             self.events.append(ev.Kernels("memory_bound", 3 * sums, sum(unit.trained for unit in units)))
         return ev.PassEvents(phase, chunk, stage, self.events)
 
@@ -145,9 +150,15 @@ class Replicas:
     def gradient_bytes(self) -> int:
         return sum(weight.shard_numel(self.job) * weight.updated_itemsize(self.job) for weight in self.updated)
 
+    def accumulated_bytes(self, unit: Unit) -> int:
+        """The size of the gradients to which a later micro-batch adds its own."""
+        return unit.shard_gradient if self.reduces else unit.summed_gradient
+
     def start_pass(self, segments: Sequence[Segment]) -> None: ...
 
     def enter(self, segment: Segment) -> None: ...
+
+    def start_span(self, segment: Segment, span: Span) -> None: ...
 
     def receive_gradient(self, weight: Weight) -> None:
         if not self.accumulates:
@@ -164,9 +175,9 @@ class Replicas:
         if self.reduces:
             self.send_gradients((unit for unit in units if not unit.name), None)
 
-    def end_step(self) -> None:
+    def end_flush(self, *, is_last: bool) -> None:
         """A pipeline reduces its gradients only now."""
-        if self.job.pp > 1 and self.reduces_once:
+        if self.job.pp > 1 and is_last:
             self.send_gradients(self.units, None)
 
     def send_gradients(self, units: Iterable[Unit], overlap: ev.Overlap) -> None:

@@ -1,4 +1,4 @@
-"""The events of DeepSpeed's ZeRO. The tests hold its memory to real DeepSpeed."""
+"""The events of DeepSpeed's ZeRO. The tests hold its memory and its traffic to real DeepSpeed."""
 
 import bisect
 import functools
@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Sequence
 
 from hp_census._inputs.job import Job
-from hp_census._schedule.events import Update
+from hp_census._schedule.events import Collective, Kernels, Overlap, Update
 from hp_census._schedule.fsdp import GATHERED, GRADIENT, TEMPORARY
 from hp_census._schedule.pipeline import Stage
 from hp_census._schedule.profile import Segment
 from hp_census._schedule.replicas import Replicas, Unit
 from hp_census._schedule.update import count_moments
-from hp_census._schedule.zero_gathering import gathered_by_segment
+from hp_census._schedule.zero_gathering import gathered_by_segment, persistent_weights
+from hp_census._setup.objectives import objective_of
 from hp_census._setup.weights import Weight
 
 _FP32, _FP64 = 4, 8
@@ -23,20 +24,23 @@ class Zero(Replicas):
 
     def __init__(self, job: Job, stages: Sequence[Stage], updated: frozenset[str], idle: Sequence[Weight] = ()) -> None:
         super().__init__(job, stages, updated, idle)
-        config, sizes = job.zero_config, [weight.numel for weight in self.updated]
-        width = next((weight.shape[-1] for weight in self.weights if weight.is_embedding), 0)
+        config, sizes = job.zero_config, [weight.numel for weight in self.updated] or [1]  # A stage may be frozen.
+        # A later stage of a pipeline has no embedding, and ends with a norm or the head.
+        width = next((weight for weight in self.weights if weight.is_embedding), self.weights[-1]).shape[-1]
         self._bucket_size = width**2 if config.reduce_bucket_size is None else config.reduce_bucket_size
-        self._itemsize = max(self.updated, key=lambda weight: weight.numel).itemsize
+        self._itemsize = max(self.updated or self.weights, key=lambda weight: weight.numel).itemsize
         self._on_host = bool({"optimizer", "parameters"} & set(job.offload))
         if job.zero == 3:
             pieces = [weight.shard_numel(job) for weight in self.updated]
             self._partition = self._kept = sum(pieces)
             self._largest_piece, self._group = max(pieces), _largest_group(pieces, config.sub_group_size)
         else:
-            self._partition = self._group = -(-sum(sizes) // job.ranks)
+            self._partition = self._group = -(-sum(sizes) // job.replicas)
             self._kept, self._largest_piece = _fullest_partition(sizes, job), min(max(sizes), self._partition)
         self._gathering = gathered_by_segment(self.segments, job, width) if job.zero == 3 else {}
-        self._buffers = 0 if job.zero == 3 else self._bucket_size * self._itemsize * (2 if config.overlap_comm else 1)
+        self._resent = persistent_weights(self.updated, job, width) if job.zero == 3 else self.updated
+        self._overlaps = config.overlaps(job.zero)
+        self._buffers = 0 if job.zero == 3 else self._bucket_size * self._itemsize * (2 if self._overlaps else 1)
         self._bucket: list[int] = []  # The elements of each gradient that waits to be reduced.
 
     @property
@@ -48,7 +52,7 @@ class Zero(Replicas):
         if self.job.zero == 3:
             return (self._bucket_size + (0 if self._on_host else self._kept)) * self._itemsize
         # Gradients come back from the host through one buffer, to be accumulated.
-        return max(weight.numel for weight in self.updated) * self._itemsize if self._on_host else 0
+        return max((each.numel for each in self.updated), default=0) * self._itemsize if self._on_host else 0
 
     def gradient_bytes(self) -> int:
         if self.job.zero == 1:
@@ -59,7 +63,7 @@ class Zero(Replicas):
     def update(self) -> Update:
         """The optimizer sees flat fp32 partitions, one group at a time."""
         job = self.job
-        update = Update(self.updated, [], partitions=1 if job.zero == 3 else job.ranks)
+        update = Update(self.updated, [], partitions=1 if job.zero == 3 else job.replicas)
         if job.optimizer == "none":
             return update
         if self._on_host:  # The host also has the main copy and the gradients, in fp32.
@@ -72,17 +76,21 @@ class Zero(Replicas):
         scratch = max(self._largest_piece * _FP64, self._group * max(flattened, _FP32 * (1 + temporaries)))
         return update._replace(state=state, scratch=scratch)
 
+    def accumulated_bytes(self, unit: Unit) -> int:
+        return unit.gradient_bytes if self.job.zero == 1 else unit.gradient_bytes // self.job.replicas
+
     def start_pass(self, segments: Sequence[Segment]) -> None:
         self._has_buffers, self._new_partition = bool(self.summed), 0
 
     def enter(self, segment: Segment) -> None:
         if (gathering := self._gathering.get((segment, self.phase))) is not None:
             self._hold_gathered(gathering.most)
+            self._gather(gathering.on_demand, None)
 
     def leave(self, segment: Segment) -> None:
         if (gathering := self._gathering.get((segment, self.phase))) is not None:
+            self._gather(gathering.prefetched, "previous" if self._overlaps else None)
             self._hold_gathered(gathering.after)
-        super().leave(segment)
 
     def receive_gradient(self, weight: Weight) -> None:
         if not self._has_buffers:
@@ -92,12 +100,26 @@ class Zero(Replicas):
             self.summed[weight.name] = weight.numel * self._itemsize
             self.allocate(GRADIENT, self.summed[weight.name])
         self.scratch(weight.name, "gradient")
-        if self.reduces and (self.job.zero > 1 or self.job.zero_config.overlap_comm):
+        if self.reduces and (self.job.zero > 1 or self._overlaps):
             self._add_to_bucket(self.summed.pop(weight.name))
 
     def end_pass(self, units: list[Unit]) -> None:
-        if not self.reduces:
-            return
+        if self.reduces:
+            self._reduce_the_rest()
+        elif self.is_forward and objective_of(self.job).reference_forwards:  # It runs in the last segment.
+            for (_, phase), gathering in self._gathering.items():
+                if phase == "forward":
+                    self._gather(gathering.on_demand + gathering.prefetched, "previous" if self._overlaps else None)
+
+    def end_flush(self, *, is_last: bool) -> None:
+        self._hold_gathered(0)
+        if is_last and self.summed:  # A pipeline reduces its gradients only now.
+            self._has_buffers, self._new_partition = True, 0
+            self._reduce_the_rest()
+        if is_last and self.job.optimizer != "none":  # The ranks exchange the updated parts of what they hold whole.
+            self._gather([sum(weight.numel * weight.itemsize for weight in self._resent)], None)
+
+    def _reduce_the_rest(self) -> None:
         while self.summed:  # Stage 1 reduces only now, and in the order of the model's parameters.
             self._add_to_bucket(self.summed.popitem()[1])
         self._reduce()
@@ -105,10 +127,13 @@ class Zero(Replicas):
             self.allocate(GRADIENT, -self._new_partition)
         self.reduced[""] = self._new_partition
         self.allocate(TEMPORARY, -self._buffers if self._has_buffers else 0)
-        super().end_pass(units)
 
-    def end_step(self) -> None:
-        self._hold_gathered(0)
+    def _gather(self, sizes: list[int], overlap: Overlap) -> None:
+        """`sizes` are the bytes of each collective."""
+        if nbytes := sum(sizes):
+            self.events.append(Collective("all_gather", nbytes, "replicas", len(sizes), overlap))
+            if self.job.zero == 3:  # It copies the ranks' pieces into whole weights.
+                self.events.append(Kernels("data_parallel", 2 * nbytes, len(sizes)))
 
     def _hold_gathered(self, nbytes: int) -> None:
         self.allocate(GATHERED, nbytes - self.gathered.get("", 0))
@@ -141,15 +166,18 @@ class Zero(Replicas):
             self.scratch("", "reduce")
         if sum(self._bucket) > self._bucket_size:
             self.allocate(GRADIENT, -nbytes)
+        kind = "reduce_scatter" if job.zero == 3 else "all_reduce"
+        self.events.append(Kernels("data_parallel", 4 * nbytes, len(self._bucket)))  # Into the bucket, and out of it.
+        self.events.append(Collective(kind, nbytes, "replicas", 1, "later" if self._overlaps else None))
         self._bucket = []
 
 
 def _fullest_partition(sizes: list[int], job: Job) -> int:
     """Stages 1 and 2 cut the weights as one flat tensor. A rank keeps the whole gradient of any that it has part of."""
     if job.zero_config.round_robin_gradients:
-        sizes = [size for rank in range(job.ranks) for size in sizes[rank :: job.ranks]]
+        sizes = [size for rank in range(job.replicas) for size in sizes[rank :: job.replicas]]
     edges = list(itertools.accumulate(sizes, initial=0))
-    each = -(-edges[-1] // job.ranks)
+    each = -(-edges[-1] // job.replicas)
     return max(
         edges[bisect.bisect_left(edges, min(start + each, edges[-1]))] - edges[bisect.bisect_right(edges, start) - 1]
         for start in range(0, edges[-1], each)

@@ -10,10 +10,12 @@ from hp_census._setup.weights import Weight
 
 
 class Gathering(NamedTuple):
-    """The bytes of whole weights during one segment's pass, and at its end."""
+    """The bytes of whole weights during one segment's pass and at its end, and the bytes of each of its gathers."""
 
     most: int
     after: int
+    on_demand: list[int]
+    prefetched: list[int]
 
 
 class _Call(NamedTuple):
@@ -21,18 +23,23 @@ class _Call(NamedTuple):
     weights: list[Weight]  # The module's own. A module that only holds others has none, but fetches ahead too.
 
 
+def persistent_weights(weights: Sequence[Weight], job: Job, width: int) -> list[Weight]:
+    """The small weights, which are always whole."""
+    threshold = job.zero_config.param_persistence_threshold
+    return [weight for weight in weights if weight.numel <= (10 * width if threshold is None else threshold)]
+
+
 def gathered_by_segment(segments: Sequence[Segment], job: Job, width: int) -> dict[tuple[Segment, str], Gathering]:
     """By the segment and the phase. `width` is the model's, from which Transformers sets an "auto" size."""
     config, calls = job.zero_config, list(_calls(segments, job))
     ahead = int(0.9 * width**2) if config.prefetch_bucket_size is None else config.prefetch_bucket_size
-    small = 10 * width if config.param_persistence_threshold is None else config.param_persistence_threshold
     uses = [(number, weight) for number, call in enumerate(calls) for weight in call.weights]
     passed = list(itertools.accumulate((sum(weight.numel for weight in call.weights) for call in calls), initial=0))
     next_use, upcoming = {}, dict[str, int]()
     for number, weight in reversed(uses):
         next_use[number, weight.name], upcoming[weight.name] = upcoming.get(weight.name), number
-    whole = {weight.name for _, weight in uses if weight.numel <= small}
-    persistent = [weight for weight in {weight.name: weight for _, weight in uses}.values() if weight.name in whole]
+    persistent = set(persistent_weights([weight for _, weight in uses], job, width))
+    whole = {weight.name for weight in persistent}
     elements, nbytes = sum(each.numel for each in persistent), sum(each.numel * each.itemsize for each in persistent)
 
     def move(weight: Weight, direction: int) -> int:
@@ -49,20 +56,26 @@ def gathered_by_segment(segments: Sequence[Segment], job: Job, width: int) -> di
     for number, call in enumerate(calls):
         while queued < len(uses) and uses[queued][0] <= number:
             queued += 1
+        so_far, before = found.get(call.key, Gathering(0, 0, [], [])), nbytes
         for weight in call.weights:
             move(weight, 1)
+        if nbytes > before:
+            so_far.on_demand.append(nbytes - before)
+        before = nbytes
         budget = min(config.max_live_parameters - elements, ahead)
         while queued < len(uses) and budget > 0:
             budget -= move(uses[queued][1], 1)
             queued += 1
-        most = max(nbytes, found[call.key].most if call.key in found else 0)
+        if nbytes > before:
+            so_far.prefetched.append(nbytes - before)
+        most = max(nbytes, so_far.most)
         for weight in call.weights:
             later = next_use[number, weight.name]
             is_soon = later is not None and passed[later] - passed[number + 1] < config.max_reuse_distance
             is_fetched = later is not None and later <= uses[queued - 1][0]
-            if weight.numel > small and not is_soon and not is_fetched:
+            if weight not in persistent and not is_soon and not is_fetched:
                 move(weight, -1)
-        found[call.key] = Gathering(most, nbytes)
+        found[call.key] = so_far._replace(most=most, after=nbytes)
     return found
 
 

@@ -13,24 +13,25 @@ from hp_census._search.activation_budget import with_budget, without_budget
 from hp_census._search.changes import describe_layout
 from hp_census._search.layouts import Budget, PricedLayout, Search
 from hp_census._search.profiles import Pricer
-from hp_census._search.space import DEGREES, SEARCHED, Space
+from hp_census._search.space import DEGREES, SEARCHED, SYNCING, Space
+from hp_census._setup.axes import AXES
 
 _LISTED, _SLOWEST_LISTED = 5, 2  # How many layouts are listed, and at most how many times slower than the best.
-_REDUCING_MEMORY = {"recompute", "recompute_layers", "batch_size", "fsdp", "expert_fsdp", "grad_sync", "pp_split"}
+_REDUCING_MEMORY = {"recompute", "recompute_layers", "batch_size", "fsdp", "expert_fsdp", "pp_split", *SYNCING}
 _BRIEF = Budget(traces=4, layouts=8)
 _ONE_NODE = 8
 
 
 def _free(settings: Collection[str], given: Collection[str]) -> set[str]:
-    """The settings that no flag fixes. Of two that go together, either one fixes both."""
-    pairs = ({"recompute", "recompute_layers"}, {"grad_sync", "reshard_after_backward"})
-    fixed = {*given, *(name for pair in pairs if pair & set(given) for name in pair)}
+    """The settings that no flag fixes. Either flag of recomputation fixes both."""
+    pair = {"recompute", "recompute_layers"}
+    fixed = {*given, *(pair if pair & set(given) else ())}
     return set(settings) - fixed - ({"pp"} if "pp_split" in given else set())
 
 
 def _sizes(job: Job, free: Collection[str], above: int, most: int = MOST_RANKS) -> list[int]:
     """Clusters come in powers of two, or three times those. Each size is a multiple of what the fixed degrees need."""
-    degrees = {name: 1 for name in ("fsdp", "tp", "ep", "cp", "pp", "expert_fsdp") if name in free}
+    degrees = {name: 1 for name in ("fsdp", "expert_fsdp", *(axis.name for axis in AXES)) if name in free}
     least = dataclasses.replace(job, world_size=None, **degrees).ranks  # type: ignore[arg-type]
     sizes = {math.lcm(least, factor << power) for factor in (1, 3) for power in range(15)}
     return sorted(size for size in sizes if above < size <= most)

@@ -3,12 +3,15 @@
 import dataclasses
 from typing import Any
 
-from hp_census._inputs.job import Job
+from hp_census._inputs.job import SETTINGS, Job
 from hp_census._report.wording import runs
 from hp_census._search.layouts import PricedLayout
+from hp_census._search.space import SYNCING
+from hp_census._setup.axes import AXES
 
-_PLAIN = ("fsdp", "tp", "sequence_parallel", "loss_parallel", "ep", "cp", "pp", "batch_size")
-_DETAILS = ("grad_sync", "reshard_after_backward", "optimizer_kernel")
+_DEGREES = ("fsdp", *sorted((axis.name for axis in AXES), key=list(SETTINGS).index))
+_PLAIN = (*_DEGREES, "sequence_parallel", "loss_parallel", "batch_size")
+_DETAILS = (*SYNCING, "optimizer_kernel")
 
 
 def changed_settings(own: Job, job: Job, depth: int) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def describe_layout(own: Job, priced: PricedLayout, depth: int) -> dict[str, Any
     """An entry of the JSON's `search` or `tried`, or its `remedy`."""
     job = priced.job
     changes = changed_settings(own, job, depth)
-    layout = {name: getattr(job, name) for name in ("fsdp", "tp", "ep", "cp", "pp", "batch_size", "recompute")}
+    layout = {name: getattr(job, name) for name in (*_DEGREES, "batch_size", "recompute")}
     recomputed = depth if job.recompute_layers is None else len(job.recompute_layers)
     keys = None
     if own.trainer is not None:

@@ -18,7 +18,7 @@ from hp_census._cost.update import time_update
 from hp_census._cost.work import kernel_seconds
 from hp_census._inputs.job import Job
 from hp_census._inputs.speeds import Speed
-from hp_census._schedule.events import Allocate, Collective, Event
+from hp_census._schedule.events import Allocate, Collective, Event, Kernels
 from hp_census._schedule.pipeline import Pass, Stage
 from hp_census._schedule.profile import Profile, Segment, Span
 from hp_census._schedule.strategies import strategy_of
@@ -61,7 +61,7 @@ class _Weights:
         stored = sum(weight.numel * weight.stored_itemsize(job) for weight in weights)
         self.stored, self.state = 0 if "parameters" in job.offload else stored, sum(update.state)
         self.scratch = update.scratch if job.optimizer == "adamw" else 0
-        self.update_seconds = time_update(trained, alone, groups_of(alone)).total
+        self.update_seconds = time_update(update, alone, groups_of(alone)).total
         for weight in weights:
             by_unit[weight.unit] += weight.numel * weight.itemsize
         self.gathered, self.largest_unit = by_unit.total(), max(by_unit.values(), default=0)
@@ -75,23 +75,35 @@ class _Sharding:
         # The weight is so large that buffers of a fixed size count for nothing.
         itemsize, span = getattr(torch, job.dtype).itemsize, Span(0, [0], 0, 0)
         weight = Weight("layer.weight", (rows, 1 << 50), itemsize, True, False, is_expert, "layer", "layer")
-        layer = Segment("layer", 0, span, [span._replace(finished=(weight,))], 0, 0, 0, False, [weight])
+        layer = Segment("layer", 0, [span], [span._replace(finished=(weight,))], 0, 0, 0, False, [weight])
         strategy = strategy_of(job, [Stage(range(1), [layer], True, True, 0)], frozenset([weight.name]))
         count = min(job.micro_batches, 2)
-        passes, ending = strategy.step([Pass("forward", 0), Pass("backward", 0)] * count)
+        [(passes, ending)] = strategy.step([Pass("forward", 0), Pass("backward", 0)] * count)
         self.stored = weight.shard_numel(job) / weight.numel
         self.updated = self.stored / strategy.update.partitions
-        held = collections.Counter(strategy.resident())  # The bytes between two micro-batches.
-        for event in (*passes[0].events, *passes[1].events):
-            if isinstance(event, Allocate):
-                held[event.category] += event.nbytes
-        self.gradient_bytes, self.stays_gathered = held[Category.GRADIENT] / weight.numel, held[Category.GATHERED] > 0
+        held, stays_gathered = collections.Counter(strategy.resident()), []
+        for each in passes[:2]:
+            for event in each.events:
+                if isinstance(event, Allocate):
+                    held[event.category] += event.nbytes
+            stays_gathered.append(held[Category.GATHERED] > 0)
+        if job.zero:  # It holds a few weights or gradients whole at a time, which in this model would be all of them.
+            held[Category.GRADIENT], stays_gathered = strategy.gradient_bytes(), [False, False]
+        self.gathered_after_forward, self.gathered_after_backward = stays_gathered
+        self.gradient_bytes = held[Category.GRADIENT] / weight.numel  # Between two micro-batches.
 
         def collectives(events: Iterable[Event]) -> collections.Counter[tuple[str, str, int]]:
             return collections.Counter((e.kind, e.group, e.nbytes) for e in events if isinstance(e, Collective))
 
-        self._each = collectives(event for each in strategy.steady_passes() for event in each.events)
-        self._once = collectives((*passes[-1].events, *ending)) - self._each
+        steady = [event for each in strategy.steady_passes() for event in each.events]
+        self._each, self._once = (
+            collectives(steady),
+            collectives([*(e for each in passes for e in each.events), *ending]),
+        )
+        for _ in range(count):
+            self._once -= self._each
+        copies = (event.nbytes for event in steady if isinstance(event, Kernels) and event.part == "data_parallel")
+        self.copies = sum(copies) / (weight.numel * itemsize)  # How often a micro-batch moves the weight's bytes.
         self._numel, self._itemsize = weight.numel, itemsize
 
     def traffic(self, speed: Speed, groups: Mapping[str, Ranks], nbytes: float, trained: float) -> list[float]:
@@ -142,7 +154,7 @@ class ProfileSummary:
     """The sums over one traced profile that an estimate scales."""
 
     def __init__(self, job: Job, profile: Profile, timer: StepTimer) -> None:
-        self.job, self.depth = job, profile.depth
+        self.job, self.depth, self.routing = job, profile.depth, profile.routing
         weights = [*(weight for segment in profile.segments for weight in segment.weights), *profile.idle]
         self.dense, self.experts = (
             _Weights([weight for weight in weights if weight.is_expert == kind], profile.updated, job)
@@ -151,7 +163,7 @@ class ProfileSummary:
         layers = [segment for segment in profile.segments if segment.number is not None]
         self.hidden = max((segment.input_bytes for segment in layers), default=0)
         self.saved = sum(max(segment.growth, 0) for segment in layers)
-        spans = (span for segment in profile.segments for span in (segment.forward, *segment.backward))
+        spans = (span for segment in profile.segments for span in (*segment.forward, *segment.backward))
         self.working = max(span.peak for span in spans)
         self.seconds = self.layers_forward = self.last_segment = self.attention = 0.0
         self.kernels = _Kernels(job.speeds, profile)
@@ -206,7 +218,8 @@ class Estimator:
 
     def estimate(self, job: Job, limit: int, *, with_sharding: bool = True) -> Estimate:
         """Without `with_sharding`, FSDP's traffic is left out. That gives a bound for all ways to shard a mesh."""
-        key = (job.tp, job.sequence_parallel, job.ep, job.cp, job.head_groups, job.batch_size)
+        degrees = (getattr(job, axis.name) for axis in AXES if axis.name != "pp")
+        key = (*degrees, job.sequence_parallel, job.head_groups, job.batch_size)
         if key not in self._passes:
             self._passes[key] = self._time_passes(job)
         summary, distance, passes = self._passes[key]
@@ -215,7 +228,7 @@ class Estimator:
         groups = [(summary.dense, summary.job.tp / job.tp, job.fsdp)]
         if summary.experts.gathered:
             groups.append((summary.experts, summary.job.ep / job.ep, self._experts // job.ep))
-        state = gradients = scratch = buffers = update = traffic = last_traffic = 0.0
+        state = gradients = scratch = beside_activations = after_backward = update = traffic = last_traffic = 0.0
         for weights, share, rows in groups:
             held, is_expert = share / pp, weights is summary.experts
             sharding = self._sharding(job, rows, is_expert)
@@ -223,36 +236,38 @@ class Estimator:
             gradients += held * weights.trained * sharding.gradient_bytes
             scratch += held * sharding.updated * weights.scratch
             update += held * sharding.updated * weights.update_seconds
-            if count > 1 and sharding.stays_gathered:
-                buffers += held * weights.gathered
-            if job.uses_fsdp:
-                unit = share * weights.largest_unit / (2 if pp > 1 and not is_expert else 1)
-                reduced = weights.trained * getattr(torch, job.reduced_in).itemsize
-                buffers += unit * (1 + reduced / max(weights.gathered, 1))
+            unit = share * weights.largest_unit / (2 if pp > 1 and not is_expert else 1) if job.uses_fsdp else 0
+            beside_activations += held * weights.gathered if sharding.gathered_after_forward else unit
+            after_backward += held * weights.gathered if sharding.gathered_after_backward else 0
+            after_backward += unit * weights.trained * getattr(torch, job.reduced_in).itemsize / (weights.gathered or 1)
             if with_sharding:
                 each, once = sharding.traffic(speed, groups_of(job), held * weights.gathered, held * weights.trained)
                 traffic, last_traffic = traffic + each, last_traffic + once
-                if job.uses_fsdp:  # Its copies into and out of its buffers.
-                    passes += share * 4 * weights.gathered / speed.bytes_per_second
+                passes += share * sharding.copies * weights.gathered / speed.bytes_per_second
 
         scale = summary.tokens(job) * summary.job.tp / job.tp
         hidden = summary.hidden_of(job)
-        alive = (count if job.pp_schedule == "gpipe" else min(pp, count)) / pp  # In units of the whole model's layers.
-        if job.pp_buffers == "all":
-            buffers += min(pp - 1, 2) * count * hidden
+        alive = job.flush_size if job.pp_schedule == "gpipe" else min(pp, job.flush_size)
         summed = gradients if count > 1 else 0
-        fixed = state + scale * summary.working + summed + buffers
+        fixed = state + summed + beside_activations
+        if job.pp_buffers == "all":
+            fixed += min(pp - 1, 2) * job.flush_size * hidden
         saved = scale * summary.saved + _AROUND_BLOCKS * summary.depth * (hidden - scale * summary.hidden)
-        most = 0 if "activations" in job.offload else alive * max(saved, 0)
-        least = min(alive * hidden * summary.depth, most) if self._may_recompute else most
-        recomputed = min(max((fixed + most - limit) / (most - least), 0), 1) if most > least else 0
+        saved = 0 if "activations" in job.offload else max(saved, 0)
+        # The first stage holds the most micro-batches, and the last one has the loss.
+        most, least = (
+            fixed + max(alive * each / pp, each / pp + scale * summary.working)
+            for each in (saved, min(hidden * summary.depth, saved) if self._may_recompute else saved)
+        )
+        recomputed = min(max((most - limit) / (most - least), 0), 1) if most > least else 0
         passes *= 1 + recomputed * summary.layers_forward / summary.seconds
         slowest = passes * summary.slowest_stage(pp) + 3 * summed / speed.bytes_per_second
         if pp > 1:  # In the steady state, a stage waits for a send in each direction.
             slowest += 2 * collective_seconds(speed, "send", hidden, Ranks(pp, job.ranks // pp)) * (pp - 1) / pp
-        seconds = passes + (count - 1) * slowest + count * exposed(speed, traffic, slowest) + update
+        filling = job.flushes * (passes - slowest) / job.chunks
+        seconds = filling + count * slowest + count * exposed(speed, traffic, slowest) + update
         seconds += exposed(speed, last_traffic, slowest if pp == 1 else 0)
-        return Estimate(seconds, max(fixed + least, state + gradients + scratch), distance)
+        return Estimate(seconds, max(least, state + gradients + max(scratch, after_backward)), distance)
 
     def _sharding(self, job: Job, rows: int, is_expert: bool) -> _Sharding:
         key: tuple[int, ...] = (
@@ -260,7 +275,8 @@ class Estimator:
             is_expert,
             job.fsdp,
             job.expert_shards,
-            job.zero and job.ranks,
+            job.zero,
+            job.replicas if job.zero else 0,
             job.pp > 1,
             job.micro_batches > 1,
         )
@@ -278,7 +294,7 @@ class Estimator:
         seconds = summary.kernels.seconds(scale, dense + experts, weights)
         if job.cp > job.head_groups and summary.job.cp == summary.job.head_groups:
             seconds += summary.attention * scale  # With gathered keys, attention cannot skip what the mask hides.
-        for name, group in groups_of(job).items():
+        for name, group in groups_of(job, summary.routing).items():
             if name in _USUAL_COLLECTIVES and group.size > 1:
                 for kind, nbytes, calls in self._collectives(job, name, summary):
                     seconds += calls * (collective_seconds(speed, kind, nbytes, group) + speed.collective_us * 1e-6)
@@ -287,10 +303,15 @@ class Estimator:
     def _collectives(self, job: Job, group: str, nearest: ProfileSummary) -> Iterable[tuple[str, float, int]]:
         """The kind, the bytes and the number of a group's collectives in one micro-batch."""
         known = [each for each in self._summaries if group in each.collectives]
+        if group == "tp":
+            known = [each for each in known if each.job.sequence_parallel == job.sequence_parallel]
         summary = min(known, key=lambda each: each.distance(job), default=nearest)
         scale = summary.tokens(job) * (1 if group == "tp" else summary.job.tp / job.tp)
         if not known:
             kind, calls = _USUAL_COLLECTIVES[group]
+            if group == "tp":
+                kind, calls = ("all_gather", 8) if job.sequence_parallel else (kind, calls)
+                scale *= summary.job.tp if summary.job.sequence_parallel else 1
             gathered = job.cp // job.head_groups if group == "cp" else 1
             return [(kind, scale * summary.hidden * gathered, calls * summary.depth)]
         scale *= job.cp / summary.job.cp if group == "cp" else 1  # The gathered keys are those of the whole sequence.

@@ -4,6 +4,7 @@ Estimates put the layouts in order. The most promising are traced and composed, 
 estimates. Those that are to be listed are then confirmed.
 """
 
+import collections
 import contextlib
 import dataclasses
 import heapq
@@ -22,11 +23,13 @@ from hp_census._search import stages
 from hp_census._search.estimate import Estimator, ProfileSummary
 from hp_census._search.profiles import Pricer, Profiles
 from hp_census._search.space import Space
+from hp_census._setup.axes import AXES
 
 # A layout is passed over only if its estimate is this much slower than those found, or this much over the memory.
 _TIME_MARGIN, _MEMORY_MARGIN = 1.25, 1.05
 _FAR = 0.01  # Estimates are hopeful, so one counts as this much slower for each unit of its distance from a trace.
 _SPLICE_MARGIN = 0.001  # A spliced profile's peak is off by far less than this share.
+_SHARDINGS_TRIED = 3  # Of one mesh of a deep model, so that the budget reaches other meshes.
 _SHALLOW = 12  # With at most this many layers, composing is cheap enough to try more variants of each layout.
 
 
@@ -190,7 +193,7 @@ class Search:
                 per_sequence = seconds * scale * (1 + _FAR * distance) / _sequences(job)
                 heapq.heappush(queue, (per_sequence, next(order), is_mesh, job))
 
-        margin = _TIME_MARGIN if self._is_shallow else 1
+        margin, tries = _TIME_MARGIN if self._is_shallow else 1, collections.Counter[Hashable]()
         while True:
             if summaries != len(self._summarized):
                 summaries, queue = len(self._summarized), []
@@ -207,10 +210,13 @@ class Search:
                 continue
             if not self._can_try(job) or (rival is not None and per_sequence > margin * rival.per_sequence):
                 continue
+            if rival is not None and not self._is_shallow and tries[_mesh_of(job)] >= _SHARDINGS_TRIED:
+                continue
             if is_mesh:
                 for sharded in self.space.shardings(job):
                     add(sharded, is_mesh=False)
             elif self._profiles.has(job) or not self._best:
+                tries[_mesh_of(job)] += 1
                 yield job
             else:  # With its own trace, the layout may fall behind others, and so never need a second trace.
                 self._pricer.progress(self._label())
@@ -284,7 +290,7 @@ class Search:
         fits = peak <= limit
         if job.ep > 1:  # The margin for uneven routing is no part of the figure.
             peak = max(rank.peak for rank in compose(profile, job))
-        self.tried[job] = layout = PricedLayout(job, peak, rates(job, self._timer.time(profile, job)), fits)
+        self.tried[job] = layout = PricedLayout(job, peak, rates(job, profile, self._timer.time(profile, job)), fits)
         return layout
 
 
@@ -297,4 +303,4 @@ def _sequences(job: Job) -> int:
 
 
 def _mesh_of(job: Job) -> Hashable:
-    return job.tp, job.ep, job.cp, job.pp, job.batch_size
+    return *(getattr(job, axis.name) for axis in AXES), job.batch_size

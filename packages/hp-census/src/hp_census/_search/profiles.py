@@ -7,6 +7,7 @@ from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.job import Job
 from hp_census._report import Report
 from hp_census._schedule.profile import Profile
+from hp_census._setup.axes import AXES, axes_of
 from hp_census._setup.structure import Outline
 
 
@@ -34,9 +35,9 @@ class Profiles:
         self._unpriced: frozenset[str] | None = None  # That of the first trace, which no layout is to blame for.
 
     def key(self, job: Job) -> Hashable:
-        splits = (job.tp, job.sequence_parallel, job.loss_parallel, job.ep, job.cp, job.head_groups, job.batch_size)
-        autocasts = job.precision == "mixed" and not job.uses_fsdp
-        return *splits, job.recompute, job.recompute_layers, autocasts, self._is_tied and job.pp > 1
+        degrees = (getattr(job, axis.name) for axis in AXES if axis.name != "pp")
+        splits = (*degrees, job.sequence_parallel, job.loss_parallel, job.head_groups, job.batch_size)
+        return *splits, job.recompute, job.recompute_layers, job.autocasts, self._is_tied and job.pp > 1
 
     def has(self, job: Job) -> bool:
         return self.key(job) in self._known
@@ -70,5 +71,4 @@ class Profiles:
 
 
 def _kinds(job: Job) -> set[str]:
-    used = {"tp": job.tp > 1, "sp": job.sequence_parallel, "ep": job.ep > 1, "cp": job.cp > 1, "pp": job.pp > 1}
-    return {kind for kind, is_used in used.items() if is_used}
+    return {axis.name for axis in axes_of(job)} | ({"sequence_parallel"} if job.sequence_parallel else set())

@@ -12,8 +12,11 @@ from hp_census._setup.axes import AXES, Axis
 from hp_census._setup.axes.axis import divisors
 from hp_census._setup.structure import Outline
 
-# The settings that spread a job over its ranks. `grad_sync` stands for `reshard_after_backward` too.
-DEGREES = frozenset({"fsdp", "grad_sync", *(name for axis in AXES for name in (axis.name, *axis.searched))})
+SYNCING = ("grad_sync", "reshard_after_forward", "reshard_after_backward")
+_SHARDED: dict[str, Any] = {"grad_sync": "every", "reshard_after_backward": True}
+# The settings that spread a job over its ranks.
+DEGREES = frozenset({"fsdp", *SYNCING, *(name for axis in AXES for name in (axis.name, *axis.searched))})
+_WITH_ZERO_1 = {name for axis in AXES if axis.name in ("tp", "pp") for name in (axis.name, *axis.searched)}
 SEARCHED = DEGREES | {"batch_size", "recompute", "recompute_layers"}
 
 
@@ -30,8 +33,8 @@ class Space:
         }
         offered = SEARCHED if job.trainer is None else job.trainer.keys
         self.free = {name for name in free if name in offered and possible.get(name, True)}
-        if job.zero:  # It shards over all ranks, and goes with no other degree.
-            self.free -= DEGREES
+        if job.zero:  # It shards over all the replicas, and only its first stage goes with other degrees.
+            self.free -= DEGREES - _WITH_ZERO_1 if job.zero == 1 else DEGREES
 
     def meshes(self, world_size: int) -> Iterator[Job]:
         """Each is sharded as widely as it can be."""
@@ -43,7 +46,12 @@ class Space:
             for batch_size in self._batches(job.dp, job.cp):
                 mesh = dataclasses.replace(job, batch_size=batch_size, fsdp=dense[-1], expert_fsdp=experts[-1])
                 if self._is_valid(mesh):
-                    yield dataclasses.replace(mesh, **self._syncing(mesh)[-1]) if mesh.pp > 1 else mesh
+                    yield self._sharding_most(mesh)
+
+    def _sharding_most(self, mesh: Job) -> Job:
+        if mesh.pp == 1 or not mesh.uses_fsdp:
+            return mesh
+        return dataclasses.replace(mesh, **{name: _SHARDED[name] for name in self.free & set(_SHARDED)})
 
     def _along(self, axis: Axis, job: Job) -> Iterator[Job]:
         for degree in self._options(axis.name, axis.degrees(job, self.outline)):
@@ -84,11 +92,20 @@ class Space:
         return dense, [*shards] or [least]
 
     def _syncing(self, job: Job) -> list[dict[str, Any]]:
-        """A pipeline keeps weights and gradients unsharded through the step, unless it is told not to."""
-        own = {"grad_sync": self.job.grad_sync, "reshard_after_backward": self.job.reshard_after_backward}
-        if "grad_sync" not in self.free or job.pp == 1 or not job.uses_fsdp:
-            return [own]
-        return [own, {"grad_sync": "every", "reshard_after_backward": True}]
+        """What FSDP keeps unsharded between passes: as in the job itself, or more, or in a pipeline less."""
+        own = {name: getattr(self.job, name) for name in SYNCING}
+        gathered: dict[str, Any] = {"reshard_after_forward": False}
+        if not job.uses_fsdp or self.only_reduces_memory:
+            changes = []
+        elif job.pp > 1 or job.micro_batches == 1:  # A pipeline keeps the rest by default.
+            changes = [gathered]
+        else:
+            gathered |= {"reshard_after_backward": False}
+            changes = [gathered, {"grad_sync": "last"}, gathered | {"grad_sync": "last"}]
+        if job.uses_fsdp and job.pp > 1:
+            changes.append(_SHARDED)
+        found = [own, *(own | {name: each[name] for name in each if name in self.free} for each in changes)]
+        return [each for index, each in enumerate(found) if each not in found[:index]]
 
     def _is_valid(self, mesh: Job) -> bool:
         try:

@@ -16,6 +16,7 @@ from hp_census._setup.axes import GROUP_NAMES
 from hp_census._setup.collectives import collective_name
 from hp_census._tensors import tensors_in
 from hp_census._trace import values
+from hp_census._trace.ascend_passes import Passes
 from hp_census._trace.memory import CallSite
 from hp_census._trace.products import gathered_bytes, is_attention, matmul_flops
 from hp_census._trace.tensor import TraceTensor, handle_of
@@ -31,6 +32,14 @@ _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 _MAKES_CONSTANTS = (aten.scalar_tensor, aten.lift_fresh_copy)
 
 
+class CoreWork(NamedTuple):
+    """What one of hp-ops' Triton kernels asks of an Ascend chip's cores, by the compiler's plan."""
+
+    vector_steps: int
+    copied_bytes: int  # Repeated reads count, and so does what the cores hand each other.
+    waits: int  # Of a vector core for its cube core.
+
+
 class Cost(NamedTuple):
     """One kernel launch, or one wait of the host for the device."""
 
@@ -43,6 +52,7 @@ class Cost(NamedTuple):
     is_fused: bool = False  # The kernel does other arithmetic between its products, as attention does.
     is_recomputed: bool = False  # A checkpoint is running the forward again.
     tick: int = 0  # The memory trace's clock after the launch.
+    core_work: CoreWork | None = None
 
 
 class CostCounter:
@@ -62,6 +72,10 @@ class CostCounter:
         self._add(name, matmul_flops, bytes_moved, is_fused=True)
         for tensor in written:
             handle_of(tensor).values = None
+
+    def core_work(self, vector_steps: int, copied_bytes: int, waits: int) -> None:
+        """hp-ops adds this to the launch that it has just reported."""
+        self.costs[-1] = self.costs[-1]._replace(core_work=CoreWork(vector_steps, copied_bytes, waits))
 
     def read(self, tensor: Tensor) -> list[int] | None:
         if handle_of(tensor).values is not None:
@@ -83,8 +97,8 @@ class CostCounter:
             self._on_host.update(dict.fromkeys(tensors_in(result)))
         return on_host
 
-    def count(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """Count one of torch's or a vendor's operators that is not a view."""
+    def count(self, func: Any, args: Any, kwargs: Any, result: Any, passes: Passes | None = None) -> None:
+        """Count one of torch's or a vendor's operators that is not a view, as its `passes` if it has several."""
         inputs, packet = list(tensors_in((args, kwargs))), func.overloadpacket
         if self.follow_host(inputs, result) or packet in values.UNFILLED or packet in _MAKES_CONSTANTS:
             return
@@ -92,7 +106,11 @@ class CostCounter:
             group = args[-1] if isinstance(args[-1], str) and args[-1] in GROUP_NAMES else "tp"
             self._add(kind, {}, max(sum(map(_size, tensors_in(side))) for side in (args[0], result)), group=group)
             return
-        if moved := _bytes_moved(func, args, kwargs, result) + gathered_bytes(func, args, kwargs):
+        if passes is not None:
+            self._add(packet.__name__, matmul_flops(func, args, kwargs, result), passes.own)
+            for kernel, moved in passes.others:
+                self._add(kernel, {}, moved)
+        elif moved := _bytes_moved(func, args, kwargs, result) + gathered_bytes(func, args, kwargs):
             self._add(packet.__name__, matmul_flops(func, args, kwargs, result), moved, is_fused=is_attention(func))
         if _waits(func, args):
             self._wait(packet.__name__, inputs[0])

@@ -36,6 +36,7 @@ class Cuts:
     def __init__(self, memory: MemoryTrace, model: nn.Module) -> None:
         self.all = [Cut(None, 0, 0)]
         self.logit_bytes = 0  # The size of what the output head returns, unless a fused loss stands in for the head.
+        self.loss_ticks: list[int] = []  # When the head returns its logits, and when their gradient reaches it.
         self._memory = memory
         if (head := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
             _internals.wrap_call(head, self._call_head)
@@ -57,6 +58,9 @@ class Cuts:
     def _call_head(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         logits = call(*args, **kwargs)
         self.logit_bytes = sum(allocation_of(tensor).nbytes for tensor in tensors_in(logits))
+        if isinstance(logits, torch.Tensor) and logits.requires_grad:
+            self.loss_ticks.append(self._memory.clock)
+            logits.register_hook(lambda _: self.loss_ticks.append(self._memory.clock))  # type: ignore[no-untyped-call]
         return logits
 
     def _cut(self, name: str | None, crossing: Any) -> None:

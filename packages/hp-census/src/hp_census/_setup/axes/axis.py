@@ -18,6 +18,7 @@ class Ranks(NamedTuple):
 
     size: int
     stride: int
+    distinct: float = 1  # The share of an all-to-all's rows for another node that are not copies of each other.
 
 
 class Axis(abc.ABC):

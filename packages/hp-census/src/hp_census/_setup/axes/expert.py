@@ -8,7 +8,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,29 @@ from hp_census._setup.axes.axis import Axis, Ranks, divisors
 from hp_census._setup.collectives import Group, all_gather, all_to_all, own_rows
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.lora import split_expert_adapters
-from hp_census._setup.structure import Outline, count_experts, expert_modules
+from hp_census._setup.structure import Outline, config_numbers, count_experts, expert_modules
+
+
+class Routing(NamedTuple):
+    """A token picks `top_k` experts, from at most `top_groups` of the `groups` of consecutive experts."""
+
+    top_k: int
+    groups: int = 1
+    top_groups: int = 1
+
+    def nodes_reached(self, nodes: int) -> float:
+        """How many nodes hold some of a token's experts, on average if each route is drawn at random."""
+        reachable = max(nodes * self.top_groups / self.groups, min(nodes, self.top_groups))
+        return reachable * (1 - (1 - 1 / reachable) ** self.top_k)
+
+
+def routing_of(model: nn.Module) -> Routing | None:
+    top_k, groups, top_groups = (
+        max(config_numbers(model, key), default=0) for key in ("num_experts_per_tok", "n_group", "topk_group")
+    )
+    if top_k <= 0:
+        return None
+    return Routing(top_k, groups, top_groups) if 0 < top_groups < groups else Routing(top_k)
 
 
 class ExpertParallel(Axis):

@@ -18,6 +18,7 @@ from hp_census._errors import LayoutError
 from hp_census._inputs.job import Job
 from hp_census._inputs.layout import Layout, must_divide
 from hp_census._setup.axes.axis import Axis, Ranks, divisors
+from hp_census._setup.axes.sequence import Block, SequenceColwise
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.lora import linear_parts
 from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers
@@ -63,17 +64,22 @@ class TensorParallel(Axis):
             styles |= {embedding: "embedding_rowwise", head: "colwise_gather_output"}
         chosen = {module: _STYLES[style] for module, style in styles.items()}
         if job.sequence_parallel:
-            chosen |= _split_sequence(model, styles, mesh)
+            chosen |= _split_sequence(model, styles, mesh, job.regather)
         if job.loss_parallel:
             chosen[head] = ColwiseParallel(use_local_output=False)
         for module, style in chosen.items():
             if adapted := linear_parts(module):  # Of the two factors, the one on the split side of the weight is split.
                 base, first, second = adapted
-                parts = [base, second if isinstance(style, ColwiseParallel) else first]
+                parts = [base, first if isinstance(style, RowwiseParallel) else second]
             else:
                 parts = [module]
             for part in parts if style is not None else ():
-                parallelize_module(part, mesh, style, src_data_rank=None)
+                if not isinstance(style, SequenceColwise):
+                    parallelize_module(part, mesh, style, src_data_rank=None)
+                elif type(part) is nn.Linear:
+                    style.split(part)
+                else:
+                    parallelize_module(part, mesh, _STYLES[styles[module]], src_data_rank=None)
                 _own_shards(part)
         if tied:
             head.weight = embedding.weight
@@ -84,7 +90,7 @@ class TensorParallel(Axis):
             yield
 
     def groups(self, layout: Layout) -> dict[str, Ranks]:
-        return {"tp": Ranks(layout.tp, 1)}
+        return dict.fromkeys(("tp", "tp again"), Ranks(layout.tp, 1))  # The second gathers in the backward.
 
     def degrees(self, job: Job, outline: Outline) -> list[int]:
         widths = divisors(math.gcd(job.ranks // job.pp, *outline.heads)) if outline.has_tp_plan else []
@@ -117,7 +123,9 @@ def _own_shards(module: nn.Module) -> None:
             setattr(parameter, parameter.__tensor_flatten__()[0][0], shard.detach().clone())  # type: ignore[no-untyped-call]
 
 
-def _split_sequence(model: nn.Module, styles: dict[nn.Module, str], mesh: DeviceMesh) -> dict[nn.Module, Any]:
+def _split_sequence(
+    model: nn.Module, styles: dict[nn.Module, str], mesh: DeviceMesh, regathers: bool
+) -> dict[nn.Module, Any]:
     """Split the tokens from the first layer to the final norm, but for the blocks that need them all.
 
     Those are the token mixers, and the modules whose linear layers are split. Returns the styles that change.
@@ -136,7 +144,13 @@ def _split_sequence(model: nn.Module, styles: dict[nn.Module, str], mesh: Device
         if block in mixers or any(child in styles for child in block.children()):
             last = {child: _SCATTERING[styles[child]] for child in block.children() if styles.get(child) in _SCATTERING}
             changed |= last
-            _internals.wrap_call(block, functools.partial(_call_between, gather, None if last else split))
+            columns, shared = (
+                [each for each in block.modules() if styles.get(each, "").startswith("col")],
+                Block(mesh, regathers),
+            )
+            changed |= {each: SequenceColwise(shared, styles[each] != "colwise") for each in columns}
+            before = shared.gather if columns else gather
+            _internals.wrap_call(block, functools.partial(_call_between, before, None if last else split))
         else:
             waiting += block.children()
     _internals.wrap_call(layers[0].module, functools.partial(_call_between, split, None))
@@ -147,10 +161,11 @@ def _split_sequence(model: nn.Module, styles: dict[nn.Module, str], mesh: Device
 
 def _call_between(before: Any, after: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a module with `before` applied to its hidden states, and `after` to those that it returns."""
+    given = args[0] if args else kwargs.get("hidden_states")  # A block's linear layers may save this.
     if before is not None and args:
-        args = (before(args[0]), *args[1:])
+        args = (before(given), *args[1:])
     elif before is not None:
-        kwargs["hidden_states"] = before(kwargs["hidden_states"])
+        kwargs["hidden_states"] = before(given)
     result = call(*args, **kwargs)
     if after is None:
         return result
