@@ -97,16 +97,14 @@ def test_a_foreach_update_is_known_by_its_operators():
 
 def test_fsdp_on_a_fake_process_group(monkeypatch):
     monkeypatch.setattr("sys.excepthook", None)  # The process group replaces it.
-    cuts, layer = [], nn.Linear(4, 4, bias=False)
+    layer = nn.Linear(4, 4, bias=False)
     dist.init_process_group("fake", store=_internals.fake_store(), rank=0, world_size=2)
     try:
-        with _internals.fsdp_chunking_with(lambda tensor, count, dim: cuts.append(count) or [tensor[:2]]):
-            fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+        fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
         with Operators() as mode:
             layer(torch.ones(4))
     finally:
         dist.destroy_process_group()
-    assert set(cuts) == {2}
     assert {_internals.FSDP_COPY_IN, _internals.ALL_GATHER} <= {func.name() for func in mode.seen}
 
 

@@ -73,13 +73,12 @@ def test_the_process_is_as_before_and_torchs_classes_are_never_patched(device):
         return dict(vars(torch.UntypedStorage)), dict(vars(nn.Module))
 
     def state():
-        fsdp = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param"]
         levels = transformers.logging.get_verbosity(), logging.root.manager.disable
-        modules = dict(vars(fsdp)), dict(vars(sdpa_attention)), "torch_npu" in sys.modules
+        modules = dict(vars(sdpa_attention)), "torch_npu" in sys.modules
         return gc.get_threshold(), sys.excepthook, list(warnings.filters), levels, modules, classes()
 
-    small_census("llama", seq_len=8, device=device, fsdp=2)  # This one does the imports.
+    small_census("llama", seq_len=8, device=device, tp=2)  # This one does the imports.
     before, during = state(), []
-    small_census("llama", seq_len=8, device=device, fsdp=2, progress=lambda stage: during.append(classes()))
+    small_census("llama", seq_len=8, device=device, tp=2, progress=lambda stage: during.append(classes()))
     assert state() == before
     assert during[-1] == classes()

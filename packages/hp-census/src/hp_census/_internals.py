@@ -121,12 +121,6 @@ def fake_store() -> Any:
     return importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
 
 
-def fsdp_chunking_with(chunk: Callable[..., list[Tensor]]) -> contextlib.AbstractContextManager[None]:
-    """Replace the function with which FSDP2 splits a parameter into the ranks' shards."""
-    module = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param")
-    return replacing(module, {"_chunk_with_empty": chunk})
-
-
 def no_init_weights() -> Any:
     """Transformers' context in which a new model's weights are left as they are. Release 5 moved it."""
     name = "initialization" if importlib.util.find_spec("transformers.initialization") else "modeling_utils"

@@ -176,7 +176,7 @@ class Runner:
             self.progress(f"{label}: {phase}")
 
         with contextlib.ExitStack() as stack:
-            meshes = stack.enter_context(preparing.meshes_of(job, with_fsdp=False))
+            meshes = stack.enter_context(preparing.meshes_of(job))
             stack.enter_context(self._explaining_errors(tracer))
             kernels = stack.enter_context(kernels_of(job))
             backends = stack.enter_context(hp_packages.operators_as_on(job, tracer.counter))

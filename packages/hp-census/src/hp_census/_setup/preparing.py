@@ -16,7 +16,6 @@ from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
 from hp_census._setup.axes import axes_of
 from hp_census._setup.chunked_loss import chunk_loss
-from hp_census._setup.fsdp import shard_model
 from hp_census._setup.hp_packages import PlanResult, pin_layers
 from hp_census._setup.images import freeze_parts
 from hp_census._setup.lora import add_adapters
@@ -70,26 +69,21 @@ def _note_sharding(model: nn.Module, job: Job, notes: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def meshes_of(job: Job, *, with_fsdp: bool) -> Iterator[Mapping[str, Any]]:
-    """Make this process rank 0 of a fake group. Yields the device meshes of "fsdp" and of each axis that needs one."""
-    inner = {axis.name: getattr(job, axis.name) for axis in reversed(axes_of(job)) if axis.needs_mesh}
-    outer = {}
-    if with_fsdp and job.fsdp > 1:
-        # A rank's memory is the same with any number of replicas, and each further rank would cost time.
-        outer = {"replicas": 2, "fsdp": job.fsdp} if job.replicas > 1 else {"fsdp": job.fsdp}
-    if not outer and not inner:
+def meshes_of(job: Job) -> Iterator[Mapping[str, Any]]:
+    """Make this process rank 0 of a fake group. Yields the device mesh of each axis that needs one."""
+    degrees = {axis.name: getattr(job, axis.name) for axis in reversed(axes_of(job)) if axis.needs_mesh}
+    if not degrees:
         yield {}
         return
     # DTensor's caches outlive a process group. In torch 2.7 they would take another job's mesh for this one.
-    names = {name: f"{name} of {outer | inner}" for name in inner}
-    shape = (*outer.values(), *inner.values())
+    names, shape = {name: f"{name} of {degrees}" for name in degrees}, tuple(degrees.values())
     if dist.is_initialized():
-        raise CensusError("--fsdp and --tp need a process group of their own: take the census before starting yours")
+        raise CensusError("--tp needs a process group of its own: take the census before starting yours")
     hook = sys.excepthook  # init_process_group replaces it, and destroy_process_group does not restore it.
     dist.init_process_group("fake", store=_internals.fake_store(), rank=0, world_size=math.prod(shape))
     try:
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=(*outer, *names.values()))
-        yield {name: mesh[names[name]] for name in inner} | ({"fsdp": mesh[tuple(outer)]} if outer else {})
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=tuple(names.values()))
+        yield {name: mesh[names[name]] for name in degrees}
     finally:
         dist.destroy_process_group()
         sys.excepthook = hook
@@ -101,7 +95,4 @@ def distributed(model: nn.Module, job: Job, meshes: Mapping[str, Any], outcome: 
     with contextlib.ExitStack() as stack:
         for axis in axes_of(job):
             stack.enter_context(axis.split(model, job, meshes.get(axis.name), outcome))
-        weights = describe_weights(model, job)
-        if "fsdp" in meshes:
-            shard_model(model, job, meshes["fsdp"], outcome.notes)
-        yield weights
+        yield describe_weights(model, job)
