@@ -214,6 +214,12 @@ def test_a_named_model_is_priced_in_mixed_precision_and_a_module_as_it_is():
     assert [locate("llama", {"plan": "none", **each})[1].precision for each in flags] == ["pure", "master", "pure"]
 
 
+def test_lora_s_base_stays_in_half_precision_unless_the_precision_is_given():
+    flags = ({}, {"precision": "mixed"}, {"fp32_frozen": True})
+    jobs = [locate("llama", {"plan": "none", "lora": 8, **each})[1] for each in flags]
+    assert [(job.precision, job.fp32_frozen) for job in jobs] == [("mixed", False), ("mixed", True), ("mixed", True)]
+
+
 def test_json_of_an_earlier_release_is_still_a_report():
     report = small_census("llama", seq_len=8)
     stored = {key: value for key, value in report.to_dict().items() if key not in ("schema", "imbalance_bytes")}

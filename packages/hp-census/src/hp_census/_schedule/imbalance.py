@@ -30,7 +30,8 @@ def routed(allocations: Iterable[Allocation], weights: Sequence[Weight]) -> list
 def most_routed_in_a_layer(memory: MemoryTrace, weights: Sequence[Weight]) -> int:
     recordings = {id(layer.recorded): layer.recorded.allocations for layer in memory.replayed}
     layers = {weight.layer for weight in weights if weight.is_expert and weight.layer}
-    changes = collections.defaultdict(list)  # For each layer, on its own clock.
+    # The ticks and sizes of what each layer allocates and frees. A recorded layer has a clock of its own.
+    changes: dict[object, list[tuple[int, int]]] = collections.defaultdict(list)
     for clock, allocations in enumerate([memory.allocations, *recordings.values()]):
         for each in routed(allocations, weights):
             layer = next((name for name in layers if each.made_by.module.startswith(f"{name}.")), None)

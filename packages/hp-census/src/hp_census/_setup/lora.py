@@ -131,6 +131,8 @@ def _apply_peft(model: Any, job: Job, targets: set[str], excluded: set[str], out
             f"PEFT {peft.__version__} adapts the stacked experts too, so each layer saves a copy of them; "
             "--lora-targets can leave them out"
         )
+        if job.recompute in ("selective", "alternate"):
+            outcome.notes.append("with a router's adapter, selective checkpointing needs allow_cache_entry_mutation")
         if job.lora_dropout:
             outcome.notes.append("PEFT refuses dropout on stacked experts, so the job needs --lora-dropout 0")
     elif count_experts(model):

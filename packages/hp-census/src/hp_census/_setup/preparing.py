@@ -42,7 +42,8 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
     if job.zero == 3:
         hook_as_zero_3(model)
     if job.recompute != "none":
-        enable_recompute(model, job.recompute, job.recompute_layers)
+        # PEFT's adapter on a router scales its product in place, which selective checkpointing refuses by default.
+        enable_recompute(model, job.recompute, job.recompute_layers, allow_mutation=bool(job.lora))
     if job.activation_budget:
         pin_layers(model, job, outcome)
     parameters = sum(parameter.numel() for parameter in model.parameters())

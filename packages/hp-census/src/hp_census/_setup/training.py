@@ -33,16 +33,17 @@ def _policy(keep: bool) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def _keep_every_matmul() -> Any:
+def _keep_every_matmul(allow_mutation: bool) -> Any:
     """The contexts of `selective`, which keeps the results of linear layers and of fused attention."""
     return create_selective_checkpoint_contexts(
         lambda context, operator, *args, **kwargs: _policy(
             operator.overloadpacket in _LINEAR or _is_attention(operator)
-        )
+        ),
+        allow_mutation,
     )
 
 
-def _keep_every_other_matmul() -> Any:
+def _keep_every_other_matmul(allow_mutation: bool) -> Any:
     """The contexts of `alternate`, which keeps a layer's 1st, 3rd, 5th... matmul, and its attention and exchanges."""
     matmuls: collections.Counter[bool] = collections.Counter()  # The forward and its recomputation count apart.
 
@@ -52,14 +53,17 @@ def _keep_every_other_matmul() -> Any:
             return _policy(matmuls[context.is_recompute] % 2 == 1)
         return _policy(_is_attention(operator) or collective_name(operator) in _KEPT_COLLECTIVES)
 
-    return create_selective_checkpoint_contexts(policy)
+    return create_selective_checkpoint_contexts(policy, allow_mutation)
 
 
-def enable_recompute(model: Any, mode: str, numbers: Collection[int] | None = None) -> None:
+def enable_recompute(
+    model: Any, mode: str, numbers: Collection[int] | None = None, allow_mutation: bool = False
+) -> None:
     """Checkpoint the decoder's layers with these numbers, or else every layer. `mode` is a value of --recompute."""
     options: dict[str, Any] = {"use_reentrant": False}
     if mode != "full":
-        options["context_fn"] = _keep_every_matmul if mode == "selective" else _keep_every_other_matmul
+        contexts = _keep_every_matmul if mode == "selective" else _keep_every_other_matmul
+        options["context_fn"] = functools.partial(contexts, allow_mutation)
     decoder = [] if numbers is None else decoder_layers(model)
     if numbers and max(numbers) >= len(decoder):
         raise LayoutError(
