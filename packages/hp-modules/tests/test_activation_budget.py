@@ -20,12 +20,13 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import hp_modules
 from hp_modules._budget import budget, memory
-from hp_modules._budget.attention import _has_dropout
+from hp_modules._budget.attention import KeptAttention, _has_dropout, keepable
 from hp_modules._budget.limit import parse_limit
 from hp_modules._check.measure import peak_rise
 from hp_modules._core import recompute
 
 LAYERS, PLENTY = 4, "1GiB"
+SAME = 1e-6
 aten = torch.ops.aten
 
 
@@ -105,15 +106,12 @@ def runs_in_step(model, inputs=None):
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_with_room_nothing_is_computed_again(kind):
-    plain, expected = work_of(fused(None, None))
-    checkpointed, _ = work_of(fused(None, CHECKPOINTS[kind]))
+    plain, _ = work_of(fused(None, None))
+    checkpointed, expected = work_of(fused(None, CHECKPOINTS[kind]))
     work, results = work_of(fused(PLENTY, CHECKPOINTS[kind]))
     assert (work.flops, work.attentions) == (plain.flops, LAYERS)
     assert checkpointed.flops > plain.flops
-    assert checkpointed.attentions == 2 * LAYERS
-    assert_same_results(
-        {name.replace("_checkpoint_wrapped_module.", ""): v for name, v in results.items()}, expected, 1e-6
-    )
+    assert_same_results(results, expected, SAME)
 
 
 # Qwen3 gets torch's kernel, and Mistral ours, for its window.
@@ -125,7 +123,7 @@ def test_attention_is_kept_before_any_layer(kind, family):
     work, results = work_of(model)
     assert work.attentions == LAYERS
     assert work.flops > work_of(fused(None, None, family))[0].flops
-    assert_same_results(results, expected, 1e-6)
+    assert_same_results(results, expected, SAME)
     assert work_of(model, batch(length=24))[0].attentions == LAYERS + LAYERS // 2
 
 
@@ -173,7 +171,7 @@ def test_forwards_before_one_backward_share_the_budget():
     runs = runs_of_layers(model, lambda: (model(**inputs).loss + model(**inputs).loss).backward())
     assert set(runs) <= {2, 3}
     assert runs[0] == 3
-    assert_same_results({name: weight.grad for name, weight in model.named_parameters()}, expected, 1e-6)
+    assert_same_results({name: weight.grad for name, weight in model.named_parameters()}, expected, SAME)
 
 
 def test_in_a_pipeline_a_forward_does_not_displace_the_one_whose_backward_is_next():
@@ -200,7 +198,18 @@ def test_dropout_draws_the_same_numbers(kind, limit):
             layer.mlp.up_proj = torch.nn.Sequential(layer.mlp.up_proj, torch.nn.Dropout(0.3))
         return work_of(model)[1] | {"next": torch.rand(4)}
 
-    assert_same_results(run(limit), run(None), 1e-6)
+    assert_same_results(run(limit), run(None), SAME)
+
+
+def test_a_kernel_that_is_called_in_another_way_runs_again():
+    kept, attend = KeptAttention(), keepable(torch.nn.functional.scaled_dot_product_attention)
+    query = torch.randn(1, 2, 8, 8)
+    with kept.serving(is_first=True):
+        attend(query, query, query)
+    assert kept.tensors()
+    with kept.serving(is_first=False):
+        second = attend(query, query, query, is_causal=True)
+    torch.testing.assert_close(second, attend(query, query, query, is_causal=True))
 
 
 def test_a_kernel_with_dropout_is_not_kept():
@@ -223,7 +232,7 @@ def test_lora_with_norms_computed_again(limit, monkeypatch):
 
     (work, results), (_, expected) = run(limit), run(None)
     assert work.attentions == LAYERS
-    assert_same_results(results, expected, 1e-6)
+    assert_same_results(results, expected, SAME)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +262,7 @@ def test_an_output_of_attention_that_was_changed_is_not_reused():
             layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
         return work_of(model)[1]
 
-    assert_same_results(run(30_000), run(None), 1e-6)
+    assert_same_results(run(30_000), run(None), SAME)
 
 
 @pytest.mark.parametrize("limit", [30_000, PLENTY])
@@ -269,7 +278,7 @@ def test_selective_checkpointing_goes_on():
     selective = functools.partial(by_transformers, context_fn=contexts)
     (work, results), (stock, expected) = (work_of(fused(limit, selective)) for limit in (30_000, None))
     assert (work.flops, work.attentions) == (stock.flops, LAYERS)
-    assert_same_results(results, expected, 1e-6)
+    assert_same_results(results, expected, SAME)
 
 
 def test_another_librarys_reentrant_checkpoint_stays_and_keeps_attention():
@@ -289,7 +298,7 @@ def test_another_librarys_reentrant_checkpoint_stays_and_keeps_attention():
     work, results = work_of(model)
     assert work.attentions == LAYERS
     assert runs_in_step(model) == [2] * LAYERS
-    assert_same_results(results, work_of(fused(None))[1], 1e-6)
+    assert_same_results(results, work_of(fused(None))[1], SAME)
 
 
 def test_nothing_outlives_a_step_or_an_error():

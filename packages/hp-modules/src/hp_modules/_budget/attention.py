@@ -35,15 +35,21 @@ def keepable(attention: Callable[..., _Value]) -> Callable[..., _Value]:
     return functools.partial(_call, attention)
 
 
+def is_keeping() -> bool:
+    """Whether a budget may keep attention here, so that both forwards of the layer should call the same kernel."""
+    return not torch.compiler.is_compiling() and _current.mode is not None
+
+
 def _call(attention: Callable[..., _Value], /, *args: Any, **kwargs: Any) -> _Value:
-    if torch.compiler.is_compiling() or _current.mode is None:
+    if not is_keeping():
         return attention(*args, **kwargs)
+    assert _current.mode is not None
     with _current.mode:
         return attention(*args, **kwargs)
 
 
 class _Result(NamedTuple):
-    operator: object
+    call: object
     value: Any  # the output and the statistics
     versions: list[int]
 
@@ -81,11 +87,12 @@ class _Mode(TorchDispatchMode):
         if self._is_first:
             value = func(*args, **kwargs)
             kept = tree_map_only(Tensor, _alias, value)
-            self._results.append(_Result(func, kept, _versions(kept)))
+            self._results.append(_Result(_describe(func, args, kwargs), kept, _versions(kept)))
             return value
         if self._results:
             result = self._results.popleft()
-            if result.operator is func and result.versions == _versions(result.value):
+            # A first forward without gradients may have called the kernel in another way, or for no statistics.
+            if result.call == _describe(func, args, kwargs) and result.versions == _versions(result.value):
                 return result.value
         return func(*args, **kwargs)
 
@@ -101,6 +108,10 @@ def _is_kernel(operator: Any) -> bool:
 def _has_dropout(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
     return any(given.get(name, neutral) != neutral for name, neutral in _WITHOUT_DROPOUT.items())
+
+
+def _describe(operator: Any, args: Any, kwargs: dict[str, Any]) -> object:
+    return operator, tree_map_only(Tensor, lambda each: (tuple(each.shape), each.dtype), (args, kwargs))
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hp_ops
-from hp_modules._budget.attention import keepable
+from hp_modules._budget.attention import is_keeping, keepable
 from hp_modules._core.guards import are_plain
 from hp_modules._core.recompute import recomputing
 from hp_modules._layers.attention.mask_description import MaskDescription
@@ -91,7 +91,7 @@ def _attend_as_sdpa(
     if isinstance(mask, MaskDescription) and all(part is None for part in mask):
         mask = None  # Transformers makes no mask here, and leaves it to the layer whether attention is causal.
     # With nothing to save for backward and no mask to spare, our operator would only add to the time and the peak.
-    gains = torch.is_grad_enabled() or isinstance(mask, MaskDescription) or backend != "auto"
+    gains = torch.is_grad_enabled() or isinstance(mask, MaskDescription) or backend != "auto" or is_keeping()
     can_serve = (
         gains
         and is_stock_sdpa("sdpa")
