@@ -104,6 +104,8 @@ def slow(*values, id):
         slow(repeating_case(130, noise=0.003, rate=1.0, decay=0.0, states=False), id="beta 1"),
         slow(repeating_case(130, rate=1.0, decay=0.0, sizes=(256, 32)), id="beta 1 with a state, K 256"),
         slow(repeating_case(130, keys=3, heads=(1, 2), states=False, sizes=(64, 80)), id="three keys, grouped heads"),
+        slow(repeating_case(260, keys=2, noise=0.01, queries="keys", states=False), id="two keys that are the queries"),
+        slow(repeating_case(260, keys=2, queries="keys", same_values=True, states=False), id="two tokens"),
         slow(repeating_case(130, decay=0.1, states=False), id="moderate decay"),
         slow(repeating_case(130, keys=2, decay=3.0), id="fast decay"),
         slow(repeating_case(130, noise=0.01, normalize=False, states=False), id="no norm"),
@@ -221,8 +223,19 @@ def test_torch_windows_of_several_chunks_and_rows(bounds):
         assert_matches_reference(SUITE, "torch", arguments)
 
 
-def test_triton_groups_with_several_blocks_of_features():
-    assert_matches_reference(SUITE, "triton", rule_case(1, 66, (1, 2), (80, 72))(draw_for()))
+@pytest.mark.parametrize(("dtype", "sizes"), [(torch.float32, (80, 72)), slow(torch.bfloat16, (144, 136), id="wide")])
+def test_triton_groups_with_several_blocks_of_features(dtype, sizes):
+    assert_matches_reference(SUITE, "triton", rule_case(1, 66, (1, 2), sizes)(draw_for(dtype)), dtype)
+
+
+@own_backends
+def test_a_query_that_is_nearly_orthogonal_to_the_only_key(backend):
+    """What it reads is far smaller than the rounding error of a state in bf16."""
+    arguments = repeating_case(70, queries="repeat", states=False)(draw_for(torch.bfloat16))
+    q, unit = arguments["q"].float(), torch.nn.functional.normalize(arguments["k"].float(), dim=-1)
+    arguments["q"] = (q - unit * (q * unit).sum(-1, keepdim=True) + 0.02 * unit).bfloat16()
+    actual, expected = (SUITE.function(**arguments, backend=name)[0][:, 64:] for name in (backend, "eager"))
+    assert_close({"out": actual}, {"out": expected.cpu()}, 1e-2)
 
 
 @own_backends

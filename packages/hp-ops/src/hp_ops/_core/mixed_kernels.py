@@ -11,6 +11,11 @@ def _is_before_cann_9_1(chip: Chip) -> bool:
     return chip.generation != "gpu" and version_key(cann_in_force()) < (9, 1)
 
 
+def divides_vector_work(chip: Chip) -> bool:
+    """Whether the compiler gives each of a program's two vector cores half of a tile, so that twice as much fits."""
+    return chip.generation in ("A2", "A3", "host") and version_key(cann_in_force()) >= (9, 0)
+
+
 def mixed_kernel_options(chip: Chip, *, single_buffered: bool) -> AscendOptions:
     options = SINGLE_BUFFERED.copy() if single_buffered else {}
     if chip.generation == "950" and _is_before_cann_9_1(chip):

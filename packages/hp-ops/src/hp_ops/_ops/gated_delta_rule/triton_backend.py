@@ -11,7 +11,7 @@ from torch import Tensor
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import SINGLE_BUFFERED, AscendOptions, Launcher
 from hp_ops._core.layout import as_rows
-from hp_ops._core.mixed_kernels import mixed_kernel_options
+from hp_ops._core.mixed_kernels import divides_vector_work, mixed_kernel_options
 from hp_ops._core.simulation import chip_of, is_dry_run
 from hp_ops._core.tiling import block_size, ceil_div, grid, row_tile
 from hp_ops._ops.gated_delta_rule.chunk_table import chunk_table
@@ -22,8 +22,10 @@ _norms, _matrices, _scans, _pairs, _inputs = (
 )
 # A scan holds all rows of a state at once.
 _MAX_KEY_SIZE = 256
-# Elements of the block of a state that one task of a scan carries.
-_STATE_BLOCK = 8192
+# The features in a tile that one vector core holds alone.
+_NARROW = 64
+# A scan's block of a state is a whole tile wide at up to this many rows, and narrower at more.
+_STATE_ROWS = 128
 # A GPU has more cores to fill than Ascend has, and a wider block does not fit in its registers.
 _GPU_STATE_COLUMNS = 32
 
@@ -53,8 +55,6 @@ class _Stages:
         self.chip, self.tokens = chip_of(q), q.shape[0] * q.shape[1]
         (self.key_heads, self.key_size), (self.heads, self.value_size) = q.shape[2:], v.shape[2:]
         self.group = self.heads // self.key_heads
-        self.keys, self.values = block_size(self.key_size, 64), block_size(self.value_size, 64)
-        self.key_blocks = ceil_div(self.key_size, self.keys)
         self.table, self.firsts = chunk_table(q, cu_seqlens)
         self.chunks = len(self.table)
         # What most kernels take after their strides.
@@ -64,6 +64,10 @@ class _Stages:
         self.parts = 2 if inverse.dtype == torch.bfloat16 else 1
         # Double buffering is reported to race where fp32 products mix with vector work.
         self.ascend: AscendOptions = SINGLE_BUFFERED if self.parts == 1 else {}
+        # Tiles twice as wide halve the waits between cube and vector cores, but fit only if each core takes half.
+        self.side = 2 * _NARROW if self.parts == 2 and divides_vector_work(self.chip) else _NARROW
+        self.keys, self.values = block_size(self.key_size, self.side), block_size(self.value_size, self.side)
+        self.key_blocks = ceil_div(self.key_size, self.keys)
         self.q, self.k, self.v = self.operand(q), self.operand(k), as_rows(v.flatten(2))
         self.q_factors = self.norm_factors(self.q, scale, normalize)
         self.k_factors = self.norm_factors(self.k, 1.0, normalize)
@@ -134,7 +138,7 @@ class _Stages:
 
     def _scan_kernel(self, name: str, by_value: Tensor, *tensors: Tensor | None) -> None:
         keys, sequences = block_size(self.key_size, _MAX_KEY_SIZE), len(self.firsts) - 1
-        values = min(self.values, _STATE_BLOCK // keys)
+        values = min(self.values, _STATE_ROWS * self.side // keys)
         if self.chip.generation == "gpu":
             values = min(values, _GPU_STATE_COLUMNS)
         # A GPU fetches the next chunks' q and k early, if its shared memory has room for them.
@@ -197,23 +201,24 @@ class _Stages:
             KEYS=self.keys, VALUES=self.values, PARTS=self.parts, ascend=self.ascend,
         )  # fmt: skip
 
-    def key_gradient(self, sources: tuple[Tensor, ...], d_k: Tensor, d_gates: Tensor, d_beta: Tensor) -> None:
+    def key_gradient(self, sources: tuple[Tensor, ...], d_k: Tensor, recalled: Tensor, written: Tensor) -> None:
         _inputs(
             "key_gradient", self._programs(self.key_heads * self.key_blocks),
-            self.q, self.k, *sources, self.k_factors, self.gates, self.beta, d_k, d_gates, d_beta,
+            self.q, self.k, *sources, self.k_factors, self.gates, self.beta, d_k, recalled, written,
             self.q.stride(0), self.k.stride(0), *self.geometry, self.key_size, self.value_size,
-            KEYS=self.keys, VALUES=self.values, PARTS=self.parts, warps=8, ascend=self.ascend,
+            KEYS=self.keys, VALUES=self.values, PARTS=self.parts, warps=8,
+            ascend=SINGLE_BUFFERED,  # Otherwise CANN 9.1's compiler drops the last load of narrow keys.
         )  # fmt: skip
 
     def value_and_gate_gradients(
-        self, d_errors: Tensor, gate_terms: Tensor, beta_terms: Tensor, d_v: Tensor
+        self, sources: tuple[Tensor, ...], terms: tuple[Tensor, ...], d_v: Tensor
     ) -> tuple[Tensor, Tensor]:
         d_g, d_beta = torch.empty_like(self.gates), torch.empty_like(self.gates)
         _inputs(
             "value_and_gate_gradients", grid(self.chip, self.chunks * self.heads),
-            self.v, d_errors, self.beta, gate_terms, beta_terms, d_v, d_g, d_beta,
-            self.v.stride(0), len(beta_terms), self.table, self.chunks, self.tokens, self.heads, self.value_size,
-            VALUES=self.values, PARTS=self.parts,
+            self.v, *sources, self.gates, self.beta, *terms, d_v, d_g, d_beta, self.v.stride(0), self.key_blocks,
+            self.table, self.chunks, self.tokens, self.heads, self.key_size, self.value_size,
+            VALUES=min(self.values, _NARROW), PARTS=self.parts,
         )  # fmt: skip
         return d_g.movedim(0, 2), d_beta.movedim(0, 2)
 
@@ -240,20 +245,21 @@ def gated_delta_rule_backward(
     states, updates = stages.replay_scan(inverse, initial_state)
     del inverse
 
-    # One term from a chunk matrix, then one from each block of features: for the queries' side, and for the keys'.
-    gate_terms = gates.new_empty(2, 1 + stages.key_blocks, *gates.shape)
-    (by_queries, by_keys), beta_terms = gate_terms, gates.new_empty(gate_terms.shape[1:])
-    d_qk = stages.score_gradients(d_out, updates, by_queries[0])
-    d_kk = stages.system_gradients(d_errors, updates, by_keys[0], beta_terms[0])
+    # The gates get a term from each chunk matrix, and then one from each block of the queries' features.
+    gate_terms, beta_term = gates.new_empty(2 + stages.key_blocks, *gates.shape), gates.new_empty(gates.shape)
+    recalled, written = gates.new_empty(2, stages.key_blocks, *gates.shape)
+    d_qk = stages.score_gradients(d_out, updates, gate_terms[0])
+    d_kk = stages.system_gradients(d_errors, updates, gate_terms[1], beta_term)
     # The norm's gradient can be a small remainder of the direct one, which therefore stays in fp32.
     d_direct = gates.new_empty(q.shape) if normalize else None
-    stages.query_gradient(d_out, states, d_qk, d_q if d_direct is None else d_direct, by_queries[1:])
+    stages.query_gradient(d_out, states, d_qk, d_q if d_direct is None else d_direct, gate_terms[2:])
     if d_direct is not None:
         stages.norm_gradient(stages.q, d_direct, d_q)
     sources = (updates, d_errors, states, d_states, d_qk, d_kk)
-    stages.key_gradient(sources, d_k if d_direct is None else d_direct, by_keys[1:], beta_terms[1:])
+    stages.key_gradient(sources, d_k if d_direct is None else d_direct, recalled, written)
     if d_direct is not None:
         stages.norm_gradient(stages.k, d_direct, d_k)
-    d_log_decay, d_rate = stages.value_and_gate_gradients(d_errors, gate_terms, beta_terms, d_v)
+    terms = (gate_terms, beta_term, recalled, written)
+    d_log_decay, d_rate = stages.value_and_gate_gradients((d_errors, states, d_states), terms, d_v)
     d_g.copy_(d_log_decay).masked_fill_(g < MIN_LOG_DECAY, 0)
     d_beta.copy_(d_rate)

@@ -9,6 +9,7 @@ from hp_ops._core.triton_language import device_function, kernel, widen
 from hp_ops._ops.gated_delta_rule.chunks import CHUNK
 from hp_ops._ops.gated_delta_rule.triton_parts import matrix_times, tokens_times, write_state_parts, write_token_parts
 from hp_ops._ops.gated_delta_rule.triton_tiles import (
+    last_gate,
     locate,
     place,
     read_scalars,
@@ -39,6 +40,14 @@ def _first_state(
     return state
 
 
+@device_function
+def _kept(state: tl.tensor, gates: tl.tensor, count: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """keep times a block of a state, which has this many live `columns`."""
+    # Ascend hands a scalar that its vector unit computes to the cube core too, and both wait. So keep is a vector.
+    live = tl.arange(0, state.shape[1]).to(tl.float32) < columns
+    return state * tl.exp(tl.where(live, last_gate(gates, count), 0.0))[None, :]
+
+
 @kernel
 def scan(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_factors: tl.tensor, k_factors: tl.tensor,
@@ -59,7 +68,7 @@ def scan(
         for chunk in tl.range(tl.load(firsts + sequence), tl.load(firsts + sequence + 1), num_stages=STAGES):
             start, count = locate(table, chunk)
             at, key_at = place(head, tokens, start), place(head // group, tokens, start)
-            read, write, keep = state_decays(gates + at, count)
+            read, write = state_decays(gates + at, count)
             key_factors = read_scalars(k_factors + key_at, count)
 
             recalled = tokens_times(k + key_feature, k_stride, start, count, key_size, state, KEYS, PARTS, False)
@@ -77,7 +86,7 @@ def scan(
                 write_tokens(out + feature, heads * value_size, start, count, column, value_size, result)
 
             written = update * (write * key_factors)[:, None]
-            state *= keep
+            state = _kept(state, gates + at, count, value_size - column)
             state += tokens_times(k + key_feature, k_stride, start, count, key_size, written, KEYS, PARTS, True)
         if final is not None:
             write_state(final, number, key_size, column, value_size, state)
@@ -105,7 +114,7 @@ def scan_back(
             chunk = end - 1 - step
             start, count = locate(table, chunk)
             at, key_at = place(head, tokens, start), place(head // group, tokens, start)
-            read, write, keep = state_decays(gates + at, count)
+            read, write = state_decays(gates + at, count)
             key_factors = read_scalars(k_factors + key_at, count)
             write_state_parts(d_states, chunk * heads + head, key_size, column, value_size, d_state, PARTS)
 
@@ -118,9 +127,11 @@ def scan_back(
 
             d_read = widen(read_tokens(d_out + feature, d_out_stride, start, count, column, value_size, VALUES))
             d_read *= (read * read_scalars(q_factors + key_at, count))[:, None]
-            d_state *= keep
-            d_state += tokens_times(q + key_feature, q_stride, start, count, key_size, d_read, KEYS, PARTS, True)
-            d_recalled = d_error * (read * key_factors * read_scalars(beta + at, count))[:, None]
-            d_state -= tokens_times(k + key_feature, k_stride, start, count, key_size, d_recalled, KEYS, PARTS, True)
+            d_recalled = d_error * (-read * key_factors * read_scalars(beta + at, count))[:, None]
+            d_change = tokens_times(k + key_feature, k_stride, start, count, key_size, d_recalled, KEYS, PARTS, True)
+            d_change = tokens_times(
+                q + key_feature, q_stride, start, count, key_size, d_read, KEYS, PARTS, True, d_change
+            )
+            d_state = _kept(d_state, gates + at, count, value_size - column) + d_change
         if d_initial is not None:
             write_state(d_initial, number, key_size, column, value_size, d_state)

@@ -10,7 +10,7 @@ In memory a head's parts lie as consecutive heads would, so that the matrix unit
 
 import triton.language as tl
 
-from hp_ops._core.triton_language import device_function, dot, narrow, widen
+from hp_ops._core.triton_language import device_function, dot, load, narrow, offset_of, widen
 from hp_ops._ops.gated_delta_rule.triton_tiles import (
     CHUNK,
     place,
@@ -75,39 +75,48 @@ def read_token_sum(
 
 @device_function
 def read_state_sum(
-    states: tl.tensor, number: tl.tensor, row: tl.tensor, key_size: tl.tensor, column: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    total = widen(read_state(states, number * PARTS, row, key_size, column, value_size, KEYS, VALUES))
+    states: tl.tensor, number: tl.tensor, size: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    """`BLOCK` elements of a flattened state of `size`."""
+    elements = first + tl.arange(0, BLOCK)
+    total = load(states + offset_of(number * PARTS, size) + elements, elements < size)
     if PARTS == 2:
-        total += widen(read_state(states, number * PARTS + 1, row, key_size, column, value_size, KEYS, VALUES))
+        total += load(states + offset_of(number * PARTS + 1, size) + elements, elements < size)
+    return total
+
+
+@device_function
+def _first_sum(onto: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Ascend's cube core goes on adding to a product `onto`, whereas it would hand over both terms of a later sum."""
+    if onto is None:
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    else:
+        total = onto
     return total
 
 
 @device_function
 def tokens_times(
     head: tl.tensor, stride: tl.tensor, start: tl.tensor, count: tl.tensor, size: tl.tensor, right: tl.tensor,
-    COLUMNS: tl.constexpr, PARTS: tl.constexpr, TRANSPOSED: tl.constexpr,
+    COLUMNS: tl.constexpr, PARTS: tl.constexpr, TRANSPOSED: tl.constexpr, onto: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """A chunk of q or k, or its transpose, times an fp32 tile."""
+    total = _first_sum(onto, COLUMNS if TRANSPOSED else CHUNK, right.shape[1])
     for part in tl.static_range(PARTS):
         left = read_tokens(head, stride, start, count, 0, size, COLUMNS)
         if TRANSPOSED:
             left = tl.trans(left)
-        if part == 0:
-            total = dot(left, part_of(right, head.dtype.element_ty, part))
-        else:
-            total += dot(left, part_of(right, head.dtype.element_ty, part))
+        total += dot(left, part_of(right, head.dtype.element_ty, part))
     return total
 
 
 @device_function
 def matrix_times(
     matrices: tl.tensor, head: tl.tensor, tokens: tl.tensor, start: tl.tensor, count: tl.tensor, right: tl.tensor,
-    PARTS: tl.constexpr, RIGHT_PARTS: tl.constexpr, TRANSPOSED: tl.constexpr,
+    PARTS: tl.constexpr, RIGHT_PARTS: tl.constexpr, TRANSPOSED: tl.constexpr, onto: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """A chunk matrix, or its transpose, times a tile: an input's in one part, or an fp32 one in `PARTS`."""
-    total = tl.zeros((CHUNK, right.shape[1]), tl.float32)
+    total = _first_sum(onto, CHUNK, right.shape[1])
     for right_part in tl.static_range(RIGHT_PARTS):
         rounded = part_of(right, matrices.dtype.element_ty, right_part)
         for part in tl.static_range(PARTS):

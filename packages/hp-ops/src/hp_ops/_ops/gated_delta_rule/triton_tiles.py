@@ -118,7 +118,13 @@ def decay(gates: tl.tensor, count: tl.tensor, GAP: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def state_decays(gates: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """read, write and keep, from the pointer to a chunk's gates."""
-    cumulated, last = read_scalars(gates, count), tl.load(gates + tl.maximum(count - 1, 0))
-    return tl.exp(cumulated), tl.exp(last - cumulated), tl.exp(last)
+def last_gate(gates: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The logarithm of keep."""
+    return tl.load(gates + tl.maximum(count - 1, 0))
+
+
+@device_function
+def state_decays(gates: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """read and write, from the pointer to a chunk's gates."""
+    cumulated = read_scalars(gates, count)
+    return tl.exp(cumulated), tl.exp(last_gate(gates, count) - cumulated)
