@@ -69,7 +69,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    arguments = (d_out, *ctx.saved_tensors, *ctx.numbers, *ctx.needs_input_grad[:2], ctx.backend)
+    arguments: tuple[Any, ...] = (d_out, *ctx.saved_tensors, *ctx.numbers, *ctx.needs_input_grad[:2], ctx.backend)
     d_query, d_key_value, d_sinks = sparse_attention_backward(*arguments)
     return None if d_query is None else d_query.transpose(1, 2), d_key_value, d_sinks
 
@@ -95,8 +95,8 @@ def _values(out: Tensor, value_width: int | None) -> Tensor:
 
 
 def _fused(backend: str, **arguments: Any) -> Tensor:
-    out = sparse_attention_forward(*_operands(**arguments), *_selection(**arguments), arguments["scale"], backend)
-    return _values(out, arguments["value_width"])
+    call: tuple[Any, ...] = (*_operands(**arguments), *_selection(**arguments), arguments["scale"], backend)
+    return _values(sparse_attention_forward(*call), arguments["value_width"])
 
 
 def _as_one_list(arguments: dict[str, Any], *, filled: bool) -> dict[str, Any]:
