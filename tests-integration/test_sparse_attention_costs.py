@@ -17,7 +17,7 @@ exhaustive = pytest.mark.exhaustive
 
 def attention_layers(family, tokens, kind, fused):
     model, layers = dry_runs.Model(family, SETTINGS[family], tokens), collections.defaultdict(list)
-    for cost in dry_runs.step_costs(model, "910b3", fused=fused, kind=kind):
+    for cost in dry_runs.step_costs(model, "910b3", plan="fused" if fused else "none", kind=kind):
         block, is_attention, _ = cost.site.module.partition(".self_attn")
         if is_attention:
             layers[block].append(cost)

@@ -10,7 +10,7 @@ import transformers
 import hp_modules
 from hp_census._count import count_step
 from tools.bench import dry_runs
-from tools.bench.counts import matmul_flops
+from tools.bench.counts import launches, matmul_flops
 from tools.bench.operators import SUITES
 from tools.bench.roofline import ROOFLINES
 
@@ -45,25 +45,25 @@ def test_fused_attention_costs_the_pairs_that_it_sees(device, window, boundaries
 
 
 @functools.cache
-def step(name, device, fused, kind, setup):
+def step(name, device, plan, kind, setup):
     """One layer of each kind, at full width."""
     model, layers = dry_runs.MODELS[name], {"num_hidden_layers": 1}
     if name == "qwen3-next":
         layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     model = model._replace(settings=model.settings | layers, tokens=256 if name == "qwen3-next" else 4096)
-    return dry_runs.step_costs(model, device, fused=fused, kind=kind, setup=setup)
+    return dry_runs.step_costs(model, device, plan=plan, kind=kind, setup=setup)
 
 
 @pytest.mark.parametrize("setup", dry_runs.SETUPS)
 @pytest.mark.parametrize(("name", "device"), [("qwen3-8b", "910b3"), ("qwen3-30b-a3b", "cuda")])
 def test_a_fused_step_multiplies_no_more_than_stock(name, device, setup):
-    fused, stock = (matmul_flops(step(name, device, fused, "plain", setup)) for fused in (True, False))
+    fused, stock = (matmul_flops(step(name, device, plan, "plain", setup)) for plan in ("fused", "none"))
     assert fused <= stock
 
 
 def test_only_the_delta_rule_multiplies_more_than_stock_and_less_of_that_is_fp32():
     """Its backward rebuilds the chunks' states, which stock saves."""
-    fused, stock = (step("qwen3-next", "910b3", fused, "plain", "plain") for fused in (True, False))
+    fused, stock = (step("qwen3-next", "910b3", plan, "plain", "plain") for plan in ("fused", "none"))
     others = [cost for cost in fused if "delta_rule" not in cost.site.operator]
     assert matmul_flops(others) <= matmul_flops(stock) - matmul_flops(stock, wide_only=True)
     assert matmul_flops(fused, wide_only=True) < matmul_flops(stock, wide_only=True) / 5
@@ -73,7 +73,7 @@ def test_only_the_delta_rule_multiplies_more_than_stock_and_less_of_that_is_fp32
 @pytest.mark.parametrize(("name", "device"), [("qwen3-8b", "cuda"), ("qwen3-30b-a3b", "910b3")])
 def test_the_modelled_time_is_below_stocks(name, device, kind):
     fused, stock = (
-        ROOFLINES[device].seconds(step(name, device, fused, kind, "plain"), overheads=True) for fused in (True, False)
+        ROOFLINES[device].seconds(step(name, device, plan, kind, "plain"), overheads=True) for plan in ("fused", "none")
     )
     assert fused < stock
 
@@ -83,7 +83,7 @@ def test_the_modelled_time_is_below_stocks(name, device, kind):
     ("name", "device"), [("qwen3-8b", "cuda"), ("qwen3-30b-a3b", "910b3"), ("qwen3-next", "910b3")]
 )
 def test_no_fused_layer_waits_for_the_device(name, device, kind):
-    costs = step(name, device, True, kind, "plain")
+    costs = step(name, device, "fused", kind, "plain")
     assert [cost for cost in costs if ".layers." in cost.site.module]
     assert not [cost for cost in costs if cost.is_wait and ".layers." in cost.site.module]
 
@@ -91,5 +91,16 @@ def test_no_fused_layer_waits_for_the_device(name, device, kind):
 def test_replayed_layers_know_that_the_boundaries_are_on_the_host():
     model = dry_runs.MODELS["qwen3-8b"]
     model = model._replace(settings=model.settings | {"num_hidden_layers": 4})
-    costs = dry_runs.step_costs(model, "910b3", fused=True, kind="packed", setup="plain")
+    costs = dry_runs.step_costs(model, "910b3", plan="fused", kind="packed", setup="plain")
     assert [cost.site.module for cost in costs if cost.is_wait] == ["model", ""]  # The decoder and the loss.
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b"])
+@pytest.mark.parametrize("setup", ["plain", "checkpointed"])
+def test_a_whole_step_is_modelled_no_slower_than_with_the_vendors_patches(name, setup):
+    fused, vendor = (
+        dry_runs.step_costs(dry_runs.MODELS[name], "910b3", plan=plan, setup=setup) for plan in ("fused", "vendor")
+    )
+    assert ROOFLINES["910b3"].seconds(fused, overheads=True) <= ROOFLINES["910b3"].seconds(vendor, overheads=True)
+    assert launches(fused) < 1.2 * launches(vendor)

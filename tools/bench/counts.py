@@ -10,7 +10,7 @@ from typing import Any
 
 from hp_census._trace.costs import Cost
 from tools.bench import dry_runs
-from tools.bench.dry_runs import BATCHES, MODELS, SETUPS
+from tools.bench.dry_runs import MODELS, SETUPS
 from tools.bench.operators import SUITES
 from tools.bench.report import number
 from tools.bench.roofline import LAUNCH_SECONDS, ROOFLINES, WAIT_SECONDS
@@ -47,9 +47,9 @@ def _header(title: str, columns: Sequence[str]) -> Iterator[str]:
     yield from (f"### {title}", "", _row("", *columns), "|---|" + "--:|" * len(columns))
 
 
-def _beside(label: str, device: str, stock: Sequence[Cost] | None, fused: Sequence[Cost]) -> str:
-    theirs = ["-"] * len(_COLUMNS) if stock is None else _cells(stock, device)
-    return _row(label, *map(" / ".join, zip(theirs, _cells(fused, device), strict=True)))
+def _beside(label: str, device: str, *sides: Sequence[Cost] | None) -> str:
+    cells = [["-"] * len(_COLUMNS) if costs is None else _cells(costs, device) for costs in sides]
+    return _row(label, *map(" / ".join, zip(*cells, strict=True)))
 
 
 def operator_table(names: Sequence[str], device: str) -> Iterator[str]:
@@ -64,23 +64,27 @@ def operator_table(names: Sequence[str], device: str) -> Iterator[str]:
 
 
 @functools.cache
-def _step(name: str, device: str, fused: bool, kind: str, setup: str) -> list[Cost]:
-    return dry_runs.step_costs(MODELS[name], device, fused=fused, kind=kind, setup=setup)
+def _step(name: str, device: str, plan: str, kind: str, setup: str) -> list[Cost]:
+    return dry_runs.step_costs(MODELS[name], device, plan=plan, kind=kind, setup=setup)
 
 
 def step_table(names: Sequence[str], device: str) -> Iterator[str]:
-    yield from _header(f"Steps on the {ROOFLINES[device].title}: stock / fused", _COLUMNS)
+    """On an NPU, the baseline that counts is the one with the vendor's patches."""
+    plans = {"stock": "none", "vendor": "vendor", "fused": "fused"}
+    if device == "cuda":
+        del plans["vendor"]
+    yield from _header(f"Steps on the {ROOFLINES[device].title}: {' / '.join(plans)}", _COLUMNS)
     for name in names:
-        for kind in BATCHES:
-            stock, fused = (_step(name, device, fused, kind, "plain") for fused in (False, True))
-            yield _beside(f"`{name}`, {kind}", device, stock, fused)
+        for kind, setup in [("plain", "plain"), ("plain", "checkpointed"), ("padded", "plain"), ("packed", "plain")]:
+            sides = (_step(name, device, plan, kind, setup) for plan in plans.values())
+            yield _beside(f"`{name}`, {kind if setup == 'plain' else setup}", device, *sides)
 
 
 def flops_table(names: Sequence[str], device: str) -> Iterator[str]:
     yield from _header(f"Matmul FLOPs on the {ROOFLINES[device].title}: fused over stock", list(SETUPS))
     for name in names:
         flops = [
-            [matmul_flops(_step(name, device, fused, "plain", setup)) for fused in (False, True)] for setup in SETUPS
+            [matmul_flops(_step(name, device, plan, "plain", setup)) for plan in ("none", "fused")] for setup in SETUPS
         ]
         yield _row(f"`{name}`", *(f"{fused / stock:.4f}" for stock, fused in flops))
 
@@ -90,7 +94,7 @@ def profile_table(names: Sequence[str], device: str) -> Iterator[str]:
     yield from _header(f"The costliest kernels of a fused step on the {ROOFLINES[device].title}", _COLUMNS)
     for name in names:
         by_kernel = collections.defaultdict(list)
-        for cost in _step(name, device, True, "plain", "plain"):
+        for cost in _step(name, device, "fused", "plain", "plain"):
             by_kernel[cost.site.operator, cost.kernel].append(cost)
         ranked = sorted(by_kernel.items(), key=lambda item: -ROOFLINES[device].seconds(item[1], overheads=True))
         for (operator, kernel), costs in ranked[:12]:

@@ -51,9 +51,9 @@ def batch(kind: str, tokens: int) -> dict[str, Any]:
     return inputs
 
 
-def step_costs(model: Model, device: str, *, fused: bool, kind: str = "plain", setup: str = "plain") -> list[Cost]:
+def step_costs(model: Model, device: str, *, plan: str, kind: str = "plain", setup: str = "plain") -> list[Cost]:
     """Forward, loss and backward. Layers of one kind are traced once."""
-    options = {"device": device, "plan": "fused" if fused else "none", **SETUPS[setup]}
+    options = {"device": device, "plan": plan, **SETUPS[setup]}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps({"model_type": model.model_type, **model.settings}))
         return count_step(folder, batch(kind, model.tokens), **options)

@@ -48,9 +48,10 @@ def _patch_for(module: Any) -> tuple[str, Callable[..., Any]] | None:
 
 def _rotates_halves(names: dict[str, Any]) -> bool:
     """Whether a model's file has the usual function, of a query and a key, which is the only one that they replace."""
-    function = names.get(_ROPE)
-    function = getattr(function, "forward", function)  # With the `kernels` package, Transformers wraps it in a module.
-    return "rotate_half" in names and list(inspect.signature(function).parameters)[:4] == ["q", "k", "cos", "sin"]
+    if "rotate_half" not in names or _ROPE not in names:
+        return False
+    function = getattr(names[_ROPE], "forward", names[_ROPE])  # The `kernels` package wraps it in a module.
+    return list(inspect.signature(function).parameters)[:4] == ["q", "k", "cos", "sin"]
 
 
 def _torch_npu() -> Any:
