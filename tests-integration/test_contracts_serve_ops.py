@@ -8,6 +8,7 @@ import pytest
 import torch
 from contracts_support import backward, fp32, integers, layouts, mhc_post, mhc_pre, saving, trained
 from torch._subclasses.fake_tensor import FakeTensorMode
+from vendor_cases import DEEPSEEK, SPARSE
 
 import hp_eager
 import hp_omni_compat
@@ -34,11 +35,12 @@ def cann(request):
         yield request.param
 
 
-def dry_run(operator, backend, chip, cann):
+def dry_run(operator, backend, chip, cann, case=None):
     """A real layer's call on fake tensors, whose results and gradients must be laid out as the reference's are."""
     suite = SUITES[operator]
+    case = case or suite.workload
     with FakeTensorMode(), simulate(Simulation(CHIPS[chip], dry_run=True, cann=cann)) as simulation:
-        arguments = suite.workload(Draw(torch.bfloat16, values=False))
+        arguments = case(Draw(torch.bfloat16, values=False))
         leaves = [
             value.requires_grad_()
             for name, value in arguments.items()
@@ -49,17 +51,22 @@ def dry_run(operator, backend, chip, cann):
     assert simulation.choices[operator] == {backend}
     assert layouts([leaf.grad for leaf in leaves]) == layouts(leaves)
     with FakeTensorMode(), simulate(Simulation(CHIPS[chip], dry_run=True)), torch.no_grad():
-        assert layouts(results) == layouts(
-            suite.function(**suite.workload(Draw(torch.bfloat16, values=False)), backend="torch")
-        )
+        assert layouts(results) == layouts(suite.function(**case(Draw(torch.bfloat16, values=False)), backend="torch"))
 
 
 class TestBackEnds:
-    @pytest.mark.parametrize("operator", served_by("ascendc"))
+    @pytest.mark.parametrize("operator", [name for name in served_by("ascendc") if name not in SPARSE])
     def test_ascendc_runs_forward_and_backward(self, cann, operator):
         cannot_train = operator in MHC and cann < "9.1"
         with pytest.raises(ValueError, match="needs CANN 9") if cannot_train else contextlib.nullcontext():
             dry_run(operator, "ascendc", "950" if operator in NEEDS_950 else "910b3", cann)
+
+    @pytest.mark.parametrize("kernel", DEEPSEEK)
+    def test_ascendc_runs_the_kernels_for_deepseek(self, cann, kernel):
+        operator, cases = DEEPSEEK[kernel]
+        is_too_old = kernel == "npu_lightning_indexer" and cann < "9.0"
+        with pytest.raises(ValueError, match="needs CANN 9") if is_too_old else contextlib.nullcontext():
+            dry_run(operator, "ascendc", "910b3", cann, next(iter(cases.values())))
 
     @pytest.mark.parametrize("operator", served_by("omni"))
     def test_omni_runs_forward_and_backward(self, cann, operator):

@@ -1,5 +1,6 @@
 """Every call that the back ends make to torch_npu, against the real wheel of each supported release."""
 
+import functools
 import inspect
 from contextlib import contextmanager
 from types import ModuleType
@@ -8,8 +9,9 @@ from unittest import mock
 import pytest
 import torch
 from torch_npu_stand_in import BACKWARD_OPS, OPS, torch_npu_installed
-from vendor_cases import MHC, VENDOR_SUITES, WITH_SINKS
+from vendor_cases import DEEPSEEK, MHC, VENDOR_SUITES, WITH_SINKS
 
+import hp_ops
 from hp_ops._conformance.cases import Draw
 from hp_ops._conformance.compare import evaluate
 from hp_ops._core.backends import REGISTRY, Kernel
@@ -56,6 +58,22 @@ def test_every_call_binds_and_an_op_that_cannot_train_is_refused(cann, operator)
             with pytest.raises(ValueError, match=op):
                 run_cases(operator)
     assert {name for name, _, _ in calls} == ({op} if trains else set())
+
+
+@each_release
+@pytest.mark.parametrize("op", ["npu_sparse_flash_attention", "npu_lightning_indexer"])
+def test_the_sparse_calls_bind(cann, op):
+    operator, cases = DEEPSEEK[op]
+    function = functools.partial(getattr(hp_ops, operator), backend="ascendc")
+    with release_in_force(cann, "910b3") as calls:
+        if op == "npu_lightning_indexer" and cann == "8.5.0":
+            with pytest.raises(ValueError, match="needs CANN 9"):
+                function(**next(iter(cases.values()))(Draw(torch.bfloat16)))
+            return
+        for case in cases.values():
+            evaluate(function, case(Draw(torch.bfloat16)))
+    assert [name for name, _, _ in calls] == [op] * len(cases)
+    assert wheel_for(cann).saved(op) is not None
 
 
 @each_release

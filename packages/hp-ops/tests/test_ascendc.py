@@ -9,7 +9,7 @@ from conformance import Conformance, floating_names, relaid, tensors_in, typical
 from ops_support import DEVICE, assert_close, assert_matches_reference, on_backend, saved_beyond_inputs
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_npu_stand_in import BACKWARD_OPS, OPS, opaque_to_dynamo, torch_npu_installed
-from vendor_cases import MHC, OWN_SUITES, REFUSED, VENDOR_SUITES, attention, mhc_post, mhc_pre, rotary_mul
+from vendor_cases import MHC, OWN_SUITES, REFUSED, SPARSE, VENDOR_SUITES, attention, mhc_post, mhc_pre, rotary_mul
 
 import hp_ops
 from hp_ops._conformance.cases import Draw
@@ -119,7 +119,7 @@ def test_compiles_to_one_graph_at_symbolic_sizes(operator, case):
 
 def test_every_back_end_that_calls_torch_npu_is_tested_here():
     offered = {name for name, operator in OPERATORS.items() if "ascendc" in operator.backends}
-    assert offered == {*VENDOR_SUITES, "block_attention_residuals"}
+    assert offered == {*VENDOR_SUITES, *SPARSE, "block_attention_residuals"}
 
 
 @pytest.mark.parametrize(("operator", "case"), [(name, case) for name, cases in REFUSED.items() for case in cases])

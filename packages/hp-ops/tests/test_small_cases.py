@@ -33,7 +33,7 @@ ON_TRITON = [name for name in CHECKED if "triton" in OPERATORS[name].backends]
 def kind_for(operator, arguments, autocast=None, frozen=()):
     call = inspect.signature(OPERATORS[operator].reference).bind(**with_leaves(arguments, frozen))
     call.apply_defaults()
-    return kind_of(OPERATORS[operator]._folder, operator, describe(call.arguments), autocast, "off")
+    return kind_of(OPERATORS[operator].folder, operator, describe(call.arguments), autocast, "off")
 
 
 def kind_of_size(operator, case, dtype=BF16):

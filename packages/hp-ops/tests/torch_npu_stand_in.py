@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
+from hp_ops._core.cann import cann_in_force, version_key
 from hp_ops._core.simulation import current_simulation
 
 HALF = (torch.float16, torch.bfloat16)
@@ -384,6 +385,94 @@ def npu_mhc_post(x, h_res, h_out, h_post):
     return kernel(formula, x, h_res, h_out, h_post, backward_limits=mhc_backward_limits(x))
 
 
+def check_dense(**tensors):
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            limit(tensor.stride() == torch.empty(tensor.shape, device="meta").stride(), f"{name} must be contiguous")
+
+
+def causal_counts(queries, keys, ratio=1, residual=None):
+    """`[B or 1, S]`: how many keys each query sees in mask mode 3, where the last query stands at the last token."""
+    tokens = keys * ratio + (torch.zeros(1, dtype=torch.int32) if residual is None else residual)
+    return ((tokens[:, None] - queries + torch.arange(1, queries + 1)) // ratio).clamp(0, keys)
+
+
+def gathered_places(lists, counts):
+    """`[B,S,K]`: the places of `[B,S,1,K]` lists that a backward gathers. It never looks for -1."""
+    limit(lists.dtype == torch.int32 and lists.dim() == 4 and lists.shape[2] == 1, "lists must be int32 [B,S,1,K]")
+    return (torch.arange(lists.shape[3]) < counts[..., None]).expand(lists[:, :, 0].shape)
+
+
+def times_listed(lists, counts, keys):
+    """`[B,S,keys]`: how often each key is gathered."""
+    places, rows = gathered_places(lists, counts), lists[:, :, 0].long()
+    limit(((rows >= 0) & (rows < keys))[places].all(), "the kernel would read outside the keys")
+    limit((rows[~places] == -1).all(), "the forward and the backward would take different keys")
+    return torch.zeros(*rows.shape[:2], keys).scatter_add_(2, rows.clamp_min(0), places.float())
+
+
+def npu_sparse_flash_attention(
+    query, key, value, sparse_indices, scale_value, *, query_rope=None, key_rope=None, sparse_mode=3,
+    attention_mode=0, return_softmax_lse=False,
+):  # fmt: skip
+    limit(on_chip("A2", "A3"), "the limits of other chips are not imitated")
+    limit(attention_mode == 2 and query_rope is not None and key_rope is not None, "only absorbed MLA is built")
+    check_operands(query, key, value, query_rope, key_rope, dtypes=HALF)
+    check_dense(query=query, key=key, value=value, lists=sparse_indices, query_rope=query_rope, key_rope=key_rope)
+    (batch, queries, heads, width), keys, listed = query.shape, key.shape[1], sparse_indices.shape[3]
+    limit(width == 512 and key.shape == value.shape == (batch, keys, 1, 512), "D must be 512, with one head of keys")
+    limit(query_rope.shape == (batch, queries, heads, 64) and key_rope.shape == (batch, keys, 1, 64), "Dr must be 64")
+    limit(heads in (1, 2, 4, 8, 16, 32, 64, 128), "the heads must be a power of two, up to 128")
+    counts = causal_counts(queries, keys) if sparse_mode == 3 else torch.full((1, queries), keys)
+    times = times_listed(sparse_indices, counts, keys)[:, :, None]
+    widths = (2048,) if version_key(cann_in_force()) < (9, 0) else range(1024, 8193, 1024)
+    limits = {
+        "the backward reads the softmax statistics": return_softmax_lse,
+        "the backward takes no such K": listed in widths,
+        "the backward takes B up to 256 and S up to 128K": batch <= 256 and max(queries, keys) <= 2**17,
+    }
+
+    def formula(query, key, value, query_rope, key_rope):
+        scores = torch.einsum(
+            "bsnd,bld->bsnl", torch.cat((query, query_rope), 3), torch.cat((key, key_rope), 3)[:, :, 0]
+        )
+        return torch.einsum("bsnl,bld->bsnd", (scores * scale_value + times.log()).softmax(3), value[:, :, 0])
+
+    return kernel(formula, query, key, value, query_rope, key_rope, backward_limits=limits), None, None
+
+
+def index_scores(query, key, weights):
+    """`[B,S,C]`, within the limits that the indexer's kernels share."""
+    limit(on_chip("A2", "A3"), "the limits of other chips are not imitated")
+    limit(query.dim() == 4 and query.shape[2] <= 64 and query.shape[3] == 128, "up to 64 heads of 128")
+    limit(
+        key.shape[2:] == (1, 128) and weights.shape == query.shape[:3], "one head of keys, and a weight for each head"
+    )
+    with torch.autocast("cpu", enabled=False):
+        dots = torch.einsum("bsnd,bcd->bsnc", query.float(), key[:, :, 0].float())
+        return (weights.float()[..., None] * dots.relu()).sum(2)
+
+
+def best_keys(query, key, weights, count, counts):
+    """int32 `[B,S,1,count]`, the best first and then -1. Of equal scores, the later key wins."""
+    check_operands(query, key, dtypes=HALF)
+    check_dense(query=query, key=key, weights=weights)
+    limit(1 <= count <= 2048 or count in range(3072, 8193, 1024), "no such count of keys")
+    keys = key.shape[1]
+    scores = index_scores(query, key, weights).masked_fill(torch.arange(keys) >= counts[..., None], -math.inf)
+    order = keys - 1 - scores.flip(2).sort(dim=2, descending=True, stable=True).indices
+    order = torch.nn.functional.pad(order, (0, count))[..., :count]
+    return torch.where(torch.arange(count) < counts[..., None], order, -1).int()[:, :, None]
+
+
+def npu_lightning_indexer(query, key, weights, *, sparse_count=2048, sparse_mode=3):
+    takes_fp32 = version_key(cann_in_force()) >= (9, 0)
+    limit(weights.dtype == query.dtype or (takes_fp32 and weights.dtype == torch.float32), "no such dtype of weights")
+    queries, keys = query.shape[1], key.shape[1]
+    counts = causal_counts(queries, keys) if sparse_mode == 3 else torch.full((1, queries), keys)
+    return best_keys(query, key, weights, sparse_count, counts), None
+
+
 OPS = {name: function for name, function in list(globals().items()) if name.startswith("npu_")}
 # Only their presence matters: it is how a release shows that it has the derivative.
 BACKWARD_OPS = ("npu_mhc_pre_backward", "npu_mhc_sinkhorn_backward", "npu_mhc_post_backward")
@@ -393,6 +482,18 @@ def opaque_to_dynamo():
     """Within `torch_npu_installed`, makes torch.compile put each op in its graph whole, as it does the real ones."""
     opaque = {name: torch.compiler.allow_in_graph(op) for name, op in OPS.items()}
     return mock.patch.multiple(sys.modules["torch_npu"], **opaque)
+
+
+@contextmanager
+def module_installed(module):
+    # Patching all of sys.modules would, on the way out, forget whatever torch has imported meanwhile.
+    previous = {name: sys.modules[name] for name in [module.__name__] if name in sys.modules}
+    sys.modules[module.__name__] = module
+    try:
+        yield
+    finally:
+        del sys.modules[module.__name__]
+        sys.modules.update(previous)
 
 
 @contextmanager
@@ -408,11 +509,5 @@ def torch_npu_installed(without=(), before_call=None):
 
     for name in {*OPS, *BACKWARD_OPS}.difference(without):
         setattr(module, name, functools.partial(call, name))
-    # Patching all of sys.modules would, on the way out, forget whatever torch has imported meanwhile.
-    previous = {name: sys.modules[name] for name in ["torch_npu"] if name in sys.modules}
-    sys.modules["torch_npu"] = module
-    try:
+    with module_installed(module):
         yield calls
-    finally:
-        del sys.modules["torch_npu"]
-        sys.modules.update(previous)

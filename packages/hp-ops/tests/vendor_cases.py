@@ -1,4 +1,4 @@
-"""The suites of the operators that call torch_npu, cut to what its kernels take."""
+"""The suites of the operators that call Huawei's kernels, cut to what those take."""
 
 from dataclasses import replace
 
@@ -6,9 +6,12 @@ import torch
 
 from hp_ops._conformance.cases import Draw, Suite, all_suites
 from hp_ops._ops.attention.cases import _case as attention
+from hp_ops._ops.indexer_kl_loss.cases import with_full_lists as kl_loss
+from hp_ops._ops.lightning_indexer.cases import untied
 from hp_ops._ops.mhc_post.cases import case as mhc_post
 from hp_ops._ops.mhc_pre.cases import case as mhc_pre
 from hp_ops._ops.rotary_mul.cases import _case as rotary_mul
+from hp_ops._ops.sparse_attention.cases import _latent, _windowed, _with_full_lists
 
 # By operator: its own cases that are beyond the vendor's limits, and a part of each one's reason.
 REFUSED = {
@@ -34,6 +37,7 @@ REFUSED = {
     "mhc_post": {"typical": "multiple of 16", "one element": "4, 6 or 8"},
 }
 MHC = ("mhc_pre", "sinkhorn", "mhc_post")
+SPARSE = ("sparse_attention_with_sink", "compressed_causal_topk", "indexer_kl_loss")  # in test_ascendc_deepseek.py
 OWN_SUITES = {suite.operator: suite for suite in all_suites() if suite.operator in REFUSED}
 
 
@@ -113,3 +117,62 @@ WITH_SINKS = {
     for label, case in {**OWN_SUITES["attention"].cases, **_ADDED["attention"]}.items()
     if case(Draw(torch.float32, values=False))["sinks"] is not None
 }
+
+
+def deepseek_v4(length, ratio=0, listed=None, batch=1, heads=1, width=512, **options):
+    case = _windowed(batch, heads, length, width, 128, ratio, listed, **options)
+    return case if listed is None else _with_full_lists(case)
+
+
+def glm(length, listed, batch=1):
+    return _with_full_lists(_latent(batch, 2, length, 576, 512, listed))
+
+
+def deepseek_topk(length, ratio, count=5, offset=0, heads=3, width=128):
+    """The last key may be one that no query sees."""
+    keys = -(-(offset + length) // ratio)
+    return untied(lambda draw: {
+        "query": draw(2, length, heads, width), "key": draw(2, keys, width), "merge_weight": draw(2, length, heads),
+        "compress_ratio": ratio, "sparse_count": count, "query_offset": offset,
+    })  # fmt: skip
+
+
+# By kernel: its operator, and calls that it takes. The first is one that `auto` gives it.
+DEEPSEEK = {
+    "sparse_flash_mla": ("sparse_attention_with_sink", {
+        "lists, past the window": deepseek_v4(134, 4, 40),
+        "a batch of short lists": deepseek_v4(11, 4, 2, batch=2, heads=4),
+        "every entry of ratio 4": deepseek_v4(13, 4, batch=2),
+        "ratio 128": deepseek_v4(260, 128),
+        "no entry in sight": changed(deepseek_v4(3, 4, 2), lambda keys: keys.repeat(1, 1, 2, 1), "key_value"),
+        "a window alone, after cached tokens": deepseek_v4(3, batch=2, heads=2, cached=200),
+        "int64 lists longer than the kernel's": changed(deepseek_v4(9, 4, 1100), torch.Tensor.long, "sparse_indices"),
+        "narrower values": lambda draw: deepseek_v4(5)(draw) | {"value_width": 448},
+    }),
+    "npu_sparse_flash_attention": ("sparse_attention_with_sink", {
+        "lists": glm(9, 9, batch=2),
+        "one token": glm(1, 1),
+        "every key": lambda draw: glm(5, 5)(draw) | {"sparse_indices": None},
+        "keys that no query sees": changed(glm(5, 8), lambda keys: keys.repeat(1, 1, 2, 1), "key_value"),
+    }),
+    "lightning_indexer": ("compressed_causal_topk", {
+        "ratio 4": deepseek_topk(50, 4),
+        "a later shard of the sequence": deepseek_topk(7, 3, offset=40),
+        "more places than keys": deepseek_topk(9, 2, count=3000),
+        "ratio 128": deepseek_topk(130, 128, count=2, offset=400),
+    }),
+    "npu_lightning_indexer": ("compressed_causal_topk", {
+        "ratio 1": deepseek_topk(20, 1),
+        "one query": deepseek_topk(1, 1, offset=30, heads=64),
+    }),
+    "sparse_lightning_indexer_kl_loss_grad": ("indexer_kl_loss", {
+        "ratio 4": kl_loss(2, 23, 4, 6),
+        "ratio 1": kl_loss(1, 9, 1, 9, index_heads=16),
+    }),
+    "mhc_pre_sinkhorn": ("mhc_pre", {
+        "gamma": mhc_pre(2, 3, n=4, width=128, gamma=True, sinkhorn_iters=20),
+        "one token, large epsilons": mhc_pre(
+            n=4, width=256, norm_eps=0.3, hc_eps=0.2, parameters=torch.float32, sinkhorn_iters=20
+        ),
+    }),
+}  # fmt: skip

@@ -35,6 +35,7 @@ def indexer_kl_loss(
     loss_coeff: float,
     query_chunk_size: int = 256,
     tp_context: TensorParallelContext | None = None,
+    compress_ratio: int = 0,
 ) -> Tensor:
     """Teach the indexer the attention's ranking: `loss_coeff` times the mean over queries of KL(teacher || student).
 
@@ -43,10 +44,12 @@ def indexer_kl_loss(
     normalised. index_query is `[B,S,H,D]`, index_key `[B,C,D]` and merge_weight `[B,S,H]`; only they get gradients.
     attention_query is `[B,N,S,Da]`, compressed_key `[B,C,Da]` and sinks `[N]`. Where heads are sharded,
     `tp_context.reduce_sum` adds a tensor up over the ranks. Returns an fp32 scalar.
+    A `compress_ratio` changes no result. It promises that topk_indices is what `compressed_causal_topk` returns for
+    that ratio, with no offset and no bounds.
     """
     check_indexer_kl_loss(
         index_query, index_key, merge_weight, attention_query, compressed_key, topk_indices, sinks,
-        attention_scale, loss_coeff, query_chunk_size, tp_context,
+        attention_scale, loss_coeff, query_chunk_size, tp_context, compress_ratio,
     )  # fmt: skip
     check_indices("topk_indices", topk_indices, index_key.shape[1])
     dtype = compute_dtype(index_query, index_key, merge_weight, attention_query, compressed_key, sinks)
@@ -82,6 +85,7 @@ def check_indexer_kl_loss(
     loss_coeff: float,
     query_chunk_size: int,
     tp_context: TensorParallelContext | None,
+    compress_ratio: int = 0,
 ) -> None:
     check_projections("index_query", index_query, "index_key", index_key, merge_weight)
     batch, sequence = index_query.shape[:2]
@@ -96,5 +100,6 @@ def check_indexer_kl_loss(
     check_number("attention_scale", attention_scale)
     check_number("loss_coeff", loss_coeff)
     check_integer("query_chunk_size", query_chunk_size, at_least=1)
+    check_integer("compress_ratio", compress_ratio, at_least=0)
     if tp_context is not None and not callable(getattr(tp_context, "reduce_sum", None)):
         raise TypeError(f"tp_context must have a reduce_sum function, and {type(tp_context).__name__} has none")

@@ -44,8 +44,11 @@ class HyperConnectionForm(NamedTuple):
             phi, bias = functional.pad(phi, (0, 0, 0, unused)), functional.pad(bias, (0, unused))
             alpha = functional.pad(alpha, (0, 3 - alpha.shape[0]))
         eps, norm_eps = _read(module, self.hc_eps), _read(module, self.norm_eps)
+        iters = 0 if self.iterations is None else max(_read(module, self.iterations), 1)  # One step is always taken.
+        # Huawei's kernel does both in one call, but a call has only one back end.
+        joined = iters if backends.get("mhc_pre") == backends.get("sinkhorn") else 0
         h_in, h_post, h_res = library.mhc_pre(
-            x, phi, alpha, bias, norm_eps=norm_eps, hc_eps=eps, **options.get("mhc_pre", {})
+            x, phi, alpha, bias, norm_eps=norm_eps, hc_eps=eps, sinkhorn_iters=joined, **options.get("mhc_pre", {})
         )
         if len(self.results) == 1:
             return h_in
@@ -53,8 +56,7 @@ class HyperConnectionForm(NamedTuple):
             h_post = h_post * (_read(module, self.post_gain) / 2)
         if self.post_has_eps:
             h_post = h_post + eps
-        if self.iterations is not None:
-            iters = max(_read(module, self.iterations), 1)  # The first step is always taken.
+        if iters and not joined:
             h_res = library.sinkhorn(h_res, iters=iters, eps=eps, **options.get("sinkhorn", {}))
         return tuple((h_in, h_post, h_res)[index] for index in self.results)
 

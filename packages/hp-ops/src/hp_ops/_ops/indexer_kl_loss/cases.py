@@ -5,6 +5,7 @@ import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
 from hp_ops._conformance.layer import Layer
+from hp_ops._ops.sparse_attention.small_case import full_lists_among
 
 
 def _case(batch: int, sequence: int, keys: int, listed: int, sink: float = 0.0, **options: Any) -> Case:
@@ -42,6 +43,19 @@ def _layer(tokens: int) -> Case:
     }
 
 
+def with_full_lists(batch: int, sequence: int, ratio: int, listed: int, index_heads: int = 8) -> Case:
+    """The indexer has a real model's width, and the lists keep the promise of `compress_ratio`."""
+    keys = -(-sequence // ratio)
+    base = _case(batch, sequence, keys, listed, compress_ratio=ratio)
+    return lambda draw: {
+        **base(draw),
+        "index_query": draw.integers(-2, 3, batch, sequence, index_heads, 128, dtype=draw.dtype),
+        "index_key": draw.integers(-2, 3, batch, keys, 128, dtype=draw.dtype),
+        "merge_weight": draw(batch, sequence, index_heads, scale=0.03),
+        "topk_indices": full_lists_among(keys, ratio, 0)(draw, (batch, sequence, listed)).int(),
+    }
+
+
 def _model(
     tokens: int, keys: int, listed: int, index_heads: int, heads: int, width: int, key_dtype: torch.dtype | None = None,
     index_width: int = 128,
@@ -68,6 +82,7 @@ SUITES = [
             "one query": _case(1, 1, 9, 6),
             "sinks take nearly all": _case(2, 7, 9, 5, sink=40.0),
             "several tiles each way": _model(1, 150, 130, 65, 65, 70),
+            "full lists": with_full_lists(1, 7, 2, 4),
             "no weight": _case(2, 7, 9, 5, loss_coeff=0.0),
             "two equal ranks": _case(2, 7, 9, 5, tp_context=SimpleNamespace(reduce_sum=lambda part: part.mul_(2))),
         },
@@ -82,6 +97,7 @@ SUITES = [
             "sinks: heads": lambda draw: {"sinks": draw(3)},
             "loss_coeff: not finite": lambda draw: {"loss_coeff": float("nan")},
             "query_chunk_size: zero": lambda draw: {"query_chunk_size": 0},
+            "compress_ratio: negative": lambda draw: {"compress_ratio": -1},
             "tp_context: no reduce_sum": lambda draw: {"tp_context": 2},
         },
         realistic=Layer(_layer),

@@ -7,7 +7,7 @@ import hp_eager
 from hp_eager.precision import compute_dtype, without_autocast
 from hp_ops._core.first_order import first_order_only
 from hp_ops._core.kernel_op import KernelOp, is_under_func_transform
-from hp_ops._core.operator import Operator
+from hp_ops._core.vendor_option import OperatorWithVendorOption
 from hp_ops._ops.indexer_kl_loss import torch_backend, triton_backend
 
 _Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -30,6 +30,7 @@ def indexer_kl_loss(
     loss_coeff: float,
     query_chunk_size: int = 256,
     tp_context: TensorParallelContext | None = None,
+    compress_ratio: int = 0,
     backend: str = "auto",
 ) -> Tensor:
     """Teach the indexer the attention's ranking: `loss_coeff` times the mean over queries of KL(teacher || student).
@@ -39,13 +40,15 @@ def indexer_kl_loss(
     normalised. index_query is `[B,S,H,D]`, index_key `[B,C,D]` and merge_weight `[B,S,H]`; only they get gradients.
     attention_query is `[B,N,S,Da]`, compressed_key `[B,C,Da]` and sinks `[N]`. Where heads are sharded,
     `tp_context.reduce_sum` adds a tensor up over the ranks. Returns an fp32 scalar.
+    A `compress_ratio` changes no result. It promises that topk_indices is what `compressed_causal_topk` returns for
+    that ratio, with no offset and no bounds. Huawei's kernel takes no other lists.
     The forward computes the three gradients in fp32, and saves only those.
     """
     return _OPERATOR(
         backend, index_query=index_query, index_key=index_key, merge_weight=merge_weight,
         attention_query=attention_query, compressed_key=compressed_key, topk_indices=topk_indices, sinks=sinks,
         attention_scale=attention_scale, loss_coeff=loss_coeff, query_chunk_size=query_chunk_size,
-        tp_context=tp_context,
+        tp_context=tp_context, compress_ratio=compress_ratio,
     )  # fmt: skip
 
 
@@ -121,6 +124,7 @@ def _fused(
     loss_coeff: float,
     query_chunk_size: int,
     tp_context: TensorParallelContext | None,
+    **_: Any,
 ) -> Tensor:
     student = (index_query, index_key, merge_weight)
     teacher = (attention_query.detach(), compressed_key.detach(), topk_indices, sinks.detach())
@@ -134,4 +138,4 @@ def _fused(
 
 
 indexer_kl_loss_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.indexer_kl_loss, _fused)
+_OPERATOR = OperatorWithVendorOption(hp_eager.indexer_kl_loss, _fused, "compress_ratio")

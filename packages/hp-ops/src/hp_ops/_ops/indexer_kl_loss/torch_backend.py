@@ -25,6 +25,30 @@ def _tiles(queries: Tensor, table: Tensor, rows: Tensor) -> Iterator[tuple[slice
         yield span, queries[span].to(table.dtype), gather_rows(table, rows[span])
 
 
+def _add_up_heads(
+    queries: Tensor, table: Tensor, rows: Tensor, padding: Tensor, sinks: Tensor, scale: float, mass: Tensor
+) -> None:
+    """Fill `mass`, `[T,K]`, with the attention that the heads of `[T,N,D]` queries together pay to each listed key."""
+    for span, tile, keys in _tiles(queries, table, rows):
+        mass[span] = softmax_beside_sink((tile @ keys.mT).mul_(scale), padding[span], sinks)[..., :-1].sum(1)
+    mass.masked_fill_(padding, 0)  # a NaN query that lists nothing must add nothing
+
+
+def _normalised(mass: Tensor) -> Tensor:
+    total = mass.sum(-1, keepdim=True)
+    return mass / total.masked_fill_(total == 0, 1)
+
+
+def teacher_of(query: Tensor, key: Tensor, lists: Tensor, sinks: Tensor, scale: float, chunk_size: int) -> Tensor:
+    """The teacher alone, in fp32 `[B * S, K]`, for the attention's `[B,N,S,D]` query and `[B,C,D]` key."""
+    table, queries, indices = key_table(key, torch.float32), query.transpose(1, 2).flatten(0, 1), lists.flatten(0, 1)
+    mass = table.new_empty(indices.shape)
+    for chunk in spans(len(indices), chunk_size):
+        rows, padding = table_rows(indices, chunk, key, lists.shape[1])
+        _add_up_heads(queries[chunk], table, rows, padding, sinks, scale, mass[chunk])
+    return _normalised(mass)
+
+
 def indexer_kl_loss_forward(
     index_query: Tensor,
     index_key: Tensor,
@@ -57,15 +81,11 @@ def indexer_kl_loss_forward(
     for chunk in spans(len(indices), query_chunk_size):
         rows, padding = table_rows(indices, chunk, index_key, sequence)
         weights, sums = merge_weight[chunk].to(loss.dtype), loss.new_empty(len(rows), 2, rows.shape[1])
-        for span, queries, keys in _tiles(attention_query[chunk], attention_table, rows):
-            logits = (queries @ keys.mT).mul_(attention_scale)
-            sums[span, 0] = softmax_beside_sink(logits, padding[span], sinks)[..., :-1].sum(1)
-        sums[:, 0].masked_fill_(padding, 0)  # a NaN query that lists nothing must add nothing
+        _add_up_heads(attention_query[chunk], attention_table, rows, padding, sinks, attention_scale, sums[:, 0])
         for span, queries, keys in _tiles(index_query[chunk], index_table, rows):
             sums[span, 1] = (weights[span, None] @ (queries @ keys.mT).relu_())[:, 0]
         mass, scores = (sums if reduce_sum is None else reduce_sum(sums)).unbind(1)
-        total = mass.sum(-1, keepdim=True)
-        teacher = mass / total.masked_fill_(total == 0, 1)
+        teacher = _normalised(mass)
         log_student = scores.masked_fill(padding, -1e9).log_softmax(-1)
         loss += (torch.xlogy(teacher, teacher) - teacher * log_student).sum() * factor
         if not any(trains):

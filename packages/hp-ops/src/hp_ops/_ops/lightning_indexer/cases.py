@@ -4,8 +4,17 @@ import torch
 
 from hp_ops._conformance.cases import Case, Draw, Suite
 from hp_ops._conformance.layer import Layer
+from hp_ops._ops.lightning_indexer.small_case import UNTIED
 
 _LAYER_COUNTS = {"sparse_count": 64, "topk_blocks": 8, "block_size": 16}
+
+
+def untied(base: Case) -> Case:
+    def build(draw: Draw) -> dict[str, Any]:
+        arguments = base(draw)
+        return arguments | {name: make(draw, arguments[name].shape).to(draw.dtype) for name, make in UNTIED.items()}
+
+    return build
 
 
 def _suite(operator: str, **counts: int) -> Suite:
@@ -34,6 +43,8 @@ def _suite(operator: str, **counts: int) -> Suite:
     def layer(tokens: int, heads: int = 32, bounded: bool = False, **options: Any) -> Case:
         settings = {"compress_ratio": 4, "query_chunk_size": 256, **sizes, **({} if bounded else unbounded), **options}
         whole = case(1, tokens, tokens // 4, heads, 128, **settings)
+        if operator == "compressed_causal_topk":
+            return untied(whole)
         if operator != "compressed_candidate_topk":
             return whole
         return lambda draw: {**whole(draw), "candidate_blocks": draw.integers(0, max(tokens // 64, 1), 1, tokens, 8)}
@@ -56,6 +67,10 @@ def _suite(operator: str, **counts: int) -> Suite:
     }
     if operator == "compressed_candidate_topk":
         invalid["candidate_blocks: rank"] = lambda draw: {"candidate_blocks": draw.integers(0, 3, 2, 27)}
+    real_width = {
+        f"128 features, ratio {ratio}": untied(case(1, 25, 25 // ratio, 2, 128, compress_ratio=ratio, **unbounded))
+        for ratio in (1, 4)
+    }
     return Suite(
         operator,
         cases={
@@ -65,6 +80,7 @@ def _suite(operator: str, **counts: int) -> Suite:
             "chunks that see nothing": case(1, 40, 2, compress_ratio=20, **unbounded),
             "a later shard of the sequence": case(2, 5, 50, query_offset=70),
             "summed over ranks": case(2, 27, 13, reduce_sum=torch.neg),
+            **(real_width if operator == "compressed_causal_topk" else {}),
         },
         empty={"no queries": case(2, 0, 4), "no batch": case(0, 5, 4), "no keys": case(2, 5, 0)},
         invalid=invalid,

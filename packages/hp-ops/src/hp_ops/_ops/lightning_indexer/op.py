@@ -31,8 +31,8 @@ def compressed_causal_topk(
     `merge_weight * relu(query . key[j])`, which `reduce_sum` may add up over tensor-parallel ranks. Query t sees the
     first `(query_offset + t + 1) // compress_ratio` keys; the `[B,S]` tensors narrow that to
     `minimum_key_indices <= j < visible_key_counts`. Of equal scores the earlier key wins, and a score that is not
-    finite never does. Scores are held for `query_chunk_size` queries at a time; `triton` takes as many such chunks
-    together as fit 64 MiB.
+    finite never does; `ascendc` promises neither. Scores are held for `query_chunk_size` queries at a time; `triton`
+    takes as many such chunks together as fit 64 MiB.
     """
     return _TOPK(
         backend, query=query, key=key, merge_weight=merge_weight, compress_ratio=compress_ratio,

@@ -1,13 +1,45 @@
 """The self-check's cases: fewer queries and keys, with the same heads and width."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
 
 from hp_ops._ops.lightning_indexer.triton_backend import _GATHER_COST
 from hp_ops._self_check.operand import Operand, few, integers, rounded
 
+if TYPE_CHECKING:
+    from hp_ops._conformance.cases import Draw
+
 _KEYS, _BLOCK_SIZE = 128, 4
 # Scores of whole numbers are exact in fp32, so every device must make the same choice.
 _WHOLE = integers(-2, 3)
+
+
+def _untied_query(draw: "Draw", shape: Sequence[int]) -> Tensor:
+    query = _WHOLE(draw, shape)
+    query[..., :2] = query[..., :1, :] = 0
+    query[..., :1, :1], query[..., :1, 1:2] = 64, 1
+    return query
+
+
+def _untied_key(draw: "Draw", shape: Sequence[int]) -> Tensor:
+    key = _WHOLE(draw, shape)
+    rank = torch.arange(shape[1], 0, -1, device=key.device)[:, None]
+    key[..., :1], key[..., 1:2] = rank // 64 % 64, rank % 64  # Each part is exact in bf16.
+    return key
+
+
+def _untied_weight(draw: "Draw", shape: Sequence[int]) -> Tensor:
+    weight = _WHOLE(draw, shape).float()
+    weight[..., :1] = 64.0**-2
+    return weight
+
+
+# Huawei's kernel breaks ties in another order. So the first head adds a fraction that falls with the key's position,
+# from the first two features. The scores stay exact, and no two of up to 4,095 keys tie.
+UNTIED = {"query": _untied_query, "key": _untied_key, "merge_weight": _untied_weight}
 
 
 def _selection(
@@ -49,5 +81,11 @@ def _selection(
     return case
 
 
-compressed_causal_topk = compressed_causal_candidates = _selection
-compressed_causal_topk_and_candidates = compressed_candidate_topk = _selection
+def compressed_causal_topk(tokens: int, **call: Any) -> dict[str, Any]:
+    case = _selection(tokens, **call)
+    if call["query"].shape[2] > 1 and call["query"].shape[3] > 2:  # Other heads and features must be left to score.
+        case |= {name: case[name].filled(values) for name, values in UNTIED.items()}
+    return case
+
+
+compressed_causal_candidates = compressed_causal_topk_and_candidates = compressed_candidate_topk = _selection

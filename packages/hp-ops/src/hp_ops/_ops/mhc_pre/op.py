@@ -4,8 +4,11 @@ from torch import Tensor
 
 import hp_eager
 from hp_eager.precision import compute_dtype
+from hp_ops._core.device_kind import chip_generation
 from hp_ops._core.kernel_op import KernelOp, gradient_like
-from hp_ops._core.operator import Operator
+from hp_ops._core.vendor_option import OperatorWithVendorOption
+from hp_ops._ops.mhc_pre import ascendc_sinkhorn
+from hp_ops._ops.sinkhorn.op import sinkhorn
 
 
 def mhc_pre(
@@ -17,15 +20,20 @@ def mhc_pre(
     gamma: Tensor | None = None,
     norm_eps: float = 1e-6,
     hc_eps: float = 1e-6,
+    sinkhorn_iters: int = 0,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Collapse n residual streams into a block's input, and give the coefficients that put its output back.
 
     With m = n * n + 2 * n, x is `[..., n, D]`, phi `[m, n * D]`, alpha `[3]`, bias `[m]` and gamma `[n, D]`.
     Returns h_in `[..., D]` in x's dtype, and in fp32 h_post `[..., n]` and the logits of h_res `[..., n, n]`.
+    With `sinkhorn_iters`, the last is h_res itself: `sinkhorn(logits, iters=sinkhorn_iters, eps=hc_eps)`.
     Saves its inputs and m + 1 fp32 values a token.
     """
-    return _OPERATOR(backend, x=x, phi=phi, alpha=alpha, bias=bias, gamma=gamma, norm_eps=norm_eps, hc_eps=hc_eps)
+    return _OPERATOR(
+        backend, x=x, phi=phi, alpha=alpha, bias=bias, gamma=gamma, norm_eps=norm_eps, hc_eps=hc_eps,
+        sinkhorn_iters=sinkhorn_iters,
+    )  # fmt: skip
 
 
 @KernelOp
@@ -93,9 +101,25 @@ def _fused(
     gamma: Tensor | None,
     norm_eps: float,
     hc_eps: float,
+    **_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return mhc_pre_forward(x, phi, alpha, bias, gamma, norm_eps, hc_eps, backend)[:3]
 
 
+class _PreOperator(OperatorWithVendorOption[tuple[Tensor, Tensor, Tensor]]):
+    """Only Huawei's kernel for A2 and A3 includes the iterations. After any other, `sinkhorn` chooses its back end."""
+
+    def takes_option(self, backend: str, arguments: dict[str, Any]) -> bool:
+        is_vendor = super().takes_option(backend, arguments)
+        return is_vendor and chip_generation(arguments["x"].device) in ascendc_sinkhorn.GENERATIONS
+
+    def __call__(self, backend: str, **arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        chosen, iters = self.resolve(backend, arguments), arguments["sinkhorn_iters"]
+        h_in, h_post, h_res = self.run(chosen, arguments)
+        if iters and not self.takes_option(chosen, arguments):
+            h_res = sinkhorn(h_res, iters=iters, eps=arguments["hc_eps"], backend=backend)
+        return h_in, h_post, h_res
+
+
 mhc_pre_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.mhc_pre, _fused)
+_OPERATOR = _PreOperator(hp_eager.mhc_pre, _fused, "sinkhorn_iters")
