@@ -19,15 +19,6 @@ from hp_census._setup.vendor_patches import patch_as_trainers
 if TYPE_CHECKING:
     from hp_ops.simulation import CustomOp, Observer
 
-# HyperParallel names many of its replacements for one model. Each row gives words of such a name, and our factory.
-_EQUIVALENTS = (
-    (r"rms_?norm$", "RMSNorm"),
-    (r"gqa_?attention$|flash_attention$", "GQAAttention"),
-    (r"grouped_?experts$", "GroupedExperts"),
-    (r"swiglu_?mlp$", "SwiGLUMLP"),
-    (r"gdn$|gated_?delta_?net$", "TritonGDN"),
-)
-
 
 @dataclass
 class PlanResult:
@@ -121,16 +112,15 @@ def _in_our_terms(entry: Mapping[str, Any], target: Mapping[str, Any]) -> Mappin
         ("torch.", "transformers.")
     ):
         return None
-    last = name.rpartition(".")[2].lower() if name.startswith("hyper_parallel.") else ""
-    for candidate in (name, *(f"hp_modules.{ours}" for words, ours in _EQUIVALENTS if re.search(words, last))):
-        # Context parallelism is priced apart from the module that asks for it.
-        options = {key: value for key, value in target.items() if key != "ulysses_degree"} | {"_target_": candidate}
-        with contextlib.suppress(ValueError):
-            hp_modules.load_plan({"plan_overrides": [{"match": "", "replace_module": options}]})
-            if action is entry:
-                return {**entry, "replace_module": options}
-            return {**entry, "replace": {**action, "implementation": options}}
-    return None
+    # Context parallelism is priced apart from the module that asks for it.
+    options = {key: value for key, value in target.items() if key != "ulysses_degree"} | {"_target_": name}
+    try:
+        hp_modules.load_plan({"plan_overrides": [{"match": "", "replace_module": options}]})
+    except ValueError:
+        return None
+    if action is entry:
+        return {**entry, "replace_module": options}
+    return {**entry, "replace": {**action, "implementation": options}}
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from hp_modules._recognition.structure import qualified_name
     takes_any=True,
     named="DeltaNet",
     operators=[RULE, "causal_conv1d"],
-    targets=["TritonGDN"],
+    targets=["TritonGDN", "replace_*_gdn", "replace_*_gated_delta_net"],
 )
 def TritonGDN(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """Any gated delta net, with its chunk rule on our Triton kernels unless another back end is named.
