@@ -191,7 +191,7 @@ def ascend_compile(session: nox.Session) -> None:
     """Compile every Triton kernel for the 910B3 with each CANN's compiler, and show that planted faults are caught."""
     _compile_for_ascend(session, *(session.posargs or ("--chip", "910b3")))
     if not session.posargs:
-        _pytest(session, "tools/tests/ascend_test_planted_faults.py", interpret=False)
+        _pytest(session, *sorted(map(str, ROOT.glob("tools/tests/ascend_test_*.py"))), interpret=False)
 
 
 @nox.session(name="hp-census")
@@ -319,6 +319,13 @@ def census_ranks(session: nox.Session) -> None:
     """The census against two and four real ranks, in more layouts than `all` has time for."""
     _install(session, str(ROOT), *MODEL_LIBRARIES)
     _pytest(session, "tests-integration/ranks_test_census.py")
+
+
+@nox.session(name="census-accuracy", default=False)
+def census_accuracy(session: nox.Session) -> None:
+    """The census against published step times and peaks. It fails if a target is missed."""
+    _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES)
+    session.run("python", "-m", "tools.census_accuracy", *session.posargs)
 
 
 def _install_trainer(session: nox.Session, *trainer: str) -> None:

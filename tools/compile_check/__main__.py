@@ -15,6 +15,7 @@ import torch
 from hp_ops._conformance.cases import all_suites
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.operator import OPERATORS
+from tools.compile_check import ratios
 from tools.compile_check.check import check_variant
 from tools.compile_check.compilers import COMPILERS, TARGETS
 from tools.compile_check.variants import Outcome, Variant, all_kernel_names, collect_variants
@@ -32,7 +33,15 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--operator", action="append", help="default: all")
     parser.add_argument("--case", default="", help="only the model sizes with this text in their name")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    return parser.parse_args(argv)
+    parser.add_argument(
+        "--write-counts", action="store_true", help="store the counts by which a census prices the kernels"
+    )
+    options = parser.parse_args(argv)
+    if options.write_counts:
+        if options.chip or options.cann or options.dtype or options.case:
+            parser.error(f"--write-counts is for {ratios.CHIP}, CANN {ratios.CANN}, {ratios.DTYPE} and every case")
+        options.chip, options.cann = [ratios.CHIP], [ratios.CANN]
+    return options
 
 
 def _columns(cells: Iterable[str]) -> str:
@@ -50,12 +59,25 @@ def _row(label: str, variant: Variant, outcome: Outcome) -> str:
     return f"{label}{_columns(cells)}  {kernel}  {verdict}".rstrip()
 
 
+def _keep_counts(label: str, checked: list[tuple[Variant, Outcome]], options: argparse.Namespace) -> int:
+    """Write the stored counts, or compare them. Returns how many kernels' are out of date."""
+    found = ratios.ratios_of(each for each in checked if each[0].origin.endswith(ratios.DTYPE))
+    if options.write_counts:
+        # A kernel that does not compile today keeps its counts.
+        ratios.write(found, complete=not options.operator and all(outcome.works for _, outcome in checked))
+        return 0
+    stale = ratios.stale_kernels(found, complete=not options.operator)
+    for kernel in stale:
+        print(f"{label}FAIL the stored counts of {kernel} are out of date: run `{ratios.COMMAND}`")
+    return len(stale)
+
+
 def main(argv: list[str] | None = None) -> int:
     options = _parse(argv)
     os.environ["TRITON_INTERPRET"] = "0"
     suites = [suite for suite in all_suites() if "triton" in OPERATORS[suite.operator].backends]
     suites = [suite for suite in suites if not options.operator or suite.operator in options.operator]
-    dtypes = [getattr(torch, name) for name in options.dtype or ["bfloat16"]]
+    dtypes = [getattr(torch, name) for name in options.dtype or [ratios.DTYPE]]
     passed = failed = refused = 0
     print(f"{'chip':6}{'CANN':6}{_columns(_WIDTHS)}  kernel  [first launched by]")
     for chip in options.chip or TARGETS:
@@ -68,11 +90,15 @@ def main(argv: list[str] | None = None) -> int:
             for origin, reason in found.refusals.items():
                 print(f"{label}refused [{origin}]: {reason}")
                 refused += 1
+            checked = []
             with ThreadPoolExecutor(options.jobs) as pool:
                 outcomes = pool.map(partial(check_variant, chip=chip, cann=cann), found.variants)
                 for variant, outcome in zip(found.variants, outcomes, strict=True):
                     print(_row(label, variant, outcome), flush=True)
                     passed, failed = passed + (not outcome.faults), failed + bool(outcome.faults)
+                    checked.append((variant, outcome))
+            if (chip, cann, dtypes[0]) == (ratios.CHIP, ratios.CANN, getattr(torch, ratios.DTYPE)) and not options.case:
+                failed += _keep_counts(label, checked, options)
             if not options.operator and not options.case and chip != "cuda":
                 for name in sorted(all_kernel_names() - {variant.kernel_name for variant in found.variants}):
                     if found.refusals:

@@ -18,8 +18,9 @@ from hp_ops._core.kernel_op import ExpandKernelOps
 from hp_ops._core.layout import distinct_elements
 from hp_ops._core.operator import OPERATORS
 from hp_ops._core.simulation import Simulation, simulate
-from hp_ops._costs import language, source
+from hp_ops._costs import language, planned, source
 from hp_ops._costs.source import kernel_cost
+from hp_ops._ops.gated_delta_rule.cases import rule_case
 from hp_ops.simulation import simulate as simulate_chip
 from tools.traffic import watch_accesses
 
@@ -137,6 +138,44 @@ def test_an_observer_is_told_of_each_launch_and_each_read():
     observer.read.assert_called_once()
     with pytest.raises(ValueError, match="dry_run=True"), simulate_chip("cuda", observer=observer):
         pass
+
+
+def test_a_launchs_extent_follows_its_busiest_program():
+    """Thirty-two heads on twenty cores take two rounds of 128 chunks, and so would forty."""
+    suite = SUITES["chunk_gated_delta_rule"]
+
+    def scan_back(heads):
+        case = rule_case(1, 8192, (heads, heads), (128, 128), states=False)
+        launches = planned_launches(suite, case, CHIPS["910b3"], torch.bfloat16)
+        return next(kernel_cost(launch).extent for launch in launches if launch.name == "scan_back")
+
+    few, some, many = map(scan_back, (20, 32, 40))
+    assert (few.products, some.products, many.products) == (128, 256, 256)
+    assert 2 * few.elements == some.elements == many.elements
+    assert few.bytes / 20 == some.bytes / 32 == many.bytes / 40
+
+
+def test_core_work_is_scaled_from_the_variant_with_the_same_options():
+    table = {"k": {"ROWS=1 COLUMNS=64": [9.0, 9.0, 9.0], "cap=None ROWS=2 COLUMNS=32": [0.5, 2.0, 3.0]}}
+    extent = planned.Extent("k", "cap=None ROWS=1 COLUMNS=64", elements=100, bytes=1000, products=7)
+    with mock.patch.object(planned, "stored_ratios", return_value=table):
+        assert planned.core_work(extent) == (50, 2000, 21)
+        assert planned.core_work(extent._replace(kernel="new")) is None
+
+
+@pytest.mark.parametrize(("chip", "is_told"), [("910b3", True), ("910c", True), ("950", False), ("cuda", False)])
+def test_an_observer_is_told_the_work_of_the_cores_on_a2_and_a3(chip, is_told):
+    observer, older = mock.Mock(), mock.Mock(spec=["launch", "read"])
+    for each in (observer, older):
+        with simulate_chip(chip, dry_run=True, observer=each), FakeTensorMode(), ExpandKernelOps():
+            hp_ops.silu_mul(*torch.empty(2, 8000, 8192, dtype=torch.bfloat16), backend="triton")
+    older.launch.assert_called_once()
+    assert observer.core_work.call_count == is_told
+    if chip == "910b3":
+        steps, copied, waits = observer.core_work.call_args.args
+        assert (copied, waits) == (3 * 8000 * 8192 * 2, 0)
+        # Each of 40 cores passes several times over its share, 64 values at a step.
+        assert 5 < steps / (8000 * 8192 / 40 / 64) < 15
 
 
 def test_costs_need_no_triton(monkeypatch):

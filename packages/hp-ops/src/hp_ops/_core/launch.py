@@ -8,7 +8,8 @@ from typing import Any, TypedDict
 
 import torch
 
-from hp_ops._core.simulation import current_simulation
+from hp_ops._core.chips import Chip
+from hp_ops._core.simulation import Observer, current_simulation
 
 
 class AscendOptions(TypedDict, total=False):
@@ -70,6 +71,16 @@ class Launch:
             start(*self.arguments, **self.constants, **options)
 
 
+def _report(launch: Launch, observer: Observer, chip: Chip) -> None:
+    from hp_ops._costs.planned import core_work
+    from hp_ops._costs.source import kernel_cost  # It needs numpy.
+
+    cost = kernel_cost(launch)
+    observer.launch(f"{launch.module.split('.')[-2]}.{launch.name}", cost.matmul_flops, cost.bytes_moved, cost.written)
+    if chip.generation in ("A2", "A3") and hasattr(observer, "core_work") and (work := core_work(cost.extent)):
+        observer.core_work(*work)
+
+
 @dataclass(frozen=True)
 class Launcher:
     """Starts the kernels of one module by name, so that launch code runs without importing Triton."""
@@ -93,8 +104,6 @@ class Launcher:
         if simulation is not None and simulation.on_launch is not None:
             simulation.on_launch(launch)
         elif simulation is not None and simulation.observer is not None:
-            from hp_ops._costs.source import kernel_cost  # It needs numpy.
-
-            simulation.observer.launch(f"{self.module.split('.')[-2]}.{name}", *kernel_cost(launch))
+            _report(launch, simulation.observer, simulation.chip)
         elif simulation is None or not simulation.dry_run:
             launch.run()

@@ -12,7 +12,12 @@ from hp_ops._core.chips import Chip, detect_chip
 
 
 class Observer(Protocol):
-    """Is told what a dry run leaves out that no dispatch mode can see: hp-ops' own kernels, and its reads of values."""
+    """Is told what a dry run leaves out that no dispatch mode can see: hp-ops' own kernels, and its reads of values.
+
+    An observer may also define `core_work(vector_steps, copied_bytes, waits)`. On an Ascend A2 or A3 that follows the
+    `launch` of each Triton kernel, with estimates from the compiler's plan: the busiest vector core's passes over 256
+    bytes, all cores' copies to and from global memory, and that vector core's waits for its cube core.
+    """
 
     def launch(self, name: str, matmul_flops: Mapping[str, int], bytes_moved: int, written: Sequence[Tensor]) -> None:
         """One Triton or bundled Ascend C kernel would have run, and may have changed the tensors `written`.

@@ -62,7 +62,10 @@ def atomic_add(pointer: Tile, value: Any, mask: Any = None, **_: Any) -> None:
 
 def _access(elements: dict[str, float], pointer: Tile, mask: Any) -> tuple[int, ...]:
     shape = np.broadcast_shapes(pointer.shape, () if mask is None else as_tile(mask).shape)
-    elements[pointer.dtype.argument] += walks[-1].executions * math.prod(shape)
+    walk, lanes = walks[-1], math.prod(shape)
+    elements[pointer.dtype.argument] += walk.executions * lanes
+    walk.busiest_elements += walk.busiest * lanes
+    walk.total_bytes += walk.total * lanes * pointer.dtype.element_ty.itemsize
     return shape
 
 
@@ -73,6 +76,7 @@ def dot(left: Tile, right: Tile, acc: Tile | None = None, input_precision: str =
     plain = left.dtype != float32 or input_precision == "ieee"
     precision = str(left.dtype).removeprefix("torch.") if plain else input_precision
     walk.flops[precision] += 2 * int(walk.executions) * math.prod(left.shape) * right.shape[-1]
+    walk.busiest_products = builtins.max(walk.busiest_products, walk.busiest)
     return Tile((*left.shape[:-1], right.shape[-1]), float32)
 
 

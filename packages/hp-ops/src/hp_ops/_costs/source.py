@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hp_ops._core.layout import distinct_elements
 from hp_ops._costs import language
+from hp_ops._costs.planned import Extent
 from hp_ops._costs.tile import Pointer, Tile, as_tile, forget
 from hp_ops._costs.walk import Walk
 
@@ -26,6 +27,7 @@ class KernelCost(NamedTuple):
     matmul_flops: dict[str, int]
     bytes_moved: int
     written: list[Tensor]
+    extent: Extent
 
 
 def kernel_cost(launch: Any, contents: Mapping[str, Any] | None = None) -> KernelCost:
@@ -55,7 +57,12 @@ def kernel_cost(launch: Any, contents: Mapping[str, Any] | None = None) -> Kerne
         int(min(elements, distinct_elements(arguments[name]))) * arguments[name].itemsize
         for name, elements in (*walk.loaded.items(), *walk.stored.items())
     )
-    return KernelCost(dict(+walk.flops), moved, [arguments[name] for name in walk.stored])
+    variant = " ".join(
+        f"{name}={value}" for name, value in arguments.items() if name in launch.constants or value is None
+    )
+    name = f"{launch.module.removeprefix('hp_ops._ops.')}.{launch.name}"
+    extent = Extent(name, variant, walk.busiest_elements, walk.total_bytes, walk.busiest_products)
+    return KernelCost(dict(+walk.flops), moved, [arguments[name] for name in walk.stored], extent)
 
 
 def _operand(name: str, value: Any, is_constant: bool) -> Any:

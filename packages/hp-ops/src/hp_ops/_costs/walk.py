@@ -30,7 +30,15 @@ class Walk:
         self.stored: dict[str, float] = collections.defaultdict(int)
         self._shape: tuple[int, ...] = (programs,)
         self._conditions: list[Any] = []
-        self.executions: float = programs  # Of the current statement. It is infinite where unknown data decides.
+        # How often the current statement is executed, in all and by the busiest program, if each loop that unknown
+        # data steers makes one trip and each such branch takes both sides.
+        self.total, self.busiest, self._is_steered_by_data = programs, 1, False
+        self.busiest_elements = self.total_bytes = self.busiest_products = 0  # See `Extent`.
+
+    @property
+    def executions(self) -> float:
+        """Of the current statement. It is infinite where unknown data decides."""
+        return math.inf if self._is_steered_by_data and self.total else self.total
 
     def loop(self, *bounds: Any, **_: Any) -> Iterator[Tile]:
         """Stands for `range`."""
@@ -60,12 +68,14 @@ class Walk:
     @contextmanager
     def _within(self, condition: Any) -> Iterator[None]:
         """Restrict the count to where `condition` holds. None is a condition that depends on unknown data."""
-        outer = self.executions, self._conditions
-        if condition is None or self.executions == math.inf:
-            self.executions = math.inf if self.executions else 0
-        elif self.executions:
+        outer = self.total, self.busiest, self._is_steered_by_data, self._conditions
+        if condition is None:
+            self._is_steered_by_data = True
+        elif self.total:
             self._conditions = self._conditions if condition.all() else [*self._conditions, condition]
-            active = functools.reduce(np.logical_and, self._conditions, np.asarray(True))
-            self.executions = int(active.sum()) * (math.prod(self._shape) // active.size)
+            active = functools.reduce(np.logical_and, self._conditions, np.ones(1, bool))
+            by_program = active.reshape(-1, active.shape[-1]).sum(0)  # It has one entry if all programs agree.
+            self.total = int(by_program.sum()) * (math.prod(self._shape) // active.size)
+            self.busiest = int(by_program.max()) * (math.prod(self._shape[:-1]) * len(by_program) // active.size)
         yield
-        self.executions, self._conditions = outer
+        self.total, self.busiest, self._is_steered_by_data, self._conditions = outer
