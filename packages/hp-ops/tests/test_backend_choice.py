@@ -31,7 +31,7 @@ def no_vendor_library():
 def test_auto_takes_torch_on_a_cpu_and_explains_every_other():
     choice = hp_ops.explain_backend(hp_ops.rms_norm, X, WEIGHT)
     assert choice.backend == "torch"
-    assert set(choice.passed_over) == {"eager", "triton", "ascendc", "ascendc_bundled", "omni"}
+    assert set(choice.passed_over) == {"eager", "triton", "ascendc", "ascendc_bundled", "fla", "omni"}
     assert choice.passed_over["triton"] == "auto never takes it on cpu"
 
 

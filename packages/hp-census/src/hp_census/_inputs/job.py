@@ -17,7 +17,7 @@ from hp_census._inputs.options import SWITCH, Kind, choice, count, flag_of, numb
 from hp_census._inputs.speeds import Speed, read_overrides
 from hp_census._inputs.zero import ZeroConfig
 
-BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "omni")
+BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "fla", "omni")
 MOST_BATCH_TOKENS = 1 << 26  # The input ids take real memory on this computer.
 MOST_ROWS = 1 << 16
 MOST_MICRO_BATCHES = 4096

@@ -66,6 +66,7 @@ BUILT_IN = (
     Backend("triton", priority={"npu": 10, "cuda": 10}, distributions=("triton", "triton-ascend")),
     Backend("ascendc", priority={"npu": 30}, distributions=("torch-npu", "cann-ops-transformer")),
     Backend("ascendc_bundled"),
+    Backend("fla", distributions=("fla-core", "flash-linear-attention", "triton", "triton-ascend")),
 )
 # These back ends fill the outputs of our custom ops. The others bring their own autograd.
 OWN_BACKENDS = ("torch", "triton", "ascendc_bundled")

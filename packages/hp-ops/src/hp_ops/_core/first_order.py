@@ -48,7 +48,7 @@ def refuse_create_graph(result: object) -> None:
 
 def require_no_graph(_: object = None) -> None:
     if torch.is_grad_enabled():
-        raise RuntimeError(f"the ascendc back end has no second derivative, so it refuses create_graph=True: {_ADVICE}")
+        raise RuntimeError(f"this back end has no second derivative, so it refuses create_graph=True: {_ADVICE}")
 
 
 class _Unpacked:
