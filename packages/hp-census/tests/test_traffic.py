@@ -44,6 +44,16 @@ def test_a_block_has_one_collective_at_each_end_in_each_pass(options, gathers):
     assert for_one_layer(**options)[1] == {"all_gather": gathers + narrow, "reduce_scatter": 4 + narrow}
 
 
+def test_under_autocast_a_block_exchanges_half_precision_tokens():
+    assert for_one_layer(precision="mixed", dtype="bfloat16")[1] == {"all_gather": 6 / 2, "reduce_scatter": 4 / 2}
+
+
+@pytest.mark.exhaustive
+def test_a_shared_expert_gets_its_tokens_flattened():
+    split, whole = (small_census("qwen3_next", seq_len=32, tp=2, sequence_parallel=is_on) for is_on in (True, False))
+    assert split.saved_bytes < whole.saved_bytes
+
+
 def test_a_block_that_gathers_again_saves_only_its_own_tokens():
     assert for_one_layer(regather=False)[0] - for_one_layer()[0] == 2 * (1 - 1 / 2)
 

@@ -127,8 +127,12 @@ def _read_sharding(file: JobFile) -> bool:
     preset = str(file.launch.deepspeed or file.peek("deepspeed")).strip().lower()
     if preset in _PRESETS:
         stage, offload = _PRESETS[preset]
-        sizes = ZeroConfig(None, None, None) if stage == 3 else ZeroConfig(reduce_bucket_size=200_000_000)
-        file.settings |= {"zero": stage, "offload": offload, "zero_config": sizes._replace(overlap_comm=False)}
+        sizes = (
+            ZeroConfig(None, None, None, overlap_comm=False)
+            if stage == 3
+            else ZeroConfig(reduce_bucket_size=200_000_000)
+        )
+        file.settings |= {"zero": stage, "offload": offload, "zero_config": sizes}
     elif preset == "zero0":
         file.unpriced.append("deepspeed: zero0")
     name = file.take("fsdp")

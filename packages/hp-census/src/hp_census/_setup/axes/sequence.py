@@ -16,6 +16,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from hp_census._setup.collectives import Group, all_gather
 
 
+def as_computed(x: Tensor) -> Tensor:
+    """Under autocast a linear layer casts its input, so the tokens are cast before they are sent."""
+    return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
+
+
 class _Input:
     """One call's gathered tokens. The layers that read them share one gather in the backward."""
 
@@ -47,10 +52,10 @@ class Block:
         self.input: _Input | None = None
 
     def gather(self, own: Tensor) -> Tensor:
-        """`[B, S / tp, H]` to `[B, S, H]`. Trainers put the tokens first, so that this needs no copy."""
+        """`[..., S / tp, H]` to `[..., S, H]`. Trainers put the tokens first, so that this needs no copy."""
         gathered = all_gather(own, Group("tp", self.mesh.size()), sums_gradients=True)
         self.input = _Input(own, gathered, self.mesh.size()) if self._regathers else None
-        return gathered.view(len(own), -1, *own.shape[2:])
+        return gathered.view(*own.shape[:-2], -1, own.shape[-1])
 
 
 class SequenceColwise(NamedTuple):
@@ -75,9 +80,8 @@ class SequenceColwise(NamedTuple):
         if own is None:
             result = nn.functional.linear(x, weight, bias)
         else:
-            dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-            bias = None if bias is None else bias.to(dtype)
-            result = _Linear.apply(x.to(dtype), weight.to(dtype), bias, own.detach(), source)  # type: ignore[no-untyped-call]
+            bias = None if bias is None else as_computed(bias)
+            result = _Linear.apply(x, as_computed(weight), bias, own.detach(), source)  # type: ignore[no-untyped-call]
         if not self.gathers_output:
             return result
         split = DTensor.from_local(result, self.block.mesh, [Shard(result.dim() - 1)])
@@ -96,6 +100,6 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         own, weight = ctx.saved_tensors
         rows = gradient.reshape(-1, len(weight))
-        x = ctx.source.gather_again(own).view(len(rows), -1).to(weight.dtype)
+        x = ctx.source.gather_again(own).view(len(rows), -1)
         of_input = gradient @ weight if ctx.needs_input_grad[0] else None
         return of_input, rows.t() @ x, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None

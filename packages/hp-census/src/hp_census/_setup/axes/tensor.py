@@ -18,7 +18,7 @@ from hp_census._errors import LayoutError
 from hp_census._inputs.job import Job
 from hp_census._inputs.layout import Layout, must_divide
 from hp_census._setup.axes.axis import Axis, Ranks, divisors
-from hp_census._setup.axes.sequence import Block, SequenceColwise
+from hp_census._setup.axes.sequence import Block, SequenceColwise, as_computed
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.lora import linear_parts
 from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers
@@ -37,10 +37,10 @@ _STYLES = {
 }
 # Transformers 4 has other names for two of them.
 _OLD_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
-# Under sequence parallelism, a block's last layer leaves each rank with its own tokens.
+# Under sequence parallelism, a block's last layer leaves each rank with its own tokens, of `[B, S, H]` or `[T, H]`.
 _SCATTERING = {
-    "rowwise": RowwiseParallel(output_layouts=Shard(1)),
-    "rowwise_split_input": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+    "rowwise": RowwiseParallel(output_layouts=Shard(-2)),
+    "rowwise_split_input": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(-2)),
 }
 
 
@@ -151,11 +151,14 @@ def _split_sequence(
             changed |= {each: SequenceColwise(shared, styles[each] != "colwise") for each in columns}
             before = shared.gather if columns else gather
             _internals.wrap_call(block, functools.partial(_call_between, before, None if last else split))
+            if columns:
+                _internals.wrap_call(block, functools.partial(_call_between, as_computed, None))
         else:
             waiting += block.children()
     _internals.wrap_call(layers[0].module, functools.partial(_call_between, split, None))
     decoder = model.get_submodule(layers[0].name.rsplit(".", 2)[0])
-    _internals.wrap_call(getattr(decoder, "norm", layers[-1].module), functools.partial(_call_between, None, gather))
+    for after in (as_computed, gather):
+        _internals.wrap_call(getattr(decoder, "norm", layers[-1].module), functools.partial(_call_between, None, after))
     return changed
 
 
