@@ -26,7 +26,7 @@ class Passes(NamedTuple):
 def passes_of(func: Any, args: Any, kwargs: Any, result: Any) -> Passes | None:
     """None if the call is one kernel on its own operands."""
     if func.overloadpacket in _PRODUCTS:
-        return _product(*args[:3], kwargs.get("beta", 1), kwargs.get("alpha", 1), result)
+        return _product(args[0], args[1], args[2], kwargs.get("beta", 1), kwargs.get("alpha", 1), result)
     if func.overloadpacket in _ARITHMETIC:
         reads_mixed = func.overloadpacket in _READ_MIXED and kwargs.get("alpha", 1) == 1
         # A trace cannot tell a scalar on the device from one on the host, which is no operand.

@@ -26,7 +26,7 @@ def _case(
     return build
 
 
-_CAPPED = {"logit_scale": 1.5, "softcap": 3.0, "teacher_logit_scale": 0.5, "teacher_softcap": 2.0, "temperature": 0.7}
+_CAPPED: dict[str, Any] = {"logit_scale": 1.5, "softcap": 3.0, "teacher_logit_scale": 0.5, "teacher_softcap": 2.0}
 
 SUITES = [
     Suite(
@@ -35,7 +35,7 @@ SUITES = [
             "typical": _case((2, 7), 24, 101, biased=True, beta=0.3, return_entropy=True),
             "forward KL": _case((9,), 24, 101, beta=0, temperature=2.0, masked=False),
             "reverse KL": _case((9,), 24, 101, beta=1.0, spread=3.0),
-            "capped": _case((9,), 24, 101, spread=4.0, biased=True, return_entropy=True, **_CAPPED),
+            "capped": _case((9,), 24, 101, spread=4.0, biased=True, temperature=0.7, return_entropy=True, **_CAPPED),
             "one token": _case((), 1, 2, masked=False),
             "many classes": _case((3,), 16, 2100),
             "several chunks": _case((100,), 8, 270, biased=True),

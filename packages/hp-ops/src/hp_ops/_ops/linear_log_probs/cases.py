@@ -1,9 +1,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hp_ops._conformance.cases import Case, Draw, Suite
 from hp_ops._conformance.layer import Layer
+from hp_ops._ops.linear_log_probs.op import linear_log_probs
 
 
 def labelled_case(
@@ -19,7 +21,17 @@ def labelled_case(
     return build
 
 
-_SUMS = {"return_entropy": True, "metrics": ("mean_logits", "log_sum_sq_probs")}
+def _frozen_head(weight: Tensor, **arguments: Any) -> Any:
+    """As under LoRA, where the forward's kernel also writes the gradient."""
+    return linear_log_probs(weight=weight.detach(), **arguments)
+
+
+_SUMS: dict[str, Any] = {"return_entropy": True, "metrics": ("mean_logits", "log_sum_sq_probs")}
+_FROZEN_OPTIONS: dict[str, dict[str, Any]] = {
+    "with entropy": {"return_entropy": True},
+    "every sum": {"temperature": 0.7, **_SUMS},
+    "capped, every sum": {"temperature": 0.7, "softcap": 30.0, **_SUMS},
+}
 
 SUITES = [
     Suite(
@@ -55,6 +67,10 @@ SUITES = [
             "V 152K": labelled_case((16384,), 4096, 151_936),
             "with entropy": labelled_case((8192,), 4096, 151_936, temperature=0.7, return_entropy=True),
             "capped, every sum": labelled_case((8192,), 3584, 256_000, softcap=30.0, **_SUMS),
+        },
+        private_sizes={
+            f"frozen, {name}": (_frozen_head, labelled_case((8192,), 4096, 151_936, **options))
+            for name, options in _FROZEN_OPTIONS.items()
         },
         autocasts=True,
         rounds_logits=True,
