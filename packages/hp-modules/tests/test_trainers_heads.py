@@ -96,6 +96,15 @@ def test_only_models_that_were_fused_on_load_get_our_head(release, capsys):
     assert not fused.heads()
 
 
+def test_the_small_case_is_untouched_by_the_modes_of_the_first_call(release):
+    module = release()
+    trainer, saved = Trainer(load()[1], module), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16), hooks:
+        assert trainer.heads()
+    assert not saved
+
+
 def other_values(hidden, weight, labels, temperature):
     return token_head(hidden, weight, labels, temperature, smoothing=0.01)
 

@@ -7,13 +7,14 @@
 The switches stay when a `fuse_on_load` block ends, as its models stay fused.
 """
 
-import contextvars
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -27,7 +28,7 @@ Default = Callable[[], Service | None]
 
 _awaited: set[Entry] = set()
 _installed: set[Entry] = set()
-_trial: contextvars.ContextVar[tuple[Service | None] | None] = contextvars.ContextVar("trial", default=None)
+_trial = threading.local()  # On the thread that runs a small case, its `service` decides every call.
 
 
 def install(entries: Iterable[Entry], default: Default) -> None:
@@ -115,8 +116,8 @@ def _is_default(value: object, default: object) -> bool:
 
 def _service(entry: Entry, args: tuple[Any, ...], default: Default) -> Service | None:
     """None leaves this call to the trainer."""
-    if (trial := _trial.get()) is not None:
-        return trial[0]
+    if hasattr(_trial, "service"):
+        return cast(Service | None, _trial.service)
     model = model_at_work(args[0] if args else None)
     service = default() if model is None else service_of(model)
     if service is not None and (objection := _objection(entry)) is not None:
@@ -127,18 +128,24 @@ def _service(entry: Entry, args: tuple[Any, ...], default: Default) -> Service |
 
 @functools.cache
 def _objection(entry: Entry) -> str | None:
-    """Why the trainer's code must stay, if it must. The case runs once as the trainer has it, and once as ours."""
-    token = _trial.set((None,))
-    try:
-        from hp_modules._trainers.small_case import are_same, outcome  # This imports Transformers.
+    """Why the trainer's code must stay, if it must."""
+    # A new thread has none of the step's modes: no autocast, no default device, and no hook on saved tensors.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(_compare, entry).result()
+        except Exception as error:
+            return f"a small case could not be run on this release: {error!r}"
 
-        module, service = sys.modules[entry.module], Service("torch", lambda _: None)
-        expected = outcome(entry.reference or entry.case, module, fused=False)
-        _trial.set((service,))
-        if not are_same(outcome(entry.case, module, fused=True), expected):
-            return "on a small case, this release computes something else than our operator"
-        return None if service.has_run else "on a small case, this release does not reach our operator"
-    except Exception as error:
-        return f"a small case could not be run on this release: {error!r}"
-    finally:
-        _trial.reset(token)
+
+def _compare(entry: Entry) -> str | None:
+    """Run the case once as the trainer has it, and once as ours."""
+    from hp_modules._trainers.small_case import are_same, outcome  # This imports Transformers.
+
+    module, _trial.service = sys.modules[entry.module], None
+    expected = outcome(entry.reference or entry.case, module, fused=False)
+    _trial.service = Service("torch", lambda _: None)
+    with record_backends() as ran:
+        found = outcome(entry.case, module, fused=True)
+    if not are_same(found, expected):
+        return "on a small case, this release computes something else than our operator"
+    return None if ran.keys() & _OPERATORS else "on a small case, this release does not reach our operator"

@@ -13,7 +13,6 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 from hp_modules._fuse import fuse
 from hp_modules._layers.loss.lazy import give_lazy_logits
 from hp_modules._layers.loss.targets import IGNORED
-from hp_modules._recognition.probe import on_the_host
 from hp_modules._trainers.entry import Case
 
 _WIDTH, _CLASSES = 8, 37
@@ -57,7 +56,8 @@ class TinyModel(nn.Module):
 
 def outcome(case: Case, module: ModuleType, *, fused: bool) -> list[Any]:
     """The case's results, and then the model's gradients for a random weighting of them."""
-    with on_the_host(), torch.enable_grad():
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
         model = TinyModel().float()
         if fused:
             give_lazy_logits(model, fuse(model, "torch", quiet=True), lambda _: None)
