@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
-from hp_census import CensusError, register_contract
+from hp_census import CensusError, census, register_contract
 from hp_census._contracts import registry
 from hp_census._count import count_step
 from hp_census._inputs.job import STOCK, Job
@@ -167,3 +167,35 @@ def test_an_unknown_cost_is_an_error(monkeypatch):
     register_contract("npu_gelu")(torch.empty_like)
     with pytest.raises(CensusError, match=r"the cost of torch_npu\.npu_gelu is not known"):
         costs_of(gelu, torch.empty(4), device="910b3")
+
+
+ROWS, COLUMNS = 512, 1024
+
+
+def plain(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels", "bytes_moved", "workspace"),
+    [
+        pytest.param(lambda x, wide, a, b: x.addmm_(a, b), 4, 28, 12, id="addmm_"),
+        pytest.param(lambda x, wide, a, b: x.mul_(wide), 3, 20, 8, id="mul_"),
+        pytest.param(lambda x, wide, a, b: x.sub_(wide), 3, 20, 8, id="sub_"),
+        pytest.param(lambda x, wide, a, b: x.add_(wide, alpha=2), 3, 20, 8, id="add_ with alpha"),
+        pytest.param(lambda x, wide, a, b: x.add_(wide), 2, 12, 4, id="add_"),
+        pytest.param(lambda x, wide, a, b: torch.mul(x, wide, out=x), 2, 12, 4, id="mul with out"),
+        pytest.param(lambda x, wide, a, b: x.mul_(x[:, :1]), 1, 4, 0, id="one dtype"),
+        pytest.param(lambda x, wide, a, b: torch.addmm(b[0], a, b, out=x), 1, 2, 0, id="a bias"),
+    ],
+)
+def test_an_a2_takes_some_calls_through_fp32_buffers(function, kernels, bytes_moved, workspace):
+    """The bytes are for each element of x. The other operands are too small to matter."""
+    operands = plain(ROWS, COLUMNS), plain(ROWS, 1, dtype=torch.float32), plain(ROWS, 2), plain(2, COLUMNS)
+    costs = costs_of(function, *operands, device="910b3")
+    assert len(costs) == kernels
+    assert sum(cost.bytes_moved for cost in costs) / (ROWS * COLUMNS) == pytest.approx(bytes_moved, abs=0.1)
+    (on_a_950,) = costs_of(function, *operands, device="950")
+    assert flops_by_kernel(costs) == flops_by_kernel([on_a_950])
+    peaks = [census(Caller(function), operands, device=device).peak_bytes for device in ("910b3", "950")]
+    assert (peaks[0] - peaks[1]) / (ROWS * COLUMNS) == pytest.approx(workspace, abs=0.1)
