@@ -79,7 +79,9 @@ def test_replayed_layers_cost_what_traced_ones_do(model_type):
     source = FromModule(real_model(model_type), None, None, False)
     job = Job(32, plan=STOCK, optimizer="none", precision="pure")
     replayed, traced = (
-        collections.Counter(repr(cost[1:-1]) for cost in Runner(source, print, replay_layers=replay).count(job))
+        collections.Counter(
+            repr(cost._replace(site=None, tick=0)) for cost in Runner(source, print, replay_layers=replay).count(job)
+        )
         for replay in (True, False)
     )
     assert replayed == traced
