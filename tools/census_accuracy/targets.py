@@ -45,7 +45,8 @@ def of_times(priced: Sequence[Priced]) -> Iterator[Measure]:
     errors = [abs(each.time_error) for each in timed]
     yield Measure(f"Median time error of {len(timed)} runs", statistics.median(errors), most=0.1)
     yield Measure("Share within 25%", statistics.mean(error <= 0.25 for error in errors), least=0.9)
-    sets, pairs = collections.defaultdict(list), collections.defaultdict(dict[bool, Priced])
+    sets = collections.defaultdict(list)
+    pairs: dict[tuple[str, str], dict[bool, Priced]] = collections.defaultdict(dict)
     for each in (each for each in timed if "set" in each.run):
         sets[each.run["set"]].append(each)
         options = dict(each.run["options"])

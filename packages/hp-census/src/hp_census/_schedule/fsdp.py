@@ -123,8 +123,8 @@ class Fsdp(Replicas):
     def _call(self, unit: Unit | None) -> None:
         if unit is not None:
             self._gather(unit)
-        if unit in self._upcoming:
-            self._upcoming.remove(unit)
+            if unit in self._upcoming:
+                self._upcoming.remove(unit)
         self._prefetch()
 
     def _prefetch(self) -> None:
