@@ -15,7 +15,7 @@ PACKAGES = ("hp_eager", "hp_ops", "hp_modules", "hp_census", "hp_omni_compat")
 MODULES = (
     *PACKAGES,
     *(f"hp_eager.{name}" for name in ("checks", "packing", "precision")),
-    *(f"hp_ops.{name}" for name in ("backends", "layers", "simulation")),
+    *(f"hp_ops.{name}" for name in ("backends", "layers", "parallel", "simulation")),
     "hp_modules.simulation",
 )
 

@@ -16,6 +16,7 @@ from hp_modules._layers.rms_norm import RMSNorm
 from hp_modules._layers.sparse_attention.factory import SparseAttention
 from hp_modules._layers.swiglu_mlp import SwiGLUMLP
 from hp_modules._on_load.loaders import fuse_on_load
+from hp_modules._parallel.api import context_parallel
 from hp_modules._plans.load import load_plan
 from hp_modules._plans.targets import ImportNotAllowed
 from hp_modules._unfuse import unfuse
@@ -35,6 +36,7 @@ __all__ = [
     "TritonGDN",
     "apply_plan",
     "check",
+    "context_parallel",
     "fuse",
     "fuse_on_load",
     "load_plan",

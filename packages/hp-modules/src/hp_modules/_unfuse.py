@@ -9,6 +9,7 @@ from hp_modules._core.guards import are_plain
 from hp_modules._core.originals import ORIGINAL, original_of
 from hp_modules._core.swap import all_or_nothing, put_in_place_of, replaced_by, structure
 from hp_modules._layers.loss.lazy import forget_demand
+from hp_modules._parallel.state import set_parallel
 from hp_modules._trainers.service import stop_serving
 
 
@@ -30,6 +31,8 @@ def unfuse(model: nn.Module) -> None:
             forget_demand(module)
             stop_serving(module)
         remove_budget(model)
+    for module in model.modules():
+        set_parallel(module, None)
 
 
 def _bring_back(model: nn.Module, name: str, module: nn.Module) -> None:

@@ -25,6 +25,10 @@ MASK = "attention_mask"
 EAGER = "eager_attention_forward"
 # A MaskDescription can stand for the masks of these two functions. Those of Transformers' others stay tensors.
 DESCRIBED_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
+# With any other argument, such as a model's own overlay for image tokens, the mask is Transformers' to build.
+PLAIN_MASK_ARGUMENTS = frozenset(
+    "config inputs_embeds input_embeds attention_mask cache past_key_values cache_position position_ids".split()  # noqa: SIM905
+)
 
 
 def interface_name(module: nn.Module) -> str | None:

@@ -19,13 +19,8 @@ from hp_modules._layers.packing.decoder_call import DecoderSettings, StepMask, d
 from hp_modules._layers.packing.implementations import reads_masks
 from hp_modules._layers.packing.samples import is_readable
 from hp_modules._layers.packing.settings import find_settings
-from hp_modules._recognition.attention import DESCRIBED_MASKS, DecoderForm, mask_functions
+from hp_modules._recognition.attention import DESCRIBED_MASKS, PLAIN_MASK_ARGUMENTS, DecoderForm, mask_functions
 from hp_modules._recognition.source import is_transformers_code
-
-# With any other argument, such as a model's own overlay for image tokens, the mask is Transformers' to build.
-_PLAIN_ARGUMENTS = frozenset(
-    "config inputs_embeds input_embeds attention_mask cache past_key_values cache_position position_ids".split()  # noqa: SIM905
-)
 
 
 def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
@@ -94,7 +89,7 @@ def _make_mask(
     describable = (
         compact
         and name in DESCRIBED_MASKS
-        and all(key in _PLAIN_ARGUMENTS or value is None for key, value in arguments.items())
+        and all(key in PLAIN_MASK_ARGUMENTS or value is None for key, value in arguments.items())
         and getattr(config, "is_causal", True)
         and is_empty(cache)
         and ("sliding" not in name or (isinstance(window, int) and window > 0))

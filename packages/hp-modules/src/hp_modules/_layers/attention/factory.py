@@ -63,7 +63,7 @@ def GQAAttention(
         notes.append(f"attention keeps the {implementation} implementation" + "; only its RoPE is fused" * bool(ropes))
     overrides = layer.LayerOverrides(attention.interface_name(module), tuple(ropes), with_sinks)
     described = (("sdpa", "eager") if with_sinks else ("sdpa",)) if attention.only_attends_with_mask(module) else ()
-    settings = layer.AttentionSettings(described)
+    settings = layer.AttentionSettings(described, overrides.registry, with_sinks[0] if with_sinks else None)
     fused = replacement(module, context, layer.forward, overrides=overrides, notes=notes, settings=settings)
     replace_children(fused, list(module._modules), RMSNorm, context)
     return fused

@@ -11,18 +11,41 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hp_ops
 from hp_modules._budget.attention import is_keeping, keepable
+from hp_modules._core.function_copy import with_globals
 from hp_modules._core.guards import are_plain
 from hp_modules._core.recompute import recomputing
+from hp_modules._layers.attention import split
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.attention.rope import rotate
 from hp_modules._layers.packing.implementations import is_stock_sdpa
+from hp_modules._parallel.split import SplitMask
+from hp_modules._parallel.splittable import Splittable
 from hp_modules._recognition.attention import EAGER
 from hp_modules._recognition.rope import RopeForm
 
 
 @dataclass(frozen=True)
-class AttentionSettings:
+class AttentionSettings(Splittable):
     described_under: tuple[str, ...]  # the implementations under which the layer can take a description of its mask
+    registry: str | None = None  # the name of Transformers' registry of attention functions
+    sinks: str | None = None  # the parameter's name
+
+    def why_not_split(self, layer: Any) -> str | None:
+        implementation = layer.config._attn_implementation
+        if not self.described_under:
+            return "it reads its mask itself"
+        if implementation not in self.described_under:
+            return f"its attention is {implementation}, so load the model with attn_implementation='sdpa'"
+        if implementation == "sdpa" and not is_stock_sdpa(implementation):
+            return "something else has patched SDPA, as another context parallelism does"
+        return None
+
+    def stand_in(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The layer's own code around its attention function is on trial too."""
+        sinks = self.sinks if layer.config._attn_implementation == "eager" else None
+        attend = functools.partial(split.stand_in, sinks)
+        overrides = {str(self.registry): _Registry(attend), EAGER: attend}
+        return with_globals(type(layer).forward, overrides)(layer, *args, **kwargs)
 
 
 def forward(stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +67,7 @@ class LayerOverrides:
             name: functools.partial(rotate, form, helper, backends) for name, form, helper in self.ropes
         }
         if self.registry is not None:
-            overrides[self.registry] = _Registry(backends["attention"])
+            overrides[self.registry] = _Registry(keepable(functools.partial(_attend_as_sdpa, backends["attention"])))
         if self.with_sinks is not None:
             overrides[EAGER] = keepable(functools.partial(_attend_with_sinks, *self.with_sinks, backends["attention"]))
         return overrides
@@ -53,8 +76,8 @@ class LayerOverrides:
 class _Registry:
     """Transformers' registry of attention functions, with ours for "sdpa". The config is never touched."""
 
-    def __init__(self, backend: str) -> None:
-        self._sdpa = keepable(functools.partial(_attend_as_sdpa, backend))
+    def __init__(self, sdpa: Callable[..., Any]) -> None:
+        self._sdpa = sdpa
 
     def get_interface(self, implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
         if implementation == "sdpa":
@@ -86,6 +109,8 @@ def _attend_as_sdpa(
 ) -> Any:  # fmt: skip
     """Takes `[B, N, S, D]`, and returns `[B, S, N, D]` and no weights."""
     mask = attention_mask
+    if isinstance(mask, SplitMask):
+        return split.attend_split(module, query, key, value, mask, rest, options, None, backend)
     is_boolean = isinstance(mask, Tensor) and are_plain(mask) and mask.dtype == torch.bool
     causal = bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
     if isinstance(mask, MaskDescription) and all(part is None for part in mask):
@@ -122,6 +147,8 @@ def _attend_with_sinks(
 ) -> Any:  # fmt: skip
     """Stands for an eager function with sinks. An additive mask may hold any bias, so it goes to that function."""
     mask, sinks = attention_mask, getattr(module, name)
+    if isinstance(mask, SplitMask):
+        return split.attend_split(module, query, key, value, mask, rest, options, sinks, backend)
     if isinstance(mask, MaskDescription):
         if _is_ordinary(query, key, value, rest, options) and are_plain(sinks) and not module.config.output_attentions:
             attend = functools.partial(hp_ops.attention, scale=options["scaling"], sinks=sinks, backend=backend)

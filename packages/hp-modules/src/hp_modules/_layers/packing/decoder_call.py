@@ -13,6 +13,7 @@ from hp_modules._core.forwards import by_name, call_stock
 from hp_modules._core.fusion import settings_of
 from hp_modules._core.guards import are_plain, unwrapped
 from hp_modules._core.stock_calls import decode, is_short_prompt
+from hp_modules._layers.delta_net.fragments import FRAGMENT, looks_cut
 from hp_modules._layers.packing.implementations import reads_boundaries, reads_masks
 from hp_modules._layers.packing.leaks import Mixers, compresses, leak_through, mixers_in, reads_samples, token_mixers
 from hp_modules._layers.packing.samples import (
@@ -26,6 +27,7 @@ from hp_modules._layers.packing.samples import (
     samples_at,
 )
 from hp_modules._layers.packing.square_masks import attention_masks, is_square, restarts_kept_apart, restricted
+from hp_modules._parallel.state import parallel_of
 from hp_modules._recognition.attention import DecoderForm, recognise_decoder
 
 # The keyword under which a model that makes its decoder's masks passes on the `StepMask` that it made them from.
@@ -95,12 +97,19 @@ def run_decoder(
         return call_stock(model, *args, **kwargs)
     call = dict(**by_name(form.arguments, args), **kwargs)
     padding = call.pop(PADDING, None)
+    if (parallel := parallel_of(model)) is not None:
+        from hp_modules._parallel import decoder  # It imports this file.
+
+        if decoder.is_split_call(model, call):
+            return decoder.run_split(model, parallel, call)
     blocks = [unwrapped(block) for block in getattr(model, form.stack)]
     mixers = mixers_in(blocks, settings.mixers)
     mask, is_known = call.get("attention_mask"), _is_known_call(model, form, blocks, call)
+    if any(map(reads_samples, mixers)) and _looks_cut(model, form, blocks, call):
+        call[FRAGMENT] = True
     samples = _samples_of(model, call, padding, mixers) if is_known else None
     # Stock code may refuse boundaries that we take, even those of a single sample.
-    if samples is None and not (is_known and has_boundaries(call)) and is_short_prompt(_tokens(call), _cache(call)):
+    if samples is None and not (is_known and has_boundaries(call)) and is_short_prompt(tokens_of(call), _cache(call)):
         return decode(call_stock, model, **call)
     # A user's wrapper around a block may take no further keyword, so it is spared one that says nothing.
     is_wrapped = not all(type(block).forward.__module__.startswith("transformers.") for block in blocks)
@@ -156,6 +165,14 @@ def _is_known_call(model: Any, form: DecoderForm, blocks: list[nn.Module], call:
     )
 
 
+def _looks_cut(model: Any, form: DecoderForm, blocks: list[nn.Module], call: Mapping[str, Any]) -> bool:
+    positions = text_positions(call)
+    if positions is None or not is_readable(positions) or not is_empty(_cache(call)):
+        return False
+    layers = (block._modules.get(name) for block in blocks for name in form.self_attention)
+    return looks_cut(positions, model.config._attn_implementation, (unwrapped(each) for each in layers if each is not None))
+
+
 def _is_padding(mask: object) -> bool:
     return mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
 
@@ -174,17 +191,17 @@ def _stock_may_split(call: Mapping[str, Any]) -> bool:
     """With neither a mask nor a cache, Transformers' masks cut a row at any step in its positions other than 1."""
     if call.get("position_ids") is None or call.get("attention_mask") is not None or _cache(call) is not None:
         return False
-    positions = _text_positions(call)
+    positions = text_positions(call)
     return positions is None or not is_readable(positions) or bool((positions.cpu().diff() != 1).any())
 
 
-def _tokens(call: Mapping[str, Any]) -> Any:
+def tokens_of(call: Mapping[str, Any]) -> Any:
     return call.get("input_ids") if call.get("inputs_embeds") is None else call["inputs_embeds"]
 
 
-def _text_positions(call: Mapping[str, Any]) -> Tensor | None:
+def text_positions(call: Mapping[str, Any]) -> Tensor | None:
     """`[B or 1, S]`, or None if the call has no such positions. Multimodal ones may have the text's in front."""
-    positions, tokens = call.get("position_ids"), _tokens(call)
+    positions, tokens = call.get("position_ids"), tokens_of(call)
     if not isinstance(positions, Tensor) or not isinstance(tokens, Tensor) or not are_plain(positions):
         return None
     positions = positions[0] if positions.dim() == 3 and len(positions) == 4 else positions
@@ -192,8 +209,8 @@ def _text_positions(call: Mapping[str, Any]) -> Tensor | None:
     return positions if fits else None
 
 
-def _find_samples(call: Mapping[str, Any], padding: StepMask | None, has_mixers: bool) -> Samples | None:
-    tokens, positions = _tokens(call), _text_positions(call)
+def find_samples_of(call: Mapping[str, Any], padding: StepMask | None, has_mixers: bool) -> Samples | None:
+    tokens, positions = tokens_of(call), text_positions(call)
     if not isinstance(tokens, Tensor) or tokens.dim() < 2 or tokens.shape[1] < 2 or not are_plain(tokens):
         return None
     if positions is None and not has_boundaries(call):
@@ -223,7 +240,7 @@ def _samples_of(model: Any, call: dict[str, Any], padding: StepMask | None, mixe
         not is_new or (_has_varlen_keywords(call) and not mixers)
     ):
         return None
-    samples = _find_samples(call, padding, len(mixers) > 0)
+    samples = find_samples_of(call, padding, len(mixers) > 0)
     if samples is None:
         return None
     kinds = settings_of(model, DecoderSettings).mixers

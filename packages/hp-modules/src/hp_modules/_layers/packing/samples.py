@@ -113,7 +113,7 @@ def samples_at(starts: Tensor, tokens: Tensor, real: Tensor | None = None) -> Sa
     if not is_readable(tokens):
         return Samples(starts.to(tokens.device))
     starts = starts.cpu()
-    return _read_samples(starts, real, tokens.device) if starts.any() else None
+    return read_samples(starts, real, tokens.device) if starts.any() else None
 
 
 def _check_cu_seq_lens(cu_seq_lens: Tensor, count: int) -> None:
@@ -123,7 +123,7 @@ def _check_cu_seq_lens(cu_seq_lens: Tensor, count: int) -> None:
         raise ValueError(f"cu_seq_lens_q does not describe this batch: {error}") from error
 
 
-def _read_samples(starts: Tensor, real: Tensor | None, device: torch.device) -> Samples:
+def read_samples(starts: Tensor, real: Tensor | None, device: torch.device) -> Samples:
     """`starts` and `real` are on the host."""
     isolates_padding = True
     if real is not None:

@@ -1,0 +1,1 @@
+"""Context parallelism. `api`, `split`, `splittable`, `state` and `stretch` load without Transformers."""

@@ -1,0 +1,47 @@
+"""Making sure that every rank was given the same batch. A loader that deals each rank its own is the usual mistake."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hp_modules._core.guards import are_plain
+from hp_modules._layers.packing.samples import is_readable
+from hp_ops.parallel import all_gather
+
+# These have a checksum each, so that the error can name them. All other tensors share one.
+_NAMED = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels", "pixel_values")
+_OTHERS = "the other tensors"
+# A trainer may count these on each rank for itself.
+_MAY_DIFFER = ("num_items_in_batch",)
+# Pixels and embeddings are sampled, so that they need not all go to the host.
+_MAX_FLOATS = 1 << 16
+
+
+def require_same_batch(arguments: Mapping[str, Any], tokens: Tensor, group: Any) -> None:
+    """Raises on every rank, or on none. It makes the host wait once, before the first layer."""
+    if not is_readable(tokens):
+        return
+    sums = dict.fromkeys((*_NAMED, _OTHERS), 0)
+    for name, value in sorted(arguments.items()):
+        if isinstance(value, Tensor) and are_plain(value) and name not in _MAY_DIFFER:
+            slot = name if name in _NAMED else _OTHERS
+            sums[slot] = _checksum(value, sums[slot])
+    # Not every collective library has 64-bit integers.
+    own = torch.tensor([each >> 1 for each in sums.values()], dtype=torch.int32, device=tokens.device)
+    first, *rest = all_gather(own[None], 0, group).tolist()
+    for rank, theirs in enumerate(rest, 1):
+        if differing := [name for name, one, other in zip(sums, first, theirs, strict=True) if one != other]:
+            raise ValueError(
+                f"context parallelism needs the same whole batch on every rank of its group, but ranks 0 and {rank} "
+                f"differ in {', '.join(differing)}: deal batches by the data-parallel rank alone"
+            )
+
+
+def _checksum(tensor: Tensor, before: int) -> int:
+    values = tensor.detach().flatten()
+    if values.is_floating_point():
+        values = values[:: len(values) // _MAX_FLOATS | 1].float()
+    return zlib.crc32(values.cpu().numpy().tobytes(), zlib.crc32(repr(tuple(tensor.shape)).encode(), before))

@@ -1,0 +1,41 @@
+"""A call of a decoder whose tokens are split among ranks."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hp_modules._layers.attention.layer import AttentionSettings
+from hp_modules._layers.packing.decoder_call import tokens_of
+from hp_modules._parallel.agreement import require_same_batch
+from hp_modules._parallel.batch import own_call, split_of, whole_outputs
+from hp_modules._parallel.masks import run_with_masks
+from hp_modules._parallel.refusals import naming, splittable_layers
+from hp_modules._parallel.state import ContextParallel
+
+
+def is_split_call(decoder: nn.Module, call: Mapping[str, Any]) -> bool:
+    """A cache must hold every token, so each rank runs the whole of a call that has or asks for one, as in `generate`.
+
+    In training `use_cache` is only the config's default, which an outer model may have filled in.
+    """
+    has_cache = call.get("cache") is not None or call.get("past_key_values") is not None
+    wants_cache = bool(call.get("use_cache")) and not decoder.training
+    return isinstance(tokens_of(call), Tensor) and not has_cache and not wants_cache
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def run_split(decoder: nn.Module, parallel: ContextParallel, call: Mapping[str, Any]) -> Any:
+    """Takes the whole batch, runs this rank's stretch of it, and returns whole outputs."""
+    outer = parallel.outer
+    # An outer model's own inputs say more than what it made of them, which may differ in the last bit.
+    require_same_batch(call if outer is None else outer.arguments, tokens_of(call), parallel.group)
+    with naming(decoder, parallel.name):
+        layers = splittable_layers(decoder, parallel)
+        multiple = math.lcm(*(settings.stretch_multiple(layer) for layer, settings in layers.items()))
+        split = split_of(decoder, parallel, call, multiple)
+        tells_layers = not all(isinstance(settings, AttentionSettings) for settings in layers.values())
+        output = run_with_masks(decoder, split, own_call(decoder, call, split, tells_layers))
+        return whole_outputs(decoder, output, split, outer is not None and outer.takes_stretch)

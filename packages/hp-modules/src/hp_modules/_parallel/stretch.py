@@ -1,0 +1,65 @@
+"""The last hidden states on their way from a split decoder to the fused loss, which needs only this rank's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_map_only
+
+from hp_modules._parallel.split import Split
+
+# What a stretch answers as the whole tensor would. FSDP hooks its units' outputs.
+_UNCHANGED = (
+    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "dtype", "device", "ndim", "_base")),
+    *(Tensor.dim, Tensor.register_hook, Tensor.is_floating_point, torch.is_floating_point, Tensor._is_view),
+)
+
+
+class Stretch(Tensor):
+    """Stands for whole `[B, S, H]` states, and holds this rank's. Any other use than the fused loss's gathers them.
+
+    That is a collective, so a stretch lives only within the model's forward, which all ranks run alike.
+    """
+
+    split: Split
+    _whole: Tensor | None
+
+    @staticmethod
+    def of(states: Tensor, split: Split) -> "Stretch":
+        stretch = states.as_subclass(Stretch)
+        stretch.split, stretch._whole = split, None
+        return stretch
+
+    def own(self) -> Tensor:
+        with DisableTorchFunctionSubclass():
+            return self.as_subclass(Tensor)
+
+    def whole(self) -> Tensor:
+        if self._whole is None:
+            self._whole = self.split.gather(self.own())
+        return self._whole
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stretch = args[0] if args else None
+        if isinstance(stretch, Stretch) and stretch._whole is None:
+            if func == Tensor.shape.__get__:  # type: ignore[attr-defined]
+                return torch.Size((stretch.split.rows, stretch.split.length, *stretch.own().shape[2:]))
+            if func is Tensor.__getitem__ and _takes_all(args[1]):
+                return stretch
+            if func in _UNCHANGED:
+                with DisableTorchFunctionSubclass():
+                    return func(*args, **(kwargs or {}))
+        args, kwargs = gathered((args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def gathered(value: Any) -> Any:
+    """`value`, with each stretch in it made whole."""
+    return tree_map_only(Stretch, Stretch.whole, value)
+
+
+def _takes_all(index: object) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts)

@@ -1,0 +1,1 @@
+"""Context parallelism: what the ranks that share a sequence send each other."""

@@ -1,0 +1,175 @@
+"""Causal attention over rows whose tokens are split among ranks, in contiguous and equal stretches."""
+
+import functools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import hp_ops
+from hp_eager.packing import check_boundaries
+from hp_ops._parallel.exchanges import all_gather, all_to_all, exchange, halo
+
+SCHEMES = ("auto", "ulysses", "gather")
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    group: Any,
+    *,
+    scheme: str = "auto",
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    boundaries: Sequence[int] | None = None,
+    gather: Callable[[Tensor, int, Any], Tensor] | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """This rank's stretch of `hp_ops.attention(..., causal=True)` on the whole rows.
+
+    query is `[B, N, L, D]`, key `[B, Nkv, L, D]` and value `[B, Nkv, L, Dv]`; returns `[B, N, L, Dv]`. Rank r holds
+    tokens `r L` to `(r + 1) L` of `S = ranks L`. `mask`, bool `[B, 1, 1, S]`, hides keys. `boundaries` are those of
+    packed samples, from 0 to `B S`, with one at the start of every row.
+
+    "ulysses" gives each rank every token of some heads, so the ranks must divide N. "gather" gives it every key,
+    or only the window's if that fits in a stretch. "auto" takes such a window, and else Ulysses if it can. `gather`
+    takes the place of `all_gather` for the keys and values.
+    """
+    ranks, (rows, heads, length, _) = group.size(), query.shape
+    if scheme not in SCHEMES:
+        raise ValueError(f"unknown scheme {scheme!r}: expected {', '.join(SCHEMES)}")
+    if scheme == "ulysses" and heads % ranks:
+        raise ValueError(f"Ulysses needs heads that the {ranks} ranks divide, not {heads}")
+    if key.shape[2] != length or value.shape[2] != length:
+        raise ValueError(f"key and value must have the query's {length} tokens, not {key.shape[2]}, {value.shape[2]}")
+    total = ranks * length
+    if mask is not None and mask.shape != (rows, 1, 1, total):
+        raise ValueError(f"mask must be {[rows, 1, 1, total]}, over the whole rows, not {list(mask.shape)}")
+    if boundaries is not None:
+        check_boundaries(list(boundaries), rows * total)
+        if not set(range(0, rows * total, total)) <= set(boundaries):
+            raise ValueError(f"boundaries must include the start of every row of {total} tokens")
+    attend = functools.partial(hp_ops.attention, causal=True, scale=scale, window=window, backend=backend)
+    rule = _Rule(attend, total, window, sinks, mask, boundaries)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    if scheme != "ulysses" and window is not None and window <= length:
+        out = _with_halo(rule, query, key, value, group)
+    elif scheme != "gather" and heads % ranks == 0:
+        out = _by_heads(rule, query, key, value, group)
+    else:
+        gather = gather or all_gather
+        out = _balanced(rule, query, gather(key, 1, group), gather(value, 1, group), group)
+    return out.transpose(1, 2)
+
+
+class _Rule(NamedTuple):
+    """Which keys of the whole rows a query sees. From here on, tensors are `[B, S, N, D]`."""
+
+    attend: Callable[..., Tensor]
+    total: int
+    window: int | None
+    sinks: Tensor | None
+    mask: Tensor | None
+    boundaries: Sequence[int] | None
+
+    def __call__(self, *operands: Tensor, mask: Tensor | None, boundaries: Sequence[int] | None = None) -> Tensor:
+        cu_seqlens = None if boundaries is None else torch.tensor(boundaries, dtype=torch.int32, device="cpu")
+        heads_first = (each.transpose(1, 2) for each in operands)
+        return self.attend(*heads_first, sinks=self.sinks, mask=mask, cu_seqlens=cu_seqlens).transpose(1, 2)
+
+
+def _by_heads(rule: _Rule, query: Tensor, key: Tensor, value: Tensor, group: Any) -> Tensor:
+    ranks = group.size()
+    # Where the ranks do not divide the keys' heads, several ranks get a copy of one.
+    copies = ranks // math.gcd(ranks, key.shape[2])
+    if copies > 1:
+        key, value = (each.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3) for each in (key, value))
+    operands = [all_to_all(each, 2, 1, group) for each in (query, key, value)]
+    if rule.sinks is not None:
+        rule = rule._replace(sinks=rule.sinks.chunk(ranks)[group.rank()])
+    if rule.boundaries is None:
+        out = rule(*operands, mask=rule.mask)
+    else:
+        mask = None if rule.mask is None else rule.mask.reshape(1, 1, 1, -1)
+        out = rule(*(each.flatten(0, 1)[None] for each in operands), mask=mask, boundaries=rule.boundaries)
+        out = out[0].unflatten(0, (len(query), -1))
+    return all_to_all(out, 1, 2, group)
+
+
+def _with_halo(rule: _Rule, query: Tensor, key: Tensor, value: Tensor, group: Any) -> Tensor:
+    assert rule.window is not None
+    start, reach = group.rank() * query.shape[1], rule.window - 1
+    key, value = (torch.cat((halo(each, 1, reach, group), each), 1) for each in (key, value))
+    return _attend_from(rule, query, start, key, value, start - reach)
+
+
+def _balanced(rule: _Rule, query: Tensor, key: Tensor, value: Tensor, group: Any) -> Tensor:
+    """A later query sees more keys. So of the rows' 2 * ranks chunks, rank r computes the r-th from each end."""
+    rank, ranks, length = group.rank(), group.size(), query.shape[1]
+    if length % 2:  # An odd stretch has no halves.
+        return _attend_from(rule, query, rank * length, key, value, 0)
+
+    def worker(chunk: int) -> int:
+        return min(chunk, 2 * ranks - 1 - chunk)
+
+    held, worked = (2 * rank, 2 * rank + 1), (rank, 2 * ranks - 1 - rank)
+    sent = [sum(worker(chunk) == peer for chunk in held) for peer in range(ranks)]
+    received = [sum(chunk // 2 == peer for chunk in worked) for peer in range(ranks)]
+    halves = query.chunk(2, 1)
+    # An exchange sends in the order of the ranks.
+    order = slice(None, None, -1 if worker(held[0]) > worker(held[1]) else 1)
+    queries = exchange(torch.stack(halves[order]), sent, received, group)
+    results = [
+        _attend_from(rule, part, chunk * (length // 2), key, value, 0)
+        for part, chunk in zip(queries.unbind(), worked, strict=True)
+    ]
+    return torch.cat(exchange(torch.stack(results), received, sent, group).unbind()[order], 1)
+
+
+def _attend_from(rule: _Rule, query: Tensor, start: int, key: Tensor, value: Tensor, first_key: int) -> Tensor:
+    """For the queries that begin at token `start` of their rows, and keys that begin at token `first_key`.
+
+    Each row has calls of its own, whose keys are contiguous, so that no kernel copies them.
+    """
+    rows = []
+    for row, (queries, keys, values) in enumerate(zip(query.split(1), key.split(1), value.split(1), strict=True)):
+        parts = []
+        for asking, seen, boundaries in _calls(rule, row, start, start + query.shape[1]):
+            own, held = _shifted(asking, start), _shifted(seen, first_key)
+            mask = None if rule.mask is None else rule.mask[row : row + 1, ..., seen]
+            parts.append(rule(queries[:, own], keys[:, held], values[:, held], mask=mask, boundaries=boundaries))
+        rows.append(_joined(parts, 1))
+    return _joined(rows, 0)
+
+
+def _calls(rule: _Rule, row: int, start: int, stop: int) -> list[tuple[slice, slice, list[int] | None]]:
+    """The queries, the keys and the boundaries of each call that a row's tokens from `start` to `stop` take.
+
+    The first sample may have earlier keys. Those after it have none, and share a call.
+    """
+    first, inner = 0, []
+    if rule.boundaries is not None:
+        offset = row * rule.total
+        after = bisect_right(rule.boundaries, offset + start)
+        first = rule.boundaries[after - 1] - offset
+        inner = [each - offset for each in rule.boundaries[after : bisect_left(rule.boundaries, offset + stop)]]
+    if rule.window is not None:
+        first = max(first, start - rule.window + 1)
+    if not inner:
+        return [(slice(start, stop), slice(first, stop), None)]
+    rest, boundaries = slice(inner[0], stop), [each - inner[0] for each in (*inner, stop)]
+    return [(slice(start, rest.start), slice(first, rest.start), None), (rest, rest, boundaries)]
+
+
+def _shifted(span: slice, origin: int) -> slice:
+    return slice(span.start - origin, span.stop - origin)
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
