@@ -18,6 +18,7 @@ from hp_modules._layers.delta_net.layer import replace_layer
 from hp_modules._layers.packing.leaks import reads_samples
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts
 from hp_modules._layers.rms_norm import spans_rows
+from hp_modules._parallel.split import SPLIT
 from hp_modules._recognition.delta_nets import RULE, RULE_GLOBALS, SILU, may_be_delta_net, recognise_delta_net
 from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
 from hp_modules._recognition.source import given_keywords
@@ -113,7 +114,8 @@ def _fused_block(block: nn.Module, context: Mapping[str, Any]) -> nn.Module:
 def _block_forward(block: nn.Module, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """The delta net never sees `position_ids`, so its block looks for samples in them, unless a fused decoder has."""
     positions = kwargs.get("position_ids")
-    described = SAMPLES in kwargs or has_boundaries(kwargs) or kwargs.get("attention_mask") is not None
+    described = SAMPLES in kwargs or SPLIT in kwargs or has_boundaries(kwargs)
+    described = described or kwargs.get("attention_mask") is not None
     if positions is not None and not described and positions.dim() == 2 and positions.shape[1] > 1:
         kwargs[SAMPLES] = Samples(restarts(positions).expand(hidden_states.shape[:2]))
     return call_stock(block, hidden_states, *args, **kwargs)

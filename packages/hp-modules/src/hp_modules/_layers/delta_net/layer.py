@@ -13,23 +13,34 @@ from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import fusion_of, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
+from hp_modules._layers.delta_net.fragments import refuse_fragments
 from hp_modules._layers.delta_net.helpers import LayerGlobals, WithHelpers, rule_globals, stock_rule_attribute
 from hp_modules._layers.packing.samples import SAMPLES, UNREAD, Samples, has_boundaries, refuse, stated_starts
 from hp_modules._layers.packing.settings import MixerSettings
+from hp_modules._parallel.split import SPLIT
+from hp_modules._parallel.splittable import Splittable, cannot_split
 from hp_modules._recognition.delta_nets import CONVOLUTION, RULE, SILU, Convolution, DeltaNetForm
 
 _NO_DECODER = (
     "This gated delta net keeps packed samples apart, but its decoder is not fused, so the attention layers may not. "
     "Use hp_modules.fuse or a plan, or pass position_ids that restart, use_cache=False and no attention_mask."
 )
+_UNUSUAL_CONVOLUTION = "a delta net's convolution is hooked, wrapped or sharded, or its activation is not silu"
 
 
 @dataclass(frozen=True)
-class DeltaNetSettings(MixerSettings):
+class DeltaNetSettings(MixerSettings, Splittable):
     convolution: Convolution | None = None  # None leaves the layer's own
     convolves_only_packed: bool = False
     holds_rule: bool = False  # The rule is an attribute of the layer, and not a global of its forward.
     masks_one_row: bool = False  # The layer's own code masks padding only in a batch of several rows.
+
+    def why_not_split(self, layer: nn.Module) -> str | None:
+        if self.convolution is None:
+            return "it keeps its own convolution"
+        if not self.reads_samples:
+            return "its forward does not hand its keywords on to its rule and its convolution"
+        return None if _is_ordinary(layer, self.convolution) else _UNUSUAL_CONVOLUTION
 
 
 def replace_layer(
@@ -65,6 +76,7 @@ def _forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    refuse_fragments(layer, kwargs)
     if kwargs.pop(UNREAD, False):
         del kwargs[SAMPLES]
         return call_stock(layer, hidden_states, *args, **kwargs)
@@ -75,11 +87,13 @@ def _forward(
         hidden_states = hidden_states.masked_fill(mask[..., None] == 0, 0)
     seen: Any = WithHelpers(layer, backends, convolves=False) if settings.holds_rule else layer
     is_plain = are_plain(hidden_states, *layer._parameters.values())
+    if SPLIT in kwargs:
+        return _run_split(with_convolution, layer, seen, is_plain, hidden_states, *args, **kwargs)
     samples = _samples_of(hidden_states, kwargs) if settings.reads_samples else None
     is_wanted = samples is not None or not settings.convolves_only_packed
     if convolution is None or not (is_plain and is_wanted and _can_convolve(layer, convolution, hidden_states)):
         if samples is not None and hidden_states.shape[1] > 1:
-            refuse(samples, "a delta net's convolution is hooked, wrapped or sharded, or its activation is not silu")
+            refuse(samples, _UNUSUAL_CONVOLUTION)
         if not is_plain:
             return call_stock(layer, hidden_states, *args, **kwargs)
         return rule_only(seen, hidden_states, *args, **kwargs)
@@ -92,6 +106,22 @@ def _forward(
     return with_convolution(WithHelpers(layer, backends, convolves=True), hidden_states, *args, **kwargs)
 
 
+def _run_split(
+    forward: Callable[..., Any], layer: nn.Module, seen: Any, is_plain: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Both helpers must be ours, because the layer's own would take this rank's stretch for the whole row."""
+    settings = settings_of(layer, DeltaNetSettings)
+    if (reason := settings.why_not_split(layer)) is not None:
+        raise cannot_split(layer, reason)
+    assert settings.convolution is not None
+    if not is_plain or not are_plain(*getattr(layer, settings.convolution.child).parameters()):
+        raise cannot_split(layer, "its input or its weights are sharded by tensor parallelism, or are of a subclass")
+    if settings.convolution.stock is not None:
+        return forward(seen, *args, **kwargs)
+    kwargs["cu_seq_lens_q"] = kwargs["seq_idx"] = kwargs[SPLIT]
+    return forward(WithHelpers(layer, fusion_of(layer).backends, convolves=True), *args, **kwargs)
+
+
 def _samples_of(hidden_states: Tensor, keywords: Mapping[str, Any]) -> Samples | None:
     if SAMPLES in keywords or not has_boundaries(keywords):
         return keywords.get(SAMPLES)
@@ -102,8 +132,13 @@ def _samples_of(hidden_states: Tensor, keywords: Mapping[str, Any]) -> Samples |
 
 def _can_convolve(layer: Any, convolution: Convolution, hidden_states: Tensor) -> bool:
     """Whether our convolution serves this call. A single token, as in generation, keeps the layer's own."""
+    weights = getattr(layer, convolution.child).parameters()
+    return _is_ordinary(layer, convolution) and are_plain(*weights) and hidden_states.shape[1] > 1
+
+
+def _is_ordinary(layer: Any, convolution: Convolution) -> bool:
+    """This leaves out the weights, which FSDP makes plain only for the call."""
     conv1d = getattr(layer, convolution.child)
     if convolution.stock is None and layer.causal_conv1d_fn is None and not can_skip_call(conv1d, nn.Conv1d):
         return False
-    is_silu = getattr(layer, "activation", "silu") in SILU
-    return is_silu and are_plain(*conv1d.parameters()) and hidden_states.shape[1] > 1
+    return getattr(layer, "activation", "silu") in SILU

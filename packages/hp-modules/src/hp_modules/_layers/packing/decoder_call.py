@@ -170,7 +170,9 @@ def _looks_cut(model: Any, form: DecoderForm, blocks: list[nn.Module], call: Map
     if positions is None or not is_readable(positions) or not is_empty(_cache(call)):
         return False
     layers = (block._modules.get(name) for block in blocks for name in form.self_attention)
-    return looks_cut(positions, model.config._attn_implementation, (unwrapped(each) for each in layers if each is not None))
+    return looks_cut(
+        positions, model.config._attn_implementation, (unwrapped(each) for each in layers if each is not None)
+    )
 
 
 def _is_padding(mask: object) -> bool:

@@ -1,0 +1,50 @@
+"""A gated delta net's rule and convolution on one rank's stretch of each row."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from hp_modules._parallel.split import SPLIT, Split
+from hp_ops import parallel
+
+# The forward of an older release hands on only `seq_idx` and `cu_seqlens`, so there those carry the split.
+_CARRIERS = (SPLIT, "seq_idx", "cu_seqlens")
+
+
+def split_in(options: Mapping[str, Any]) -> Split | None:
+    """The split, if it is among the keywords that the layer's forward gives one of its helpers."""
+    for name in _CARRIERS:
+        if isinstance(split := options.get(name), Split):
+            return split
+    return None
+
+
+def split_rule(split: Split, backend: str, arguments: Mapping[str, Any]) -> tuple[Tensor, None]:
+    """`arguments` are those of `hp_ops.chunk_gated_delta_rule`."""
+    if arguments.get("initial_state") is not None or arguments.get("output_final_state"):
+        raise ValueError("under context parallelism a gated delta net can neither take a state nor return one")
+    q, k, v, g, beta = (arguments[name] for name in ("q", "k", "v", "g", "beta"))
+    _require_stretch(split, g)
+    if split.samples is not None:  # A cut between ranks starts nothing, but a sample may start right on one.
+        g = g.masked_fill(split.take(split.samples.starts)[..., None].to(g.device), -math.inf)
+    options = {name: arguments[name] for name in ("scale", "use_qk_l2norm_in_kernel") if name in arguments}
+    return parallel.chunk_gated_delta_rule(q, k, v, g, beta, split.group, **options, backend=backend), None
+
+
+def split_convolution(split: Split, backend: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x is `[B, H, S]`; weight is `[H, K]`."""
+    _require_stretch(split, x.mT)
+    cu_seqlens = None if split.samples is None else split.samples.cu_seqlens
+    cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(x.device)
+    options: dict[str, Any] = {"activation": "silu", "cu_seqlens": cu_seqlens, "backend": backend}
+    return parallel.causal_conv1d(x.mT, weight.T, bias, split.group, **options).mT
+
+
+def _require_stretch(split: Split, x: Tensor) -> None:
+    if x.shape[:2] != (split.rows, split.stretch):
+        raise ValueError(
+            f"under context parallelism a gated delta net must keep its {split.rows} rows of {split.stretch} tokens, "
+            f"but it has made them {list(x.shape[:2])}"
+        )
