@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from hp_modules._core.fusion import settings_of
 from hp_modules._core.guards import are_plain
 from hp_modules._layers.packing import decoder_call
+from hp_modules._layers.packing.leaks import compresses
 from hp_modules._layers.packing.samples import Samples, is_readable, read_samples
 from hp_modules._parallel.split import SPLIT, Split
 from hp_modules._parallel.splittable import cannot_split
@@ -78,6 +79,8 @@ def _positions(decoder: nn.Module, call: Mapping[str, Any], split: Split, sample
         return given  # type: ignore[no-any-return]
     if samples is not None:
         return samples.positions(None if split.real is None else split.real[:, : split.length])
+    if split.real is not None and any(map(compresses, decoder.modules())):  # DeepSeek-V4 does not count padding.
+        return (split.real[:, : split.length].cumsum(1, dtype=torch.int32) - 1).clamp_min(0).long()
     if (places := call.get("cache_position")) is not None:
         return places[None]  # type: ignore[no-any-return]
     return torch.arange(split.length, device=split.device)[None]
@@ -120,7 +123,7 @@ def whole_outputs(decoder: nn.Module, output: Any, split: Split, keeps_stretch: 
         if own.shape[:2] == (split.rows, split.stretch):
             return split.gather(own)
         if own.shape[:1] == (split.rows * split.stretch,):  # Routers flatten the rows.
-            return split.gather(own.unflatten(0, (split.rows, -1))).flatten(0, 1)
+            return split.gather(own.unflatten(0, (split.rows, -1))).flatten(0, 1).clone()
         raise cannot_split(decoder, f"it returns a tensor of the shape {list(own.shape)}, which is not one of tokens")
 
     def once(own: Tensor) -> Tensor:

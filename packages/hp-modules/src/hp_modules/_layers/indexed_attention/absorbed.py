@@ -40,7 +40,7 @@ def attend(
 ) -> Tensor:  # fmt: skip
     """query is `[B,N,S,D]`, latent `[B,1,L,R]`, rotary_key `[B,1,L,P]` and indices `[B,S,K]`. Returns `[B,S,N,V]`.
 
-    In a plain batch each query lists as many of the tokens up to itself as fit.
+    In a plain batch the queries are the last tokens, and each lists as many of those up to itself as fit.
     """
     weight, key_value = layer.kv_b_proj.weight, torch.cat((latent, rotary_key), 3)
     arguments = (query, key_value, weight, indices, layer.qk_nope_head_dim, scale, is_plain, backend)
@@ -61,6 +61,7 @@ def _attend(
     absorbed = torch.cat((absorbed, query[..., unrotated:].to(absorbed.dtype)), 3)
     attended = keepable(hp_ops.sparse_attention_with_sink)(
         absorbed.transpose(1, 2), key_value.to(absorbed.dtype), indices, None, scale,
-        compress_ratio=1 if is_plain else 0, full_lists=is_plain, value_width=rank, backend=backend,
+        compress_ratio=1 if is_plain else 0, query_offset=key_value.shape[2] - query.shape[1] if is_plain else 0,
+        full_lists=is_plain, value_width=rank, backend=backend,
     )  # fmt: skip
     return torch.einsum("bsnr,nvr->bsnv", attended, per_head[:, unrotated:])

@@ -20,6 +20,9 @@ from hp_modules._core.guards import are_plain, has_hooks
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.indexed_attention.versions import require_tested_indexer
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries
+from hp_modules._parallel.counts import SplitCounts
+from hp_modules._parallel.splittable import cannot_split
+from hp_ops.parallel import all_gather
 
 # With this keyword a fused decoder says that there is no padding or cached token, and that every selection is ours.
 UNPADDED = "hp_unpadded"
@@ -78,7 +81,7 @@ def _forward(
     hidden: Tensor,
     q_resid: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Tensor,
+    attention_mask: Tensor | SplitCounts,
     cache: Any = None,
     **kwargs: Any,
 ) -> Any:
@@ -86,6 +89,8 @@ def _forward(
 
     `attention_mask` is Transformers' running count of real tokens. It is `[B,1+L]`, or has one axis for a packed row.
     """
+    if isinstance(attention_mask, SplitCounts):
+        return _full_width(indexer, _select_on_stretch(indexer, hidden, q_resid, position_embeddings, attention_mask))
     cache = kwargs.pop("past_key_values", None) if cache is None else cache  # Older callers use this name.
     counts, length = attention_mask, hidden.shape[1]
     samples = kwargs.get(SAMPLES) if counts.dim() == 2 else None
@@ -101,8 +106,27 @@ def _forward(
             places = _select_causally(indexer, query, key, _weights(indexer, hidden))
         else:
             places = _select(indexer, query, key, _weights(indexer, hidden), torch.atleast_2d(counts), samples)
+    return _full_width(indexer, places)
+
+
+def _full_width(indexer: Any, places: Tensor) -> Tensor:
     missing = indexer.index_topk - places.shape[2]
     return functional.pad(places, (0, missing), value=-1) if missing else places
+
+
+def _select_on_stretch(indexer: Any, hidden: Tensor, q_resid: Tensor, tables: Any, told: SplitCounts) -> Tensor:
+    """This rank's queries choose among the tokens of all ranks up to itself, whose keys are gathered."""
+    if not are_plain(hidden, q_resid):
+        raise cannot_split(indexer, "its inputs are not ordinary tensors")
+    split, samples = told.split, told.split.samples
+    with torch.no_grad():
+        query, key = _query_and_key(indexer, hidden, q_resid, tables)
+        key, weight = all_gather(key, 1, split.group)[:, : split.stop], _weights(indexer, hidden)
+        if told.is_plain:
+            return _select_causally(indexer, query, key, weight)
+        key = _without_padding(key, told.counts)
+        samples = None if samples is None else Samples(samples.starts[:, : split.stop])
+        return _select(indexer, query, key, weight, told.counts, samples)
 
 
 def _forward_with_mask(indexer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,9 +153,15 @@ def _forward_with_mask(indexer: Any, /, *args: Any, **kwargs: Any) -> Any:
             counts = torch.arange(length + 1, dtype=torch.int32, device=key.device).expand(rows, -1)
         else:
             counts = functional.pad(real[:, 0, 0].to(key.device).cumsum(1, dtype=torch.int32), (1, 0))
-            places = (_entries_up_to(counts, length)[:, 1:-1] - 1).clamp_max(length - 1)
-            key = key.gather(1, places.long()[..., None].expand_as(key))
+            key = _without_padding(key, counts)
         return _select(indexer, query, key, _weights(indexer, hidden), counts, keys.samples, padding_attends=True)
+
+
+def _without_padding(key: Tensor, counts: Tensor) -> Tensor:
+    """Moves the real tokens of `[B,L,D]` to the front. `counts` is their running count, `[B,1+L]`."""
+    length = key.shape[1]
+    places = (_entries_up_to(counts, length)[:, 1:-1] - 1).clamp_max(length - 1)
+    return key.gather(1, places.long()[..., None].expand_as(key))
 
 
 def _query_and_key(indexer: Any, hidden: Tensor, q_resid: Tensor, tables: Any) -> tuple[Tensor, Tensor]:
@@ -151,14 +181,14 @@ def _weights(indexer: Any, hidden: Tensor) -> Tensor:
 
 
 def _select_causally(indexer: Any, query: Tensor, key: Tensor, weight: Tensor) -> Tensor:
-    """The selection in a plain batch, where a token's row in `key` is its place."""
-    batch, length = query.shape[:2]
+    """The selection in a plain batch, where a token's row in `key` is its place, and the queries are the last."""
+    batch, length, first = len(key), key.shape[1], key.shape[1] - query.shape[1]
     if length <= indexer.index_topk:  # Every visible key is chosen, so no score is needed.
         places = torch.arange(length, dtype=torch.int32, device=key.device)
-        return torch.where(places <= places[:, None], places, -1).repeat(batch, 1, 1)
+        return torch.where(places <= places[first:, None], places, -1).repeat(batch, 1, 1)
     backend = fusion_of(indexer).backends["compressed_causal_topk"]
     return hp_ops.compressed_causal_topk(
-        query, key, weight, compress_ratio=1, sparse_count=indexer.index_topk, backend=backend
+        query, key, weight, compress_ratio=1, sparse_count=indexer.index_topk, query_offset=first, backend=backend
     )
 
 
@@ -166,16 +196,20 @@ def _select(
     indexer: Any, query: Tensor, key: Tensor, weight: Tensor, counts: Tensor, samples: Samples | None,
     padding_attends: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`key` is `[B,C,D]` and holds no padding, so a token's row in it is the count of real tokens before it."""
+    """`key` is `[B,C,D]` and holds no padding, so a token's row in it is the count of real tokens before it.
+
+    `samples` may begin before the first query, and ends with the last.
+    """
     length, budget = query.shape[1], indexer.index_topk
     counts = counts.int()  # Ascend scatters, fills and pads int64 on its slow AI CPU.
-    before, through = counts[:, -length - 1 : -1], counts[:, -length:]
+    span = length if samples is None else samples.starts.shape[1]
+    before, through = counts[:, -span - 1 : -1], counts[:, -span:]
     # Transformers marks the start of a packed sample by a jump in the counts.
     first = torch.where(through > before + 1, through - 1, 0)
     if samples is not None:
         first = torch.where(samples.starts.to(counts.device), before, first)
-    first = _carried_forward(first)
-    end = through if padding_attends else torch.where(through > before, through, 0)
+    first = _carried_forward(first)[:, -length:]
+    end = (through if padding_attends else torch.where(through > before, through, 0))[:, -length:]
     if key.shape[1] <= budget:  # Every visible key is chosen, so no score is needed.
         rows = first[..., None] + torch.arange(key.shape[1], dtype=torch.int32, device=key.device)
         rows = rows.masked_fill_(rows >= end[..., None], -1)

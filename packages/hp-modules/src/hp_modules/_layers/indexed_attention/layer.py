@@ -29,17 +29,37 @@ from hp_modules._layers.packing.implementations import is_stock_sdpa, require_sh
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts, stated_starts
 from hp_modules._layers.packing.settings import MixerSettings
 from hp_modules._layers.rms_norm import RMSNorm
-from hp_modules._layers.sparse_attention.parts import replace_part
+from hp_modules._layers.sparse_attention.parts import is_ours_alone, replace_part
+from hp_modules._parallel.counts import SplitCounts
+from hp_modules._parallel.split import SPLIT
+from hp_modules._parallel.splittable import Splittable, cannot_split
 from hp_modules._recognition.attention import interface_name
 from hp_modules._recognition.rope import recognise_rope, rope_helpers
+from hp_ops.parallel import all_gather
 
 _MAKE_MASK = "build_attention_mask_from_topk"
 
 
 @dataclass(frozen=True)
-class IndexedSettings(MixerSettings):
+class IndexedSettings(MixerSettings, Splittable):
     expand_kv: Callable[..., Any]  # the class's method, whose work the absorbed route does
     make_mask: Any  # Transformers' helper, which comes with the counts
+
+    def why_not_split(self, layer: Any) -> str | None:
+        if self.make_mask is None:
+            return "its sparse attention is split from Transformers 5.26 on"
+        if layer.training and layer.attention_dropout > 0:
+            return "its attention has dropout"
+        if not is_stock_sdpa(layer.config._attn_implementation):
+            return "its attention is not Transformers' own SDPA, so load the model with attn_implementation='sdpa'"
+        if layer.indexer is not None and not is_ours_alone(layer.indexer):
+            return "its indexer has a hook or a wrapper, or is no longer fused"
+        return None
+
+    def stand_in(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A layer that can be given an earlier selection returns its own too."""
+        rest = (None, None) if "prev_topk_indices" in kwargs else (None,)
+        return super().stand_in(layer, *args, **kwargs), *rest
 
 
 def replace_layer(layer: Any, context: Context) -> nn.Module:
@@ -66,6 +86,11 @@ def replace_layer(layer: Any, context: Context) -> nn.Module:
 
 def _forward(own: Callable[..., Any], dense: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     counts = kwargs.get("attention_mask")
+    if isinstance(counts, SplitCounts):
+        if (reason := settings_of(layer, IndexedSettings).why_not_split(layer)) is not None:
+            raise cannot_split(layer, reason)
+        kwargs.pop(SPLIT, None)
+        return own(_OnStretch(layer, counts), *args, **kwargs)
     if layer.indexer is not None and isinstance(counts, Tensor) and counts.dim() == 2:
         indexer = unwrapped(layer.indexer)
         if not ((runs_fused_forward(indexer) or holds_fused_forward(indexer)) and is_in_effect(indexer)):
@@ -112,6 +137,20 @@ class _Unexpanded:
 
     def expand_kv(self, latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:
         return latent, rotary_key
+
+
+class _OnStretch(_Unexpanded):
+    """A layer that holds one rank's queries. It gathers the latents and rotary keys of the ranks up to its own."""
+
+    def __init__(self, layer: Any, counts: SplitCounts) -> None:
+        self.layer, self.indexer, self.counts = layer, layer.indexer, counts
+
+    def expand_kv(self, latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:
+        if not are_plain(latent, rotary_key):
+            raise cannot_split(self.layer, "its keys are not ordinary tensors")
+        split = self.counts.split
+        keys = all_gather(torch.cat((latent, rotary_key), 3), 2, split.group)[:, :, : split.stop]
+        return keys[..., : latent.shape[3]].to(latent.dtype), keys[..., latent.shape[3] :].to(rotary_key.dtype)
 
 
 class _ConfigOfKernel:
@@ -165,6 +204,9 @@ def _attend(
     layer, indices, keys = seen.layer, options["indices"], latent.shape[2]
     is_plain = is_plain_batch(options) if causal is None else causal.is_plain
     samples, selects_all = options.pop(SAMPLES, None), options.pop(UNPADDED, False) and keys <= indices.shape[2]
+    is_split = isinstance(seen, _OnStretch)
+    if is_split:
+        is_plain, selects_all = seen.counts.is_plain, False
     whole = None  # This describes the selection, if that leaves out no key that causal attention would see.
     if causal is not None and keys <= indices.shape[2]:
         whole = causal.description
@@ -179,6 +221,8 @@ def _attend(
         and not isinstance(options["scaling"], Tensor)
         and are_plain(query, latent, rotary_key, indices)
     )
+    if is_split and not is_ordinary:
+        raise cannot_split(layer, "its attention needs ordinary tensors and a number as scale, and no further option")
     settings = settings_of(layer, IndexedSettings)
     trains = layer.training or query.requires_grad or latent.requires_grad
     mask: object
@@ -189,7 +233,8 @@ def _attend(
         and type(layer).expand_kv is settings.expand_kv
         and "expand_kv" not in layer.__dict__
         and absorbed.can_absorb(layer)
-        and absorbed.is_quicker(layer, query, keys, indices.shape[2], trains)
+        # A split layer would otherwise expand the keys of every rank before it.
+        and (is_split or absorbed.is_quicker(layer, query, keys, indices.shape[2], trains))
     ):
         backend = fusion_of(layer).backends["sparse_attention_with_sink"]
         return absorbed.attend(layer, query, latent, rotary_key, indices, options["scaling"], is_plain, backend), None

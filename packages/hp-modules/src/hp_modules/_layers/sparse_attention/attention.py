@@ -16,18 +16,35 @@ from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._layers.packing.implementations import reads_masks
 from hp_modules._layers.packing.samples import SAMPLES, Samples
 from hp_modules._layers.packing.settings import MixerSettings
+from hp_modules._layers.sparse_attention import split
 from hp_modules._layers.sparse_attention.compression import Chosen, choose, only_hides_entries
 from hp_modules._layers.sparse_attention.rotation import Unnormalized, apply_rotation
 from hp_modules._layers.sparse_attention.window import Window, read_window
+from hp_modules._parallel.counts import SplitCounts
+from hp_modules._parallel.split import SPLIT, SplitMask
+from hp_modules._parallel.splittable import Splittable, cannot_split
 
 _WINDOW = "sliding_attention"
 
 
 @dataclass(frozen=True)
-class WindowSettings(MixerSettings):
+class WindowSettings(MixerSettings, Splittable):
     arguments: tuple[str, ...]  # the names of the forward's positional arguments after the first
     norm_type: type | None  # of the query's norm, or None if that must be called
     norm_eps: float
+    takes_counts: bool  # Its mask is a dict that has the running counts of real tokens, as from 5.26.
+
+    def why_not_split(self, layer: Any) -> str | None:
+        if not self.takes_counts:
+            return "its compressed attention is split from Transformers 5.26 on"
+        if layer.training and layer.attention_dropout > 0:
+            return "its attention has dropout"
+        if layer.config._attn_implementation not in (None, "eager") or not reads_masks("eager"):
+            return "its attention is not Transformers' own, so load the model with attn_implementation='eager'"
+        return split.why_not_compress(layer)
+
+    def stand_in(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return super().stand_in(layer, *args, **kwargs), None
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,11 @@ def forward(own: Callable[..., Any], layer: Any, hidden: Tensor, /, *args: Any, 
     # From 5.26 a layer gets a dict, which also has its compressor's counts of real tokens.
     mask = masks[_WINDOW] if isinstance(masks, dict) else masks
     needs_stock = _needs_stock(layer, hidden, call, isinstance(masks, dict))
+    if isinstance(mask, SplitMask):
+        _require_splittable(layer, needs_stock)
+        call = {name: value for name, value in call.items() if name not in (SPLIT, "past_key_values")}
+        call["cache"] = split.EarlierKeys(mask.split, layer.config.sliding_window)
+        mask = call["cache"].window()
     window = None if needs_stock else read_window(mask, layer.sliding_window)
     if window is not None:
         no_mask = hidden.new_empty(0, 1, 0, 0)
@@ -62,6 +84,12 @@ def forward(own: Callable[..., Any], layer: Any, hidden: Tensor, /, *args: Any, 
         dense = mask.as_mask(hidden.dtype)
         call["attention_mask"] = {**masks, _WINDOW: dense} if isinstance(masks, dict) else dense
     return call_stock(layer, hidden, **call)
+
+
+def _require_splittable(layer: Any, needs_stock: bool) -> None:
+    reason = settings_of(layer, WindowSettings).why_not_split(layer)
+    if reason is not None or needs_stock:
+        raise cannot_split(layer, reason or "its attention needs ordinary tensors, a number as scale and a causal mask")
 
 
 def _needs_stock(layer: Any, hidden: Tensor, call: Mapping[str, Any], has_counts: bool) -> bool:
@@ -102,7 +130,10 @@ class _Listing:
         band, boundaries = self.window.band, None if self.samples is None else self.samples.boundaries
         cached = band.cached if band is not None and self.has_counts else None
         is_plain = self.window.is_plain and self.samples is None
-        entries, self.chosen = choose(self.layer.compressor, cached, is_plain, boundaries, *args, **kwargs)
+        if self.has_counts and isinstance(args[3], SplitCounts):
+            entries, self.chosen = split.choose(self.layer.compressor, *args[:4])
+        else:
+            entries, self.chosen = choose(self.layer.compressor, cached, is_plain, boundaries, *args, **kwargs)
         self.keys = self.window.keys + entries.shape[2]
         return entries, entries.new_empty(0, 0, 0, dtype=torch.bool)
 

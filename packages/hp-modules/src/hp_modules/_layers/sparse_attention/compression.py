@@ -12,9 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hp_modules._core.forwards import call_stock, runs_fused_forward
 from hp_modules._core.fusion import is_in_effect, settings_of
-from hp_modules._core.guards import belongs_to_fsdp, has_hooks, hooks_of
-from hp_modules._core.zero3 import is_zero3_hook
+from hp_modules._core.guards import has_hooks
 from hp_modules._layers.sparse_attention.indexer import IS_PLAIN, scores_itself
+from hp_modules._layers.sparse_attention.parts import is_ours_alone
+from hp_modules._parallel.split import SPLIT
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def _is_ours(module: Any) -> bool:
 
 def only_hides_entries(compressor: Any) -> bool:
     """Whether the additive mask that the compressor returns can hold nothing but 0 and -inf."""
-    return _is_ours(compressor) and all(is_zero3_hook(hook) or belongs_to_fsdp(hook) for hook in hooks_of(compressor))
+    return is_ours_alone(compressor)
 
 
 def choose(
@@ -109,8 +110,13 @@ def _compress_each_sample(
     return joined, chosen.view(rows, length, width), ahead
 
 
-def forward(own: Callable[..., Any], compressor: Any, *args: Any, keep_indices: bool = False, **kwargs: Any) -> Any:
-    """Only `_compress` asks for a list of indices. Any other caller gets the stock mask."""
+def forward(
+    own: Callable[..., Any], on_stretch: Callable[..., Any], compressor: Any, *args: Any, keep_indices: bool = False,
+    **kwargs: Any,
+) -> Any:  # fmt: skip
+    """Only `_compress` and a split layer ask for a list of indices. Any other caller gets the stock mask."""
+    if SPLIT in kwargs:
+        return on_stretch(compressor, *args, **kwargs)
     if not keep_indices:
         return call_stock(compressor, *args, **kwargs)
     if not settings_of(compressor, CompressorSettings).builds_own_bias:

@@ -12,6 +12,7 @@ import hp_ops
 from hp_modules._core.forwards import by_name, call_stock
 from hp_modules._core.fusion import fusion_of, settings_of
 from hp_modules._core.guards import can_skip_call
+from hp_modules._parallel.split import SPLIT
 
 _OPERATOR = "compressed_causal_topk"
 # With this keyword a layer says that the batch has no padding, packed samples or cached tokens.
@@ -28,12 +29,13 @@ def scores_itself(indexer: Any) -> bool:
     return can_skip_call(indexer.scorer, settings_of(indexer, IndexerSettings).scorer_type)
 
 
-def forward(own: Callable[..., Any], indexer: Any, *args: Any, **kwargs: Any) -> Any:
+def forward(own: Callable[..., Any], on_stretch: Callable[..., Any], indexer: Any, *args: Any, **kwargs: Any) -> Any:
     if not scores_itself(indexer):
         return call_stock(indexer, *args, **kwargs)
     call = {**by_name(("hidden_states", "q_residual", "position_ids"), args), **kwargs}
+    run = on_stretch if SPLIT in kwargs else own
     with torch.no_grad():  # Only indices come out, and they have no gradient.
-        return own(_WithoutScoring(indexer, call.get("position_ids")), *args, **kwargs)
+        return run(_WithoutScoring(indexer, call.get("position_ids")), *args, **kwargs)
 
 
 def overrides(backends: Mapping[str, str]) -> dict[str, object]:

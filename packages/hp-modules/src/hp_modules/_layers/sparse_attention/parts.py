@@ -8,6 +8,10 @@ from torch import nn
 
 from hp_modules._core.dependencies import collecting
 from hp_modules._core.factory import Context
+from hp_modules._core.forwards import runs_fused_forward
+from hp_modules._core.fusion import is_in_effect
+from hp_modules._core.guards import belongs_to_fsdp, hooks_of
+from hp_modules._core.zero3 import is_zero3_hook
 
 _Replace = Callable[[Any, Context], nn.Module]
 
@@ -18,6 +22,12 @@ def replace_part(replace: _Replace, part: nn.Module, context: Context) -> nn.Mod
     kept = {name: context[name] for name in ("factory", "backend", "backends", "request")}
     with collecting():
         return replace(part, {**context, "run_again": functools.partial(_replace_again, replace, kept)})
+
+
+def is_ours_alone(part: nn.Module) -> bool:
+    """Whether a call of the part runs our forward, and no hook but those that gather its weights."""
+    is_ours = runs_fused_forward(part) and is_in_effect(part)
+    return is_ours and all(is_zero3_hook(hook) or belongs_to_fsdp(hook) for hook in hooks_of(part))
 
 
 def _replace_again(
