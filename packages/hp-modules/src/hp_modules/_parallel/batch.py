@@ -79,11 +79,16 @@ def _positions(decoder: nn.Module, call: Mapping[str, Any], split: Split, sample
         return given  # type: ignore[no-any-return]
     if samples is not None:
         return samples.positions(None if split.real is None else split.real[:, : split.length])
-    if split.real is not None and any(map(compresses, decoder.modules())):  # DeepSeek-V4 does not count padding.
+    if split.real is not None and numbers_real_tokens(decoder):
         return (split.real[:, : split.length].cumsum(1, dtype=torch.int32) - 1).clamp_min(0).long()
     if (places := call.get("cache_position")) is not None:
         return places[None]  # type: ignore[no-any-return]
     return torch.arange(split.length, device=split.device)[None]
+
+
+def numbers_real_tokens(decoder: nn.Module) -> bool:
+    """Whether the decoder's own positions leave padding out, as those of DeepSeek-V4 do if it has a compressor."""
+    return any(map(compresses, decoder.modules()))
 
 
 def own_call(decoder: nn.Module, call: Mapping[str, Any], split: Split, tells_layers: bool) -> dict[str, Any]:
