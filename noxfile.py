@@ -352,7 +352,7 @@ def llamafactory(session: nox.Session) -> None:
 def ms_swift(session: nox.Session) -> None:
     """ms-swift's SFT, DPO and GRPO through hp-fuse, and the census against its peaks."""
     _install_trainer(session, "ms-swift==4.6.0", "msgspec")  # Its GRPO imports msgspec without asking for it.
-    _pytest(session, f"{TRAINER_TESTS}swift.py", f"{TRAINER_TESTS}swift_objectives.py")
+    _pytest(session, *(f"{TRAINER_TESTS}swift{part}.py" for part in ("", "_objectives", "_context")))
 
 
 @nox.session(name="trl-full", default=False)
@@ -360,7 +360,7 @@ def trl_in_full(session: nox.Session) -> None:
     """TRL's other objectives through hp-fuse, and its heads on two ranks under FSDP2 and ZeRO-3."""
     _install_trl(session, "peft")
     _install_deepspeed(session)
-    _pytest(session, f"{TRAINER_TESTS}trl_objectives.py", f"{TRAINER_TESTS}trl_ranks.py")
+    _pytest(session, *(f"{TRAINER_TESTS}trl_{part}.py" for part in ("objectives", "ranks", "context")))
 
 
 @nox.session(default=False)
@@ -376,6 +376,13 @@ def deepspeed(session: nox.Session) -> None:
     _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES)
     _install_deepspeed(session)
     _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}deepspeed*.py"))))
+
+
+@nox.session(name="context-parallel", default=False)
+def context_parallel(session: nox.Session) -> None:
+    """Context parallelism on two, three and four gloo ranks, against one rank."""
+    _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES)
+    _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/context_test_*.py"))))
 
 
 @nox.session(name="fusion-sweep", default=False)

@@ -7,7 +7,9 @@ from torch import nn
 
 from hp_modules._core.forwards import holds_fused_forward
 from hp_modules._core.fusion import find_fusion
+from hp_modules._parallel.splittable import cannot_split
 from hp_modules._parallel.state import ContextParallel, set_parallel
+from hp_modules._recognition.attention import decoder_given_masks
 
 _SCHEMES = ("auto", "ulysses", "gather")
 
@@ -31,11 +33,15 @@ def context_parallel(model: nn.Module, group: Any, *, scheme: str = "auto") -> N
     from hp_modules._parallel.refusals import naming, splittable_layers
 
     parallel = ContextParallel(group, scheme, name)
-    with naming(decoder, name):
-        splittable_layers(decoder, parallel)
     parts = name.split(".") if name else []
-    for depth in range(len(parts) + 1):
-        set_parallel(model.get_submodule(".".join(parts[:depth])), parallel if group.size() > 1 else None)
+    holders = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]
+    with naming(model, ""):
+        for holder in holders:
+            if decoder_given_masks(holder) is not None:
+                raise cannot_split(holder, "it makes its decoder's masks itself")
+        splittable_layers(decoder, parallel)
+    for holder in holders:
+        set_parallel(holder, parallel if group.size() > 1 else None)
 
 
 def _process_group(group: Any) -> Any:

@@ -36,7 +36,7 @@ def split_of(decoder: nn.Module, parallel: ContextParallel, call: Mapping[str, A
         split.real = split.filled(mask != 0)
     elif mask is not None and not (real := mask.cpu() != 0).all():
         split.host_real = split.filled(real)
-        split.real = split.host_real.to(tokens.device)
+        split.real, split.unpadded = split.host_real.to(tokens.device), _single_runs(split.host_real)
     # Fake tensors do not say where samples begin, so their rows count as unpacked.
     samples = decoder_call.find_samples_of(call, None, False) if is_readable(tokens) else None
     if samples is not None:
@@ -64,6 +64,13 @@ def _require_known(decoder: nn.Module, call: Mapping[str, Any], tokens: Any, mas
     for name in settings_of(decoder, decoder_call.DecoderSettings).form.arguments:
         if name not in _KNOWN and any(isinstance(leaf, Tensor) for leaf in tree_leaves(call.get(name))):
             raise cannot_split(decoder, f"it is not known how {name} goes with the tokens")
+
+
+def _single_runs(real: Tensor) -> list[tuple[int, int]] | None:
+    firsts = real.int().argmax(1)
+    ends, places = firsts + real.sum(1), torch.arange(real.shape[1], device="cpu")
+    is_run = torch.equal(real, (places >= firsts[:, None]) & (places < ends[:, None]))
+    return list(zip(firsts.tolist(), ends.tolist(), strict=True)) if is_run else None
 
 
 def _positions_jump(call: Mapping[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hp_modules._layers.attention.layer import AttentionSettings
 from hp_modules._layers.packing.decoder_call import tokens_of
+from hp_modules._layers.packing.samples import is_readable
 from hp_modules._parallel.agreement import require_same_batch
 from hp_modules._parallel.batch import own_call, split_of, whole_outputs
 from hp_modules._parallel.masks import run_with_masks
@@ -29,9 +30,11 @@ def is_split_call(decoder: nn.Module, call: Mapping[str, Any]) -> bool:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def run_split(decoder: nn.Module, parallel: ContextParallel, call: Mapping[str, Any]) -> Any:
     """Takes the whole batch, runs this rank's stretch of it, and returns whole outputs."""
-    outer = parallel.outer
+    outer, tokens = parallel.outer, tokens_of(call)
     # An outer model's own inputs say more than what it made of them, which may differ in the last bit.
-    require_same_batch(call if outer is None else outer.arguments, tokens_of(call), parallel.group)
+    require_same_batch(call if outer is None else outer.arguments, tokens, parallel.group)
+    if outer is not None and outer.agree is not None and is_readable(tokens):
+        outer.agree(parallel.group, tokens.device)
     with naming(decoder, parallel.name):
         layers = splittable_layers(decoder, parallel)
         multiple = math.lcm(*(settings.stretch_multiple(layer) for layer, settings in layers.items()))

@@ -12,6 +12,8 @@ from hp_modules._parallel.splittable import CannotSplit, Splittable, cannot_spli
 from hp_modules._parallel.state import ContextParallel
 from hp_modules._parallel.trial import require_no_other_mixer
 
+_ROPE_BY_LENGTH = ("dynamic", "longrope")
+
 
 def splittable_layers(decoder: nn.Module, parallel: ContextParallel) -> dict[nn.Module, Splittable]:
     """The layers that mix tokens, with their settings. Raises `CannotSplit` unless all of them can be split."""
@@ -22,7 +24,9 @@ def splittable_layers(decoder: nn.Module, parallel: ContextParallel) -> dict[nn.
         fusion = find_fusion(module)
         if fusion is not None and isinstance(fusion.settings, Splittable):
             layers[module] = _checked(module)
-    structure = [(own_class(each), has_known_forward(each), each in layers) for each in modules]
+        if "rope_type" in vars(module) and any(kind in str(module.rope_type) for kind in _ROPE_BY_LENGTH):
+            raise cannot_split(module, "its frequencies follow the largest position, which differs among the ranks")
+    structure = [(own_class(each).forward, has_known_forward(each), each in layers) for each in modules]
     if structure != parallel.tried:
         require_no_other_mixer(decoder, parallel, layers)
         parallel.tried = structure

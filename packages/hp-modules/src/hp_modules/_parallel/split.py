@@ -35,6 +35,8 @@ class Split:
         self.host_starts: Tensor | None = None  # `samples.starts`
         self.real: Tensor | None = None  # False for padding, or None if there is none
         self.host_real: Tensor | None = None
+        # Where each row's real tokens start and stop, if there is padding, and only at the rows' ends.
+        self.unpadded: list[tuple[int, int]] | None = None
         self.positions: Tensor  # `position_ids`, which may have one row, or further axes in front
 
     def filled(self, whole: Tensor, dim: int = 1) -> Tensor:
@@ -47,7 +49,9 @@ class Split:
 
     def gather(self, stretch: Tensor, dim: int = 1) -> Tensor:
         """The ranks' stretches joined, with no filler."""
-        return all_gather(stretch, dim, self.group).narrow(dim, 0, self.length).contiguous()
+        whole = all_gather(stretch, dim, self.group).narrow(dim, 0, self.length)
+        # A view would lose FSDP's hook if the caller changed it in place.
+        return whole.clone(memory_format=torch.contiguous_format)
 
     def sample_start(self, row: int, token: int) -> int:
         """Where in its row the sample that holds this token begins."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -15,6 +15,8 @@ class OuterCall(NamedTuple):
 
     arguments: Mapping[str, Any]
     takes_stretch: bool  # Its fused loss can do without the whole hidden states.
+    # What else the ranks must agree on, given their group and device. It runs where the host waits anyway.
+    agree: Callable[[Any, Any], None] | None = None
 
 
 class ContextParallel:

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hp_modules._parallel.split import Split
 
 # What a stretch answers as the whole tensor would. FSDP hooks its units' outputs.
 _UNCHANGED = (
-    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "dtype", "device", "ndim", "_base")),
-    *(Tensor.dim, Tensor.register_hook, Tensor.is_floating_point, torch.is_floating_point, Tensor._is_view),
+    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "dtype", "device", "ndim", "is_meta")),
+    *(Tensor.dim, Tensor.register_hook, Tensor.is_floating_point, torch.is_floating_point),
 )
 
 
@@ -22,6 +22,7 @@ class Stretch(Tensor):
     That is a collective, so a stretch lives only within the model's forward, which all ranks run alike.
     """
 
+    _base = None  # FSDP warns of views, but a change in place goes to the gathered states and drops no hook.
     split: Split
     _whole: Tensor | None
 
@@ -30,6 +31,11 @@ class Stretch(Tensor):
         stretch = states.as_subclass(Stretch)
         stretch.split, stretch._whole = split, None
         return stretch
+
+    @property
+    def is_gathered(self) -> bool:
+        """From then on only the whole states count, because they may have been changed in place."""
+        return self._whole is not None
 
     def own(self) -> Tensor:
         with DisableTorchFunctionSubclass():
@@ -43,7 +49,7 @@ class Stretch(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stretch = args[0] if args else None
-        if isinstance(stretch, Stretch) and stretch._whole is None:
+        if isinstance(stretch, Stretch) and not stretch.is_gathered:
             if func == Tensor.shape.__get__:  # type: ignore[attr-defined]
                 return torch.Size((stretch.split.rows, stretch.split.length, *stretch.own().shape[2:]))
             if func is Tensor.__getitem__ and _takes_all(args[1]):
@@ -55,9 +61,14 @@ class Stretch(Tensor):
         return func(*args, **kwargs)
 
 
+def whole_states(hidden: Any) -> Any:
+    return hidden.whole() if isinstance(hidden, Stretch) else hidden
+
+
 def gathered(value: Any) -> Any:
     """`value`, with each stretch in it made whole."""
-    return tree_map_only(Stretch, Stretch.whole, value)
+    has_stretch = any(isinstance(leaf, Stretch) for leaf in tree_leaves(value))
+    return tree_map_only(Stretch, Stretch.whole, value) if has_stretch else value
 
 
 def _takes_all(index: object) -> bool:

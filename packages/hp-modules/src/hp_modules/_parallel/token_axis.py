@@ -1,8 +1,8 @@
-"""A dispatch mode that lets through only the operators in which each token's result depends on that token alone."""
+"""A dispatch mode that tells, of each operator, whether each token's result depends on that token alone."""
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ _TOKENWISE = frozenset(
     "_to_copy clone copy detach alias empty_like zeros_like ones_like full_like rand_like randn_like fill zero "  # noqa: SIM905
     "bernoulli uniform normal native_dropout masked_fill where floor_divide gelu silu softplus mish hardtanh hardswish "
     "leaky_relu elu log_sigmoid_forward _prelu_kernel polar complex view_as_real view_as_complex embedding "
-    "native_layer_norm _fused_rms_norm mm bmm addmm baddbmm mv expand repeat t transpose permute unsqueeze squeeze "
+    "native_layer_norm _fused_rms_norm mm bmm addmm baddbmm mv expand t transpose permute unsqueeze squeeze "
     "diag_embed".split()
 )
 _RESHAPES = frozenset(("view", "_unsafe_view", "reshape"))
@@ -28,16 +28,15 @@ _PRODUCTS = frozenset(("mm", "bmm", "addmm", "baddbmm", "mv"))
 _AXIS_ARGUMENTS = ("dim", "dims")
 
 
-class MixesTokens(BaseException):
-    """Its message is the operator's name. It is no `Exception`, so that the code on trial cannot catch it."""
-
-
 class TokenAxisWatch(TorchDispatchMode):
-    """Every axis whose size `count` divides is taken for that of the tokens."""
+    """Every axis whose size `count` divides is taken for that of the tokens.
 
-    def __init__(self, count: int) -> None:
+    `note` gets each operator's name, the numbers that it computes with, and whether it takes each token alone.
+    """
+
+    def __init__(self, count: int, note: Callable[[str, list[object], bool], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._count, self._is_paused = count, False
+        self._count, self._note, self._is_paused = count, note, False
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -50,8 +49,11 @@ class TokenAxisWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if not self._is_paused and func.namespace != "prim" and not self._is_tokenwise(func, args, kwargs, result):
-            raise MixesTokens(func.overloadpacket.__name__)
+        if not self._is_paused and func.namespace != "prim":
+            # Other operators' integers are sizes and axes.
+            kinds = (int, float) if torch.Tag.pointwise in func.tags else float
+            numbers = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kinds)]
+            self._note(func.overloadpacket.__name__, numbers, self._is_tokenwise(func, args, kwargs, result))
         return result
 
     def _axes(self, value: object) -> list[int]:
@@ -74,6 +76,8 @@ class TokenAxisWatch(TorchDispatchMode):
         if name in ("index", "embedding"):  # Tokens may choose from a table, but not from each other.
             table, indices = args[0], args[1] if name == "index" else [args[1]]
             return all(axis >= len(indices) or indices[axis] is None for axis in self._axes(table))
+        if name == "repeat":
+            return args[1][self._axes(args[0])[0] - args[0].dim()] == 1
         if name in _RESHAPES:
             return self._keeps_axis(args[0], result)
         if name in _TOKENWISE or torch.Tag.pointwise in func.tags:

@@ -1,12 +1,13 @@
-"""Finding the modules that mix tokens, by running a fake copy of the decoder on one stretch.
+"""Finding the modules that mix tokens, by running a fake copy of the decoder on a stretch.
 
 The copy has no values, so the trial costs no memory, and a mixer cannot hide behind weights that start at zero.
 """
 
 import functools
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +17,18 @@ from torch.utils._pytree import tree_leaves
 from hp_modules._core.dependencies import package_of
 from hp_modules._core.forwards import forward_attribute, has_known_forward
 from hp_modules._core.fusion import find_fusion
-from hp_modules._core.guards import unwrapped
+from hp_modules._core.guards import own_class, unwrapped
 from hp_modules._layers.attention.layer import AttentionSettings
-from hp_modules._parallel.batch import own_call
+from hp_modules._parallel.batch import numbers_real_tokens, own_call
 from hp_modules._parallel.masks import run_with_masks
 from hp_modules._parallel.split import SPLIT, Split
 from hp_modules._parallel.splittable import CannotSplit, Splittable, cannot_split
 from hp_modules._parallel.state import ContextParallel
-from hp_modules._parallel.token_axis import MixesTokens, TokenAxisWatch
+from hp_modules._parallel.token_axis import TokenAxisWatch
 from hp_modules._recognition.probe import on_the_host, trial_copy
 
 # An axis is known for the tokens' by its size, which is a prime that divides no size of the model's own.
-_PRIMES = (10007, 10009, 10037, 10039)
+_SHORT, _LONG = (101, 103, 107, 109, 113, 127), (1000003, 1000033)
 # These libraries wrap a forward only to shard, gather or move its operands.
 _PLACING = ("torch", "transformers", "accelerate", "deepspeed")
 
@@ -37,11 +38,11 @@ def require_no_other_mixer(
 ) -> None:
     """Raise `CannotSplit` if any code but that of `layers` looks along the axis of the tokens."""
     sizes = {size for weight in (*decoder.parameters(), *decoder.buffers()) for size in _shape_of(weight)}
-    count = next(prime for prime in _PRIMES if all(size % prime for size in sizes - {0}))
+    counts = [next(each for each in primes if all(size % each for size in sizes - {0})) for primes in (_SHORT, _LONG)]
     trial = _Trial(layers, parallel)
-    with on_the_host(), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+    with on_the_host(), torch.enable_grad(), FakeTensorMode(allow_non_fake_inputs=True):
         try:
-            trial.run(decoder, count)
+            trial.run(decoder, *counts)
         except CannotSplit as refusal:
             raise cannot_split(trial.originals.get(refusal.layer, refusal.layer), refusal.reason) from None
         except MixesTokens as finding:
@@ -53,23 +54,54 @@ def require_no_other_mixer(
             raise cannot_split(culprit, reason) from error
 
 
+class MixesTokens(BaseException):
+    """Its message is the operator's name. It is no `Exception`, so that the code on trial cannot catch it."""
+
+
+class _Step(NamedTuple):
+    module: nn.Module
+    depth: int
+    operator: str
+    numbers: list[object]
+
+
 class _Trial:
     def __init__(self, layers: Mapping[nn.Module, Splittable], parallel: ContextParallel) -> None:
         self._layers, self._parallel = layers, parallel
         self.originals: dict[nn.Module, nn.Module] = {}  # by their copies
         self.running: list[nn.Module] = []  # After an error, the last is the module that raised it.
 
-    def run(self, decoder: nn.Module, count: int) -> None:
+    def run(self, decoder: nn.Module, short: int, long: int) -> None:
+        """A module sees only the length of its stretch, so it must do the same for any."""
         self.running.append(decoder)
-        copy, group = self._copy(decoder), self._parallel.group
+        copy = self._copy(decoder)
         vars(copy)["_hp_fusion"] = find_fusion(decoder)
+        for one, other in zip_longest(self._steps(copy, short, True), self._steps(copy, long, False)):
+            if one != other:
+                culprit = max(filter(None, (one, other)), key=lambda step: step.depth).module
+                raise cannot_split(culprit, "what it computes depends on the number of tokens")
+
+    def _steps(self, decoder: nn.Module, count: int, has_positions: bool) -> list[_Step]:
+        """What the decoder's parts do. Without positions it must number its tokens from 0, as a split call does."""
+        group, steps = self._parallel.group, []
         tokens = torch.zeros(1, count * group.size(), dtype=torch.long)
         split = Split(group, self._parallel.scheme, *tokens.shape, 1, tokens.device)
         split.positions, split.real = tokens, tokens == 0
         tells_layers = not all(isinstance(settings, AttentionSettings) for settings in self._layers.values())
         call = own_call(decoder, {"input_ids": tokens, "attention_mask": tokens}, split, tells_layers)
-        with TokenAxisWatch(count) as watch:
-            run_with_masks(copy, split, call, watch.paused)
+        if not has_positions and not numbers_real_tokens(decoder):
+            del call["position_ids"]
+
+        def note(operator: str, numbers: list[object], is_tokenwise: bool) -> None:
+            depth = len(self.running)
+            if not is_tokenwise and (has_positions or depth > 1 or operator != "arange"):
+                raise MixesTokens(operator)
+            if depth > 1:
+                steps.append(_Step(self.running[-1], depth, operator, numbers))
+
+        with TokenAxisWatch(count, note) as watch:
+            run_with_masks(decoder, split, call, watch.paused)
+        return steps
 
     def _copy(self, module: nn.Module) -> nn.Module:
         """With fake fp32 weights of the whole shapes, in training mode, and with no hook or checkpoint."""
@@ -87,10 +119,9 @@ class _Trial:
         return copy
 
     def _forward(self, module: nn.Module, copy: nn.Module) -> Callable[..., Any]:
-        fusion = find_fusion(module)
         if module in self._layers:
             return functools.partial(_stand_in, self._layers[module], copy)
-        if fusion is not None and fusion.factory == "GroupedExperts":  # Their stock code reads the routes' values.
+        if _are_experts(module):  # Their stock code reads the routes' values, which fake tensors do not have.
             return _like_first
         own = vars(module).get(forward_attribute(module))
         if has_known_forward(module) or _is_placing(own):
@@ -110,6 +141,14 @@ def _stand_in(settings: Splittable, layer: nn.Module, /, *args: Any, **kwargs: A
     if SPLIT not in kwargs and not isinstance(settings, AttentionSettings):
         raise cannot_split(layer, "this model's code does not pass it the decoder's keywords")
     return settings.stand_in(layer, *args, **kwargs)
+
+
+def _are_experts(module: nn.Module) -> bool:
+    """Whether they are fused, or can run any of Transformers' implementations, which all take each token alone."""
+    fusion = find_fusion(module)
+    if fusion is not None and fusion.factory == "GroupedExperts":
+        return True
+    return getattr(own_class(module).forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
 
 
 def _like_first(*args: Any, **kwargs: Any) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,9 @@ from torch import Tensor
 
 import hp_ops
 from hp_eager.packing import check_boundaries
+from hp_eager.precision import autocast_operand
+from hp_ops._ops.attention.operands import attention_dtype
+from hp_ops._parallel.attention_calls import packed_calls, padded_calls
 from hp_ops._parallel.exchanges import all_gather, all_to_all, exchange, halo
 
 SCHEMES = ("auto", "ulysses", "gather")
@@ -28,6 +30,7 @@ def attention(
     sinks: Tensor | None = None,
     mask: Tensor | None = None,
     boundaries: Sequence[int] | None = None,
+    unmasked: Sequence[tuple[int, int]] | None = None,
     gather: Callable[[Tensor, int, Any], Tensor] | None = None,
     backend: str = "auto",
 ) -> Tensor:
@@ -35,7 +38,8 @@ def attention(
 
     query is `[B, N, L, D]`, key `[B, Nkv, L, D]` and value `[B, Nkv, L, Dv]`; returns `[B, N, L, Dv]`. Rank r holds
     tokens `r L` to `(r + 1) L` of `S = ranks L`. `mask`, bool `[B, 1, 1, S]`, hides keys. `boundaries` are those of
-    packed samples, from 0 to `B S`, with one at the start of every row.
+    packed samples, from 0 to `B S`, with one at the start of every row. If the rows are not packed, and `mask` shows
+    one run of keys in each, `unmasked` may give their starts and stops, so that no kernel needs a square mask.
 
     "ulysses" gives each rank every token of some heads, so the ranks must divide N. "gather" gives it every key,
     or only the window's if that fits in a stretch. "auto" takes such a window, and else Ulysses if it can. `gather`
@@ -55,8 +59,10 @@ def attention(
         check_boundaries(list(boundaries), rows * total)
         if not set(range(0, rows * total, total)) <= set(boundaries):
             raise ValueError(f"boundaries must include the start of every row of {total} tokens")
-    attend = functools.partial(hp_ops.attention, causal=True, scale=scale, window=window, backend=backend)
-    rule = _Rule(attend, total, window, sinks, mask, boundaries)
+    if unmasked is not None and (mask is None or boundaries is not None or len(unmasked) != rows):
+        raise ValueError(f"unmasked goes with a mask and no boundaries, and has a pair for each of the {rows} rows")
+    attend = functools.partial(hp_ops.attention, scale=scale, window=window, backend=backend)
+    rule = _Rule(attend, total, window, sinks, mask, boundaries, unmasked)
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     if scheme != "ulysses" and window is not None and window <= length:
         out = _with_halo(rule, query, key, value, group)
@@ -77,11 +83,16 @@ class _Rule(NamedTuple):
     sinks: Tensor | None
     mask: Tensor | None
     boundaries: Sequence[int] | None
+    unmasked: Sequence[tuple[int, int]] | None
 
-    def __call__(self, *operands: Tensor, mask: Tensor | None, boundaries: Sequence[int] | None = None) -> Tensor:
+    def __call__(
+        self, *operands: Tensor, mask: Tensor | None, boundaries: Sequence[int] | None = None, causal: bool = True
+    ) -> Tensor:
         cu_seqlens = None if boundaries is None else torch.tensor(boundaries, dtype=torch.int32, device="cpu")
         heads_first = (each.transpose(1, 2) for each in operands)
-        return self.attend(*heads_first, sinks=self.sinks, mask=mask, cu_seqlens=cu_seqlens).transpose(1, 2)
+        return self.attend(*heads_first, causal=causal, sinks=self.sinks, mask=mask, cu_seqlens=cu_seqlens).transpose(
+            1, 2
+        )
 
 
 def _by_heads(rule: _Rule, query: Tensor, key: Tensor, value: Tensor, group: Any) -> Tensor:
@@ -93,7 +104,9 @@ def _by_heads(rule: _Rule, query: Tensor, key: Tensor, value: Tensor, group: Any
     operands = [all_to_all(each, 2, 1, group) for each in (query, key, value)]
     if rule.sinks is not None:
         rule = rule._replace(sinks=rule.sinks.chunk(ranks)[group.rank()])
-    if rule.boundaries is None:
+    if rule.unmasked is not None:
+        out = _attend_from(rule, operands[0], 0, operands[1], operands[2], 0)
+    elif rule.boundaries is None:
         out = rule(*operands, mask=rule.mask)
     else:
         mask = None if rule.mask is None else rule.mask.reshape(1, 1, 1, -1)
@@ -137,34 +150,30 @@ def _attend_from(rule: _Rule, query: Tensor, start: int, key: Tensor, value: Ten
 
     Each row has calls of its own, whose keys are contiguous, so that no kernel copies them.
     """
-    rows = []
+    rows, stop = [], start + query.shape[1]
     for row, (queries, keys, values) in enumerate(zip(query.split(1), key.split(1), value.split(1), strict=True)):
+        if rule.unmasked is not None:
+            calls = padded_calls(start, stop, *rule.unmasked[row], rule.window)
+        else:
+            calls = packed_calls(start, stop, rule.boundaries, row * rule.total, rule.window)
         parts = []
-        for asking, seen, boundaries in _calls(rule, row, start, start + query.shape[1]):
-            own, held = _shifted(asking, start), _shifted(seen, first_key)
-            mask = None if rule.mask is None else rule.mask[row : row + 1, ..., seen]
-            parts.append(rule(queries[:, own], keys[:, held], values[:, held], mask=mask, boundaries=boundaries))
+        for call in calls:
+            own, held = _shifted(call.queries, start), _shifted(call.keys, first_key)
+            operands = queries[:, own], keys[:, held], values[:, held]
+            mask = rule.mask[row : row + 1, ..., call.keys] if rule.mask is not None and call.is_masked else None
+            if call.keys.start == call.keys.stop:
+                parts.append(_zeros(rule, *operands))
+            else:
+                parts.append(rule(*operands, mask=mask, boundaries=call.boundaries, causal=call.is_causal))
         rows.append(_joined(parts, 1))
     return _joined(rows, 0)
 
 
-def _calls(rule: _Rule, row: int, start: int, stop: int) -> list[tuple[slice, slice, list[int] | None]]:
-    """The queries, the keys and the boundaries of each call that a row's tokens from `start` to `stop` take.
-
-    The first sample may have earlier keys. Those after it have none, and share a call.
-    """
-    first, inner = 0, []
-    if rule.boundaries is not None:
-        offset = row * rule.total
-        after = bisect_right(rule.boundaries, offset + start)
-        first = rule.boundaries[after - 1] - offset
-        inner = [each - offset for each in rule.boundaries[after : bisect_left(rule.boundaries, offset + stop)]]
-    if rule.window is not None:
-        first = max(first, start - rule.window + 1)
-    if not inner:
-        return [(slice(start, stop), slice(first, stop), None)]
-    rest, boundaries = slice(inner[0], stop), [each - inner[0] for each in (*inner, stop)]
-    return [(slice(start, rest.start), slice(first, rest.start), None), (rest, rest, boundaries)]
+def _zeros(rule: _Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The result of queries that see no key. It depends on every operand, so that backward reaches their exchanges."""
+    operands = [each for each in (query, key, value, rule.sinks) if each is not None]
+    zero = torch.stack([each[:0].sum().float() for each in operands]).sum()
+    return zero.to(attention_dtype(*map(autocast_operand, operands[:3]))).expand(*query.shape[:3], value.shape[3])
 
 
 def _shifted(span: slice, origin: int) -> slice:

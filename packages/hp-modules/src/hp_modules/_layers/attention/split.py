@@ -35,6 +35,7 @@ def attend_split(
             sinks=sinks,
             mask=split.key_mask if is_masked else None,
             boundaries=None if samples is None else samples.boundaries,
+            unmasked=split.unpadded if samples is None else None,
             gather=keys.gather,
             backend=backend,
         )

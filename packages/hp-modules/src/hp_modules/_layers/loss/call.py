@@ -22,7 +22,11 @@ from hp_modules._layers.loss.product import HeadProduct, is_in_trainers_step
 from hp_modules._layers.loss.requests import Head, Request
 from hp_modules._layers.loss.rewrite import KEYWORD
 from hp_modules._layers.loss.settings import LossSettings
+from hp_modules._layers.loss.split import own_states, own_targets, whole_loss, whole_of
 from hp_modules._layers.loss.targets import accuracy_of, log_probs_of, targets_of
+from hp_modules._parallel.split import Split
+from hp_modules._parallel.state import parallel_of
+from hp_modules._parallel.stretch import whole_states
 from hp_ops.layers import head_log_probs, head_loss
 
 LOSS, LOG_PROBS = "linear_cross_entropy", "linear_log_probs"
@@ -62,7 +66,7 @@ class FusedCall:
         backend = self._backends[LOG_PROBS if self._wishes.log_probs else LOSS]
         # The forward may have changed the head since the call began.
         if not isinstance(hidden, Tensor) or hidden.dim() < 2 or not can_hold_loss(head, backend):
-            return head(hidden)
+            return head(whole_states(hidden))
         self._head_calls.append(HeadCall(head, hidden))
         device = hidden.device.type
         is_autocast = is_autocasting(hidden) and hidden.dtype != torch.float64
@@ -79,7 +83,8 @@ class FusedCall:
                 if self._wishes.log_probs:
                     call.is_in_loss = True
                     return self._loss_from_log_probs(logits, options)
-                loss, *kept = loss_in_head(call.head, call.hidden, functools.partial(self._loss, logits, options))
+                hidden, split = own_states(call.hidden)
+                loss, *kept = loss_in_head(call.head, hidden, functools.partial(self._loss, logits, options, split))
                 call.is_in_loss, call.lazy = True, (logits.without_last_casts(), kept[0]) if kept else None
                 return loss
         if args:
@@ -114,46 +119,52 @@ class FusedCall:
         return apply_steps(logits.steps[len(call.lazy[0]) :], call.lazy[1])
 
     def _loss(
-        self, logits: DeferredLogits, options: Mapping[str, Any], hidden: Tensor, weight: Tensor, bias: Tensor | None,
-        mesh: Any,
+        self, logits: DeferredLogits, options: Mapping[str, Any], split: Split | None, hidden: Tensor, weight: Tensor,
+        bias: Tensor | None, mesh: Any,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         """What the model's loss function gives for `logits`, and then lazy logits if the caller may want them.
 
         The head computes `linear(hidden, weight, bias)`. With a device `mesh`, those are this rank's rows of the head.
+        With a `split`, `hidden` is this rank's stretch of the tokens.
         """
         demand, training, classes = self._demand, self._model.training, logits.shape[-1]
         if mesh is None and not are_plain(hidden, weight, bias, options["labels"], options["shift_labels"]):
-            whole = self._whole(logits, options, hidden, weight, bias)
+            whole = self._whole(logits, options, whole_of(hidden, split), weight, bias)
             loss = self._settings.loss(whole, vocab_size=classes, **options)
             return (loss,) if demand is None else (loss, whole)
         if demand is not None and mesh is not None:
             demand.agree(training, mesh.get_group(), hidden.device)
         predicts_all = demand is not None and demand.needs[training] is Need.PREDICTIONS
         hidden, cast, count = autocast_operand(hidden), autocast_weight(weight), options["num_items_in_batch"]
+        targets, ignored = targets_of(options).to(hidden.device), options["ignore_index"]
         loss, predictions = head_loss(
             hidden.flatten(0, -2),
             cast,
-            targets_of(options).to(hidden.device),
+            own_targets(targets, split, ignored).flatten(),
             bias=bias,
             **logits.loss_options(),
             **_split(mesh, classes),
-            ignore_index=options["ignore_index"],
-            reduction="mean" if count is None else "sum",
+            ignore_index=ignored,
+            reduction="mean" if count is None and split is None else "sum",
             predict="all" if predicts_all else "counted" if self._wishes.accuracy else "none",
             backend=self._backends[LOSS],
         )
+        if split is not None:
+            loss = whole_loss(loss, split, targets != ignored if count is None else None)
+            predictions = None if predictions is None else split.gather(predictions.view(hidden.shape[:-1]))
         if predictions is not None and self._wishes.accuracy:
             self.found["token_accuracy"] = accuracy_of(predictions, options)
         if count is not None:
             loss = _divided(loss, count)
         if demand is None:
             return (loss,)
+        hidden = whole_of(hidden, split)  # Any one rank may read the logits.
         known = predictions.view(hidden.shape[:-1]) if predictions is not None and predicts_all else None
         return loss, self._lazy(logits, loss, known, hidden, weight, cast, bias, mesh)
 
     def _loss_from_log_probs(self, logits: DeferredLogits, options: Mapping[str, Any]) -> Tensor:
-        call = logits.call
-        log_probs, entropy = loss_in_head(call.head, call.hidden, functools.partial(self._log_probs, logits, options))
+        head, (hidden, split) = logits.call.head, own_states(logits.call.hidden)
+        log_probs, entropy = loss_in_head(head, hidden, functools.partial(self._log_probs, logits, options, split))
         self.found |= {"log_probs": log_probs, "entropy": entropy.to(log_probs.dtype)}
         count = options["num_items_in_batch"]
         if count is None:
@@ -161,16 +172,17 @@ class FusedCall:
         return _divided(-log_probs.sum(), count)
 
     def _log_probs(
-        self, logits: DeferredLogits, options: Mapping[str, Any], hidden: Tensor, weight: Tensor, bias: Tensor | None,
-        mesh: Any,
+        self, logits: DeferredLogits, options: Mapping[str, Any], split: Split | None, hidden: Tensor, weight: Tensor,
+        bias: Tensor | None, mesh: Any,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         if mesh is None and not are_plain(hidden, weight, bias, options["labels"], options["shift_labels"]):
-            return tuple(log_probs_of(self._whole(logits, options, hidden, weight, bias), options).values())
-        targets = targets_of(options).to(hidden.device).view(hidden.shape[:-1])
-        log_probs, entropy, *is_top1 = head_log_probs(
+            whole = self._whole(logits, options, whole_of(hidden, split), weight, bias)
+            return tuple(log_probs_of(whole, options).values())
+        targets = targets_of(options).to(hidden.device).view(logits.shape[:-1])
+        results = head_log_probs(
             hidden,
             autocast_weight(weight),
-            targets,
+            own_targets(targets, split, options["ignore_index"]),
             bias=bias,
             **logits.loss_options(),
             **_split(mesh, logits.shape[-1]),
@@ -179,6 +191,7 @@ class FusedCall:
             metrics=("is_top1",) if self._wishes.accuracy else (),
             backend=self._backends[LOG_PROBS],
         )
+        log_probs, entropy, *is_top1 = (whole_of(each, split) for each in results)
         if is_top1:
             self.found["token_accuracy"] = is_top1[0].sum() / (targets != options["ignore_index"]).sum().clamp_min(1)
         return log_probs, entropy
@@ -209,7 +222,7 @@ class FusedCall:
                     return *scores, self._lazy(logits, scores[0], None, states, weight, cast, bias, None)
             return hidden.new_zeros(()), nn.functional.linear(hidden, weight, bias)
 
-        results = list(loss_in_head(call.head, call.hidden, score))
+        results = list(loss_in_head(call.head, whole_states(call.hidden), score))
         if not has_scores:
             call.result = results[-1]
             return
@@ -231,7 +244,8 @@ class FusedCall:
             product.secure_later(loss)
         else:
             product.secure()
-        source = Source(product, loss, predictions, self._demand.listener(self._model.training, mesh is not None, bias))
+        is_shared = mesh is not None or parallel_of(self._model) is not None
+        source = Source(product, loss, predictions, self._demand.listener(self._model.training, is_shared, bias))
         first_row = 0 if mesh is None else mesh.get_local_rank() * -(-classes // mesh.size())
         lazy: Tensor = Defer.apply(source, first_row, hidden, weight, bias)  # type: ignore[no-untyped-call]
         return lazy

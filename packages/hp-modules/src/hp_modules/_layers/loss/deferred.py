@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hp_modules._parallel.stretch import whole_states
+
 # Each is "mul" or "div" with a positive number, "to" with a dtype that loses nothing, or "tanh", which comes once.
 Steps = tuple[tuple[str, Any], ...]
 
@@ -28,7 +30,7 @@ class HeadCall:
 
     def make(self) -> Tensor:
         if self.result is None:
-            self.result = self.head(self.hidden)
+            self.result = self.head(whole_states(self.hidden))
         assert self.result is not None
         return self.result
 

@@ -17,6 +17,7 @@ from hp_modules._layers.loss.lazy import NO_LOGITS, Need, demand_on
 from hp_modules._layers.loss.outputs import define_extended_outputs, logits_in, with_fields, without_logits
 from hp_modules._layers.loss.rewrite import KEYWORD, rewritten
 from hp_modules._layers.loss.settings import LossSettings
+from hp_modules._layers.loss.split import call_model
 from hp_modules._layers.loss.targets import accuracy_of, log_probs_of
 from hp_modules._recognition.losses import may_be_language_model, recognise_head, require_causal_loss
 from hp_modules._recognition.source import undecorated
@@ -127,7 +128,7 @@ def _forward(
     else:
         wishes = Wishes(request=request, logits_to_keep=kwargs.get("logits_to_keep", 0))
     call = FusedCall(model, settings, fusion_of(model).backends, wishes, demand)
-    output = settings.forward(model, *args, **kwargs, **{KEYWORD: call})
+    output = call_model(settings.forward, model, args, {**kwargs, KEYWORD: call}, is_fused=True)
     drops_logits = bool(skip_logits) and not call.left_out_logits
     return _with_options(output, {**kwargs, "labels": labels}, drops_logits, wishes, call.found)
 
@@ -139,11 +140,11 @@ def _stock_forward(
     if skip_logits is not None and not isinstance(skip_logits, bool):
         raise TypeError(f"skip_logits must be True, False or None, not {skip_logits!r}")
     if not (skip_logits or return_token_accuracy or return_log_probs):
-        return call_stock(model, *args, **kwargs)
+        return call_model(call_stock, model, args, kwargs, is_fused=False)
     labels = _argument("labels", settings_of(model, LossSettings), args, kwargs)
     if labels is None and return_log_probs:
         raise ValueError("return_log_probs needs labels: the tokens whose log-probabilities you want")
-    output = call_stock(model, *args, **kwargs)
+    output = call_model(call_stock, model, args, kwargs, is_fused=False)
     if labels is None:
         return output
     drops_logits = return_log_probs if skip_logits is None else skip_logits
