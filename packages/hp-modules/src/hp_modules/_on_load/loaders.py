@@ -22,6 +22,7 @@ from hp_modules._on_load.journal import Journal
 from hp_modules._plans.load import Plan, load_plan
 from hp_modules._plans.matching import modules_by_name
 from hp_modules._report import Report
+from hp_modules._trainers.accelerate_cp import switch_context_parallel
 from hp_modules._trainers.replacing import install
 from hp_modules._trainers.service import Service, serve
 from hp_modules._trainers.table import ENTRIES
@@ -91,6 +92,7 @@ class _Request(contextlib.AbstractContextManager[None]):
         if demand_on(model) is not None or (self.serves_any_head and not self._skips_loss_of(model)):
             serve(model, self.service)
             install(ENTRIES, _default_service)
+        switch_context_parallel(self.journal.note)
         watch_first_calls(model, self.journal)
         after_first_step(model, functools.partial(self.journal.ran, report))
         self.journal.fused(model, report)

@@ -1,4 +1,4 @@
-"""ms-swift: DPO, GRPO, and the SFT losses that weigh or group the tokens. Sequence parallelism stays its own."""
+"""ms-swift: DPO, GRPO, and the SFT losses that weigh or group the tokens."""
 
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -13,9 +13,14 @@ from hp_modules._trainers.scored_logits import log_probs_in, token_means
 from hp_modules._trainers.scoring import expecting, labels_for, log_probs_of, scores_from
 
 
+def _ranks_to_a_row(trainer: Any) -> int:
+    """0 if the trainer does not say."""
+    return getattr(getattr(trainer, "template", None), "sequence_parallel_size", None) or 0
+
+
 def _is_whole(trainer: Any) -> bool:
     """Whether each rank has whole sequences."""
-    return getattr(getattr(trainer, "template", None), "sequence_parallel_size", None) == 1
+    return _ranks_to_a_row(trainer) == 1
 
 
 def _trainer(**attributes: Any) -> Any:
@@ -34,6 +39,9 @@ def _sft_loss(call: Call, self: Any, model: Any, inputs: Any, return_outputs: bo
     """For plain SFT the trainer passes the labels on, and the model then runs its fused loss."""
     if getattr(self, "label_smoother", None) is not None:
         return call.stock()
+    if _ranks_to_a_row(self) > 1 and isinstance(inputs.get("labels"), Tensor):
+        with expecting(call, model, inputs["labels"], predicts=True):  # They are this rank's, and already shifted.
+            return call.stock()
     return _expecting_labels(call, self, model, inputs, predicts=True)
 
 

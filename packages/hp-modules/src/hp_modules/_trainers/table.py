@@ -1,3 +1,3 @@
-from hp_modules._trainers import llamafactory, swift, trl, verl
+from hp_modules._trainers import llamafactory, swift, swift_sp, trl, verl
 
-ENTRIES = (*trl.ENTRIES, *llamafactory.ENTRIES, *swift.ENTRIES, *verl.ENTRIES)
+ENTRIES = (*trl.ENTRIES, *llamafactory.ENTRIES, *swift.ENTRIES, *swift_sp.ENTRIES, *verl.ENTRIES)

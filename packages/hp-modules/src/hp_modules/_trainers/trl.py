@@ -14,6 +14,7 @@ from hp_modules._layers.loss.requests import Head
 from hp_modules._layers.loss.targets import IGNORED, next_tokens
 from hp_modules._trainers.entry import Call, Entry
 from hp_modules._trainers.operands import held, weight_for
+from hp_modules._trainers.own_tokens import group_for, shared_log_probs
 from hp_modules._trainers.scoring import demand_in, labels_for, scores_from
 
 _UTILS, _GKD = "trl.trainer.utils", "trl.experimental.gkd.gkd_trainer"
@@ -33,7 +34,8 @@ def _log_probs(
     if not are_plain(hidden, weight, bias, targets) or logit_scale <= 0 or not set(outputs) <= set(_RESULTS[:-1]):
         return call.stock()
     names = [name for name in _RESULTS if name == "log_probs" or name in outputs]
-    results = hp_ops.linear_log_probs(
+    results = shared_log_probs(
+        group_for(weight) if call.caller == "_fused_forward" else None,
         hidden,
         weight_for(hidden, weight),
         targets,
@@ -45,7 +47,7 @@ def _log_probs(
         metrics=tuple(name for name in names if name in _METRICS),
         backend=call.backend("linear_log_probs"),
     )
-    found = dict(zip(names, [results] if isinstance(results, Tensor) else results, strict=True))
+    found = dict(zip(names, results, strict=True))
     return tuple(found.get(name) for name in _RESULTS)
 
 
