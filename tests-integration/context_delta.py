@@ -18,6 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hp_eager
 import hp_modules
+from hp_modules._trainers.own_tokens import shared_log_probs
 from hp_ops import parallel
 
 
@@ -219,6 +220,21 @@ def refusal_of_a_patched_convolution(group):
     except ValueError as error:
         return str(error)
     return None
+
+
+def head_step(count, group):
+    """A trainer's head on `count` tokens that all ranks have: its results, its gradients, and the rows it saved."""
+    generator, saved = torch.Generator().manual_seed(0), []
+    hidden, weight = (torch.randn(rows, 6, generator=generator).requires_grad_() for rows in (count, 11))
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        results = shared_log_probs(
+            group, hidden, weight, torch.arange(count), return_entropy=True, metrics=("is_top1",)
+        )
+    (results[0].square() + results[1]).sum().backward()
+    held = max(
+        (each.untyped_storage().nbytes() for each in saved if each.shape[1:] == (6,) and len(each) != 11), default=0
+    )
+    return [each.detach() for each in results], (hidden.grad, weight.grad), held // (4 * 6)
 
 
 def check_operators(results, length, dtype, tolerance):

@@ -13,6 +13,7 @@ JOBS |= {length: partial(jobs.operator_step, length, torch.float32) for length i
 JOBS |= {f"traffic {length}": partial(jobs.layer_traffic, length) for length in (24, 96)}
 JOBS |= {cutter: partial(jobs.refusal_under, cutter) for cutter in jobs.CUTTERS}
 JOBS |= {f"wraps {wraps}": partial(jobs.under_wrapped_helpers, wraps) for wraps in (False, True)}
+JOBS |= {f"head {count}": partial(jobs.head_step, count) for count in (0, 1, 7)}
 JOBS |= {"relu": jobs.refusal_of_a_patched_convolution}
 
 
@@ -58,6 +59,15 @@ def test_an_unknown_librarys_fragment_is_refused_after_the_first_rank(results):
 def test_a_library_that_carries_the_state_itself_keeps_its_helpers(results, wraps):
     for found, expected in results(f"wraps {wraps}"):
         torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7])
+def test_a_trainers_head_scores_each_token_on_one_rank(results, count):
+    scores, gradients, _ = jobs.head_step(count, None)
+    first, second = results(f"head {count}")
+    torch.testing.assert_close([first[0], second[0]], [scores, scores])
+    torch.testing.assert_close([(a + b) / 2 for a, b in zip(first[1], second[1], strict=True)], list(gradients))
+    assert first[2] == second[2] == max((count + 1) // 2, 1)
 
 
 def test_a_delta_net_that_we_cannot_split_is_refused_by_name(results):

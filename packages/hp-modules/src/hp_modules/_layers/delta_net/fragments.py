@@ -11,10 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hp_modules._core.forwards import has_known_forward
-from hp_modules._layers.packing.implementations import reads_boundaries, reads_masks
 
 # A decoder sets this keyword when `looks_cut` holds for its call.
 FRAGMENT = "hp_fragment"
@@ -38,14 +36,14 @@ def refuse_fragments(layer: nn.Module, keywords: Mapping[str, Any]) -> None:
         )
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _library_at_work() -> str | None:
     """Every rank gives the same answer, so none is left waiting for another."""
     if not _has_peers():
         return None
     if _is_from(_TORCH, nn.functional.scaled_dot_product_attention) or _dispatches_attention_to_ranks():
         return "torch's context_parallel"
-    if _DEEPSPEED in sys.modules and any(_is_from(_DEEPSPEED, each) for each in ALL_ATTENTION_FUNCTIONS.values()):
+    registry = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
+    if _DEEPSPEED in sys.modules and any(_is_from(_DEEPSPEED, each) for each in registry.values()):
         return "DeepSpeed's Ulysses"
     swift = getattr(sys.modules.get("swift.sequence_parallel"), "sequence_parallel", None)
     if (getattr(swift, "world_size", None) or 1) > 1:
@@ -55,6 +53,10 @@ def _library_at_work() -> str | None:
         if ranks is not None and ranks() > 1:
             return name
     return None
+
+
+# This is what `torch.compiler.assume_constant_result` does, but that imports Dynamo, which imports Triton.
+vars(_library_at_work)["_dynamo_marked_constant"] = True
 
 
 def _has_peers() -> bool:
@@ -79,6 +81,8 @@ def looks_cut(positions: Tensor, implementation: str | None, attention: Iterable
     """
     if not _has_peers():
         return False
+    from hp_modules._layers.packing.implementations import reads_boundaries, reads_masks  # This imports Transformers.
+
     if (reads_masks(implementation) or reads_boundaries(implementation)) and all(map(has_known_forward, attention)):
         return False
     # Padding has position 0 or 1, and a few models count from 1 or 2.

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 import hp_ops
 from hp_modules._core.function_copy import with_globals
 from hp_modules._core.stock_calls import wants_stock
-from hp_modules._layers.delta_net.split import split_convolution, split_in, split_rule
+from hp_modules._layers.delta_net.split import split_convolution, split_rule
 from hp_modules._layers.packing.samples import SAMPLES, Samples, padded_cu_seqlens, refuse, stated_starts
+from hp_modules._parallel.split import SPLIT
 from hp_modules._recognition.delta_nets import (
     CONVOLUTION,
     RULE,
@@ -124,7 +125,7 @@ def _rule(backend: str, /, *operands: Tensor, **options: Any) -> tuple[Tensor, T
     named = {SHORT_NAMES.get(name, name): value for name, value in options.items()}
     arguments: dict[str, Any] = {RULE_OPERANDS[index]: operand for index, operand in enumerate(operands)}
     arguments.update({name: named[name] for name in (*RULE_OPERANDS, *RULE_OPTIONS) if name in named})
-    if (split := split_in(options)) is not None:
+    if (split := options.get(SPLIT)) is not None:
         return split_rule(split, backend, arguments)
     if (samples := _samples_in(options, arguments["g"])) is not None:
         # A decay to zero starts the state afresh. With speculative decoding the last few tokens come separately.
@@ -139,7 +140,7 @@ def _convolve_or_call(stock: Any, backend: str, /, *args: Tensor, **options: Any
     """Our convolution, unless the call asks for something that only the layer's own does."""
     if options.get("activation") in SILU and options.get("dilation", 1) == 1:
         return _convolve(backend, *args, **options)
-    if split_in(options) is not None:
+    if options.get(SPLIT) is not None:
         raise ValueError("context parallelism cannot split a convolution that is dilated, or not followed by silu")
     if (samples := _samples_in(options, args[0] if args else options["x"])) is not None:
         refuse(samples, "a delta net's convolution is dilated, or its activation is not silu")
@@ -148,7 +149,7 @@ def _convolve_or_call(stock: Any, backend: str, /, *args: Tensor, **options: Any
 
 def _convolve(backend: str, /, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """x is `[B, H, S]`, perhaps with a cache's last tokens before it; weight is `[H, K]`."""
-    if (split := split_in(options)) is not None:
+    if (split := options.get(SPLIT)) is not None:
         return split_convolution(split, backend, x, weight, bias)
     tokens, cu_seqlens = x.mT, None
     if (samples := _samples_in(options, x)) is not None:

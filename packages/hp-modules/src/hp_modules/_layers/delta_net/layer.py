@@ -38,8 +38,8 @@ class DeltaNetSettings(MixerSettings, Splittable):
     def why_not_split(self, layer: nn.Module) -> str | None:
         if self.convolution is None:
             return "it keeps its own convolution"
-        if not self.reads_samples:
-            return "its forward does not hand its keywords on to its rule and its convolution"
+        if not self.reads_samples or self.convolution.stock is None:
+            return "its forward does not hand all its keywords on to its rule and its convolution"
         return None if _is_ordinary(layer, self.convolution) else _UNUSUAL_CONVOLUTION
 
 
@@ -88,7 +88,8 @@ def _forward(
     seen: Any = WithHelpers(layer, backends, convolves=False) if settings.holds_rule else layer
     is_plain = are_plain(hidden_states, *layer._parameters.values())
     if SPLIT in kwargs:
-        return _run_split(with_convolution, layer, seen, is_plain, hidden_states, *args, **kwargs)
+        _require_split_form(layer, settings, is_plain)
+        return with_convolution(seen, hidden_states, *args, **kwargs)
     samples = _samples_of(hidden_states, kwargs) if settings.reads_samples else None
     is_wanted = samples is not None or not settings.convolves_only_packed
     if convolution is None or not (is_plain and is_wanted and _can_convolve(layer, convolution, hidden_states)):
@@ -106,20 +107,13 @@ def _forward(
     return with_convolution(WithHelpers(layer, backends, convolves=True), hidden_states, *args, **kwargs)
 
 
-def _run_split(
-    forward: Callable[..., Any], layer: nn.Module, seen: Any, is_plain: bool, /, *args: Any, **kwargs: Any
-) -> Any:
+def _require_split_form(layer: nn.Module, settings: DeltaNetSettings, is_plain: bool) -> None:
     """Both helpers must be ours, because the layer's own would take this rank's stretch for the whole row."""
-    settings = settings_of(layer, DeltaNetSettings)
     if (reason := settings.why_not_split(layer)) is not None:
         raise cannot_split(layer, reason)
     assert settings.convolution is not None
     if not is_plain or not are_plain(*getattr(layer, settings.convolution.child).parameters()):
         raise cannot_split(layer, "its input or its weights are sharded by tensor parallelism, or are of a subclass")
-    if settings.convolution.stock is not None:
-        return forward(seen, *args, **kwargs)
-    kwargs["cu_seq_lens_q"] = kwargs["seq_idx"] = kwargs[SPLIT]
-    return forward(WithHelpers(layer, fusion_of(layer).backends, convolves=True), *args, **kwargs)
 
 
 def _samples_of(hidden_states: Tensor, keywords: Mapping[str, Any]) -> Samples | None:

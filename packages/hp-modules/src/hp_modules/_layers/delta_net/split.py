@@ -6,19 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hp_modules._parallel.split import SPLIT, Split
+from hp_modules._parallel.split import Split
 from hp_ops import parallel
-
-# The forward of an older release hands on only `seq_idx` and `cu_seqlens`, so there those carry the split.
-_CARRIERS = (SPLIT, "seq_idx", "cu_seqlens")
-
-
-def split_in(options: Mapping[str, Any]) -> Split | None:
-    """The split, if it is among the keywords that the layer's forward gives one of its helpers."""
-    for name in _CARRIERS:
-        if isinstance(split := options.get(name), Split):
-            return split
-    return None
 
 
 def split_rule(split: Split, backend: str, arguments: Mapping[str, Any]) -> tuple[Tensor, None]:
