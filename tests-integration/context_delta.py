@@ -44,6 +44,17 @@ def sharded(model, group):
         fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"))
 
 
+def budgeted(model, group):
+    checkpointed(model, group)
+    hp_modules.fuse(model, quiet=True, activation_budget="1GiB")
+
+
+def compiled(model, group):
+    remembering(model, group)
+    if group is not None:
+        model.model.layers[0].linear_attn.compile(backend="aot_eager")
+
+
 def hybrid(batch, family="qwen3_next", prepare=remembering, **options):
     return Case(family, batch, prepare=prepare, **options)
 

@@ -132,8 +132,7 @@ def _count_each_batch_once(trainer: Any, ranks: int) -> None:
 
 def _gather_each_sample_once(trainer: Any, mesh: Any) -> None:
     """Metrics and predictions come from the first rank of each group. accelerate then drops a last batch's filler."""
-    from accelerate.utils import recursively_apply
-
+    recursively_apply = sys.modules["accelerate.utils"].recursively_apply
     accelerator, axis = trainer.accelerator, mesh.mesh_dim_names.index("cp")
 
     def of_first_ranks(gathered: Tensor) -> Tensor:

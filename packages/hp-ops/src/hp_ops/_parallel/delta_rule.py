@@ -47,7 +47,7 @@ def chunk_gated_delta_rule(
     A rank sends `[B, Hv, K, V + K]` values in fp32 in each direction, whatever the length.
     Saves what the operator saves, and one state.
     """
-    options = {"scale": scale, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel, "backend": backend}
+    options: dict[str, Any] = {"scale": scale, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel, "backend": backend}
     rule: _Rule = functools.partial(op.chunk_gated_delta_rule, output_final_state=True, **options)
     if v.dim() != 4 or k.dim() != 4:
         raise ValueError(f"k and v must be [B, T, heads, features], not {list(k.shape)} and {list(v.shape)}")
