@@ -16,8 +16,9 @@ from hp_modules._budget.budget import budgets_in
 from hp_modules._budget.checkpoints import outermost_checkpoint
 from hp_modules._budget.layer_call import LayerCall
 from hp_modules._budget.ledger import Ledger
+from hp_modules._core.fusion import find_fusion
 
-__all__ = ["LayerSize", "PinnedCheckpoint", "Share", "budget_of", "pin", "share_budget"]
+__all__ = ["LayerSize", "PinnedCheckpoint", "Share", "budget_of", "is_fused", "pin", "share_budget"]
 
 Keeps = Literal["nothing", "attention", "layer"]
 
@@ -53,6 +54,11 @@ class PinnedCheckpoint:
         if self.keeps == "nothing":
             call.drop_attention()
         return output
+
+
+def is_fused(model: nn.Module) -> bool:
+    """Whether any module of the model is fused."""
+    return any(find_fusion(module) is not None for module in model.modules())
 
 
 def budget_of(model: nn.Module) -> int | str | None:

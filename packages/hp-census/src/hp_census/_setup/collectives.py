@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hp_census import _internals
@@ -17,6 +18,18 @@ _Send = Callable[[Tensor], Tensor]
 class Group(NamedTuple):
     name: str
     size: int
+
+
+class FakeProcessGroup(dist.ProcessGroup):
+    """Such a group for code that wants torch's class. It is not registered, so the caller may have groups of its own."""
+
+    def __init__(self, group: Group, rank: int) -> None:
+        super().__init__(rank, group.size)  # type: ignore[call-arg, arg-type]
+        self._name = group.name
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
 
 
 def collective_name(operator: Any) -> str | None:

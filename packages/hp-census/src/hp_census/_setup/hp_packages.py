@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from hp_census._errors import CensusError
+from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import STOCK, VENDOR, Job, Plan
 from hp_census._inputs.train_plan import replacement_of
@@ -144,6 +144,24 @@ def budget_of(model: nn.Module) -> int | str | None:
     from hp_modules import simulation
 
     return simulation.budget_of(model)
+
+
+def splits_itself(model: nn.Module, job: Job) -> bool:
+    """Whether the job's context parallelism is hp-modules' own. A trainer's file runs that trainer's wrappers."""
+    if job.cp == 1 or job.trainer is not None or not sys.modules.get("hp_modules"):
+        return False
+    from hp_modules import simulation
+
+    return simulation.is_fused(model)
+
+
+def split_context(model: nn.Module, group: Any, scheme: str) -> None:
+    import hp_modules
+
+    try:
+        hp_modules.context_parallel(model, group, scheme=scheme)
+    except ValueError as error:
+        raise LayoutError(f"--cp {group.size()}: {error}") from error
 
 
 def pin_layers(model: nn.Module, job: Job, outcome: PlanResult) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from hp_modules._core.guards import are_plain
 from hp_modules._layers.packing.samples import is_readable
 from hp_ops.parallel import all_gather
+from hp_ops.simulation import is_dry_run
 
 # These have a checksum each, so that the error can name them. All other tensors share one.
 _NAMED = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels", "pixel_values")
@@ -22,7 +23,7 @@ _MAX_FLOATS = 1 << 16
 
 def require_same_batch(arguments: Mapping[str, Any], tokens: Tensor, group: Any) -> None:
     """Raises on every rank, or on none. It makes the host wait once, before the first layer."""
-    if not is_readable(tokens):
+    if is_dry_run() or not is_readable(tokens):
         return
     sums = dict.fromkeys((*_NAMED, _OTHERS), 0)
     for name, value in sorted(arguments.items()):

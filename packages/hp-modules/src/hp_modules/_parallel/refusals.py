@@ -11,6 +11,7 @@ from hp_modules._core.guards import own_class
 from hp_modules._parallel.splittable import CannotSplit, Splittable, cannot_split
 from hp_modules._parallel.state import ContextParallel
 from hp_modules._parallel.trial import require_no_other_mixer
+from hp_ops.simulation import is_dry_run
 
 _ROPE_BY_LENGTH = ("dynamic", "longrope")
 
@@ -27,7 +28,8 @@ def splittable_layers(decoder: nn.Module, parallel: ContextParallel) -> dict[nn.
         if "rope_type" in vars(module) and any(kind in str(module.rope_type) for kind in _ROPE_BY_LENGTH):
             raise cannot_split(module, "its frequencies follow the largest position, which differs among the ranks")
     structure = [(own_class(each).forward, has_known_forward(each), each in layers) for each in modules]
-    if structure != parallel.tried:
+    # A dry run's own stand-ins for other kinds of parallelism come after the first trial, and mix no tokens.
+    if structure != parallel.tried and not (is_dry_run() and parallel.tried):
         require_no_other_mixer(decoder, parallel, layers)
         parallel.tried = structure
     return layers

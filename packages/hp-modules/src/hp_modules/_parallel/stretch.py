@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
+from torch._C import DisableTorchFunctionSubclass, _DisableTorchDispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hp_modules._parallel.split import Split
+from hp_ops.simulation import is_dry_run
 
 # What a stretch answers as the whole tensor would. FSDP hooks its units' outputs.
 _UNCHANGED = (
@@ -23,13 +24,19 @@ class Stretch(Tensor):
     """
 
     _base = None  # FSDP warns of views, but a change in place goes to the gathered states and drops no hook.
-    split: Split
+    token_split: Split
     _whole: Tensor | None
+    _traced: Tensor | None = None  # A dry run's states have a class of their own, which `as_subclass` would lose.
 
     @staticmethod
     def of(states: Tensor, split: Split) -> "Stretch":
-        stretch = states.as_subclass(Stretch)
-        stretch.split, stretch._whole = split, None
+        if is_dry_run():
+            with _DisableTorchDispatch():
+                stretch = states.as_subclass(Stretch)
+            stretch._traced = states
+        else:
+            stretch = states.as_subclass(Stretch)
+        stretch.token_split, stretch._whole = split, None
         return stretch
 
     @property
@@ -38,12 +45,14 @@ class Stretch(Tensor):
         return self._whole is not None
 
     def own(self) -> Tensor:
+        if self._traced is not None:
+            return self._traced
         with DisableTorchFunctionSubclass():
             return self.as_subclass(Tensor)
 
     def whole(self) -> Tensor:
         if self._whole is None:
-            self._whole = self.split.gather(self.own())
+            self._whole = self.token_split.gather(self.own())
         return self._whole
 
     @classmethod
@@ -51,7 +60,7 @@ class Stretch(Tensor):
         stretch = args[0] if args else None
         if isinstance(stretch, Stretch) and not stretch.is_gathered:
             if func == Tensor.shape.__get__:  # type: ignore[attr-defined]
-                return torch.Size((stretch.split.rows, stretch.split.length, *stretch.own().shape[2:]))
+                return torch.Size((stretch.token_split.rows, stretch.token_split.length, *stretch.own().shape[2:]))
             if func is Tensor.__getitem__ and _takes_all(args[1]):
                 return stretch
             if func in _UNCHANGED:

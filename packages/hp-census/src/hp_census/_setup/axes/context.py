@@ -1,7 +1,8 @@
 """Context parallelism: a rank holds a part of each sequence, and only attention sees the rest.
 
-As HyperParallel's wrappers do, this intercepts `scaled_dot_product_attention`. Within a subgroup, Ulysses trades heads
-for tokens by all-to-all. Across the subgroups, K and V are gathered. Either step can span the whole group.
+A fused model runs `hp_modules.context_parallel` itself, on a fake group. The rest of this file stands in for other
+trainers. As HyperParallel's wrappers do, it intercepts `scaled_dot_product_attention`. Within a subgroup, Ulysses trades
+heads for tokens by all-to-all. Across the subgroups, K and V are gathered. Either step can span the whole group.
 """
 
 import contextlib
@@ -19,8 +20,8 @@ from hp_census._errors import LayoutError
 from hp_census._inputs.job import Job
 from hp_census._inputs.layout import Layout, must_divide
 from hp_census._setup.axes.axis import Axis, Ranks, divisors
-from hp_census._setup.collectives import Group, all_gather, all_to_all
-from hp_census._setup.hp_packages import PlanResult
+from hp_census._setup.collectives import FakeProcessGroup, Group, all_gather, all_to_all
+from hp_census._setup.hp_packages import PlanResult, split_context, splits_itself
 from hp_census._setup.structure import Outline, config_numbers, token_mixers
 
 _MOST_SEARCHED = 64
@@ -34,8 +35,21 @@ class ContextParallel(Axis):
             kind = type(model).__name__
             raise LayoutError(f"--cp needs a Transformers model with attention layers, which {kind} is not")
 
+    def prepare(self, model: Any, job: Job, outcome: PlanResult) -> None:
+        if not splits_itself(model, job):
+            return
+        if job.dense_mask or job.head_groups not in (1, job.cp):
+            option = "--dense-mask" if job.dense_mask else "--ulysses-degree between 1 and --cp"
+            raise LayoutError(f"a fused model's context parallelism takes no {option}: --plan none prices another's")
+        # Either name then stands for all `cp` ranks. The last of them sees the most keys.
+        name, scheme = ("cp", "gather") if job.head_groups == 1 else ("ulysses", "ulysses")
+        split_context(model, FakeProcessGroup(Group(name, job.cp), job.cp - 1), scheme)
+
+    def split(self, model: Any, job: Job, mesh: Any, outcome: PlanResult) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if splits_itself(model, job) else self._stand_in(model, job, outcome)
+
     @contextlib.contextmanager
-    def split(self, model: Any, job: Job, mesh: Any, outcome: PlanResult) -> Iterator[None]:
+    def _stand_in(self, model: Any, job: Job, outcome: PlanResult) -> Iterator[None]:
         """Price the model's token mixers as parts of a group. One that has no known scheme is listed as unpriced."""
         attention, unpriced = _SplitAttention(job, config_numbers(model, "sliding_window")), outcome.unpriced
 

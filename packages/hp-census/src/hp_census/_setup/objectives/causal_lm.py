@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hp_census._errors import CensusError
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
+from hp_census._setup.hp_packages import splits_itself
 from hp_census._setup.images import add_images
 from hp_census._setup.models import FromModule, Inputs, ModelSource, takes_tokens
 from hp_census._setup.training import autocast
@@ -34,7 +35,7 @@ class CausalLM:
         # A padding or image token would send the model down another branch, so the batch repeats an ordinary one.
         special = [value for key, value in vars(model.config).items() if re.search("(token_id|_index)$", key)]
         token = next(token for token in range(5, 100) if token not in special)
-        length = job.seq_len // job.cp
+        length = job.seq_len if splits_itself(model, job) else job.seq_len // job.cp
         if job.batch_size * length > MOST_BATCH_TOKENS:
             raise CensusError(f"{job.batch_size:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
         tokens = torch.full((job.batch_size * self.sequences_per_sample, length), token, device="cpu")
