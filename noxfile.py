@@ -352,7 +352,7 @@ def llamafactory(session: nox.Session) -> None:
 def ms_swift(session: nox.Session) -> None:
     """ms-swift's SFT, DPO and GRPO through hp-fuse, and the census against its peaks."""
     _install_trainer(session, "ms-swift==4.6.0", "msgspec")  # Its GRPO imports msgspec without asking for it.
-    _pytest(session, f"{TRAINER_TESTS}swift.py", f"{TRAINER_TESTS}swift_objectives.py")
+    _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}swift*.py"))))
 
 
 @nox.session(name="trl-full", default=False)

@@ -2,25 +2,10 @@
 
 import os
 
-from accelerate import DistributedType
-from accelerate.state import AcceleratorState
 from census_ranks import let_gloo_finish_first
+from cpu_fsdp import use_fsdp2
 from llamafactory.train.tuner import run_exp
 
-# These are what `accelerate launch` makes of the test's config.
-os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_RESHARD_AFTER_FORWARD": "true"}
-os.environ |= {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
-initialize = AcceleratorState.__init__
-
-
-def as_on_accelerators(state, *args, fsdp_plugin=None, **kwargs):
-    """accelerate turns FSDP on only among accelerators, though torch's FSDP2 runs on gloo too."""
-    initialize(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-    if fsdp_plugin is not None:
-        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-        fsdp_plugin.set_mixed_precision(state.mixed_precision)
-
-
-AcceleratorState.__init__ = as_on_accelerators
+use_fsdp2()
 let_gloo_finish_first(int(os.environ["RANK"]))
 run_exp()

@@ -25,6 +25,9 @@ SUMS = [(f"Add {a} and {a * 7 % 23}.", f"It is {a + a * 7 % 23}{'!' * (a % 5)}",
 # For the census: a model in which weights, layers and logits all count, and answers that overrun the length limit.
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "vocab_size": 2048}
 LONG_SUMS = [(question, answer * 80, worse * 80) for question, answer, worse in SUMS] * 2
+# For the heads: a vocabulary whose logits outweigh all else, and samples of about a hundred tokens.
+CLASSES = 8192
+WORDY_SUMS = [(f"{question} " * 4, f"{answer} " * 7, f"{worse} " * 6) for question, answer, worse in SUMS]
 _VARIES = re.compile(r"runtime|per_second|time|speed|memory|flos|mfu")
 _PRIVATE = {
     **dict.fromkeys(
@@ -39,9 +42,10 @@ _PRIVATE = {
 }
 
 
-def save_tiny_model(folder, dtype=torch.float32, **changes):
-    """A Qwen3 with a tokenizer of bytes and a chat template."""
+def save_tiny_model(folder, dtype=torch.float32, classes=0, **changes):
+    """A Qwen3 with a tokenizer of bytes and a chat template. Numerals, which only a model writes, fill `classes`."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    alphabet += map(str, range(10, 10 + classes - len(alphabet) - 3))
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
@@ -97,6 +101,14 @@ def stock_and_fused(command, folder, **variables):
     return run(command, folder, "stock", **variables), run(["hp-fuse", *command], folder, "fused", **variables)
 
 
+def assert_head_is_ours(stock, fused, calls, operator="linear_log_probs"):
+    """The last step ran our operator so often, and its peak is at most 0.35 of stock's. It needs PROBE_PEAKS."""
+    ours, theirs = min(fused["peaks"]), min(stock["peaks"])
+    print(f"peak: {ours >> 20} MiB against {theirs >> 20}, {ours / theirs:.2f}")
+    assert fused["operators"].get(f"{operator}_forward") == calls
+    assert ours <= 0.35 * theirs
+
+
 def assert_same_logs(stock, fused, *expected_keys):
     """Each logged number but those of time and memory, in one training run's record."""
     assert not stock["operators"]
@@ -119,13 +131,10 @@ def assert_fused(record, *, passes, losses):
     assert operators.get("linear_cross_entropy_forward", 0) == losses
 
 
-def assert_same_peak(report, records, label, surplus=0):
-    """The census against the fullest rank. `records` has each rank's record of one training run.
-
-    `surplus` is what the census is known to count and this run does not hold.
-    """
+def assert_same_peak(report, records, label):
+    """The census against the fullest rank. `records` has each rank's record of one training run."""
     # The profiler misses a buffer that gloo's own thread frees, so a step can only seem too large.
     real = max(min(record["peaks"]) for record in records)
     print(f"{label}: {report.peak_bytes:,} against {real:,}, {report.peak_bytes / real - 1:+.1%}")
     assert report.unpriced == []
-    assert report.peak_bytes - surplus == pytest.approx(real, rel=0.05)
+    assert report.peak_bytes == pytest.approx(real, rel=0.05)

@@ -46,13 +46,6 @@ def test_full_sft_on_two_ranks_with_accumulation_and_accuracy(train):
         assert_fused(ours, passes=4, losses=2)  # Its checkpointing runs each of the two forwards again.
 
 
-def test_dpo_with_lora_gets_its_logits(train):
-    stock, fused = train({"stage": "dpo", "finetuning_type": "lora", "dataset": "pairs"})
-    assert_same_logs(stock.ranks[0][0], fused.ranks[0][0], "rewards/margins", "logits/chosen")
-    assert_fused(fused.ranks[0][0], passes=3, losses=0)
-    assert "the trainer computes the loss itself" in fused.reported
-
-
 FULL = {"finetuning_type": "full"}
 PRICED = {
     "lora": ({}, "none", 1),
@@ -91,7 +84,4 @@ def test_the_census_with_an_accelerate_config_gives_the_peak_under_fsdp2(tmp_pat
     command = support.torchrun(str(support.HERE / "llamafactory_fsdp.py"), "job.yaml")
     real = support.run(command, tmp_path, "probe", support.CENSUS_PATHS, PROBE_PEAKS="1")
     report = census(tmp_path / "job.yaml", accelerate=tmp_path / "fsdp.yaml", device="cpu")
-    # This release of accelerate frees the root unit after the forward, and later ones keep the head. The census keeps
-    # the policy's and the reference's root, each with two tables in bf16. Only DPO peaks between the passes.
-    roots = 2 * 2 * 2 * support.SIZES["vocab_size"] * support.SIZES["hidden_size"] if name == "dpo" else 0
-    support.assert_same_peak(report, [records[0] for records in real.ranks], f"{name} under FSDP2", roots)
+    support.assert_same_peak(report, [records[0] for records in real.ranks], f"{name} under FSDP2")

@@ -199,6 +199,18 @@ def test_scored_logits_know_only_the_labels_that_were_expected():
     assert log_probs_in(logits, LABELS) is None
 
 
+@pytest.mark.parametrize("kept", [7, torch.arange(20) % 4 == 1], ids=["the last", "a mask"])
+def test_the_expected_labels_follow_logits_to_keep(kept):
+    stock, fused = load()
+    labels = LABELS[:, -kept:] if isinstance(kept, int) else LABELS[:, kept]
+    with expecting(Call(None, "", "auto"), fused, LABELS), torch.autocast("cpu", torch.bfloat16):
+        log_probs = log_probs_in(fused(TOKENS, logits_to_keep=kept).logits.float(), labels)
+    expected = -torch.nn.functional.cross_entropy(
+        stock(TOKENS, logits_to_keep=kept).logits.mT, labels, reduction="none"
+    )
+    assert_same_results(results(fused, log_probs), results(stock, expected), tolerance=0.05)
+
+
 def test_log_probs_pass_through_the_hooks_of_a_wrapper():
     """DeepSpeed divides the gradient of each output by the number of micro-batches."""
     stock, fused = load()

@@ -71,7 +71,7 @@ class ScoredLogits(LazyLogits):
             if func is Tensor.nansum and not rest and not options:
                 return (token_means(logits).nansum() * logits.shape[-1]).to(logits.dtype)
             if func is Tensor.split and len(rest) == 1 and options in ({}, {"dim": 0}):
-                return tuple(logits._pick(each) for each in func(_numbers(logits), *rest, **options))
+                return tuple(logits._pick(each) for each in torch.split(_numbers(logits), *rest))
             if func is Tensor.__getitem__ and type(rest[0]) is Tensor and rest[0].dim() == 1:
                 return logits._pick(_numbers(logits)[rest[0]])
         return super().__torch_function__(func, types, args, kwargs)

@@ -25,7 +25,7 @@ class _Decoder(nn.Module):
         self.table = nn.Parameter(2 * torch.randn(_CLASSES, _WIDTH))
 
     def forward(self, input_ids: Tensor, **unused: Any) -> Any:
-        return BaseModelOutput(last_hidden_state=self.table[input_ids])  # type: ignore[arg-type]
+        return BaseModelOutput(last_hidden_state=self.table[input_ids])
 
 
 class TinyModel(nn.Module):
@@ -51,7 +51,7 @@ class TinyModel(nn.Module):
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, _CLASSES)
-        return CausalLMOutput(loss=loss, logits=logits)  # type: ignore[arg-type]
+        return CausalLMOutput(loss=loss, logits=logits)
 
 
 def outcome(case: Case, module: ModuleType, *, fused: bool) -> list[Any]:
