@@ -123,6 +123,8 @@ def _address(tensor: Tensor) -> int:
 
 def memory(job: Job) -> Figures:
     """Both figures leave out the inputs, the weights and the incoming gradients."""
+    if job.subject in models.BUDGETS:  # What a budget keeps passes no hook of ours.
+        return {"peak_bytes": peak_bytes(_workload(job).fresh(), job.device)}
     step = _workload(job).fresh()
     inputs = set(map(_address, step.inputs))
     saved = sum(size for address, size in _saved_storages(step).items() if address not in inputs)

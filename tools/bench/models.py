@@ -46,6 +46,9 @@ MODELS: dict[str, tuple[int, str, dict[str, Any]]] = {
         | {"num_attention_heads": 16, "q_lora_rank": 256, "o_groups": 2, "o_lora_rank": 256, "index_n_heads": 16},
     ),
 }
+# Here every contender checkpoints its layers, as trainers do, and ours has this activation budget.
+BUDGETS = {"smollm2-135m-checkpointed": "1GiB"}
+MODELS["smollm2-135m-checkpointed"] = MODELS["smollm2-135m"]
 
 
 def _model(job: Job) -> Any:
@@ -59,10 +62,13 @@ def _model(job: Job) -> Any:
     torch.manual_seed(0)
     with torch.device(job.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=job.dtype).train()
+    if job.subject in BUDGETS:
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
     if job.contender == "liger":
         importlib.import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model)
     elif job.contender == "fused":
-        importlib.import_module("hp_modules").fuse(model, quiet=True)
+        importlib.import_module("hp_modules").fuse(model, quiet=True, activation_budget=BUDGETS.get(job.subject))
     return model
 
 

@@ -22,7 +22,8 @@ def _time(figures: Figures) -> str:
 
 
 def _memory(figures: Figures) -> str:
-    return f"{number(figures['saved_bytes'] / _MIB)} / {number(figures['peak_bytes'] / _MIB)}"
+    saved = number(figures["saved_bytes"] / _MIB) if "saved_bytes" in figures else "-"
+    return f"{saved} / {number(figures['peak_bytes'] / _MIB)}"
 
 
 def _over_floor(figures: Figures) -> float:
