@@ -357,10 +357,10 @@ def ms_swift(session: nox.Session) -> None:
 
 @nox.session(name="trl-full", default=False)
 def trl_in_full(session: nox.Session) -> None:
-    """TRL's other objectives through hp-fuse, and its heads on two ranks under FSDP2 and ZeRO-3."""
-    _install_trl(session, "peft")
+    """TRL's other objectives through hp-fuse, its heads under FSDP2 and ZeRO-3, and the census against its peaks."""
+    _install_trl(session, "peft", *_folders("hp-census"))
     _install_deepspeed(session)
-    _pytest(session, f"{TRAINER_TESTS}trl_objectives.py", f"{TRAINER_TESTS}trl_ranks.py")
+    _pytest(session, *(f"{TRAINER_TESTS}trl_{name}.py" for name in ("objectives", "ranks", "census")))
 
 
 @nox.session(default=False)

@@ -12,6 +12,7 @@ import transformers
 from census_support import language_loss, real_model, real_peak_bytes, real_saved_bytes, small_census, storage_bytes
 
 import hp_modules
+import hp_ops
 from hp_census import CensusError, census
 from hp_census._cli import main
 
@@ -61,6 +62,11 @@ def test_dpo(plan, lora):
     tokens = torch.randint(5, 2048, (2, SEQ_LEN))
 
     def score(model):
+        if plan == "fused":  # As under hp-fuse, whose lazy logits hold a copy of the hidden states.
+            decoder = (model.get_base_model() if lora else model).model
+            hidden = decoder(input_ids=tokens.clone(), use_cache=False).last_hidden_state
+            labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=-100)
+            return hp_ops.linear_log_probs(hidden, model.lm_head.weight, labels).sum(-1), hidden.detach().clone()
         logits = model(input_ids=tokens.clone(), use_cache=False).logits.float()
         labels = tokens[:, 1:].clone()
         per_token = logits[:, :-1].log_softmax(-1).gather(2, labels.unsqueeze(2)).squeeze(2)
@@ -136,3 +142,17 @@ def test_tensor_parallelism_does_not_bring_back_the_logits():
         for layout in ({"fsdp": 4, "tp": 2}, {"fsdp": 8})
     )
     assert split.peak_bytes < 1.15 * whole.peak_bytes
+
+
+def test_fusing_takes_llamafactorys_7b_lora_dpo_under_0_6_of_stock_on_a_910b3(tmp_path):
+    qwen = {"model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+    qwen |= {"vocab_size": 152064, "num_attention_heads": 28, "num_key_value_heads": 4, "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(qwen))
+    job = {"model_name_or_path": str(tmp_path), "stage": "dpo", "dataset": "pairs", "bf16": True, "cutoff_len": 8192}
+    (tmp_path / "job.yaml").write_text(json.dumps(job | {"per_device_train_batch_size": 1}))
+    stock, fused = (
+        census(tmp_path / "job.yaml", plan=plan, device="910b3", remedy=False) for plan in ("none", "fused")
+    )
+    print(f"{fused.peak_bytes / 2**30:.1f} GiB against {stock.peak_bytes / 2**30:.1f}")
+    assert "linear_log_probs" in fused.backends
+    assert fused.peak_bytes < 0.6 * stock.peak_bytes

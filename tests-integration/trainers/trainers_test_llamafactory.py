@@ -19,9 +19,12 @@ COLUMNS = {"prompt": "instruction", "chosen": "output", "rejected": "worse"}
 
 
 def write_data(folder, rows):
-    write_lines(folder / "sums.jsonl", [dict(zip(COLUMNS.values(), row, strict=True), input="") for row in rows])
+    lines = [dict(zip(COLUMNS.values(), row, strict=True), input="", tag=n % 2 == 0) for n, row in enumerate(rows)]
+    write_lines(folder / "sums.jsonl", lines)
     pairs = {"file_name": "sums.jsonl", "ranking": True, "columns": COLUMNS}
-    (folder / "dataset_info.json").write_text(json.dumps({"sums": {"file_name": "sums.jsonl"}, "pairs": pairs}))
+    tagged = {"file_name": "sums.jsonl", "columns": {"kto_tag": "tag"}}
+    info = {"sums": {"file_name": "sums.jsonl"}, "pairs": pairs, "tagged": tagged}
+    (folder / "dataset_info.json").write_text(json.dumps(info))
 
 
 @pytest.fixture
@@ -47,13 +50,18 @@ def test_full_sft_on_two_ranks_with_accumulation_and_accuracy(train):
 
 
 FULL = {"finetuning_type": "full"}
+PAIRS = {"stage": "dpo", "dataset": "pairs", "per_device_train_batch_size": 1}
 PRICED = {
     "lora": ({}, "none", 1),
     "lora-fused": ({"lora_target": "q_proj,v_proj"}, "fused", 1),
     "full-accumulating": (FULL | {"gradient_accumulation_steps": 2, "ddp_backend": "gloo"}, "none", 2),
     "full-fused": (FULL, "fused", 1),
     "no-checkpoints": (FULL | {"disable_gradient_checkpointing": True}, "none", 1),
-    "dpo": (FULL | {"stage": "dpo", "dataset": "pairs", "per_device_train_batch_size": 1}, "none", 1),
+    "dpo": (FULL | PAIRS, "none", 1),
+    "dpo-lora-fused": (PAIRS, "fused", 1),
+    "simpo": (FULL | PAIRS | {"pref_loss": "simpo"}, "none", 1),
+    "kto": ({"stage": "kto", "dataset": "tagged"}, "none", 1),
+    "kto-fused": (FULL | {"stage": "kto", "dataset": "tagged"}, "fused", 1),
 }
 
 

@@ -34,20 +34,34 @@ def test_sft_keeps_its_token_accuracy_and_the_fused_loss(tmp_path, job):
     assert_fused(fused, passes=2, losses=1)  # Its checkpointing runs the forward again.
 
 
+GRPO = {"rlhf_type": "grpo", "reward_funcs": ["format"], "num_generations": 2, "per_device_train_batch_size": 4}
+GRPO |= {"max_length": 128, "max_completion_length": 128}
 PRICED = {
     "lora": ("sft", {"per_device_train_batch_size": 2}, "none"),
     "full": ("sft", {"tuner_type": "full", "gradient_accumulation_steps": 2}, "none"),
     "full-fused": ("sft", {"tuner_type": "full", "per_device_train_batch_size": 4}, "fused"),
     "dpo": ("rlhf", {"tuner_type": "full", "beta": 0.1}, "none"),
+    "dpo-lora-fused": ("rlhf", {"rlhf_type": "dpo"}, "fused"),
+    "kto": ("rlhf", {"rlhf_type": "kto", "per_device_train_batch_size": 2}, "none"),
+    "grpo": ("rlhf", GRPO | {"tuner_type": "full"}, "none"),
+    "grpo-fused": ("rlhf", GRPO | {"tuner_type": "full"}, "fused"),
+    "gkd": ("rlhf", {"rlhf_type": "gkd", "teacher_model": "model", "teacher_model_type": "qwen3", "lmbda": 0}, "none"),
 }
+
+
+def sample(name, number, texts):
+    question, answer, worse = texts
+    if name.startswith("grpo"):
+        return {"query": answer}
+    others = {"dpo": {"rejected_response": worse}, "kto": {"label": number % 2 == 0}}
+    return {"query": question, "response": answer} | others.get(name[:3], {})
 
 
 @pytest.mark.parametrize("name", PRICED)
 def test_the_census_of_the_same_file_gives_its_peak(tmp_path, name):
     action, job, plan = PRICED[name]
-    save_tiny_model(tmp_path / "model", torch.bfloat16, **support.SIZES)
-    columns = ("query", "response", "rejected_response")[: 2 + (action == "rlhf")]
-    write_lines(tmp_path / "sums.jsonl", [dict(zip(columns, row, strict=False)) for row in support.LONG_SUMS])
+    save_tiny_model(tmp_path / "model", torch.bfloat16, support.SIZES["vocab_size"], **support.SIZES)
+    write_lines(tmp_path / "sums.jsonl", [sample(name, *row) for row in enumerate(support.LONG_SUMS)])
     job = JOB | {"max_length": 256, "truncation_strategy": "left", "max_steps": 4} | job
     del job["torch_dtype"]
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))

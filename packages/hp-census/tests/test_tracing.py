@@ -344,6 +344,15 @@ def test_a_cpu_kernels_scratch_is_what_the_allocator_sees(operator, arguments):
     assert scratch_bytes(operator, arguments, results[0]) == pytest.approx(max(levels) - levels[-1], abs=1024)
 
 
+def test_a_frozen_layer_may_copy_its_weight_for_each_row_of_a_slice():
+    arguments, results = (HALF[:, None].contiguous(), HALF.T.expand(96, -1, -1)), []
+    levels = [0, *itertools.accumulate(allocations(lambda: results.append(torch.bmm(*arguments))))]
+    # oneDNN also takes a few KiB for each thread.
+    assert scratch_bytes(aten.bmm.default, arguments, results[0]) == pytest.approx(
+        max(levels) - levels[-1], abs=1 << 18
+    )
+
+
 def test_autocast_is_followed():
     class Mixed(nn.Linear):
         def forward(self, x):

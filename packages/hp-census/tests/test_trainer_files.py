@@ -134,7 +134,7 @@ def test_keys_and_defaults_that_are_priced(read, job, others, expected):
         (FACTORY, {"config": {"audio_config": {}}}, "the audio encoder"),
         (SWIFT, {"config": VISION, "images": 1}, "the size of an image"),
         (SWIFT | {"max_length": None}, {}, "the sequence length"),
-        (SWIFT | {"rlhf_type": "grpo"}, {}, "rlhf_type: grpo"),
+        (SWIFT | {"rlhf_type": "ppo"}, {}, "rlhf_type: ppo"),
         (SWIFT | {"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
         (SWIFT | {"sequence_parallel_size": 2}, {}, "sequence_parallel_size: 2"),
     ],

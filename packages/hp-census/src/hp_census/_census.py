@@ -75,7 +75,10 @@ def census(
     from hp_census._questions import answer
     from hp_census._run import Runner
 
-    return answer(Runner(source, progress), job, request, given)
+    teacher = None
+    if job.teacher is not None:
+        teacher, _ = from_config(job.teacher, {"plan": "none"}, {}, request.trust_remote_code, progress)
+    return answer(Runner(source, progress, teacher=teacher), job, request, given)
 
 
 def _signature() -> inspect.Signature:
@@ -104,6 +107,8 @@ def from_config(
     progress("reading the config")
     try:
         config, job = locate(model, flags, other_model, launch, search)
+        if str(set.get("attn_implementation")).startswith("flash"):  # It takes no mask for padding.
+            job = dataclasses.replace(job, padded_from=None)
         progress(IMPORTING)
         from hp_census._inputs.config import load_model_spec
         from hp_census._setup.models import FromConfig
@@ -132,6 +137,8 @@ def from_module(
     job = read_job(given, {"plan": STOCK, "dtype": dtype, "precision": "pure", **launched})
     if "activation_budget" not in given and (budget := budget_of(module)):
         job = dataclasses.replace(job, activation_budget=budget)
-    if inputs is not None and (job.cp > 1 or job.dense_mask or job.images or job.objective != "causal_lm"):
-        raise CensusError("cp, dense_mask, dpo and images change the census's own batch, so they cannot go with inputs")
+    if inputs is not None and (job.cp > 1 or job.dense_mask or job.images or job.head is not None):
+        raise CensusError(
+            "cp, dense_mask, images, dpo and other objectives make their own batch, so they cannot go with inputs"
+        )
     return FromModule(module, inputs, loss, cast="dtype" in given or job.precision != "pure"), job

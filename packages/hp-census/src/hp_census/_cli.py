@@ -21,7 +21,17 @@ from hp_census._report import page_file
 from hp_census._report.wording import printable
 
 _QUIET_SECONDS = 15  # When standard error is not a terminal, progress is printed at most this often.
-_SECTIONS = ("source", "model", "device", "precision", "training", "parallelism", "details of FSDP", "answer")
+_SECTIONS = (
+    "source",
+    "model",
+    "device",
+    "precision",
+    "training",
+    "objective",
+    "parallelism",
+    "details of FSDP",
+    "answer",
+)
 _EXAMPLES = """examples:
   hp-census HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 1k --compare
   hp-census qwen3_moe --fsdp 8 --recompute full --fit seq-len

@@ -65,6 +65,7 @@ FUSED_ATTENTION = (
     aten._flash_attention_forward,
     aten._efficient_attention_forward,
 )
+HAS_ONEDNN_BF16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 FOREACH_PREFIX = "_foreach"
 # These go by name, because an operator does not exist until its library is imported, or in every version of torch.
 GROUPED_MM = "aten::_grouped_mm"

@@ -33,8 +33,11 @@ from hp_census._setup.axes import axes_of
 from hp_census._setup.axes.expert import routing_of
 from hp_census._setup.device_kernels import kernels_of
 from hp_census._setup.models import FromConfig, ModelSource, example_inputs, takes_tokens
-from hp_census._setup.objectives import objective_of
+from hp_census._setup.objectives import objective_of, rollout
+from hp_census._setup.objectives.frozen import Models, teacher_dtype
 from hp_census._setup.structure import Outline, outline_of
+from hp_census._setup.weights import describe_weights
+from hp_census._trace.apart import convert_uncounted, peak_of_calls
 from hp_census._trace.costs import Cost
 from hp_census._trace.layer_recorder import SharedStateError
 from hp_census._trace.run import TracedRun
@@ -48,8 +51,15 @@ _MOST_LAUNCHES = 100_000  # In hp-ops' loops, of one trace. Counting more would 
 class Runner:
     """Prices jobs for one model. The jobs share inferred shapes, loaded plans, and whether layers can be replayed."""
 
-    def __init__(self, source: ModelSource, progress: Callable[[str], None], *, replay_layers: bool = True) -> None:
-        self._source, self._progress = source, progress
+    def __init__(
+        self,
+        source: ModelSource,
+        progress: Callable[[str], None],
+        *,
+        teacher: ModelSource | None = None,
+        replay_layers: bool = True,
+    ) -> None:
+        self._source, self._teacher, self._progress = source, teacher, progress
         self._replay_layers = replay_layers
         self._flops_of_sample: dict[Job, float | None] = {}
         self._shapes, self._load_plan = ShapeCache(), functools.cache(hp_packages.load_plan)
@@ -119,17 +129,20 @@ class Runner:
         """A split model repeats some work, and a mask makes attention visit more. So such a job is traced without."""
         is_split = any(axis.name != "pp" for axis in axes_of(job))
         is_masked = job.dense_mask or (job.padded_from is not None and job.batch_size >= job.padded_from)
-        if not is_split and not is_masked:
-            return _unrepeated_flops(run.costs)
         plain = _one_sample(job)
+        if not is_split and not is_masked:
+            flops = _unrepeated_flops(run.costs)
+            if job.recompute == "none":
+                self._flops_of_sample.setdefault(plain, flops / job.batch_size)
+            return flops
         if plain not in self._flops_of_sample:
             self._flops_of_sample[plain] = None
             with contextlib.suppress(CensusError, UnknownCostError):  # The whole sequence may be too long to trace.
                 whole = self._trace_replaying(plain, f"{label}, for its MFU", False, _MOST_LAUNCHES)
                 self._flops_of_sample[plain] = _unrepeated_flops(whole.costs)
-        if (flops := self._flops_of_sample[plain]) is None:
+        if (of_sample := self._flops_of_sample[plain]) is None:
             return _unrepeated_flops(run.costs) * job.ranks / (job.dp * job.pp)
-        return flops * job.batch_size
+        return of_sample * job.batch_size
 
     def count(self, job: Job) -> list[Cost]:
         """The step's launches and waits, however many they are."""
@@ -169,7 +182,8 @@ class Runner:
         parameters = preparing.prepare_model(model, job, outcome)
         objective = objective_of(job)
         examples = example_inputs(source, built) or ((), objective.batch(model))
-        compute_loss = functools.partial(objective.forward, source, model)
+        teacher = self._planned_teacher(job)
+        compute_loss = functools.partial(objective.forward, Models(source, model, teacher, outcome.has_fused_loss))
         tracer = Tracer(job.device, self._shapes, most_launches=most_launches)
 
         def on_phase(phase: str) -> None:
@@ -184,13 +198,29 @@ class Runner:
                 stack.enter_context(tracer.counter.watching())
             stack.enter_context(tracer)
             convert_model(tracer, model)
+            if teacher is not None:
+                convert_uncounted(tracer, teacher)
             weights = stack.enter_context(preparing.distributed(model, job, meshes, outcome))
             traces_update = whole_step and training.has_torch_optimizer(job, weights)
             optimizers = training.make_optimizers(model, job) if traces_update else []
             replays = self._replay_layers and not training.caches_casts(job)
             step = trace_step(tracer, model, examples, compute_loss, optimizers, replays, on_phase)
+            generation = 0
+            if job.generated_at_once:
+                on_phase("generation")
+                generation = peak_of_calls(tracer, rollout.fullest_calls(job, model), job.device.rounded)
         costs = [] if tracer.counter is None else tracer.counter.costs
-        return TracedRun(model, step, weights, parameters, outcome, {**kernels, **backends}, traces_update, costs)
+        used, taught = {**kernels, **backends}, [] if teacher is None else describe_weights(teacher, job)
+        return TracedRun(model, step, weights, parameters, outcome, used, traces_update, costs, taught, generation)
+
+    def _planned_teacher(self, job: Job) -> nn.Module | None:
+        """A plan's file names the student's modules. Any other plan applies to each model that a trainer loads."""
+        if self._teacher is None:
+            return None
+        teacher = self._teacher.build(dataclasses.replace(job, dtype=teacher_dtype(job)))
+        if job.plan.path is None:
+            self._load_plan(job.plan, job.backend)(teacher)
+        return teacher.requires_grad_(False).eval()
 
     def _planned_model(self, job: Job) -> tuple[nn.Module, hp_packages.PlanResult]:
         """A new model with the plan applied. To copy a fused model takes a sixth of the time of fusing another."""
@@ -226,12 +256,14 @@ class Runner:
 
 def _as_traced(job: Job) -> Job:
     """The job without two settings that a search for a remedy changes, and that no profile depends on."""
-    return dataclasses.replace(job, global_batch=None, optimizer_kernel="auto")
+    rows = job.generated_at_once or None  # Only generation depends on the global batch.
+    return dataclasses.replace(job, global_batch=None, optimizer_kernel="auto", rollout_batch=rows)
 
 
 def _profile_of(run: TracedRun, job: Job) -> Profile:
     profile = make_profile(run.step, run.weights, run.decoder, job.device.rounded, run.costs)
     activation_budget.add_passing(profile, job)
+    profile.teacher, profile.generation_bytes = run.teacher, run.generation_bytes
     return dataclasses.replace(profile, unpriced=frozenset(run.outcome.unpriced), routing=routing_of(run.model))
 
 

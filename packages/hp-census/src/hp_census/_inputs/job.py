@@ -24,6 +24,7 @@ MOST_MICRO_BATCHES = 4096
 _TOKENS = count(1 << 24)
 _OFFLOADS = some_of("optimizer", "parameters", "activations", "attention")
 _model, _chip, _training = section("model"), section("device"), section("training")
+_objective = section("objective")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,25 @@ class Trainer(NamedTuple):
     def is_data_parallel(self) -> bool:
         """Whether it is built on Transformers' `Trainer`, with no other degree and no selective recomputation."""
         return self.name != "hyperparallel"
+
+
+class Objective(NamedTuple):
+    """What the options need to know of a training objective."""
+
+    heads: tuple[str, ...]  # The trainers that have it. The first is the default.
+    frozen: str | None = None  # The model that it compares the policy with: a "reference" or a "teacher".
+    generates: bool = False
+
+
+_HEADS = ("llamafactory", "ms-swift", "trl")
+OBJECTIVES = {
+    "sft": Objective(_HEADS),
+    "dpo": Objective(_HEADS, "reference"),
+    "kto": Objective(_HEADS, "reference"),
+    "grpo": Objective(("trl", "ms-swift"), "reference", generates=True),
+    "rloo": Objective(("trl", "ms-swift"), "reference", generates=True),
+    "distillation": Objective(("trl", "ms-swift"), "teacher", generates=True),
+}
 
 
 class KeptLayer(NamedTuple):
@@ -105,6 +125,12 @@ def _budget(name: str, value: object) -> int | str:
         raise CensusError(f"{name} must be a size such as 20GiB, or auto, not {parsing.shown(value)}") from None
 
 
+def _model_name(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise CensusError(f"{name} must name a model, not {parsing.shown(value)}")
+    return str(value)
+
+
 def _targets(name: str, value: object) -> tuple[str, ...]:
     """No names stand for every linear layer."""
     names = tuple(word for item in parsing.items(value) for word in item.split())
@@ -147,9 +173,19 @@ class Job(Layout):
     lora: int | None = _training(None, count(MOST_ROWS, "RANK"), "freeze the model, and train adapters on it")
     lora_targets: tuple[str, ...] = _training((), Kind(_targets, "LIST"), "adapt only these, such as q_proj,v_proj")
     lora_dropout: float = _training(0.0, number(0, 1, "P"), "dropout before each adapter")
-    dpo: bool = _training(False, SWITCH, "each sample is a pair, and a frozen reference model scores it too")
     loss_chunk: int | None = _training(None, _TOKENS, "build the logits of N positions at a time")
     offload: tuple[str, ...] = _training((), _OFFLOADS, "what the host keeps")
+
+    objective: str = _objective("sft", choice(*OBJECTIVES, gkd="distillation"))
+    dpo: bool = _objective(False, SWITCH, "the same as --objective dpo")
+    head: str | None = _objective(None, choice(*_HEADS), "the trainer whose code scores the tokens")
+    reference: bool = _objective(True, SWITCH, "a frozen reference model scores each sample too")
+    teacher: str | None = _objective(None, Kind(_model_name, "MODEL"), "the model to distil from")
+    completion_len: int | None = _objective(None, _TOKENS, "the tokens of a sequence that follow its prompt")
+    rollout: str | None = _objective(None, choice("model", "colocate", "server", "none"), "what generates")
+    rollout_batch: int | None = _objective(None, count(MOST_ROWS), "sequences that a rank's model generates at once")
+    rollout_share: float | None = _objective(None, number(0.01, 1, "P"), "a colocated engine's share of the device")
+    rollout_sleeps: bool = _objective(False, SWITCH, "that engine frees its memory while the model trains")
 
     kept: tuple[KeptLayer, ...] = ()  # For each of the decoder's layers, once the budget has been shared out.
 
@@ -158,15 +194,24 @@ class Job(Layout):
     accumulation: int | None = None  # The micro-batches of a step, where a file gives those and no global batch.
     ddp_buckets: bool = False  # Whether replicas sum their gradients in a second copy, as under `Trainer`.
     reshards_root: bool = False  # Whether FSDP frees the root after the forward, as it does the other units.
-    selective_log_softmax: bool = False  # How DPO gets its log-probabilities.
+    reads_logits: bool = False  # Whether an option of the trainer needs the policy's logits, even under `hp-fuse`.
     padded_from: int | None = None  # The fewest rows of a batch that comes with padding, and so with a mask.
     notes: tuple[str, ...] = field(default=(), compare=False)
     unpriced: tuple[str, ...] = field(default=(), compare=False)  # What a job's file asks for and no field holds.
     trainer: Trainer | None = field(default=None, compare=False)
 
     @property
-    def objective(self) -> str:
-        return "dpo" if self.dpo else "causal_lm"
+    def completion_tokens(self) -> int:
+        """How many tokens of a sequence are scored. The first never is."""
+        usual = self.seq_len // 2 if self.rollout else self.seq_len
+        return max(min(self.completion_len or usual, self.seq_len - 1), 1)
+
+    @property
+    def generated_at_once(self) -> int:
+        """The sequences in the cache of a rank's own model. By default they are all that its step trains on."""
+        if self.rollout != "model":
+            return 0
+        return self.rollout_batch or self.batch_size * self.micro_batches
 
     @property
     def capacity(self) -> int | None:
@@ -242,13 +287,16 @@ class Job(Layout):
             rounds = max(1, self.flush_size // self.pp)
             if self.flush_size % rounds:
                 must_divide("--pp", self.pp, "the micro-batches of an interleaved step", self.flush_size)
-        for name, others in (
-            ("dpo", ("cp", "pp", "loss_chunk", "loss_parallel")),
-            ("images", ("cp", "pp", "dense_mask")),
+        objective = "--dpo" if self.dpo else f"--objective {self.objective}"
+        for applies, setting, others in (
+            (self.head == "trl", "--head trl", ("tp", "cp", "pp", "loss_chunk", "loss_parallel")),
+            (self.head is not None, objective, ("cp", "pp", "loss_chunk", "loss_parallel")),
+            (OBJECTIVES[self.objective].generates, objective, ("tp", "ep", "images", "dense_mask")),
+            (self.images > 0, "--images", ("cp", "pp", "dense_mask")),
         ):
-            for other in others if getattr(self, name) else ():
+            for other in others if applies else ():
                 if getattr(self, other) != getattr(Job, other):
-                    raise LayoutError(f"--{name} is not priced with {flag_of(other)}")
+                    raise LayoutError(f"{setting} is not priced with {flag_of(other)}")
         if self.activation_budget and {"activations", "attention"} & set(self.offload):
             raise LayoutError("--activation-budget is not priced with offloaded activations")
         if self.activation_budget == "auto" and self.capacity is None:

@@ -109,10 +109,14 @@ class JobFile:
             self.ignore(key)
 
     def read_model(self, *keys: str) -> None:
-        """A relative path is looked for beside the file first."""
-        if isinstance(name := self.take(*keys), str) and name:
-            beside = self.path.parent / os.path.expanduser(name.replace("\\", "/"))
-            self.model = str(beside) if os.path.exists(beside) else name
+        self.model = self.find_model(*keys) or self.model
+
+    def find_model(self, *keys: str) -> str | None:
+        """Like `take`, for a model's name. A relative path is looked for beside the file first."""
+        if not isinstance(name := self.take(*keys), str) or not name:
+            return None
+        beside = self.path.parent / os.path.expanduser(name.replace("\\", "/"))
+        return str(beside) if os.path.exists(beside) else name
 
     def leaves(self, section: str = "") -> Iterator[tuple[str, Any]]:
         """Each key under `section` that has a value and is not ticked off yet, as the file spells it."""

@@ -19,7 +19,7 @@ _HARMLESS = (
     *("default_system", "tool_format", "*_thinking", "ignore_pad_token_for_loss", "data_shared_file_system"),
     *("packing", "disable_shuffling", "plot_loss", "compute_accuracy", "early_stopping_steps", "print_param_status"),
     *("use_reentrant_gc", "rope_scaling", "loraplus_*", "pissa_*", "ray_*", "master_*", "image_min_pixels", "video_*"),
-    *("pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "ld_alpha"),
+    *("pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "kto_*_weight"),
 )
 _OFF_BY_DEFAULT = (
     *("enable_liger_kernel", "use_unsloth", "use_unsloth_gc", "shift_attn", "resize_vocab", "fp8"),
@@ -58,9 +58,7 @@ def read_llamafactory(file: JobFile) -> None:
     if not file.is_on("gradient_checkpointing"):
         file.search_keys["recompute"] = "disable_gradient_checkpointing"
 
-    file.assume("stage", ["sft", "pt", "dpo"])
-    file.assume("pref_loss", ["sigmoid", "hinge", "ipo", "kto_pair"])
-    file.settings["dpo"] = str(file.peek("stage")).lower() == "dpo"
+    _read_objective(file)
     file.assume("finetuning_type", ["full", "lora"])
     is_lora = str(file.peek("finetuning_type") or "lora").lower() == "lora"
     if is_lora:
@@ -82,6 +80,18 @@ def read_llamafactory(file: JobFile) -> None:
         file.settings["reshards_root"] = True  # They also give the root the layers' own settings.
     file.config_changes["attn_implementation"] = _ATTENTION[attention]
     trainer_yaml.finish(file, "llamafactory", "model_name_or_path")
+
+
+def _read_objective(file: JobFile) -> None:
+    file.assume("stage", ["sft", "pt", "dpo", "kto"])
+    file.assume("pref_loss", ["sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"])
+    stage = str(file.peek("stage")).lower()
+    file.settings |= {"objective": stage if stage in ("dpo", "kto") else "sft", "head": "llamafactory"}
+    file.settings["reference"] = stage == "kto" or str(file.peek("pref_loss")).lower() not in ("orpo", "simpo")
+    # With LoRA, naming any reference makes it load a second model.
+    if file.peek("ref_model") == file.peek("model_name_or_path") and file.peek("finetuning_type") == "full":
+        file.ignore("ref_model")
+    file.settings["reads_logits"] = file.take("ld_alpha") is not None and stage == "dpo"
 
 
 def _read_precision(file: JobFile, stored: str, is_lora: bool) -> None:

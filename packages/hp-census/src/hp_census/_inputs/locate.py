@@ -14,6 +14,7 @@ from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import STOCK, VENDOR, Job, read_setting
 from hp_census._inputs.job_file import NO_FILES, Checkpoint, JobFile, Launch
 from hp_census._inputs.layout import DTYPES
+from hp_census._inputs.objective import with_objective
 from hp_census._inputs.readers import reader_of, refuse_script
 from hp_census._inputs.train_yaml import no_model_error
 from hp_census._inputs.trainer_yaml import read_launch
@@ -38,7 +39,7 @@ def read_flags(flags: Mapping[str, object]) -> dict[str, Any]:
 
 def read_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
     """The job in which the settings from `read_flags` override `defaults`, which are a file's."""
-    job = _with_implied_settings(Job(**{**defaults, **given}), given)
+    job = with_objective(_with_implied_settings(Job(**{**defaults, **given}), given), given)
     job.check()
     # A train.yaml does not state its world size, so its global batch is rounded up where it does not divide.
     if "global_batch" in given and given["global_batch"] % (job.batch_size * job.dp):

@@ -10,6 +10,7 @@ from hp_census._inputs.job import VENDOR, Job
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.parsing import count, items, shown
+from hp_census._inputs.swift_rlhf import read_objective
 from hp_census._inputs.zero import ZeroConfig
 
 _HARMLESS = (
@@ -17,7 +18,7 @@ _HARMLESS = (
     *("load_from_cache_file", "agent_template", "response_prefix", "max_shard_size"),
     *("*dataset", "dataset_*", "split_dataset_ratio", "columns", "strict", "lazy_tokenize", "custom_dataset_info"),
     *("truncation_strategy", "padding_side", "padding_free", "packing", "packing_num_proc", "*_shuffle", "*_thinking"),
-    *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio", "beta", "rpo_alpha", "ld_alpha"),
+    *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio"),
     *("early_stop_interval", "create_checkpoint_symlink", "resume_only_model", "rope_scaling", "max_model_len"),
     *(f"env.{key}" for key in ("*_visible_devices", "*_alloc_conf", "master_*", "node_rank", "omp_num_threads")),
 )
@@ -62,13 +63,6 @@ def read_swift(file: JobFile) -> None:
         file.settings["global_batch"] = 16
     file.settings["recompute"] = "none" if file.switch("gradient_checkpointing") is False else "full"
     file.search_keys["recompute"] = "gradient_checkpointing"
-    file.assume("rlhf_type", ["dpo"])
-    # The command is not in the file. DPO is the default of `swift rlhf`, and only that command takes these keys.
-    is_rlhf = any(file.peek(key) is not None for key in ("beta", "rpo_alpha", "ld_alpha", "ref_model"))
-    file.settings["dpo"] = str(file.peek("rlhf_type")).lower() == "dpo" if file.peek("rlhf_type") else is_rlhf
-    file.settings["selective_log_softmax"] = True
-    if not (is_rlhf or file.peek("rlhf_type") or "dpo" in file.overridden):
-        file.notes.append("the job is taken to be for swift sft or swift pt; --dpo prices it for swift rlhf")
 
     for key in ("tuner_type", "train_type"):
         file.assume(key, ["full", "lora"])
@@ -87,6 +81,7 @@ def read_swift(file: JobFile) -> None:
     if "fsdp" in file.settings and file.overridden.get("device", Job.device).type == "npu":
         file.settings["fp32_frozen"] = True  # On an NPU it widens the whole model before FSDP2 shards it.
     _read_visible_devices(file)
+    read_objective(file)
     file.assume("attn_impl", _ATTENTION)
     file.config_changes["attn_implementation"] = _ATTENTION.get(str(file.peek("attn_impl")).lower())
     file.config_changes["experts_implementation"] = file.take("experts_impl")

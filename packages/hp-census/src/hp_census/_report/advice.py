@@ -43,7 +43,8 @@ def _for_spare_memory(report: Figures) -> Iterator[str]:
 def _for_state(report: Figures) -> Iterator[str]:
     settings = report.settings
     state = report.parameter_bytes + report.gradient_bytes + report.optimizer_bytes
-    has_degrees = settings["trainer"] in (None, "hyperparallel") and not (settings["dpo"] or settings["images"])
+    is_plain = not (settings["dpo"] or settings.get("head") or settings["images"])  # Older releases' JSON has no head.
+    has_degrees = settings["trainer"] in (None, "hyperparallel") and is_plain
     splits_experts = report.experts if has_degrees else None
     if state > report.peak_bytes / 5:
         if settings["zero"]:

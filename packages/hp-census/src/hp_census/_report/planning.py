@@ -36,7 +36,8 @@ def time_line(report: Figures) -> str | None:
         return None
     tokens = cost["tokens_per_second"] and f"{cost['tokens_per_second']:,.0f} tokens/s a device"
     scaled = cost["scale"] != 1 and f"scaled by {cost['scale']:.3g}"
-    parts = (f"Modelled step: {duration(cost['step_seconds'])}", tokens, f"MFU {cost['mfu']:.0%}", scaled)
+    step = "Modelled step, without generation" if report.settings.get("rollout") else "Modelled step"
+    parts = (f"{step}: {duration(cost['step_seconds'])}", tokens, f"MFU {cost['mfu']:.0%}", scaled)
     return ", ".join(part for part in parts if part)
 
 

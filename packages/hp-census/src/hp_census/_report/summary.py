@@ -13,6 +13,7 @@ from hp_census._report import Report
 from hp_census._report.figures import module_pattern
 from hp_census._schedule.rank_memory import RankMemory
 from hp_census._setup.models import FromConfig, ModelSource, takes_tokens
+from hp_census._setup.objectives import objective_of
 from hp_census._setup.structure import count_experts, find_layers
 from hp_census._trace.memory import Allocation, Category
 from hp_census._trace.run import TracedRun
@@ -31,7 +32,9 @@ def summarize(source: ModelSource, job: Job, run: TracedRun, ranks: list[RankMem
     rank = max(ranks, key=lambda each: each.peak)
     phase_peaks = {phase: max(levels) for phase, levels in rank.timeline.items() if levels}
     saved_by_module = _sums(((each.saved_by or each.made_by).module, each.nbytes) for each in rank.saved)
-    unpriced = list(dict.fromkeys([*job.unpriced, *source.unpriced, *run.outcome.unpriced]))
+    unpriced = list(
+        dict.fromkeys([*job.unpriced, *source.unpriced, *run.outcome.unpriced, *objective_of(job).unpriced()])
+    )
     imbalance = max(each.peak + each.imbalance_bytes for each in ranks) - rank.peak
     capacity, verdict = job.capacity, verdict_of(job, rank.peak, unpriced, imbalance)
     is_over = _is_over(job, rank.peak)
@@ -173,6 +176,7 @@ def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
     settings |= {"optimizer_kernel": job.update_kernel, "pp_chunks": job.chunks, "ulysses_degree": job.head_groups}
     settings |= {"grad_sync": "last" if job.defers_reduction else "every"}
     settings |= {"reshard_after_backward": not job.stays_gathered, "trainer": job.trainer and job.trainer.name}
+    settings |= {"completion_len": job.head and job.completion_tokens, "rollout_batch": job.generated_at_once or None}
     settings |= {"ep_overlap": job.overlaps_dispatch}
     settings |= {"reduce_dtype": job.dtype} if job.zero else {}
     settings |= {"node_size": job.speeds.node_size, "speed": dict(job.speed), "ep_imbalance": job.ep_imbalance or 1.0}
@@ -195,6 +199,8 @@ def _notes(source: ModelSource, job: Job, run: TracedRun) -> list[str]:
         notes.append(
             f"the global batch of {job.global_batch:,} does not divide among the ranks, so {sequences:,} is priced"
         )
+    if job.rollout is not None:
+        notes.append("the step time leaves out generation and rewards, which may take longer than the rest")
     if job.pp > 1 and job.global_batch is None:
         notes.append(f"a step of {job.micro_batches} micro-batches is assumed (--global-batch sets it)")
     if job.ep > 1 and job.ep_imbalance is None:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hp_census._report.figures import Figures, module_pattern
 
@@ -67,7 +67,7 @@ def job_line(report: Figures) -> str:
         settings["recompute"] != "none" and _RECOMPUTE[settings["recompute"]] + of_layers,
         budget and f"activation budget {budget if budget == 'auto' else size(budget)}",
         settings["lora"] and f"LoRA rank {settings['lora']}",
-        settings["dpo"] and "DPO on pairs",
+        _objective(settings),
         settings["images"] and f"{counted(settings['images'], 'image')} each",
         settings["freeze"] and f"{' and '.join(settings['freeze'])} frozen",
         settings["zero"] and f"ZeRO-{settings['zero']}",
@@ -79,6 +79,15 @@ def job_line(report: Figures) -> str:
         f"on {settings['device']}",
     ]
     return ", ".join(part for part in parts if part)
+
+
+def _objective(settings: Mapping[str, Any]) -> str | None:
+    """Older releases' JSON has only `dpo`."""
+    name = "dpo" if settings["dpo"] else settings.get("objective", "sft")
+    title = {"dpo": "DPO on pairs", "distillation": name}.get(name, name.upper())
+    if head := settings.get("head"):
+        return f"{title} with {head}'s head"
+    return title if settings["dpo"] else None
 
 
 def precision_line(report: Figures) -> str | None:

@@ -13,6 +13,8 @@ from hp_census._schedule.pipeline import Stage, enough_micro_batches, order_of_p
 from hp_census._schedule.profile import Profile, Segment, Span
 from hp_census._schedule.rank_memory import RankMemory
 from hp_census._schedule.strategies import strategy_of
+from hp_census._setup.objectives import rollout
+from hp_census._setup.objectives.frozen import frozen_model_bytes
 from hp_census._trace.memory import Allocation, CallSite, Category
 
 SAVED, TEMPORARY, OTHER = Category.SAVED, Category.TEMPORARY, Category.OTHER
@@ -20,7 +22,7 @@ SAVED, TEMPORARY, OTHER = Category.SAVED, Category.TEMPORARY, Category.OTHER
 
 def needs_composing(job: Job) -> bool:
     """Whether the step is more than a full trace runs, which is one micro-batch on whole weights and an update."""
-    if job.uses_fsdp or job.has_ddp_buckets or job.activation_budget or job.objective != "causal_lm":
+    if job.uses_fsdp or job.has_ddp_buckets or job.activation_budget or job.head is not None:
         return True
     repeats = job.pp > 1 or job.micro_batches > 1
     return repeats or job.ep > 1 or job.precision == "master" or bool(job.offload) or job.vision
@@ -57,6 +59,9 @@ class RankStep:
         if self._holds_sent:
             buffers += job.flush_size - played
         self._held[OTHER] += profile.resident + buffers * sum(map(self._crossing, stages))
+        self._held[OTHER] += frozen_model_bytes(job, profile.teacher)
+        if job.rollout is not None:
+            self._generate()
 
         ledger_of, alive = functools.cache(self._read_pass), 0
         for passes, ending in strategy.step(order_of_passes(job, rank, played), min(job.flushes, 3)):
@@ -84,6 +89,18 @@ class RankStep:
         saved = sum(kept) * max(each.micro_batches for each in passes)
         margin = imbalance_margin(self._job, saved, self._profile.routed_peak)
         return max(self.peak, max(each.total for each in passes) + margin)
+
+    def _generate(self) -> None:
+        """Generation comes before the step's first forward, when there are no gradients. It counts as a forward."""
+        job, ledger, gathered = self._job, Ledger(), rollout.gathered_bytes(self._job, self._strategy.weights)
+        engine = rollout.engine_bytes(job)
+        ledger.add(OTHER, engine)
+        ledger.add(Category.GATHERED, gathered)
+        ledger.observe(TEMPORARY, self._profile.generation_bytes, None, ("", "generate"))
+        ledger.add(Category.GATHERED, -gathered)
+        if job.rollout_sleeps:
+            ledger.add(OTHER, -engine)
+        self._play("forward", ledger, 0)
 
     def _play(self, phase: str, ledger: Ledger, alive: int) -> None:
         total = sum(self._held.values()) + ledger.peak.total

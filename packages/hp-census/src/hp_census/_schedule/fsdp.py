@@ -75,8 +75,8 @@ class Fsdp(Replicas):
             for unit in units:
                 if unit in self._new_gradients or unit is self._root:
                     self._finish_backward(unit)
-        elif objective_of(self.job).reference_forwards:  # The reference's forward is in the last segment.
-            for unit in units:
+        else:  # An objective's passes without gradients have no segments of their own.
+            for unit in units * objective_of(self.job).frozen_forwards:
                 if unit.name:
                     self._fetch(unit)
         if self.is_forward and self._root is not None and self.job.reshards_root and self.job.reshard_after_forward:
@@ -115,7 +115,7 @@ class Fsdp(Replicas):
         """The loss runs after the head's forward, and an objective's own loss after the root's too."""
         if unit.name:
             return unit.is_head
-        return self.job.reshards_root and self.job.objective != "causal_lm"
+        return self.job.reshards_root and self.job.head is not None
 
     def _waits_for_loss(self, unit: Unit, spans: list[Span]) -> bool:
         return bool(spans) and spans[0].is_loss and self._is_freed_for_loss(unit)

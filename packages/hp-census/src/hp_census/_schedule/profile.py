@@ -72,6 +72,8 @@ class Profile:
     unpriced: frozenset[str] = frozenset()  # What the set-up could not apply.
     routed_peak: int = 0  # The most such bytes in one layer, saved or not.
     routing: Routing | None = None
+    teacher: Sequence[Weight] = ()
+    generation_bytes: int = 0  # The peak of the model's own generation, less its weights.
     model_flops: float = 0  # Of the micro-batch in the whole model, with nothing repeated. MFU counts these.
 
     @property

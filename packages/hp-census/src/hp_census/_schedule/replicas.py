@@ -140,7 +140,7 @@ class Replicas:
             Category.PARAMETER: parameters,
             Category.OPTIMIZER: sum(map(self.rounded, self.update.state)),
             Category.GRADIENT: self.resident_gradients(),
-            Category.OTHER: buckets + objective_of(job).extra_weight_bytes(self.weights),
+            Category.OTHER: buckets + objective_of(job).reference_bytes(self.weights),
         }
 
     def resident_gradients(self) -> int:

@@ -106,8 +106,8 @@ class Zero(Replicas):
     def end_pass(self, units: list[Unit]) -> None:
         if self.reduces:
             self._reduce_the_rest()
-        elif self.is_forward and objective_of(self.job).reference_forwards:  # It runs in the last segment.
-            for (_, phase), gathering in self._gathering.items():
+        elif self.is_forward:  # An objective's passes without gradients have no segments of their own.
+            for (_, phase), gathering in [*self._gathering.items()] * objective_of(self.job).frozen_forwards:
                 if phase == "forward":
                     self._gather(gathering.on_demand + gathering.prefetched, "previous" if self._overlaps else None)
 

@@ -37,6 +37,7 @@ class Profiles:
     def key(self, job: Job) -> Hashable:
         degrees = (getattr(job, axis.name) for axis in AXES if axis.name != "pp")
         splits = (*degrees, job.sequence_parallel, job.loss_parallel, job.head_groups, job.batch_size)
+        splits += (job.generated_at_once,)
         return *splits, job.recompute, job.recompute_layers, job.autocasts, self._is_tied and job.pp > 1
 
     def has(self, job: Job) -> bool:

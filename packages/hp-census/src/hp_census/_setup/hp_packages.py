@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hp_census._errors import CensusError
 from hp_census._inputs.files import read_mapping
@@ -29,6 +29,10 @@ class PlanResult:
     notes: list[str] = field(default_factory=list)
     unpriced: list[str] = field(default_factory=list)
     pinned: dict[str, Any] = field(default_factory=dict)  # Under a budget, each layer's `PinnedCheckpoint`.
+
+    @property
+    def has_fused_loss(self) -> bool:
+        return any(factory.endswith("CausalLMLoss") for factory in self.replaced.values())
 
     def add(self, report: Any) -> "PlanResult":
         self.replaced |= report.replaced
@@ -163,6 +167,30 @@ def share_budget(sizes: Sequence[tuple[int, int]], budget: int) -> Sequence[tupl
     from hp_modules import simulation
 
     return simulation.share_budget([simulation.LayerSize(*size) for size in sizes], budget)
+
+
+def linear_log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, logged: Sequence[str], backend: str) -> Tensor:
+    """`logged` may name the entropy and the operator's metrics, which are computed and dropped."""
+    import hp_ops
+
+    metrics = tuple(name for name in logged if name != "entropy")
+    results = hp_ops.linear_log_probs(
+        hidden, weight, labels, return_entropy="entropy" in logged, metrics=metrics, backend=_head_backend(backend)
+    )
+    return results if isinstance(results, Tensor) else results[0]
+
+
+def linear_divergence(hidden: Tensor, weight: Tensor, other: Tensor, other_weight: Tensor, backend: str) -> Tensor:
+    """With TRL's defaults."""
+    import hp_ops
+
+    operands = hidden, weight, other, other_weight
+    return hp_ops.linear_divergence(*operands, beta=1.0, return_entropy=True, backend=_head_backend(backend))[0]
+
+
+def _head_backend(backend: str) -> str:
+    """The vendor's libraries have no heads."""
+    return backend if backend in ("eager", "torch", "triton") else "auto"
 
 
 @contextlib.contextmanager

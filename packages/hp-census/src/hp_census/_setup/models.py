@@ -1,6 +1,7 @@
 """Builds the model for a trace, from a config or from the caller's module. Each trace gets a new one."""
 
 import copy
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -136,6 +137,18 @@ def example_inputs(source: ModelSource, job: Job) -> Inputs | None:
     if isinstance(inputs, dict):
         return (), inputs
     return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
+
+
+def ordinary_token(model: Any) -> int:
+    """A padding or image token would send the model down another branch, so a made-up batch repeats this one."""
+    special = [value for key, value in vars(model.config).items() if re.search("(token_id|_index)$", key)]
+    return next(token for token in range(5, 100) if token not in special)
+
+
+def keeping_logits(model: nn.Module, positions: int) -> dict[str, int]:
+    """The keyword that limits the logits to the last positions, if the model takes it."""
+    takes_it = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+    return {"logits_to_keep": positions} if takes_it else {}
 
 
 def _widen_as_loading_does(model: Any, dtype: torch.dtype) -> None:

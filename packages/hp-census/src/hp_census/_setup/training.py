@@ -97,10 +97,13 @@ def caches_casts(job: Job) -> bool:
 
 
 @contextlib.contextmanager
-def autocast(job: Job) -> Iterator[None]:
-    caches = caches_casts(job) and torch.is_grad_enabled()  # A reference model has no weights to cast.
-    casting = torch.autocast("cpu", getattr(torch, job.dtype), job.autocasts, caches)
-    with casting if job.autocasts else contextlib.nullcontext():
+def autocast(job: Job, caches: bool | None = None) -> Iterator[None]:
+    """Inside another such block, it leaves that one's choice of caching as it is."""
+    is_needed = job.autocasts and not torch.is_autocast_enabled("cpu")
+    casting = torch.autocast(
+        "cpu", getattr(torch, job.dtype), is_needed, caches_casts(job) if caches is None else caches
+    )
+    with casting if is_needed else contextlib.nullcontext():
         yield
 
 

@@ -66,6 +66,13 @@ def _matrix_copies(args: Any, result: Any) -> int:
     return sum(_bytes(m) for m in matrices if min(m.shape) > 1 and min(m.stride()) != 1)
 
 
+def _broadcast_copies(args: Any, result: Tensor) -> int:
+    """oneDNN copies a matrix that a batch shares. A frozen linear layer gives it one, if its input is a slice."""
+    if result.dtype != torch.bfloat16 or not _internals.HAS_ONEDNN_BF16:
+        return 0
+    return sum(_bytes(operand) for operand in args[:2] if len(operand) > 1 and operand.stride(0) == 0)
+
+
 def _convolution(args: Any, result: Any) -> int:
     """oneDNN copies two activations at a time into its own memory layout."""
     return _bytes(args[0]) + _bytes(result if isinstance(result, Tensor) else args[1])
@@ -103,6 +110,7 @@ _RULES: dict[Any, _Rule] = {
     aten.logsumexp: lambda args, result: _bytes(args[0]),
     aten.mm: _matrix_copies,
     aten.addmm: _matrix_copies,
+    aten.bmm: _broadcast_copies,
     aten.convolution: _convolution,
     aten.convolution_backward: _convolution,
     _internals.cpu_attention: _attention,

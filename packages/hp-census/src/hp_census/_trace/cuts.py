@@ -37,7 +37,7 @@ class Cuts:
         self.all = [Cut(None, 0, 0)]
         self.logit_bytes = 0  # The size of what the output head returns, unless a fused loss stands in for the head.
         self.loss_ticks: list[int] = []  # When the head returns its logits, and when their gradient reaches it.
-        self._memory = memory
+        self._memory, self._model = memory, model
         if (head := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
             _internals.wrap_call(head, self._call_head)
         for layer in find_layers(model):
@@ -46,7 +46,8 @@ class Cuts:
     def _call(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _internals.running_node() is not None:  # The backward is recomputing the layer.
             return call(*args, **kwargs)
-        if not torch.is_grad_enabled() and any(cut.layer == name for cut in self.all):  # This is DPO's reference.
+        # An objective's passes without gradients belong to the segment that they interrupt.
+        if not torch.is_grad_enabled() and (not self._model.training or any(cut.layer == name for cut in self.all)):
             return call(*args, **kwargs)
         if len(self.all) > 1:
             self.all.pop()  # The layer before this one was not the last.

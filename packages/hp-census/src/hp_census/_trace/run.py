@@ -22,6 +22,8 @@ class TracedRun:
     backends: Mapping[str, set[str]]  # The back ends of hp-ops' operators, and the kernels behind torch's attention.
     traced_update: bool  # Whether the optimizer's step is part of the trace.
     costs: list[Cost]
+    teacher: list[Weight]
+    generation_bytes: int  # The peak of the model's own generation, less its weights.
     uncounted: str | None = None  # Why the costs were asked for and are missing.
 
     @property

@@ -1,11 +1,13 @@
-"""The table of training objectives, by the names that `Job.objective` gives."""
+"""The table of training objectives, by the names that --objective takes."""
 
 from hp_census._inputs.job import Job
 from hp_census._setup.objectives.causal_lm import CausalLM
-from hp_census._setup.objectives.dpo import DPO
+from hp_census._setup.objectives.distillation import Distillation
+from hp_census._setup.objectives.grpo import GRPO, RLOO
+from hp_census._setup.objectives.preferences import DPO, KTO
 
-OBJECTIVES = {"causal_lm": CausalLM, "dpo": DPO}
+_CLASSES = {"sft": CausalLM, "dpo": DPO, "kto": KTO, "grpo": GRPO, "rloo": RLOO, "distillation": Distillation}
 
 
 def objective_of(job: Job) -> CausalLM:
-    return OBJECTIVES[job.objective](job)
+    return _CLASSES[job.objective](job)

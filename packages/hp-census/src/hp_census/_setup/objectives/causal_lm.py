@@ -1,8 +1,7 @@
 """The default objective: the model's own loss on a made-up batch, or the caller's loss on the caller's inputs."""
 
 import inspect
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,11 @@ from torch import Tensor, nn
 
 from hp_census._errors import CensusError
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
+from hp_census._inputs.unpriced import Adds
 from hp_census._setup.images import add_images
-from hp_census._setup.models import FromModule, Inputs, ModelSource, takes_tokens
+from hp_census._setup.models import FromModule, Inputs, ordinary_token, takes_tokens
+from hp_census._setup.objectives.frozen import Models, frozen_model_bytes
+from hp_census._setup.objectives.heads import head_of
 from hp_census._setup.training import autocast
 from hp_census._setup.weights import Weight
 from hp_census._tensors import tensors_in
@@ -24,21 +26,26 @@ class CausalLM:
 
     job: Job
     sequences_per_sample = 1
-    reference_forwards = 0  # Of a model with the trained one's shapes, which FSDP gathers too.
+
+    @property
+    def frozen_forwards(self) -> int:
+        """The passes without gradients in a micro-batch. For each, a sharded model is gathered once more."""
+        return 0
 
     def batch(self, model: nn.Module) -> dict[str, Any]:
         """The keyword arguments with which a Transformers model is called, as plain tensors."""
         job = self.job
         if not hasattr(model, "config"):
             raise CensusError(f"{type(model).__name__} is not a Transformers model, so the census needs example inputs")
-        # A padding or image token would send the model down another branch, so the batch repeats an ordinary one.
-        special = [value for key, value in vars(model.config).items() if re.search("(token_id|_index)$", key)]
-        token = next(token for token in range(5, 100) if token not in special)
         length = job.seq_len // job.cp
         if job.batch_size * length > MOST_BATCH_TOKENS:
             raise CensusError(f"{job.batch_size:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
-        tokens = torch.full((job.batch_size * self.sequences_per_sample, length), token, device="cpu")
+        tokens = torch.full((job.batch_size * self.sequences_per_sample, length), ordinary_token(model), device="cpu")
         batch = {"input_ids": tokens, "labels": tokens, **(add_images(model, tokens, job) if job.images else {})}
+        if job.head is not None:
+            batch["labels"] = tokens.masked_fill(
+                torch.arange(length, device="cpu") < length - job.completion_tokens, -100
+            )
         if job.dense_mask:
             batch["attention_mask"] = torch.empty(len(tokens), 1, length, length, dtype=torch.bool, device="meta")
         elif job.padded_from is not None and len(tokens) >= job.padded_from:
@@ -48,10 +55,13 @@ class CausalLM:
         caches = "use_cache" in parameters or any(item.kind is item.VAR_KEYWORD for item in parameters.values())
         return {**batch, "use_cache": False} if caches else batch
 
-    def forward(self, source: ModelSource, model: nn.Module, inputs: Inputs) -> Tensor:
+    def forward(self, models: Models, inputs: Inputs) -> Tensor:
         """Returns the scalar to run the backward from: the caller's loss, the model's own, or its output's sum."""
+        if self.job.head is not None:
+            return -head_of(self.job, models).score(inputs[1], logged=("entropy", "is_top1")).log_probs.mean()
+        source = models.source
         with autocast(self.job):
-            output = model(*inputs[0], **inputs[1])
+            output = models.policy(*inputs[0], **inputs[1])
             loss: Tensor | None
             if isinstance(source, FromModule) and source.loss is not None:
                 loss = source.loss(output)
@@ -65,6 +75,14 @@ class CausalLM:
                 return loss.sum() if loss.dim() else loss
         raise CensusError(f"{source.name} returns nothing that needs a gradient, so there is no backward to price")
 
-    def extra_weight_bytes(self, weights: Sequence[Weight]) -> int:
-        """What a rank holds of other models, through the whole step. `weights` are those of the trained one."""
-        return 0
+    def reference_bytes(self, weights: Sequence[Weight]) -> int:
+        """`weights` are the policy's. With LoRA the reference shares them."""
+        return frozen_model_bytes(self.job, weights) if self.job.reference and not self.job.lora else 0
+
+    def unpriced(self) -> Iterator[str]:
+        """What the objective adds in this layout, beyond what is priced."""
+        job = self.job
+        if job.head == "trl" and job.uses_fsdp and (job.teacher or (job.reference and not job.lora)):
+            yield Adds(f"TRL's gathering of the whole {'teacher' if job.teacher else 'reference'} as one FSDP unit")
+        if job.rollout in ("colocate", "server") and (job.uses_fsdp or job.zero == 3):
+            yield Adds("the gathering of the weights that are sent to the rollout engine")

@@ -1,0 +1,90 @@
+"""The keys of ms-swift's `swift rlhf`, with the defaults of release 4.6."""
+
+from hp_census._inputs.job import OBJECTIVES, Job
+from hp_census._inputs.job_file import JobFile
+from hp_census._inputs.objective import objective_in
+from hp_census._inputs.unpriced import Adds
+
+_TYPES = {"dpo": "dpo", "simpo": "dpo", "kto": "kto", "grpo": "grpo", "gkd": "distillation"}
+_HARMLESS = ("beta", "rpo_alpha", "ld_alpha", "simpo_gamma", "label_smoothing", "*desirable_weight", "ref_model_type")
+_HARMLESS_IN_ROLLOUTS = (
+    *("temperature", "top_k", "top_p", "min_p", "repetition_*", "stop_words", "num_generations*", "num_iterations"),
+    *("reward_funcs", "reward_weights", "external_plugins", "cosine_*", "soft_*_length", "overlong_filter"),
+    *("epsilon*", "delta", "scale_rewards", "importance_sampling_level", "advantage_estimator", "kl_in_reward"),
+    *("sync_ref_model", "ref_model_sync_steps", "ref_model_mixup_alpha", "wandb_*", "dynamic_sample", "max_resample_*"),
+    *("teacher_model_type", "async_generate", "vllm_*"),  # An engine keeps within its share, however it is set up.
+)
+
+
+def read_objective(file: JobFile) -> None:
+    """This follows the reading of the lengths, the batch and the ranks."""
+    kind = str(file.peek("rlhf_type") or "").lower()
+    # The command is not in the file. DPO is the default of `swift rlhf`, and only that command takes these keys.
+    if not kind and any(file.peek(key) is not None for key in ("beta", "rpo_alpha", "ld_alpha", "ref_model")):
+        kind = "dpo"
+    if not kind and not {"dpo", "objective"} & set(file.overridden):
+        file.notes.append("the job is taken to be for swift sft or swift pt; --dpo prices it for swift rlhf")
+    has_teacher = bool(file.peek("teacher_model") or file.overridden.get("teacher"))
+    if kind == "gkd" and not has_teacher:  # The teacher is then a server, or the student itself.
+        kind = ""
+    if kind in _TYPES:
+        file.ignore("rlhf_type")
+    file.ignore(*_HARMLESS)
+    name = objective_in(file.overridden, _TYPES.get(kind, "sft"))
+    file.settings |= {"objective": name, "head": "ms-swift", "reference": kind != "simpo"}
+    if file.peek("ref_model") == file.peek("model"):
+        file.ignore("ref_model")
+    if name == "distillation":
+        file.settings["teacher"] = file.find_model("teacher_model")
+        file.assume("sft_alpha", ["0", "0.0"])
+        if _is_zero(file.take("lmbda")):
+            file.settings["rollout"] = "none"
+            file.ignore(*_HARMLESS_IN_ROLLOUTS, "max_completion_length")
+            return
+        if str(file.peek("lmbda")) not in ("1", "1.0"):
+            file.unpriced.append(
+                Adds("the steps on the data's own answers, which max_completion_length does not limit")
+            )
+    elif OBJECTIVES[name].generates:
+        _read_grpo(file)
+    if OBJECTIVES[name].generates:
+        _read_rollout(file)
+
+
+def _is_zero(value: object) -> bool:
+    return str(value) in ("0", "0.0")
+
+
+def _read_grpo(file: JobFile) -> None:
+    file.settings["reference"] = not _is_zero(file.peek("beta"))
+    if "accumulation" not in file.settings:
+        file.settings |= {"accumulation": 1, "global_batch": None}
+    file.assume("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo"])
+    if file.is_on("log_entropy") | (str(file.take("top_entropy_quantile") or 1) not in ("1", "1.0")):
+        file.unpriced.append(Adds("the entropy, for log_entropy or top_entropy_quantile"))
+    if file.take("reward_model"):
+        file.ignore("reward_model_*", "reward_adapters", "reward_template")
+        file.unpriced.append(Adds("the reward model"))
+
+
+def _read_rollout(file: JobFile) -> None:
+    file.ignore(*_HARMLESS_IN_ROLLOUTS)
+    completion = file.parse("completion_len", "max_completion_length", "max_new_tokens") or 512
+    file.settings["completion_len"] = completion = file.overridden.get("completion_len", completion)
+    if "seq_len" in file.settings:  # Here `max_length` limits the prompt alone.
+        file.settings["seq_len"] += completion
+    for key in ("offload_model", "offload_optimizer"):
+        file.assume(key)
+    steps, whole = (file.parse("global_batch", key) for key in ("steps_per_generation", "generation_batch_size"))
+    sleeps = not _is_zero(file.take("sleep_level") or 0)
+    settings = {**file.settings, **file.overridden}
+    if not file.is_on("use_vllm"):
+        if steps:
+            file.settings["rollout_batch"] = steps * settings.get("batch_size", Job.batch_size)
+        elif whole:
+            file.settings["rollout_batch"] = -(-whole // (settings.get("world_size") or 1))
+    elif str(file.peek("vllm_mode")).lower() == "server":
+        file.settings["rollout"] = "server"
+    else:
+        share = file.parse("rollout_share", "vllm_gpu_memory_utilization") or 0.9
+        file.settings |= {"rollout": "colocate", "rollout_share": share, "rollout_sleeps": sleeps}

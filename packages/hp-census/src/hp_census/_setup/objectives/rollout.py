@@ -1,0 +1,63 @@
+"""What generation holds before a step's first forward: Transformers' cache, or a rollout engine's share."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from hp_census._errors import LayoutError
+from hp_census._inputs.devices import GIB
+from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
+from hp_census._setup.models import keeping_logits, ordinary_token
+from hp_census._setup.objectives.frozen import without_gradients
+from hp_census._setup.weights import Weight
+
+_CACHES = ("cache", "past_key_values", "cache_params")  # The name depends on the model and the release.
+
+
+def fullest_calls(job: Job, model: nn.Module) -> Iterator[Callable[[], object]]:
+    """The two calls of `generate` that can set its peak: that on the prompts, and that for the last token."""
+    rows, token = job.generated_at_once, ordinary_token(model)
+    if rows * job.seq_len > MOST_BATCH_TOKENS:
+        raise LayoutError(f"generating {rows:,} x {job.seq_len:,} tokens is more than {MOST_BATCH_TOKENS:,}")
+
+    def sample(length: int, **cache: Any) -> dict[str, Any]:
+        """Choose the token after the first `length`. Returns the cache, by its keyword."""
+        tokens = torch.full((rows, 1 if cache else length), token)
+        mask = torch.ones(rows, length, dtype=torch.long)
+        if rows > 1 and length > 1:  # The prompts are padded on the left.
+            mask[-1, 0] = 0
+        with without_gradients(job, model):
+            output = model(input_ids=tokens, attention_mask=mask, use_cache=True, **cache, **keeping_logits(model, 1))
+        logits = output.logits[:, -1].to(torch.float32, copy=True)
+        scores = logits / 0.9
+        torch.multinomial(scores.softmax(-1), 1)
+        return {name: value for name, value in output.items() if name in _CACHES}
+
+    yield functools.partial(sample, job.seq_len - job.completion_tokens)
+    if job.completion_tokens > 1:
+        yield functools.partial(sample, job.seq_len - 1, **sample(job.seq_len - 2))
+
+
+def engine_bytes(job: Job) -> int:
+    """A colocated engine keeps its weights, its cache and its activations within a share of the whole device."""
+    if job.rollout != "colocate" or job.rollout_share is None:
+        return 0
+    whole = job.memory or (job.capacity if job.device.total is None else job.device.total * GIB)
+    return int(job.rollout_share * (whole or 0))
+
+
+def gathered_bytes(job: Job, weights: Sequence[Weight]) -> int:
+    """The whole weights that a sharded model holds while it generates. Under ZeRO-3, trainers gather them all."""
+    if job.rollout != "model" or not (job.uses_fsdp or job.zero == 3):
+        return 0
+    units: collections.Counter[str] = collections.Counter()
+    for weight in weights:
+        units[weight.unit] += weight.numel * weight.itemsize
+    if job.zero == 3 or not job.reshard_after_forward:
+        return sum(units.values())
+    # Beside the root, FSDP holds one unit, its buffer, and the buffer of the one before.
+    return units.pop("", 0) + 3 * max(units.values(), default=0)
