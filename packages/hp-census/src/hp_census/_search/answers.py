@@ -19,6 +19,7 @@ from hp_census._setup.axes import AXES
 _LISTED, _SLOWEST_LISTED = 5, 2  # How many layouts are listed, and at most how many times slower than the best.
 _REDUCING_MEMORY = {"recompute", "recompute_layers", "batch_size", "fsdp", "expert_fsdp", "pp_split", *SYNCING}
 _BRIEF = Budget(traces=4, layouts=8)
+_BRIEFEST = Budget(traces=2, layouts=4)  # A job that needs more devices is told how many, and then has --search.
 _ONE_NODE = 8
 
 
@@ -37,10 +38,10 @@ def _sizes(job: Job, free: Collection[str], above: int, most: int = MOST_RANKS) 
     return sorted(size for size in sizes if above < size <= most)
 
 
-def _first_size(search: Search, sizes: Iterable[int]) -> PricedLayout | None:
+def _first_size(search: Search, sizes: Iterable[int], budget: Budget = _BRIEF) -> PricedLayout | None:
     """The fastest layout on the first of these numbers of ranks on which one fits."""
     for size in sizes:
-        layouts = search.confirm(search.run(size, 1, _BRIEF), 1, with_report=False)[0]
+        layouts = search.confirm(search.run(size, 1, budget), 1, with_report=False)[0]
         if search.interrupted:  # Only the list of --search is of use when it is cut short.
             raise KeyboardInterrupt
         if layouts:
@@ -48,12 +49,12 @@ def _first_size(search: Search, sizes: Iterable[int]) -> PricedLayout | None:
     return None
 
 
-def _on_more_ranks(search: Search, job: Job, size: int) -> PricedLayout | None:
+def _on_more_ranks(search: Search, job: Job, size: int, budget: Budget = _BRIEF) -> PricedLayout | None:
     """The fastest layout with the job's global batch or, if none fits, with the next that gives each rank a share."""
     share = job.batch_size * max(size // (job.tp * job.cp * job.pp), 1)
     for global_batch in dict.fromkeys([job.global_batch, job.global_batch and -(-job.global_batch // share) * share]):
         search.space.job = dataclasses.replace(job, global_batch=global_batch)
-        if found := _first_size(search, [size]):
+        if found := _first_size(search, [size], budget):
             return found
     return None
 
@@ -155,11 +156,12 @@ def find_remedy(pricer: Pricer, own: Job, report: Report) -> dict[str, Any] | No
         if (found := _first_size(search, [own.ranks])) is None:
             search.space = Space(job, free | {"ep"}, outline, only_reduces_memory=True)
             doublings = range(1, (MOST_RANKS // own.ranks).bit_length())
-            found = next(filter(None, (_on_more_ranks(search, job, own.ranks << each) for each in doublings)), None)
+            larger = (_on_more_ranks(search, job, own.ranks << each, _BRIEFEST) for each in doublings)
+            found = next(filter(None, larger), None)
         # With the other changes, the job's own optimizer may fit too.
         if found is not None and job.optimizer_kernel != own.optimizer_kernel:
             found = search.with_changes(found, optimizer_kernel=own.optimizer_kernel) or found
-        if found is not None:
+        if found is not None and (found.job.ranks == own.ranks or own.activation_budget):
             found = with_budget(pricer, search, own, found)[0]
     except CensusError:  # The job's own report stands, whatever another layout fails with.
         return None

@@ -30,12 +30,36 @@ class KernelCost(NamedTuple):
     extent: Extent
 
 
+# Layers and traces repeat their launches.
+_REMEMBERED_LAUNCHES = 4096
+_walked: dict[object, tuple[KernelCost, list[int]]] = {}
+
+
 def kernel_cost(launch: Any, contents: Mapping[str, Any] | None = None) -> KernelCost:
     """The cost of a `Launch`. `contents` are the flat values of integer arguments, by name, if they are known.
 
     Products count whole tiles, padding included. An argument's bytes count at most once as read and once as written,
     as they do for torch's kernels: what a kernel reads again is taken to come from a cache.
     """
+    if contents is not None:
+        cost, written = _walk(launch, contents)
+    else:
+        values = map(_described, (*launch.arguments, *launch.constants.values()))
+        key = (launch.module, launch.name, launch.programs, *launch.constants, *values)
+        if key not in _walked:
+            if len(_walked) >= _REMEMBERED_LAUNCHES:
+                _walked.clear()
+            _walked[key] = _walk(launch, None)
+        cost, written = _walked[key]
+    return cost._replace(written=[launch.arguments[position] for position in written])
+
+
+def _described(value: Any) -> object:
+    return (value.dtype, distinct_elements(value)) if isinstance(value, Tensor) else (type(value), value)
+
+
+def _walk(launch: Any, contents: Mapping[str, Any] | None) -> tuple[KernelCost, list[int]]:
+    """The cost without its tensors, and the positions of the arguments that are written."""
     try:
         module = _load(launch.module)
         kernel = getattr(module, launch.name)
@@ -62,7 +86,7 @@ def kernel_cost(launch: Any, contents: Mapping[str, Any] | None = None) -> Kerne
     )
     name = f"{launch.module.removeprefix('hp_ops._ops.')}.{launch.name}"
     extent = Extent(name, variant, walk.busiest_elements, walk.total_bytes, walk.busiest_products)
-    return KernelCost(dict(+walk.flops), moved, [arguments[name] for name in walk.stored], extent)
+    return KernelCost(dict(+walk.flops), moved, [], extent), [[*arguments].index(name) for name in walk.stored]
 
 
 def _operand(name: str, value: Any, is_constant: bool) -> Any:
