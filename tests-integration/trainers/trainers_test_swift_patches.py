@@ -9,7 +9,7 @@ import transformers
 import hp_census
 
 SIZES = {"vocab_size": 512, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2, "head_dim": 128}
-SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "num_experts": 16, "moe_intermediate_size": 512}
+SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "num_experts": 16, "moe_intermediate_size": 384}
 
 
 def priced(model_type, plan):
