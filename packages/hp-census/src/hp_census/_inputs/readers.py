@@ -16,7 +16,7 @@ _INSTEAD = "give its model, with the job's settings as flags (see --help)"
 _SCRIPTS = {".py": "a Python script", ".toml": "a TOML file, such as torchtitan's"}
 _SCRIPTS |= dict.fromkeys((".sh", ".bash", ".zsh", ".slurm", ".sbatch"), "a shell script")
 _COMMANDS = {
-    "ms-swift": r"\b(swift|megatron) (sft|pt|rlhf)\b",
+    "ms-swift": r"\b(swift|megatron) (sft|pt|rlhf)\b|\bswift[/.]cli[/.]",
     "LLaMA-Factory": r"\b(llamafactory-cli|lmf) train\b",
     "verl": r"\bverl\.trainer\b",
     "TRL": r"\btrl (sft|dpo|kto|grpo|rloo|reward)\b",
@@ -35,6 +35,8 @@ def _refusing(trainer: str) -> Reader:
 
 
 def _refuse_launcher_file(file: JobFile) -> None:
+    if file.peek("fsdp") is not None:
+        raise CensusError(f"{file.path} is an FSDP config of ms-swift: give the job whose `fsdp` names it")
     owner = "accelerate" if file.peek("distributed_type") is not None else "DeepSpeed"
     raise CensusError(f"{file.path} is a config of {owner}: name a model or a job, and add --{owner.lower()} FILE")
 
@@ -62,8 +64,10 @@ READERS: tuple[tuple[Callable[[Mapping[str, Any]], bool], Reader | None], ...] =
     (is_swift, read_swift),
     (_has("model_type|auto_map"), None),
     (_has("model_name_or_path", "dataset_(name|config|mixer|mixture)|datasets"), _refusing("TRL")),
+    (_has("model_name_or_path", r"\w+_model_parallel_size"), _refusing("LLaMA-Factory's Megatron back end")),
     (is_llamafactory, read_llamafactory),
     (_has("zero_optimization|distributed_type|train_micro_batch_size_per_gpu"), _refuse_launcher_file),
+    (_has("fsdp", "fsdp_config"), _refuse_launcher_file),
     (_has("actor_rollout_ref|critic"), _refusing("verl")),
     (_has("trainer", "data.train_files"), _refusing("verl")),
     (_has(r"\w+._component_"), _refusing("torchtune")),
