@@ -70,13 +70,34 @@ def test_what_can_only_add_leaves_does_not_fit_firm(write):
     assert verdicts == ["does_not_fit", "unknown"]
 
 
-@pytest.mark.parametrize("config", [AWQ, {"compression_config": {"format": "int"}}, {"quantize": "w8a8"}], ids=str)
-def test_quantization_in_a_config_is_listed_until_it_is_set_aside(write, config):
-    (key,) = config
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        (AWQ, "quantization_config"),
+        ({"compression_config": {"format": "int"}}, "compression_config"),
+        ({"quantize": "w8a8"}, "quantize"),
+        ({"quant_config": {"w_bit": 4}}, "quant_config"),
+        ({"load_in_4bit": True}, "load_in_4bit"),
+        ({"model_type": "llava", **AWQ, "text_config": {"quantization_config": None}}, "quantization_config"),
+        ({"model_type": "llava", "text_config": AWQ}, "text_config.quantization_config"),
+        ({"thinker_config": {"text_config": AWQ}}, "thinker_config.text_config.quantization_config"),
+    ],
+    ids=str,
+)
+def test_quantization_in_a_config_is_listed_until_it_is_set_aside(write, config, key):
     (entry,) = spec_of(write(config)).unpriced
     assert f"--set {key}=null" in entry
     assert may_lower([entry])
-    assert spec_of(write(config), **{key: "null"}).unpriced == ()
+    for spelling in (key, key.rpartition(".")[2]):
+        assert spec_of(write(config), **{spelling: "null"}).unpriced == ()
+
+
+@pytest.mark.parametrize("name", ["quantize_config.json", "hf_quant_config.json", "quant_model_description_w8a8.json"])
+def test_a_quantizer_s_file_beside_the_config_is_listed(write, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    (entry,) = spec_of(write()).unpriced
+    assert name in entry
+    assert spec_of(write(), quantization_config="null").unpriced == ()
 
 
 @pytest.mark.parametrize(
@@ -87,6 +108,8 @@ def test_quantization_in_a_config_is_listed_until_it_is_set_aside(write, config)
             for key in ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "mtp_num_layers")
         ),
         ({"use_mtp": True, "num_mtp_modules": "3"}, "num_mtp_modules"),
+        ({"num_mtp_layers": 1, "mtp_shares_layers": False}, "num_mtp_layers"),
+        ({"use_mtp": True}, "use_mtp"),
         ({"mtp_config": {"num_layers": 2}}, "mtp_config.num_layers"),
         ({"model_type": "llava", "text_config": {"mtp_num_hidden_layers": 1}}, "text_config.mtp_num_hidden_layers"),
     ],
@@ -145,6 +168,9 @@ def test_ms_swift_s_packing_leaves_no_padding_and_sets_the_length(write):
     ("name", "text", "words"),
     [
         ("a.sh", "NPROC_PER_NODE=2 swift sft --model x", "shell script for ms-swift"),
+        ("a.sh", "accelerate launch swift/cli/sft.py --model x", "shell script for ms-swift"),
+        ("a.json", '{"fsdp": "full_shard auto_wrap", "fsdp_config": {}}', "FSDP config of ms-swift"),
+        ("a.yaml", "model_name_or_path: a/b\nstage: sft\ntensor_model_parallel_size: 2", "Megatron"),
         ("a.slurm", "key: value", "shell script"),
         ("launch", "#!/bin/bash\nset -e\n", "shell script"),
         ("a.txt", "python3 -m verl.trainer.main_ppo \\\n  data.train_files=x", "shell script for verl"),
@@ -188,6 +214,11 @@ def test_a_comment_with_a_command_does_not_make_a_job_a_script(write, tmp_path):
         ("intermediate_size", [64, 10**12]),
         ("hidden_size", 0),
         ("vocab_size", -5),
+        *((key, 10**9) for key in ("mamba_d_state", "mamba_expand", "moe_topk", "intermediate_size_mlp", "H_cycles")),
+        *((key, -1) for key in ("intermediate_size", "head_dim", "num_experts", "num_experts_per_tok")),
+        *((key, -8) for key in ("kv_lora_rank", "linear_num_key_heads", "sliding_window")),
+        ("num_key_value_heads", 0),
+        ("hidden_size", float("nan")),
     ],
 )
 def test_an_absurd_size_is_refused_by_its_key(write, key, size):
@@ -204,6 +235,17 @@ def test_a_loaded_model_is_priced_as_one_that_is_training(tmp_path):
     assert not loaded.training
     loaded.hf_device_map = {"model": 0, "lm_head": 1}
     assert census(loaded, seq_len=8, memory="64KiB").verdict == "unknown"
+
+
+@pytest.mark.parametrize("options", [{"tp": 2}, {"loss_chunk": 4}], ids=str)
+def test_a_model_that_peft_wraps_is_priced_as_one_with_lora(options):
+    peft = pytest.importorskip("peft")
+    plain, wrapped = (real_model("llama", num_hidden_layers=1) for _ in range(2))
+    wrapped = peft.get_peft_model(wrapped, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
+    theirs, ours = census(wrapped, seq_len=8, **options), census(plain, seq_len=8, lora=4, **options)
+    assert (theirs.parameter_bytes, theirs.peak_bytes) == (ours.parameter_bytes, ours.peak_bytes)
+    with pytest.raises(CensusError, match="adapters already"):
+        census(wrapped, seq_len=8, lora=4)
 
 
 def test_a_named_model_is_priced_in_mixed_precision_and_a_module_as_it_is():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hp_census._errors import CensusError
+from hp_census._setup.structure import unwrapped
 
 
 def chunk_loss(model: Any, positions: int) -> None:
@@ -14,7 +15,7 @@ def chunk_loss(model: Any, positions: int) -> None:
     if not isinstance(head, nn.Linear):
         raise CensusError(f"--loss-chunk needs a language model with a linear output head, not {type(model).__name__}")
     vars(head)["forward"] = lambda hidden: _ChunkedLoss.apply(hidden, head.weight, positions)  # type: ignore[no-untyped-call]
-    model.loss_function = lambda logits, *args, **kwargs: logits
+    unwrapped(model).loss_function = lambda logits, *args, **kwargs: logits
 
 
 class _ChunkedLoss(torch.autograd.Function):

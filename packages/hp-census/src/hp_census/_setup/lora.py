@@ -53,6 +53,8 @@ class LoraLinear(nn.Module):
 
 
 def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
+    if getattr(model, "peft_config", None):
+        raise CensusError("--lora: the model has PEFT's adapters already, and is priced with those without this option")
     head, names = embedding_and_head(model)[1], set(job.lora_targets or [_ALL])
     # GPT-2 and its kin use Transformers' Conv1D, which is a linear layer with a transposed weight.
     transposed: Any = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)

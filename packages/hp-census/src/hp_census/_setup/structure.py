@@ -105,6 +105,11 @@ def outline_of(model: Any, takes_tokens: bool) -> Outline:
     )
 
 
+def unwrapped(model: nn.Module) -> Any:
+    """The Transformers model inside a wrapper, such as PEFT's or torch.compile's. Otherwise the model itself."""
+    return next((each for each in model.modules() if hasattr(type(each), "loss_function")), model)
+
+
 def embedding_and_head(model: nn.Module) -> tuple[Any, Any]:
     """A Transformers model's input embedding and output head. Either is None if the model does not name it."""
     getters = (getattr(model, name, lambda: None) for name in ("get_input_embeddings", "get_output_embeddings"))

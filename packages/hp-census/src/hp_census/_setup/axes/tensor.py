@@ -21,7 +21,7 @@ from hp_census._setup.axes.axis import Axis, Ranks, divisors
 from hp_census._setup.axes.sequence import Block, SequenceColwise, as_computed
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.lora import linear_parts
-from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers
+from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers, unwrapped
 from hp_census._tensors import local_part
 
 _MOST_SEARCHED = 16
@@ -106,7 +106,7 @@ class TensorParallel(Axis):
 
 def _styles_by_module(model: Any) -> dict[nn.Module, str]:
     plan, styles = model.tp_plan, {}
-    for name, module in model.named_modules():
+    for name, module in unwrapped(model).named_modules():
         style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
         if style is not None:
             styles[module] = _OLD_NAMES.get(style, style)
