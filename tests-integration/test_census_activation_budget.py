@@ -135,3 +135,14 @@ def test_a_trainers_job_is_told_how_to_launch():
 def test_mistakes(options, message):
     with pytest.raises(CensusError, match=message):
         priced(**options)
+
+
+@exhaustive
+def test_under_expert_parallelism_auto_leaves_the_margin_for_uneven_routing():
+    job = {"device": "a100", "dtype": "bfloat16", "seq_len": 8192, "recompute": "full", "ep": 2, "world_size": 2}
+    before = priced("qwen3_moe", **job)
+    for factor in (2.2, 2.8, 3.4):
+        memory = int(factor * (before.peak_bytes + before.imbalance_bytes))
+        report = priced("qwen3_moe", **job, memory=memory, activation_budget="auto")
+        assert report.verdict == "fits"
+        assert report.kept["bytes"] > 0

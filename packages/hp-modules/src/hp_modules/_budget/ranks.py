@@ -56,6 +56,6 @@ class _NoteGroups(TorchDispatchMode):
             if "process_group" in given:
                 self._groups[dist.ProcessGroup.unbox(given["process_group"])] = None
             elif (group := given.get("group_name")) is not None:
-                is_name = isinstance(group, str)
-                self._groups[dist.distributed_c10d._resolve_process_group(group) if is_name else group] = None
+                c10d: Any = dist.distributed_c10d
+                self._groups[c10d._resolve_process_group(group) if isinstance(group, str) else group] = None
         return func(*args, **(kwargs or {}))

@@ -67,7 +67,7 @@ class Spare:
         self._measuring: weakref.WeakSet[Allowance] = weakref.WeakSet()
         self.wants_measurement = False  # A rough allowance has turned out too small.
 
-    def allowance(self, batch: Batch, kept: int, drop_all: Callable[[], None]) -> Allowance:
+    def allowance(self, batch: Batch, kept: int, drop_all: Callable[[], object]) -> Allowance:
         """`kept` is what earlier forwards still keep, and `drop_all` frees that."""
         start = self._memory.in_use() - kept
         known = [each for each in self._measurements if each.batch.trained == batch.trained]
