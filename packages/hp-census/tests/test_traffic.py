@@ -23,7 +23,7 @@ SLOW_LINKS = {"launch_us": 0, "wait_us": 0, "collective_us": 0, "latency_us": 0,
 @functools.cache
 def for_one_layer(**options):
     """What a third layer adds to the saved bytes and to each kind of collective, in layers' inputs."""
-    two, three = (small_census("llama", {"num_hidden_layers": n}, **SEQUENCE_PARALLEL, **options) for n in (2, 3))
+    two, three = (small_census("llama", {"num_hidden_layers": n}, **SEQUENCE_PARALLEL | options) for n in (2, 3))
     before, after = two.cost["collective_bytes"], three.cost["collective_bytes"]
     added = {kind: (after[kind] - before[kind]) / HIDDEN for kind in after if after[kind] != before[kind]}
     return (three.saved_bytes - two.saved_bytes) / HIDDEN, added
@@ -42,6 +42,11 @@ def test_a_block_has_one_collective_at_each_end_in_each_pass(options, gathers):
     # The adapters of the two row-wise layers exchange their narrow results too.
     narrow = 2 * options.get("lora", 0) / WIDTH
     assert for_one_layer(**options)[1] == {"all_gather": gathers + narrow, "reduce_scatter": 4 + narrow}
+
+
+def test_without_sequence_parallelism_each_column_wise_layer_reduces_its_input_s_gradient():
+    # The two blocks' outputs in the forward, and the inputs of q, k, v, gate and up in the backward.
+    assert for_one_layer(sequence_parallel=False)[1] == {"all_reduce": 2 + 5}
 
 
 def test_under_autocast_a_block_exchanges_half_precision_tokens():
@@ -80,6 +85,14 @@ def flops_of_a_token():
 )
 def test_mfu_counts_the_same_flops_for_a_token_in_any_layout(flops_of_a_token, options):
     assert flops_of_a_token(**options) == pytest.approx(flops_of_a_token(), rel=1e-3)
+
+
+def test_mfu_leaves_out_the_optimizer_s_matmuls():
+    costs = (
+        small_census("llama", {"num_hidden_layers": 1}, seq_len=8, optimizer=name).cost for name in ("muon", "sgd")
+    )
+    muon, sgd = (cost["mfu"] / cost["tokens_per_second"] for cost in costs)
+    assert muon == pytest.approx(sgd)
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ class Runner:
         is_masked = job.dense_mask or (job.padded_from is not None and job.batch_size >= job.padded_from)
         plain = _one_sample(job)
         if not is_split and not is_masked:
-            flops = _unrepeated_flops(run.costs)
+            flops = _unrepeated_flops(run)
             if job.recompute == "none":
                 self._flops_of_sample.setdefault(plain, flops / job.batch_size)
             return flops
@@ -139,9 +139,9 @@ class Runner:
             self._flops_of_sample[plain] = None
             with contextlib.suppress(CensusError, UnknownCostError):  # The whole sequence may be too long to trace.
                 whole = self._trace_replaying(plain, f"{label}, for its MFU", False, _MOST_LAUNCHES)
-                self._flops_of_sample[plain] = _unrepeated_flops(whole.costs)
+                self._flops_of_sample[plain] = _unrepeated_flops(whole)
         if (of_sample := self._flops_of_sample[plain]) is None:
-            return _unrepeated_flops(run.costs) * job.ranks / (job.dp * job.pp)
+            return _unrepeated_flops(run) * job.ranks / (job.dp * job.pp)
         return of_sample * job.batch_size
 
     def count(self, job: Job) -> list[Cost]:
@@ -275,8 +275,10 @@ def _one_sample(job: Job) -> Job:
     return dataclasses.replace(job, recompute="none", recompute_layers=None, optimizer_kernel="auto", **plain)
 
 
-def _unrepeated_flops(costs: list[Cost]) -> float:
-    return sum(sum(cost.matmul_flops.values()) for cost in costs if not cost.is_recomputed)
+def _unrepeated_flops(run: TracedRun) -> float:
+    """Those of the forward and the backward. Muon's update has matmuls too."""
+    passes = (cost for cost in run.costs if cost.tick <= run.step.optimizer_start)
+    return sum(sum(cost.matmul_flops.values()) for cost in passes if not cost.is_recomputed)
 
 
 @contextlib.contextmanager
