@@ -11,8 +11,10 @@ from hp_census._cli import main
 from hp_census._inputs.locate import locate
 
 GIB = 1 << 30
+LONG_PROMPTS = "samples beyond max_length (truncation_strategy: delete, or --seq-len, limits them)"
 FACTORY = {"model_name_or_path": "model", "dataset": "chat", "bf16": True}
 GRPO = {"model": "model", "dataset": "chat", "max_length": 64, "rlhf_type": "grpo", "per_device_train_batch_size": 2}
+GRPO |= {"truncation_strategy": "delete"}
 GKD = GRPO | {"rlhf_type": "gkd", "teacher_model": "model"}
 VLLM = GRPO | {"use_vllm": True, "vllm_mode": "colocate"}
 
@@ -33,6 +35,7 @@ def priced(model_type="llama", **options):
         (FACTORY | {"stage": "kto", "kto_chosen_weight": 2}, {}, {"objective": "kto", "head": "llamafactory"}),
         (FACTORY | {"stage": "dpo", "pref_loss": "orpo"}, {}, {"dpo": True, "reference": False}),
         (FACTORY | {"stage": "dpo", "ld_alpha": 0.5}, {}, {"reads_logits": True, "reference": True}),
+        (FACTORY | {"stage": "dpo", "lora_dropout": 0.1}, {}, {"lora": 8, "lora_dropout": 0}),
         (FACTORY | {"stage": "dpo"}, {"dpo": False}, {"objective": "sft", "head": None}),
         (GRPO, {}, {"seq_len": 576, "completion_tokens": 512, "generated_at_once": 2, "reference": True}),
         (GRPO | {"beta": 0, "gradient_accumulation_steps": 4}, {}, {"reference": False, "generated_at_once": 8}),
@@ -43,6 +46,7 @@ def priced(model_type="llama", **options):
         (VLLM | {"sleep_level": 1}, {}, {"rollout_sleeps": True}),
         (VLLM | {"vllm_mode": "server", "vllm_server_port": 1}, {}, {"rollout": "server", "rollout_share": None}),
         (VLLM | {"offload_model": True}, {}, {"unpriced": ("offload_model: true",)}),
+        (GRPO | {"truncation_strategy": "left"}, {}, {"unpriced": (LONG_PROMPTS,)}),
         (GRPO | {"reward_model": "other"}, {}, {"unpriced": ("the reward model",)}),
         (GKD | {"lmbda": 0}, {}, {"objective": "distillation", "rollout": None, "seq_len": 64}),
         (GKD | {"lmbda": 1}, {}, {"head": "ms-swift", "rollout": "model", "seq_len": 576}),

@@ -58,13 +58,13 @@ def read_llamafactory(file: JobFile) -> None:
     if not file.is_on("gradient_checkpointing"):
         file.search_keys["recompute"] = "disable_gradient_checkpointing"
 
-    _read_objective(file)
     file.assume("finetuning_type", ["full", "lora"])
     is_lora = str(file.peek("finetuning_type") or "lora").lower() == "lora"
     if is_lora:
         trainer_yaml.read_lora(file, "lora_target", dropout=0.0)
     else:
         file.ignore("lora_*")
+    _read_objective(file)
     _read_precision(file, file.checkpoint.dtype, is_lora)
 
     attention = parsing.choice(f"{file.path}: flash_attn", file.take("flash_attn") or "auto", _ATTENTION)
@@ -88,6 +88,8 @@ def _read_objective(file: JobFile) -> None:
     stage = str(file.peek("stage")).lower()
     file.settings |= {"objective": stage if stage in ("dpo", "kto") else "sft", "head": "llamafactory"}
     file.settings["reference"] = stage == "kto" or str(file.peek("pref_loss")).lower() not in ("orpo", "simpo")
+    if stage in ("dpo", "kto"):  # These trainers switch dropout off.
+        file.settings["lora_dropout"] = 0.0
     # With LoRA, naming any reference makes it load a second model.
     if file.peek("ref_model") == file.peek("model_name_or_path") and file.peek("finetuning_type") == "full":
         file.ignore("ref_model")

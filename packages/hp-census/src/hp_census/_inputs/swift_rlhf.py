@@ -17,7 +17,7 @@ _HARMLESS_IN_ROLLOUTS = (
 
 
 def read_objective(file: JobFile) -> None:
-    """This follows the reading of the lengths, the batch and the ranks."""
+    """This follows the reading of the lengths, the batch, LoRA and the ranks."""
     kind = str(file.peek("rlhf_type") or "").lower()
     # The command is not in the file. DPO is the default of `swift rlhf`, and only that command takes these keys.
     if not kind and any(file.peek(key) is not None for key in ("beta", "rpo_alpha", "ld_alpha", "ref_model")):
@@ -32,8 +32,13 @@ def read_objective(file: JobFile) -> None:
     file.ignore(*_HARMLESS)
     name = objective_in(file.overridden, _TYPES.get(kind, "sft"))
     file.settings |= {"objective": name, "head": "ms-swift", "reference": kind != "simpo"}
+    if name in ("dpo", "kto", "distillation"):  # These trainers switch dropout off.
+        file.settings["lora_dropout"] = 0.0
     if file.peek("ref_model") == file.peek("model"):
         file.ignore("ref_model")
+    is_limited = str(file.peek("truncation_strategy")).lower() == "delete" or "seq_len" in file.overridden
+    if OBJECTIVES[name].generates and not is_limited:  # These trainers encode a sample again, with no limit.
+        file.unpriced.append(Adds("samples beyond max_length (truncation_strategy: delete, or --seq-len, limits them)"))
     if name == "distillation":
         file.settings["teacher"] = file.find_model("teacher_model")
         file.assume("sft_alpha", ["0", "0.0"])
