@@ -7,7 +7,7 @@ import torch
 from census_support import SMALL_MODELS, MainCopies, language_loss, real_model, real_peak_bytes, small_census
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from traced_fsdp import price_by_full_trace, torch_can_shard
+from traced_fsdp import price_by_composing, price_by_full_trace, torch_can_shard
 
 from hp_census._census import from_config
 from hp_census._inputs.layout import Layout
@@ -45,7 +45,7 @@ def test_composing_gives_what_the_full_trace_does(model_type, changes, options):
         pytest.skip("this torch's FSDP2 cannot run the job")
     traced, composed = (
         price_by_full_trace(source, job),
-        Runner(source, print).price(job, "", composed=True, timed=False),
+        price_by_composing(source, job),
     )
     assert composed.phase_peak_bytes == pytest.approx(traced.phase_peak_bytes, rel=0.01)
     assert composed.saved_bytes == traced.saved_bytes

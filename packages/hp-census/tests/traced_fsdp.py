@@ -1,6 +1,7 @@
 """The oracle of the composed step: a full trace of torch's own FSDP2, on a fake process group."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from unittest import mock
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from hp_census import _internals
+from hp_census import _internals, _run
 from hp_census._run import Runner
 from hp_census._setup import preparing
 from hp_census._setup.structure import extra_units, find_layers
@@ -37,6 +38,12 @@ def shard_model(model, job, mesh):
 def price_by_full_trace(source, job):
     set_up = preparing.distributed
 
+    class StoredWeights(Runner):
+        """FSDP is given the weights as they are stored, and casts those that it gathers."""
+
+        def _planned_model(self, built):
+            return super()._planned_model(dataclasses.replace(built, dtype=job.weight_dtype))
+
     @contextlib.contextmanager
     def distributed(model, job, meshes, outcome):
         with set_up(model, job, meshes, outcome) as weights:
@@ -51,4 +58,10 @@ def price_by_full_trace(source, job):
             stack.callback(dist.destroy_process_group)
             mesh = init_device_mesh("cpu", tuple(shape.values()), mesh_dim_names=tuple(shape))
             stack.enter_context(mock.patch.object(preparing, "distributed", distributed))
-        return Runner(source, print).price(job, "", composed=False, timed=False)
+        stack.enter_context(mock.patch.object(_run, "needs_composing", lambda job: False))
+        return StoredWeights(source, print).price(job, "", timed=False)
+
+
+def price_by_composing(source, job):
+    with mock.patch.object(_run, "needs_composing", lambda job: True):
+        return Runner(source, print).price(job, "", timed=False)

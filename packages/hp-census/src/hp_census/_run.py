@@ -59,7 +59,7 @@ class Runner:
         teacher: ModelSource | None = None,
         replay_layers: bool = True,
     ) -> None:
-        self._source, self._teacher, self._progress = source, teacher, progress
+        self._source, self._teacher, self.progress = source, teacher, progress
         self._replay_layers = replay_layers
         self._flops_of_sample: dict[Job, float | None] = {}
         self._shapes, self._load_plan = ShapeCache(), functools.cache(hp_packages.load_plan)
@@ -67,17 +67,11 @@ class Runner:
         self._planned: dict[tuple[str, Plan, str], tuple[nn.Module, hp_packages.PlanResult]] = {}
         self._last: tuple[Job, Profile] | None = None  # A search for a remedy starts from this one.
 
-    def progress(self, stage: str) -> None:
-        self._progress(stage)
-
-    def price(self, job: Job, label: str, *, composed: bool | None = None, timed: bool = True) -> Report:
-        """`label` names the job in progress messages. `composed` overrides `needs_composing`, to compare the two.
-
-        Without `timed` the report has no `cost`, which saves time where only the memory matters.
-        """
+    def price(self, job: Job, label: str, *, timed: bool = True) -> Report:
+        """`label` names the job in progress messages. Without `timed` the report has no `cost`, which is quicker."""
         job.check()
         job = self._with_budget_shared(job, label)
-        composed = needs_composing(job) if composed is None else composed
+        composed = needs_composing(job)
         run = self.trace(job, label, whole_step=not composed, timed=timed)
         profile = ranks = None
         if composed:
@@ -177,7 +171,7 @@ class Runner:
         source = self._source
         self.progress(f"{label}: building the model")
         # Under FSDP the layers see only the gathered weights, which are in the dtype that they compute with.
-        built = dataclasses.replace(job, dtype=job.dtype if job.uses_fsdp and not whole_step else job.weight_dtype)
+        built = dataclasses.replace(job, dtype=job.dtype if job.uses_fsdp else job.weight_dtype)
         model, outcome = self._planned_model(built)
         parameters = preparing.prepare_model(model, job, outcome)
         objective = objective_of(job)
@@ -239,11 +233,9 @@ class Runner:
         """Turn an error in the trace into a CensusError that names the module in which it happened."""
         try:
             yield
-        except (SharedStateError, UnknownCostError):
+        except (SharedStateError, UnknownCostError, LayoutError):
             raise
         except Exception as error:
-            if isinstance(error, LayoutError):
-                raise
             if isinstance(error, UnknownValuesError):
                 reason = f"{error}, and without weights those are not known"
             elif isinstance(error, CensusError) and not tracer.failed_in:

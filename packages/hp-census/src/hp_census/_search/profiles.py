@@ -1,6 +1,6 @@
 """The traces that a search has made, and how many more it may make."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from hp_census._errors import CensusError, LayoutError
@@ -14,13 +14,13 @@ from hp_census._setup.structure import Outline
 class Pricer(Protocol):
     """What a search needs of `Runner`."""
 
+    progress: Callable[[str], None]
+
     def price(self, job: Job, label: str, *, timed: bool = True) -> Report: ...
 
     def profile(self, job: Job, label: str) -> Profile: ...
 
     def outline(self, job: Job) -> Outline: ...
-
-    def progress(self, stage: str) -> None: ...
 
 
 class Profiles:
