@@ -29,7 +29,7 @@ from hp_census._schedule.full_trace import read_full_trace
 from hp_census._schedule.profile import Profile, make_profile
 from hp_census._schedule.update import price_update
 from hp_census._setup import hp_packages, preparing, training
-from hp_census._setup.axes import axes_of
+from hp_census._setup.axes import traced_degrees
 from hp_census._setup.axes.expert import routing_of
 from hp_census._setup.device_kernels import kernels_of
 from hp_census._setup.models import FromConfig, ModelSource, example_inputs, takes_tokens
@@ -121,7 +121,7 @@ class Runner:
 
     def _model_flops(self, run: TracedRun, job: Job, label: str) -> float:
         """A split model repeats some work, and a mask makes attention visit more. So such a job is traced without."""
-        is_split = any(axis.name != "pp" for axis in axes_of(job))
+        is_split = max(traced_degrees(job)) > 1
         is_masked = job.dense_mask or (job.padded_from is not None and job.batch_size >= job.padded_from)
         plain = _one_sample(job)
         if not is_split and not is_masked:

@@ -11,6 +11,7 @@ from hp_census._inputs.options import SWITCH, Kind, choice, count, number, secti
 MOST_RANKS = 1 << 14
 MOST_LAYERS = 4096
 DTYPES = ("bfloat16", "float16", "float32")
+AXIS_NAMES = ("tp", "ep", "cp", "pp")  # The options that hold the parallel axes' degrees, in the order of a report.
 
 _dtypes = choice(*DTYPES, bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32")
 _DTYPE = _dtypes._replace(read=lambda name, value: _dtypes.read(name, str(value).removeprefix("torch.")))

@@ -7,6 +7,7 @@ from hp_census._errors import CensusError
 from hp_census._inputs import launch_files, parsing
 from hp_census._inputs.job import STOCK, Trainer
 from hp_census._inputs.job_file import JobFile
+from hp_census._inputs.layout import AXIS_NAMES
 from hp_census._inputs.unpriced import Adds
 
 # These keys leave the memory of a steady training step as it is. `read_evaluation` looks at those of evaluation.
@@ -93,7 +94,7 @@ def finish(file: JobFile, trainer: str, model_key: str) -> None:
 
     shards_over_all = "fsdp" in file.settings and "fsdp" not in file.overridden
     file.settings["trainer"] = Trainer(file.search_keys, spell, trainer, shards_over_all)
-    for degree in ("tp", "ep", "cp", "pp"):
+    for degree in AXIS_NAMES:
         if file.overridden.get(degree, 1) > 1:
             raise CensusError(f"--{degree} is not priced for a file of {trainer}: give its model in place of the file")
     if str(file.config_changes["attn_implementation"]).startswith("flash"):

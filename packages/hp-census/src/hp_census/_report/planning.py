@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hp_census._inputs.layout import AXIS_NAMES
 from hp_census._report.figures import Figures
 from hp_census._report.wording import Breakdown, Row, columns, counted, size
 
@@ -22,7 +23,7 @@ _PARTS = {
     "pipeline": "Pipeline bubble",
     "offload": "Offload, exposed",
 }
-_DEGREES = ("fsdp", "tp", "ep", "cp", "pp")
+_DEGREES = ("fsdp", *AXIS_NAMES)
 
 
 def duration(seconds: float) -> str:

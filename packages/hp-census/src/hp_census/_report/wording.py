@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from hp_census._inputs.layout import AXIS_NAMES
 from hp_census._report.figures import Figures, module_pattern
 
 _MOST_ROWS = 10
@@ -73,7 +74,7 @@ def job_line(report: Figures) -> str:
         settings["zero"] and f"ZeRO-{settings['zero']}",
         settings["loss_chunk"] and "chunked loss",
         settings["offload"] and f"{' and '.join(settings['offload'])} offloaded",
-        *(settings[axis] > 1 and f"{axis.upper()} {settings[axis]}" for axis in ("fsdp", "tp", "ep", "cp", "pp")),
+        *(settings[axis] > 1 and f"{axis.upper()} {settings[axis]}" for axis in ("fsdp", *AXIS_NAMES)),
         settings["world_size"] > settings["fsdp"] * settings["tp"] and f"{settings['world_size']:,} ranks",
         settings["plan"] not in ("none", "fused") and f"plan {settings['plan']}",
         f"on {settings['device']}",

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-from hp_census._inputs.job import SETTINGS, Job
+from hp_census._inputs.job import Job
+from hp_census._inputs.layout import AXIS_NAMES
 from hp_census._report.wording import runs
 from hp_census._search.layouts import PricedLayout
 from hp_census._search.space import SYNCING
-from hp_census._setup.axes import AXES
 
-_DEGREES = ("fsdp", *sorted((axis.name for axis in AXES), key=list(SETTINGS).index))
+_DEGREES = ("fsdp", *AXIS_NAMES)
 _PLAIN = (*_DEGREES, "sequence_parallel", "loss_parallel", "batch_size")
 _DETAILS = (*SYNCING, "optimizer_kernel")
 

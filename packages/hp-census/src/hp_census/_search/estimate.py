@@ -23,7 +23,7 @@ from hp_census._schedule.pipeline import Pass, Stage
 from hp_census._schedule.profile import Profile, Segment, Span
 from hp_census._schedule.strategies import strategy_of
 from hp_census._schedule.update import price_update
-from hp_census._setup.axes import AXES, Ranks
+from hp_census._setup.axes import Ranks, traced_degrees
 from hp_census._setup.weights import Weight
 from hp_census._trace.memory import Category
 
@@ -218,8 +218,7 @@ class Estimator:
 
     def estimate(self, job: Job, limit: int, *, with_sharding: bool = True) -> Estimate:
         """Without `with_sharding`, FSDP's traffic is left out. That gives a bound for all ways to shard a mesh."""
-        degrees = (getattr(job, axis.name) for axis in AXES if axis.name != "pp")
-        key = (*degrees, job.sequence_parallel, job.head_groups, job.batch_size)
+        key = (*traced_degrees(job), job.sequence_parallel, job.head_groups, job.batch_size)
         if key not in self._passes:
             self._passes[key] = self._time_passes(job)
         summary, distance, passes = self._passes[key]

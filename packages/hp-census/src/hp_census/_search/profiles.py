@@ -7,7 +7,7 @@ from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.job import Job
 from hp_census._report import Report
 from hp_census._schedule.profile import Profile
-from hp_census._setup.axes import AXES, axes_of
+from hp_census._setup.axes import axes_of, traced_degrees
 from hp_census._setup.structure import Outline
 
 
@@ -35,8 +35,7 @@ class Profiles:
         self._unpriced: frozenset[str] | None = None  # That of the first trace, which no layout is to blame for.
 
     def key(self, job: Job) -> Hashable:
-        degrees = (getattr(job, axis.name) for axis in AXES if axis.name != "pp")
-        splits = (*degrees, job.sequence_parallel, job.loss_parallel, job.head_groups, job.batch_size)
+        splits = (*traced_degrees(job), job.sequence_parallel, job.loss_parallel, job.head_groups, job.batch_size)
         splits += (job.generated_at_once,)
         return *splits, job.recompute, job.recompute_layers, job.autocasts, self._is_tied and job.pp > 1
 

@@ -7,13 +7,18 @@ from hp_census._setup.axes.expert import ExpertParallel
 from hp_census._setup.axes.pipeline import PipelineParallel
 from hp_census._setup.axes.tensor import TensorParallel
 
-__all__ = ["AXES", "GROUP_NAMES", "Axis", "Ranks", "axes_of", "axis_groups"]
+__all__ = ["AXES", "GROUP_NAMES", "Axis", "Ranks", "axes_of", "axis_groups", "traced_degrees"]
 
 AXES = (PipelineParallel(), TensorParallel(), ContextParallel(), ExpertParallel())
 
 
 def axes_of(layout: Layout) -> list[Axis]:
     return [axis for axis in AXES if getattr(layout, axis.name) > 1]
+
+
+def traced_degrees(layout: Layout) -> list[int]:
+    """The degrees that change a trace. A pipeline only cuts one."""
+    return [getattr(layout, axis.name) for axis in AXES if not isinstance(axis, PipelineParallel)]
 
 
 def axis_groups(layout: Layout) -> dict[str, Ranks]:
