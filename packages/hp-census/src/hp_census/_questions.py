@@ -32,13 +32,11 @@ def answer(runner: Runner, job: Job, request: Request, given: Collection[str]) -
 
     def baseline(plan: Plan) -> Report:
         """Every column shows the job that was found for the plan. A baseline's own best job goes in its `fit`."""
-        priced = runner.price(dataclasses.replace(found, plan=plan, activation_budget=None), _label(plan))
+        priced = runner.price(dataclasses.replace(without_budget(found), plan=plan), _label(plan))
         if request.fit is None:
             return priced
-        return dataclasses.replace(
-            priced,
-            fit=_fit(runner, dataclasses.replace(job, plan=plan, activation_budget=None), request.fit, given)[1].fit,
-        )
+        _, best = _fit(runner, dataclasses.replace(without_budget(job), plan=plan), request.fit, given)
+        return dataclasses.replace(priced, fit=best.fit)
 
     report = dataclasses.replace(report, stock=baseline(STOCK))
     if job.device.type != "npu" or job.plan == VENDOR:

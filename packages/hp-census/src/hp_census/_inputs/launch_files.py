@@ -86,10 +86,8 @@ def read_deepspeed(job: JobFile, path: Path, document: Mapping[str, Any]) -> Non
             file.assume(f"zero_optimization.{key}")
         fields: dict[str, Any] = {}
         for name in ZeroConfig()._asdict():
-            value, origin = (
-                file.take(f"zero_optimization.stage3_{name}", f"zero_optimization.{name}"),
-                f"{path}: {name}",
-            )
+            value = file.take(f"zero_optimization.stage3_{name}", f"zero_optimization.{name}")
+            origin = f"{path}: {name}"
             if value is not None and name in ("overlap_comm", "round_robin_gradients"):
                 fields[name] = parsing.boolean(origin, value)
             elif str(value).lower() == "auto" and name.endswith(("bucket_size", "threshold")):

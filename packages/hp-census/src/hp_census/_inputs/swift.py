@@ -122,11 +122,10 @@ def _read_sharding(file: JobFile) -> bool:
     preset = str(file.launch.deepspeed or file.peek("deepspeed")).strip().lower()
     if preset in _PRESETS:
         stage, offload = _PRESETS[preset]
-        sizes = (
-            ZeroConfig(None, None, None, overlap_comm=False)
-            if stage == 3
-            else ZeroConfig(reduce_bucket_size=200_000_000)
-        )
+        if stage == 3:
+            sizes = ZeroConfig(None, None, None, overlap_comm=False)
+        else:
+            sizes = ZeroConfig(reduce_bucket_size=200_000_000)
         file.settings |= {"zero": stage, "offload": offload, "zero_config": sizes}
     elif preset == "zero0":
         file.unpriced.append("deepspeed: zero0")

@@ -96,10 +96,8 @@ class _Sharding:
             return collections.Counter((e.kind, e.group, e.nbytes) for e in events if isinstance(e, Collective))
 
         steady = [event for each in strategy.steady_passes() for event in each.events]
-        self._each, self._once = (
-            collectives(steady),
-            collectives([*(e for each in passes for e in each.events), *ending]),
-        )
+        self._each = collectives(steady)
+        self._once = collectives([*(event for each in passes for event in each.events), *ending])
         for _ in range(count):
             self._once -= self._each
         copies = (event.nbytes for event in steady if isinstance(event, Kernels) and event.part == "data_parallel")
@@ -269,17 +267,9 @@ class Estimator:
         return Estimate(seconds, max(least, state + gradients + max(scratch, after_backward)), distance)
 
     def _sharding(self, job: Job, rows: int, is_expert: bool) -> _Sharding:
-        key: tuple[int, ...] = (
-            rows,
-            is_expert,
-            job.fsdp,
-            job.expert_shards,
-            job.zero,
-            job.replicas if job.zero else 0,
-            job.pp > 1,
-            job.micro_batches > 1,
-        )
-        key += (job.defers_reduction, job.stays_gathered, job.reshard_after_forward)
+        shards = job.fsdp, job.expert_shards, job.zero, job.replicas if job.zero else 0
+        syncing = job.defers_reduction, job.stays_gathered, job.reshard_after_forward
+        key = rows, is_expert, *shards, *syncing, job.pp > 1, job.micro_batches > 1
         if key not in self._shardings:
             self._shardings[key] = _Sharding(job, rows, is_expert)
         return self._shardings[key]

@@ -40,11 +40,8 @@ class Weight(NamedTuple):
         return -(-rows // self.shards(layout)) * math.prod(rest)
 
     def stored_itemsize(self, layout: Layout) -> int:
-        return (
-            max(self.itemsize, 4)
-            if layout.precision == "mixed" and (self.trainable or layout.fp32_frozen)
-            else self.itemsize
-        )
+        is_wide = layout.precision == "mixed" and (self.trainable or layout.fp32_frozen)
+        return max(self.itemsize, 4) if is_wide else self.itemsize
 
     def updated_itemsize(self, layout: Layout) -> int:
         """Of the copy that the optimizer updates, and so of its gradient and its state."""

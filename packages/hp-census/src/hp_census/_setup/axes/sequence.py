@@ -25,11 +25,8 @@ class _Input:
     """One call's gathered tokens. The layers that read them share one gather in the backward."""
 
     def __init__(self, own: Tensor, gathered: Tensor, size: int) -> None:
-        self._own, self._storage, self._group = (
-            weakref.ref(own),
-            weakref.ref(gathered.untyped_storage()),
-            Group("tp again", size),
-        )
+        self._own, self._storage = weakref.ref(own), weakref.ref(gathered.untyped_storage())
+        self._group = Group("tp again", size)
         self._again: Tensor | None = None
         self.readers = 0
 
@@ -71,11 +68,8 @@ class SequenceColwise(NamedTuple):
         vars(layer)["forward"] = functools.partial(self._forward, layer)
 
     def _forward(self, layer: Any, x: Tensor) -> Tensor:
-        weight, bias, source = (
-            layer.weight.to_local(),
-            None if layer.bias is None else layer.bias.to_local(),
-            self.block.input,
-        )
+        weight, source = layer.weight.to_local(), self.block.input
+        bias = None if layer.bias is None else layer.bias.to_local()
         own = source.own_part_of(x) if source is not None and weight.requires_grad else None
         if own is None:
             result = nn.functional.linear(x, weight, bias)

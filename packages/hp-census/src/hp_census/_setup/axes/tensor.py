@@ -144,10 +144,8 @@ def _split_sequence(
         if block in mixers or any(child in styles for child in block.children()):
             last = {child: _SCATTERING[styles[child]] for child in block.children() if styles.get(child) in _SCATTERING}
             changed |= last
-            columns, shared = (
-                [each for each in block.modules() if styles.get(each, "").startswith("col")],
-                Block(mesh, regathers),
-            )
+            columns = [each for each in block.modules() if styles.get(each, "").startswith("col")]
+            shared = Block(mesh, regathers)
             changed |= {each: SequenceColwise(shared, styles[each] != "colwise") for each in columns}
             before = shared.gather if columns else gather
             _internals.wrap_call(block, functools.partial(_call_between, before, None if last else split))
