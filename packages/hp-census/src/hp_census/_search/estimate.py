@@ -23,7 +23,7 @@ from hp_census._schedule.pipeline import Pass, Stage
 from hp_census._schedule.profile import Profile, Segment, Span
 from hp_census._schedule.strategies import strategy_of
 from hp_census._schedule.update import price_update
-from hp_census._setup.axes import Ranks, traced_degrees
+from hp_census._setup.axes import AXES, Ranks, traced_degrees
 from hp_census._setup.weights import Weight
 from hp_census._trace.memory import Category
 
