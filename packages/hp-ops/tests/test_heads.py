@@ -8,9 +8,12 @@ from torch.utils._pytree import tree_leaves
 import hp_eager
 import hp_ops
 from hp_ops._conformance.compare import evaluate, expected_results, outputs_of, relative_error, with_leaves
-from hp_ops._core import host_matmul
+from hp_ops._core import host_matmul, tiling
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.simulation import Simulation, simulate
+from hp_ops._ops.linear_log_probs import torch_backend
+from hp_ops._ops.linear_log_probs.chunks import Head
+from hp_ops._ops.linear_log_probs.softmax import Sums
 from hp_ops._self_check import call
 
 OWN, OPERATORS = ["torch", "triton"], ["linear_log_probs", "linear_divergence"]
@@ -213,3 +216,29 @@ def test_the_metrics_reach_the_self_check_of_a_compiled_call():
 def test_a_label_that_is_no_class_is_refused():
     with pytest.raises(IndexError, match="labels holds 30"):
         hp_ops.linear_log_probs(torch.ones(2, 4), torch.ones(30, 4), torch.tensor([3, 30]), backend="torch")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, torch.float16])
+@pytest.mark.parametrize("options", [{}, {"logit_scale": 0.5}, {"softcap": 2.0}], ids=["plain", "scaled", "capped"])
+@pytest.mark.parametrize("tokens", [4, 40])
+@pytest.mark.parametrize("operator", ["linear_cross_entropy", "linear_log_probs"])
+def test_an_accelerator_without_triton_takes_torchs_own_softmax(operator, tokens, options, dtype, monkeypatch):
+    monkeypatch.setattr(tiling, "_ACCELERATOR_TILE", 7 * 50)
+    arguments = batch(operator, tokens, dtype=dtype, bias=draw_for(dtype)(50), **options)
+    arguments["labels"] %= 40
+    arguments["bias"][40:] = -torch.inf
+    ignore(arguments, 1)
+    with simulate(Simulation(CHIPS["910b3"])):
+        assert_matches_reference(SUITES[operator], "torch", arguments, dtype)
+        forward = {name for name, _ in step(operator, arguments)[0]}
+    assert "_softmax" in forward
+    assert "exp_" not in forward
+
+
+@pytest.mark.parametrize("chip", ["cpu", "910b3"])
+def test_a_ranks_share_of_a_row_may_be_all_minus_infinity(chip):
+    logits, sums = torch.tensor([[-torch.inf] * 2, [1.0, 1.0]], device=DEVICE), Sums(*torch.empty(2, 2, device=DEVICE))
+    with simulate(Simulation(CHIPS[chip])):
+        torch_backend.softmax(Head(logits, logits, None, 1.0, None), logits, sums, None, add_up=True)
+    assert sums.peak.isfinite().all()
+    assert sums.total.tolist() == [0, 2]

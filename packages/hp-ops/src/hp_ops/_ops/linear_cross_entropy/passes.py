@@ -41,10 +41,9 @@ def forward(
     counted = len(scores.tokens)
     count.fill_(counted)
     buffer = head.new_logits(_chunk_size(head, d_weight)) if d_logits is None else d_logits
-    d_log_probs = None if not any(wanted) else loss.new_full((), -1) if gain is None else -gain
     if d_bias is not None:
         d_bias.zero_()
-    for chunk, states, logits in scores.chunks(buffer, d_log_probs):
+    for chunk, states, logits in scores.chunks(buffer, any(wanted), gain):
         if d_hidden is not None:
             hidden_gradient(logits, weight, d_hidden[chunk])
         if d_weight is not None:

@@ -26,7 +26,7 @@ def linear_log_probs_forward(
 
     Returns the log-probabilities, and what `results` asks for of the entropy, log_sum_sq_probs, mean_logits and argmax.
     The rest is for the backward, and in `order`: how many tokens count, on the host; their `Sums`; and what `keep`
-    names, which is "d_hidden" for hidden's unscaled gradient, "logits" or "nothing".
+    names, which is "d_hidden" for hidden's unscaled gradient of the summed loss, "logits" or "nothing".
 
     If `group` names a process group, weight and bias are this rank's share of the `classes`.
     """
@@ -98,9 +98,8 @@ def _backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None, *_
             first, wanted, ctx.backend,
         )  # fmt: skip
     if is_early:
-        d_hidden = finished(
-            early, order, torch.where(labels != ignore_index, d_log_probs * scale, 0), gain, ctx.backend
-        )
+        d_losses = torch.where(labels != ignore_index, d_log_probs * -scale, 0)
+        d_hidden = finished(early, order, d_losses, gain, ctx.backend)
     elif d_hidden is not None:
         d_hidden = in_token_order(d_hidden, order)
     return d_hidden, d_weight, d_bias

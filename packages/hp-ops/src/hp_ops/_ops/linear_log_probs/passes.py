@@ -35,8 +35,7 @@ def forward(
     tokens, sums = scores.tokens, scores.sums
     count.fill_(len(tokens))
     buffer = head.new_logits(head.chunk_size) if kept is None else kept
-    unit = None if d_hidden is None else table.new_ones(()) if gain is None else gain
-    for chunk, _, logits in scores.chunks(buffer, unit):
+    for chunk, _, logits in scores.chunks(buffer, d_hidden is not None, gain):
         if d_hidden is not None:
             hidden_gradient(logits, weight, d_hidden[chunk])
     for rows in (d_hidden, kept):

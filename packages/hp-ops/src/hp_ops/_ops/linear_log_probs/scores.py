@@ -44,15 +44,16 @@ class Scores:
         self._largest = head.hidden.new_zeros(len(order), dtype=head.dtype) if predicts else None
         self._likeliest = torch.zeros_like(order) if predicts else None
 
-    def chunks(self, buffer: Tensor, d_log_probs: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """As `Head.token_chunks`. Given a scalar gradient for every token, the logits come as their own gradient."""
-        if d_log_probs is not None:
-            columns, d_log_probs = self._columns.to(d_log_probs.dtype), d_log_probs.repeat(len(self.tokens))
+    def chunks(self, buffer: Tensor, trains: bool, gain: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """As `Head.token_chunks`. If it `trains`, the logits come as the summed loss's gradient, times any `gain`."""
+        if trains:
+            columns = self._columns.to(self.sums.peak.dtype)
+            d_log_probs = torch.full_like(columns, -1) if gain is None else gain.neg().repeat(len(columns))
         for chunk, states, logits in self._head.token_chunks(self.tokens, buffer):
             torch.gather(logits, 1, self._nearest[chunk, None], out=self._picked[chunk, None])
             self._note_likeliest(logits, chunk)
             sums = self.sums.of(chunk)
-            incoming = None if d_log_probs is None else Incoming(columns[chunk], d_log_probs[chunk])
+            incoming = Incoming(columns[chunk], d_log_probs[chunk], is_plain_loss=gain is None) if trains else None
             if self._share is None:
                 self._softmax(self._head, logits, sums, incoming, add_up=True)
             else:

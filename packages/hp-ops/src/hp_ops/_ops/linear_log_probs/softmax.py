@@ -36,6 +36,7 @@ class Incoming(NamedTuple):
     columns: Tensor  # In the dtype of the sums, because Ascend compares integer vectors lane by lane.
     d_log_probs: Tensor
     d_entropy: Tensor | None = None
+    is_plain_loss: bool = False  # All of `d_log_probs` is -1, which the host could not read without a wait.
 
 
 class Softmax(Protocol):

@@ -39,7 +39,7 @@ def softmax(head: Head, logits: Tensor, sums: Sums, incoming: Incoming | None, *
     tile = logits_tile(head, (24 if is_plain else 48) + 4 * logits.element_size())
     _launch(
         "softmax", grid(chip_of(logits), ceil_div(rows, tile.rows)),
-        logits, *sums, *(incoming or (None, None, None)), rows, width, scale_or_none(head), head.softcap,
+        logits, *sums, *(incoming or (None, None, None))[:3], rows, width, scale_or_none(head), head.softcap,
         ROWS=tile.rows, COLUMNS=tile.columns, ADD_UP=add_up,
     )  # fmt: skip
 
