@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from ops_support import DEVICE, SUITES, assert_matches_reference, draw_for
 
 import hp_ops
+from hp_ops._cli.isolation import Crash
 from hp_ops._cli.main import main
 from hp_ops._cli.timing import Timing
 from hp_ops._cli.tune import choose_winners
@@ -152,6 +154,32 @@ def test_a_simulation_ignores_the_tuning_and_reset_removes_it():
         assert choice() == "torch"
     assert main(["tune", "--device", "cpu", "--reset"]) == 0
     assert not tuning_path(CPU).exists()
+
+
+def test_resetting_one_operator_keeps_the_others(capsys):
+    gates = OPERATORS["swiglu"].folder
+    store(Tuning({"rms_norm": "eager", "swiglu": "eager"}, {NORMS: "half tiles", gates: "half tiles"}), CPU)
+    assert main(["tune", "--device", "cpu", "--reset", "--operator", "moe_experts", "--json"]) == 0
+    tuning._stored.cache_clear()
+    assert tuning.tuning_of(CPU) == Tuning({"rms_norm": "eager"}, {NORMS: "half tiles"})
+    assert json.loads(capsys.readouterr().out)["backends"] == {"rms_norm": "eager"}
+
+
+def test_a_device_on_which_every_call_fails_is_an_error_and_loses_no_tuning(monkeypatch, capsys):
+    monkeypatch.setattr("hp_ops._cli.tune.Worker.run", mock.Mock(side_effect=Crash("out of memory")))
+    store(earlier := Tuning({"rms_norm": "triton"}, {NORMS: "half tiles"}), CPU)
+    assert main(["tune", "--device", "cpu", "--operator", "rms_norm", "--also", "triton"]) == 1
+    assert "No back end could be timed for rms_norm" in capsys.readouterr().out
+    tuning._stored.cache_clear()
+    assert tuning.tuning_of(CPU) == earlier
+
+
+def test_it_says_when_there_is_nothing_to_time_and_refuses_calls_too_short_to_time(capsys):
+    assert main(["tune", "--device", "cpu", "--operator", "rms_norm"]) == 0
+    assert "Nothing was timed" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["tune", "--device", "cpu", "--tokens", "3"])
+    assert "from 128 to" in capsys.readouterr().err
 
 
 def test_a_cache_that_cannot_be_written_is_an_error(tmp_path, capsys):

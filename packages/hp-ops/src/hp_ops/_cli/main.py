@@ -11,7 +11,7 @@ from hp_ops._core.operator import OPERATORS
 from hp_ops._core.text import one_line
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_MOST_TOKENS = 1 << 20
+_LEAST_TOKENS, _MOST_TOKENS = 128, 1 << 20  # With fewer, some operators' calls are empty, and their times are noise.
 
 
 def _dtype(text: str) -> str:
@@ -19,8 +19,10 @@ def _dtype(text: str) -> str:
 
 
 def _tokens(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MOST_TOKENS:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {_MOST_TOKENS}, not {text!r}")
+    if not text.isdecimal() or not _LEAST_TOKENS <= int(text) <= _MOST_TOKENS:
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number from {_LEAST_TOKENS} to {_MOST_TOKENS}, not {text!r}"
+        )
     return int(text)
 
 
@@ -70,7 +72,7 @@ def main(argv: list[str] | None = None) -> int:
     if options.command == "tune":
         try:
             if options.reset:
-                return forget(environment)
+                return forget(environment, options.operator, options.json)
             return tune(environment, options.operator, options.also, options.dtype, options.tokens, options.json)
         except OSError as error:
             print(f"hp-ops: cannot store the tuning: {one_line(str(error))}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 
@@ -41,12 +41,24 @@ def _winner(times: Mapping[str, float]) -> str | None:
     return best if times[best] < (1 - _LEAST_GAIN) * default else None
 
 
+def _with_kernels(operators: Iterable[str]) -> list[str]:
+    """A composite operator has no kernels of its own, so its steps stand for it."""
+    return [*dict.fromkeys(step for name in operators for step in OPERATORS[name].steps or [name])]
+
+
+def _without(operators: Collection[str], tuning: Tuning) -> Tuning:
+    folders = {OPERATORS[name].folder for name in operators}
+    return Tuning(
+        {name: backend for name, backend in tuning.backends.items() if name not in operators},
+        {folder: tiling for folder, tiling in tuning.tilings.items() if folder not in folders},
+    )
+
+
 def choose_winners(timings: Sequence[Timing], earlier: Tuning) -> Tuning:
-    """What was found earlier stays for the operators that were not timed now."""
-    operators = dict.fromkeys(timing.operator for timing in timings)
+    """What was found earlier stays for the operators that were not timed now, or that failed on every back end."""
+    operators = dict.fromkeys(timing.operator for timing in timings if timing.fault is None)
     folders = dict.fromkeys(OPERATORS[name].folder for name in operators)
-    tilings = {folder: tiling for folder, tiling in earlier.tilings.items() if folder not in folders}
-    backends = {name: backend for name, backend in earlier.backends.items() if name not in operators}
+    tuning = _without(operators, earlier)
     triton = [timing for timing in timings if timing.backend == "triton"]
     runs = {timing.operator for timing in triton if timing.tiling == DEFAULT_TILING and timing.fault is None}
     for folder in folders:
@@ -55,15 +67,15 @@ def choose_winners(timings: Sequence[Timing], earlier: Tuning) -> Tuning:
             if timing.operator in runs and OPERATORS[timing.operator].folder == folder:
                 totals[timing.tiling] = totals.get(timing.tiling, 0) + (timing.milliseconds or math.inf)
         if (tiling := _winner(totals)) is not None:
-            tilings[folder] = tiling
+            tuning.tilings[folder] = tiling
     for name in operators:
-        tiling = tilings.get(OPERATORS[name].folder, DEFAULT_TILING)
+        tiling = tuning.tilings.get(OPERATORS[name].folder, DEFAULT_TILING)
         own = [
             each for each in timings if each.operator == name and (each.backend != "triton" or each.tiling == tiling)
         ]
         if (backend := _winner({each.backend: each.milliseconds for each in own if each.milliseconds})) is not None:
-            backends[name] = backend
-    return Tuning(backends, tilings)
+            tuning.backends[name] = backend
+    return tuning
 
 
 def _columns(operator: str, backend: str, tiling: str, result: str) -> str:
@@ -80,13 +92,11 @@ def tune(
 ) -> int:
     device = torch.device(environment.device)
     tokens = tokens or (1024 if device.type == "cpu" else 8192)
-    # A composite operator has no kernels of its own, so its steps stand for it.
-    names = dict.fromkeys(step for name in operators or sorted(OPERATORS) for step in OPERATORS[name].steps or [name])
     progress = sys.stderr if as_json else sys.stdout
     print(_columns("operator", "backend", "tiling", "ms, forward and backward"), file=progress)
     timings = []
     with closing(Worker(TRIAL_SECONDS)) as worker:
-        for planned in _planned([*names], also, device.type):
+        for planned in _planned(_with_kernels(operators or sorted(OPERATORS)), also, device.type):
             try:
                 timing = worker.run(run_timing, planned, environment.device, dtype, tokens)
             except Crash as crash:
@@ -101,14 +111,27 @@ def tune(
     lines = [f"auto tries {backend} first for {name}." for name, backend in tuning.backends.items()]
     lines += [f"The kernels of {folder.rpartition('.')[2]} take {tiling}." for folder, tiling in tuning.tilings.items()]
     path = store(tuning, device)
+    failed = sorted({each.operator for each in timings} - {each.operator for each in timings if each.fault is None})
+    if failed:
+        lines.append(f"No back end could be timed for {', '.join(failed)}.")
+    if not timings:
+        lines.append(f"Nothing was timed, because on {device} auto has only one back end for each operator.")
     print("", *lines or ["Nothing beats the defaults."], f"Stored in {path}", sep="\n", file=progress)
     if as_json:
         report = {"schema": 1, "environment": asdict(environment), "dtype": dtype, "tokens": tokens, "path": str(path)}
         print(json.dumps({**report, **asdict(tuning), "results": [asdict(timing) for timing in timings]}, indent=2))
-    return 0
+    return 1 if failed else 0
 
 
-def forget(environment: Environment) -> int:
-    tuning_path(torch.device(environment.device)).unlink(missing_ok=True)
-    print(f"auto has its defaults again on {environment.device}.")
+def forget(environment: Environment, operators: Sequence[str], as_json: bool) -> int:
+    device, tuning = torch.device(environment.device), Tuning()
+    if operators:
+        store(tuning := _without(_with_kernels(operators), tuning_of(device)), device)
+    else:
+        tuning_path(device).unlink(missing_ok=True)
+    if as_json:
+        report = {"schema": 1, "environment": asdict(environment), "path": str(tuning_path(device))}
+        print(json.dumps({**report, **asdict(tuning)}, indent=2))
+    else:
+        print(f"On {environment.device}, auto has its defaults again for {', '.join(operators) or 'every operator'}.")
     return 0
