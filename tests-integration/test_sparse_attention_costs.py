@@ -44,10 +44,22 @@ def test_no_fused_layer_is_modelled_slower_than_stocks_or_waits(family, tokens, 
 
 
 @exhaustive
-def test_nor_is_the_absorbed_route_soon_after_it_is_first_taken():
+def test_nor_is_the_absorbed_route_on_triton_soon_after_it_is_first_taken(monkeypatch):
+    monkeypatch.setenv("HP_OPS_BACKEND", "sparse_attention_with_sink=triton")
     fused, stock = (attention_layers("glm_moe_dsa", 45056, "plain", fused)["model.layers.0"] for fused in (True, False))
-    assert any("sparse" in cost.site.operator for cost in fused)
+    assert any("sparse_attention_forward" in cost.site.operator for cost in fused)
     assert ROOFLINES["910b3"].seconds(fused, overheads=True) < ROOFLINES["910b3"].seconds(stock, overheads=True)
+
+
+@pytest.mark.parametrize("tokens", [pytest.param(8192, marks=exhaustive), 12288])
+@pytest.mark.parametrize("family", [pytest.param("deepseek_v32", marks=exhaustive), "glm_moe_dsa"])
+def test_a_layer_takes_huaweis_sparse_kernel_from_where_it_is_modelled_faster(family, tokens, monkeypatch):
+    chosen = attention_layers(family, tokens, "plain", True)["model.layers.0"]
+    is_absorbed = any(cost.kernel == "npu_sparse_flash_attention" for cost in chosen)
+    assert is_absorbed == (tokens > 8192)
+    monkeypatch.setattr("hp_modules._layers.indexed_attention.absorbed.is_quicker", lambda *_: not is_absorbed)
+    other = attention_layers(family, tokens, "plain", True)["model.layers.0"]
+    assert ROOFLINES["910b3"].seconds(chosen, overheads=True) < ROOFLINES["910b3"].seconds(other, overheads=True)
 
 
 def test_the_operators_many_launches_add_little_to_its_time():

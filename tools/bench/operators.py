@@ -64,13 +64,8 @@ def build(job: Job) -> Workload:
     return Workload(peer.call, peer.prepare(**arguments), results, tolerance, frozen)
 
 
-def has_own_reference(job: Job) -> bool:
-    return job.contender in PEERS and PEERS[job.contender][job.subject].also is not None
-
-
 def expected(job: Job) -> Results:
     """The reference's results in fp32, which every device has."""
     reference = OPERATORS[job.subject].reference
-    also = PEERS[job.contender][job.subject].also if job.contender in PEERS else None
     wide = {name: value.float() if is_floating(value) else value for name, value in _arguments(job).items()}
-    return evaluate(reference if also is None else lambda **ours: also(reference(**ours)), wide, frozen=_frozen(job))
+    return evaluate(reference, wide, frozen=_frozen(job))

@@ -11,8 +11,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-import hp_eager
-
 Arguments = dict[str, Any]
 PACKAGES = {"liger": "liger_kernel", "fla": "fla", "transformers": "transformers"}
 
@@ -24,8 +22,6 @@ class Peer:
     call: Callable[..., Any]
     prepare: Callable[..., Arguments] = dict
     finish: Callable[[Any], Any] = lambda result: result
-    # For a kernel that does more than our operator: the same, applied to the reference's outputs.
-    also: Callable[[Any], Any] | None = None
 
 
 def _liger() -> Any:
@@ -75,12 +71,14 @@ def _fla_attention_residuals(projection: Tensor, norm_weight: Tensor, norm_eps: 
         return function(projection, list(blocks.values()), norm_weight, rms_eps=norm_eps)
 
 
-def _liger_mhc_parameters(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, gamma: None) -> Arguments:
+def _liger_mhc_parameters(
+    x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, gamma: None, sinkhorn_iters: int
+) -> Arguments:
     scales = {name: scale.clone() for name, scale in zip(("alpha_pre", "alpha_post", "alpha_res"), alpha, strict=True)}
-    return {"x": x, "phi": phi.T.to(x.dtype).contiguous(), "b": bias, **scales}
+    return {"x": x, "phi": phi.T.to(x.dtype).contiguous(), "b": bias, "tmax": sinkhorn_iters, **scales}
 
 
-def _liger_mhc_pre(x: Tensor, **parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _liger_mhc_pre(x: Tensor, **parameters: Any) -> tuple[Tensor, Tensor, Tensor]:
     gates, h_post, h_res = _liger().liger_mhc_coeffs(x, **parameters, pre_eps=1e-6)
     return _liger().liger_mhc_pre(x, gates), h_post, h_res
 
@@ -127,9 +125,7 @@ PEERS: dict[str, dict[str, Peer]] = {
             _stacked_blocks,
             lambda out: out[0],
         ),
-        "mhc_pre": Peer(
-            _liger_mhc_pre, _liger_mhc_parameters, also=lambda outs: (*outs[:2], hp_eager.sinkhorn(outs[2]))
-        ),
+        "mhc_pre": Peer(_liger_mhc_pre, _liger_mhc_parameters),
         "mhc_post": _mhc_post(lambda: _liger().liger_mhc_post_res),
     },
     "fla": {

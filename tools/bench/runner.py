@@ -67,13 +67,10 @@ class _Team:
 
     def checked(self, measure: Callable[..., Figures], job: Job) -> Figures | str:
         """Take a measure that compares with the reference's results, which are computed once for all."""
-        is_model = job.subject in models.MODELS
-        own = job.contender if not is_model and operators.has_own_reference(job) else "all"
-        path = self._folder / f"{job.subject}-{job.dtype}-{own}.pt"
+        path = self._folder / f"{job.subject}-{job.dtype}.pt"
         if not path.exists():
-            judge = "stock" if is_model else "reference"
-            asked = job if own != "all" else replace(job, contender=judge)
-            outcome = self.ask(measures.write_expected, asked, path, worker=judge)
+            judge = "stock" if job.subject in models.MODELS else "reference"
+            outcome = self.ask(measures.write_expected, replace(job, contender=judge), path, worker=judge)
             if isinstance(outcome, str):
                 return outcome if outcome.startswith("absent") else f"unchecked, as the {judge} {outcome}"
         return self.ask(measure, job, path)

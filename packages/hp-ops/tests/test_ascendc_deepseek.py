@@ -18,12 +18,14 @@ import hp_eager
 import hp_ops
 from hp_ops._conformance.cases import Draw
 from hp_ops._conformance.compare import evaluate, expected_results, with_leaves
+from hp_ops._core import backends
 from hp_ops._core.chips import CHIPS
 from hp_ops._core.operator import OPERATORS
 from hp_ops._core.simulation import Simulation, simulate
 from hp_ops._self_check.call import describe
 from hp_ops._self_check.kind import kind_of
 from hp_ops._self_check.trial import run_trial
+from hp_ops.layers import listed_key_cost
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the stand-ins compute on the host")
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -164,11 +166,6 @@ def test_without_the_library_the_reason_says_where_it_comes_from():
         with pytest.raises(ValueError, match=r"CANN installs it from 9\.1\.0"):
             suite.function(**arguments, backend="ascendc")
         assert hp_ops.explain_backend(suite.function, **arguments).backend == "torch"
-
-
-def test_auto_prefers_triton_for_the_loss(monkeypatch):
-    monkeypatch.setattr("hp_ops._core.operator.require_triton", mock.Mock())
-    assert "leaves the teacher to torch calls" in refusal(KL, typical(KL_KERNEL)[1])
 
 
 def setting(case, **values):
@@ -331,3 +328,34 @@ class TestSinkhornIterations:
     def test_a_back_end_that_the_user_set_for_sinkhorn_is_kept(self, monkeypatch):
         monkeypatch.setenv("HP_OPS_BACKEND", "sinkhorn=torch")
         assert "names another back end" in refusal(MHC, typical("mhc_pre_sinkhorn")[1])
+
+
+@pytest.mark.parametrize("tokens", [1024, 8192])
+@pytest.mark.parametrize("operator", [ATTENTION, TOPK, KL, MHC])
+def test_check_and_tune_reach_the_kernels_at_a_models_size(operator, tokens, monkeypatch):
+    monkeypatch.setattr("hp_ops._core.operator.require_triton", mock.Mock())
+    arguments = SUITES[operator].realistic.at(tokens)(Draw(BF16, "meta", values=False))
+    assert refusal(operator, arguments) == ""
+
+
+def test_a_listed_key_is_cheaper_only_where_the_kernel_will_run():
+    def cost(backend="auto", changes=(), **machine):
+        with on(**machine):
+            return listed_key_cost(**{**typical(SFA)[1], **dict(changes)}, backend=backend)
+
+    on_our_kernels = cost("triton")
+    assert all(2 * theirs < ours for theirs, ours in zip(cost(), on_our_kernels, strict=True))
+    assert cost("ascendc") == cost()
+    assert cost(changes={"full_lists": False}) == cost("ascendc", {"full_lists": False}) == on_our_kernels
+    assert cost(without=[SFA]) == cost(chip="950") == on_our_kernels
+
+
+def test_a_plug_in_with_mhc_pre_alone_takes_a_call_with_iterations():
+    def kernel(x, phi, alpha, bias, gamma, norm_eps, hc_eps):
+        return hp_eager.mhc_pre(x, phi, alpha, bias, gamma=gamma, norm_eps=norm_eps, hc_eps=hc_eps)
+
+    backends.register(backends.Backend("planted", {MHC: backends.Kernel(kernel)}))
+    try:
+        assert_matches_reference(SUITES[MHC], "planted", SUITES[MHC].cases["with Sinkhorn's iterations"](Draw(FP32)))
+    finally:
+        backends.unregister("planted")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import hp_ops
+from hp_eager.precision import autocast_operand
 from hp_modules._budget.attention import keepable
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_ops.layers import listed_key_cost
@@ -23,13 +24,19 @@ def can_absorb(layer: Any) -> bool:
     )
 
 
-def is_quicker(layer: Any, query: Tensor, keys: int, listed: int, trains: bool) -> bool:
-    """Whether this form, with its gathers, costs no more than dense attention over the expanded keys does."""
-    _, heads, queries, _ = query.shape
+def is_quicker(
+    layer: Any, query: Tensor, latent: Tensor, indices: Tensor, scale: float, is_plain: bool, backend: str
+) -> bool:
+    """Whether `attend`, with its gathers, costs no more than dense attention over the expanded keys does."""
+    (_, heads, queries, _), keys, listed = query.shape, latent.shape[2], indices.shape[2]
     projection = heads * layer.kv_lora_rank * (layer.qk_nope_head_dim + layer.v_head_dim)
     dense = keys * (projection + queries * heads * (layer.qk_head_dim + layer.v_head_dim))
-    forward, backward = listed_key_cost(query.device, heads, layer.kv_lora_rank + layer.qk_rope_head_dim)
-    if trains:  # The forward runs twice.
+    width, dtype = layer.kv_lora_rank + layer.qk_rope_head_dim, autocast_operand(query.new_empty(0)).dtype
+    # These stand for the absorbed operands, which are costly to make.
+    rows, table = (each[:, :1, :1, :1].to(dtype).expand(*each.shape[:3], width) for each in (query, latent))
+    options = _options(layer.kv_lora_rank, is_plain, backend)
+    forward, backward = listed_key_cost(rows, table, indices, None, scale, **options)
+    if layer.training or query.requires_grad or latent.requires_grad:  # The forward runs twice.
         return bool(queries * (4 * projection + listed * (2 * forward + backward)) <= 3 * dense)
     return bool(queries * (projection + listed * forward) <= dense)
 
@@ -61,6 +68,10 @@ def _attend(
     absorbed = torch.cat((absorbed, query[..., unrotated:].to(absorbed.dtype)), 3)
     attended = keepable(hp_ops.sparse_attention_with_sink)(
         absorbed.transpose(1, 2), key_value.to(absorbed.dtype), indices, None, scale,
-        compress_ratio=1 if is_plain else 0, full_lists=is_plain, value_width=rank, backend=backend,
+        **_options(rank, is_plain, backend),
     )  # fmt: skip
     return torch.einsum("bsnr,nvr->bsnv", attended, per_head[:, unrotated:])
+
+
+def _options(rank: int, is_plain: bool, backend: str) -> dict[str, Any]:
+    return {"compress_ratio": 1 if is_plain else 0, "full_lists": is_plain, "value_width": rank, "backend": backend}

@@ -179,8 +179,7 @@ def _attend(
         and not isinstance(options["scaling"], Tensor)
         and are_plain(query, latent, rotary_key, indices)
     )
-    settings = settings_of(layer, IndexedSettings)
-    trains = layer.training or query.requires_grad or latent.requires_grad
+    settings, backend = settings_of(layer, IndexedSettings), fusion_of(layer).backends["sparse_attention_with_sink"]
     mask: object
     if is_ordinary and whole is not None:
         mask, options["is_causal"] = whole, True  # Stock passes a mask here, so its `is_causal` counts for nothing.
@@ -189,9 +188,8 @@ def _attend(
         and type(layer).expand_kv is settings.expand_kv
         and "expand_kv" not in layer.__dict__
         and absorbed.can_absorb(layer)
-        and absorbed.is_quicker(layer, query, keys, indices.shape[2], trains)
+        and absorbed.is_quicker(layer, query, latent, indices, options["scaling"], is_plain, backend)
     ):
-        backend = fusion_of(layer).backends["sparse_attention_with_sink"]
         return absorbed.attend(layer, query, latent, rotary_key, indices, options["scaling"], is_plain, backend), None
     elif causal is None:
         mask = settings.make_mask(layer.config, indices, query, keys)

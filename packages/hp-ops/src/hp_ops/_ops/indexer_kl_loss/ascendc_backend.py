@@ -7,7 +7,6 @@ from torch import Tensor
 
 from hp_eager.precision import without_autocast
 from hp_ops._core.chips import Chip
-from hp_ops._core.operator import OPERATORS
 from hp_ops._core.vendor import a2_kernel_refusal, dense, load_torch_npu, ops_transformer, ops_transformer_absence
 from hp_ops._ops.indexer_kl_loss.torch_backend import teacher_of
 from hp_ops._ops.sparse_attention.ascendc_lists import kernel_lists, keys_refusal, lists_refusal, residual
@@ -35,12 +34,6 @@ def refuse_indexer_kl_loss(
     reason = keys_refusal(index_key.shape[1], length, compress_ratio)
     reason = reason or lists_refusal(topk_indices, length // compress_ratio, _LIST_WIDTHS)
     return reason or ops_transformer_absence(_OP, f"{_OP}_metadata")
-
-
-def avoid_indexer_kl_loss(**call: Any) -> str | None:
-    if OPERATORS["indexer_kl_loss"].reason_to_pass_over("triton", call, False) is None:
-        return "its kernel leaves the teacher to torch calls, which take longer than the whole loss on triton"
-    return None
 
 
 class _KlLoss(torch.autograd.Function):

@@ -36,10 +36,11 @@ def _layer(tokens: int) -> Case:
         "merge_weight": draw(1, tokens, 16, scale=0.02),
         "attention_query": draw(1, tokens, 16, 512).transpose(1, 2),
         "compressed_key": draw(1, keys, 512),
-        "topk_indices": draw.integers(-keys // 8, keys, 1, tokens, 128, dtype=torch.int32),
+        "topk_indices": full_lists_among(keys, 4, 0)(draw, (1, tokens, min(keys, 512))).int(),
         "sinks": draw(16),
         "attention_scale": 512**-0.5,
         "loss_coeff": 1.0,
+        "compress_ratio": 4,
     }
 
 

@@ -54,7 +54,7 @@ SUITES = [
             "sinkhorn_iters: negative": lambda draw: {"sinkhorn_iters": -1},
             "hc_eps: not finite": lambda draw: {"hc_eps": float("inf")},
         },
-        realistic=Layer(lambda tokens: case(1, tokens, n=4, width=2048, parameters=torch.float32)),
+        realistic=Layer(lambda tokens: case(1, tokens, n=4, width=2048, parameters=torch.float32, sinkhorn_iters=20)),
         model_sizes={
             f"n {n}, D {width}": case(2, 4096, n=n, width=width, parameters=torch.float32)
             for n, width in ((4, 2048), (4, 7168), (6, 4096), (8, 7168))

@@ -8,7 +8,7 @@ from hp_ops._core.device_kind import chip_generation
 from hp_ops._core.kernel_op import KernelOp, gradient_like
 from hp_ops._core.vendor_option import OperatorWithVendorOption
 from hp_ops._ops.mhc_pre import ascendc_sinkhorn
-from hp_ops._ops.sinkhorn.op import sinkhorn
+from hp_ops._ops.sinkhorn.op import SINKHORN, sinkhorn
 
 
 def mhc_pre(
@@ -107,7 +107,7 @@ def _fused(
 
 
 class _PreOperator(OperatorWithVendorOption[tuple[Tensor, Tensor, Tensor]]):
-    """Only Huawei's kernel for A2 and A3 includes the iterations. After any other, `sinkhorn` chooses its back end."""
+    """Only Huawei's kernel for A2 and A3 includes the iterations. After any other, `sinkhorn` runs."""
 
     def takes_option(self, backend: str, arguments: dict[str, Any]) -> bool:
         is_vendor = super().takes_option(backend, arguments)
@@ -117,7 +117,8 @@ class _PreOperator(OperatorWithVendorOption[tuple[Tensor, Tensor, Tensor]]):
         chosen, iters = self.resolve(backend, arguments), arguments["sinkhorn_iters"]
         h_in, h_post, h_res = self.run(chosen, arguments)
         if iters and not self.takes_option(chosen, arguments):
-            h_res = sinkhorn(h_res, iters=iters, eps=arguments["hc_eps"], backend=backend)
+            asked = backend if SINKHORN.has_backend(backend) else "auto"
+            h_res = sinkhorn(h_res, iters=iters, eps=arguments["hc_eps"], backend=asked)
         return h_in, h_post, h_res
 
 

@@ -13,7 +13,7 @@ def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6, backend: str
     The first row step is a softmax, and the last step is on columns. logits is `[..., n, n]`; returns its shape
     and dtype. Saves only logits.
     """
-    return _OPERATOR(backend, logits=logits, iters=iters, eps=eps)
+    return SINKHORN(backend, logits=logits, iters=iters, eps=eps)
 
 
 @KernelOp
@@ -41,4 +41,4 @@ def _fused(backend: str, logits: Tensor, iters: int, eps: float) -> Tensor:
 
 
 sinkhorn_forward.differentiate(_save, _backward)
-_OPERATOR = Operator(hp_eager.sinkhorn, _fused)
+SINKHORN = Operator(hp_eager.sinkhorn, _fused)

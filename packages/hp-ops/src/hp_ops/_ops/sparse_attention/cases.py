@@ -124,7 +124,7 @@ SUITES = [
             "full_lists: no ratio": lambda draw: {"full_lists": True},
             "value_width: over the head size": lambda draw: {"value_width": 25},
         },
-        realistic=Layer(lambda tokens: _case(1, 32, tokens, 512, tokens + tokens // 4, 128)),
+        realistic=Layer(lambda tokens: _with_full_lists(_windowed(1, 32, tokens, 512, 128, 4, min(tokens // 4, 512)))),
         model_sizes={
             "DeepSeek-V4": _windowed(1, 64, 4096, 512, 128, 4, 512),
             "DeepSeek-V4, ratio 128": _windowed(1, 64, 4096, 512, 128, 128),

@@ -9,7 +9,7 @@ from hp_ops._core.kernel_op import attention_op, gradient_like
 from hp_ops._core.operator import Operator
 from hp_ops._ops.sparse_attention.pattern import Pattern
 
-_NO_OPTIONS = dict(hp_eager.sparse_attention_with_sink.__kwdefaults__ or {})
+NO_OPTIONS = dict(hp_eager.sparse_attention_with_sink.__kwdefaults__ or {})
 
 
 def sparse_attention_with_sink(
@@ -31,7 +31,7 @@ def sparse_attention_with_sink(
     twice, and then holds only padding. Huawei's kernels take no other lists.
     Returns `[B,S,N,value_width or D]` in query's dtype, with zeros for a query that attends to nothing.
     """
-    return _OPERATOR(
+    return SPARSE_ATTENTION(
         backend, query=query, key_value=key_value, sparse_indices=sparse_indices, sinks=sinks, scale=scale,
         window_key_value=window_key_value, window_size=window_size, window_mask=window_mask,
         compress_ratio=compress_ratio, query_offset=query_offset, full_lists=full_lists, value_width=value_width,
@@ -107,7 +107,7 @@ def _as_one_list(arguments: dict[str, Any], *, filled: bool) -> dict[str, Any]:
         indices = pattern.whole_lists()
     else:
         indices = query.new_empty(query.shape[0], query.shape[2], pattern.listed(query.shape[2]), dtype=torch.int32)
-    return {**arguments, **_NO_OPTIONS, "key_value": key_value, "sparse_indices": indices, "sinks": sinks}
+    return {**arguments, **NO_OPTIONS, "key_value": key_value, "sparse_indices": indices, "sinks": sinks}
 
 
 class _SparseOperator(Operator[Tensor]):
@@ -125,4 +125,4 @@ class _SparseOperator(Operator[Tensor]):
 
 
 sparse_attention_forward.differentiate(_save, _backward)
-_OPERATOR = _SparseOperator(hp_eager.sparse_attention_with_sink, _fused)
+SPARSE_ATTENTION = _SparseOperator(hp_eager.sparse_attention_with_sink, _fused)
