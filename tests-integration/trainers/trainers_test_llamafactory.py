@@ -22,7 +22,7 @@ def write_data(folder, rows):
     lines = [dict(zip(COLUMNS.values(), row, strict=True), input="", tag=n % 2 == 0) for n, row in enumerate(rows)]
     write_lines(folder / "sums.jsonl", lines)
     pairs = {"file_name": "sums.jsonl", "ranking": True, "columns": COLUMNS}
-    tagged = {"file_name": "sums.jsonl", "columns": {"kto_tag": "tag"}}
+    tagged = {"file_name": "sums.jsonl", "columns": {"prompt": "instruction", "response": "output", "kto_tag": "tag"}}
     info = {"sums": {"file_name": "sums.jsonl"}, "pairs": pairs, "tagged": tagged}
     (folder / "dataset_info.json").write_text(json.dumps(info))
 

@@ -1,12 +1,13 @@
 """What generation holds before a step's first forward: Transformers' cache, or a rollout engine's share."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hp_census._errors import LayoutError
 from hp_census._inputs.devices import GIB
@@ -24,17 +25,22 @@ def fullest_calls(job: Job, model: nn.Module) -> Iterator[Callable[[], object]]:
     if rows * job.seq_len > MOST_BATCH_TOKENS:
         raise LayoutError(f"generating {rows:,} x {job.seq_len:,} tokens is more than {MOST_BATCH_TOKENS:,}")
 
+    # PEFT's `generate` bypasses the forward that the trainer has wrapped in autocast.
+    generating = dataclasses.replace(job, precision="pure") if job.lora else job
+    latest: list[Tensor] = []  # A token's logits, scores and probabilities live through the next token's call.
+
     def sample(length: int, **cache: Any) -> dict[str, Any]:
         """Choose the token after the first `length`. Returns the cache, by its keyword."""
         tokens = torch.full((rows, 1 if cache else length), token)
         mask = torch.ones(rows, length, dtype=torch.long)
         if rows > 1 and length > 1:  # The prompts are padded on the left.
             mask[-1, 0] = 0
-        with without_gradients(job, model):
+        with without_gradients(generating, model):
             output = model(input_ids=tokens, attention_mask=mask, use_cache=True, **cache, **keeping_logits(model, 1))
-        logits = output.logits[:, -1].to(torch.float32, copy=True)
-        scores = logits / 0.9
-        torch.multinomial(scores.softmax(-1), 1)
+        latest[:] = [output.logits[:, -1].to(torch.float32, copy=True)]
+        latest.append(latest[-1] / 0.9)
+        latest.append(latest[-1].softmax(-1))
+        torch.multinomial(latest[-1], 1)
         return {name: value for name, value in output.items() if name in _CACHES}
 
     yield functools.partial(sample, job.seq_len - job.completion_tokens)
