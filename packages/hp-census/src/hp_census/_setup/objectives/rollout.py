@@ -16,6 +16,7 @@ from hp_census._setup.models import keeping_logits, ordinary_token
 from hp_census._setup.objectives.frozen import without_gradients
 from hp_census._setup.weights import Weight
 
+_PROCESSOR_COPIES = 3  # Of the scores, alive together in the chain of logits processors.
 _CACHES = ("cache", "past_key_values", "cache_params")  # The name depends on the model and the release.
 
 
@@ -27,7 +28,7 @@ def fullest_calls(job: Job, model: nn.Module) -> Iterator[Callable[[], object]]:
 
     # PEFT's `generate` bypasses the forward that the trainer has wrapped in autocast.
     generating = dataclasses.replace(job, precision="pure") if job.lora else job
-    latest: list[Tensor] = []  # A token's logits, scores and probabilities live through the next token's call.
+    latest: dict[str, Tensor] = {}  # What sampling makes for one token lives until it is replaced for the next.
 
     def sample(length: int, **cache: Any) -> dict[str, Any]:
         """Choose the token after the first `length`. Returns the cache, by its keyword."""
@@ -37,10 +38,10 @@ def fullest_calls(job: Job, model: nn.Module) -> Iterator[Callable[[], object]]:
             mask[-1, 0] = 0
         with without_gradients(generating, model):
             output = model(input_ids=tokens, attention_mask=mask, use_cache=True, **cache, **keeping_logits(model, 1))
-        latest[:] = [output.logits[:, -1].to(torch.float32, copy=True)]
-        latest.append(latest[-1] / 0.9)
-        latest.append(latest[-1].softmax(-1))
-        torch.multinomial(latest[-1], 1)
+        latest["logits"] = output.logits[:, -1].to(torch.float32, copy=True)
+        latest["scores"] = [latest["logits"] / 0.9 for _ in range(_PROCESSOR_COPIES)].pop()
+        latest["probabilities"] = latest["scores"].softmax(-1)
+        torch.multinomial(latest["probabilities"], 1)
         return {name: value for name, value in output.items() if name in _CACHES}
 
     yield functools.partial(sample, job.seq_len - job.completion_tokens)
