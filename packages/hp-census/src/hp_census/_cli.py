@@ -48,6 +48,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise CensusError(f"{message} (see --help)")
 
+    def print_help(self, file: Any = None) -> None:
+        """argparse's own hides a closed pipe from `main`, once the text is longer than the stream's buffer."""
+        print(self.format_help(), end="", file=file)
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
