@@ -64,6 +64,12 @@ def test_fit_and_search_do_not_say_that_nothing_fits_a_quantized_job(write, ques
     assert "\nNo " not in str(report)
 
 
+def test_the_longest_sequence_is_firm_for_a_file_that_gives_no_length(write):
+    path = write({"num_hidden_layers": 1}, {"model": "config.json", "dataset": "chat"})
+    report = census(path, fit="seq-len", memory="64KiB")
+    assert (report.verdict, report.unpriced) == ("does_not_fit", [])
+
+
 def test_what_can_only_add_leaves_does_not_fit_firm(write):
     path = write({"num_nextn_predict_layers": 1})
     verdicts = [census(path, plan="none", seq_len=8, memory=size, remedy=False).verdict for size in ("64KiB", "1GiB")]
@@ -142,6 +148,8 @@ def test_a_trainer_that_drops_those_layers_gets_a_note(write):
         ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": [0, 1, 2, 3]}}, 4),
         ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "NPROC_PER_NODE": 2, "NNODES": 4}}, 1),
         ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": 0}}, 1),
+        ({"ENV": {"ASCEND_VISIBLE_DEVICES": "0-2,5"}}, 4),
+        ({"ENV": {"HIP_VISIBLE_DEVICES": "0,1"}}, 2),
         ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1,2,3", "NPROC_PER_NODE": 2}, "deepspeed": "zero3"}, 1),
         ({"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "SWIFT_SINGLE_DEVICE_MODE": 1}}, 1),
     ],
@@ -171,6 +179,8 @@ def test_ms_swift_s_packing_leaves_no_padding_and_sets_the_length(write):
         ("a.sh", "accelerate launch swift/cli/sft.py --model x", "shell script for ms-swift"),
         ("a.json", '{"fsdp": "full_shard auto_wrap", "fsdp_config": {}}', "FSDP config of ms-swift"),
         ("a.yaml", "model_name_or_path: a/b\nstage: sft\ntensor_model_parallel_size: 2", "Megatron"),
+        ("a.yaml", "model_name_or_path: a/b\nstage: SFT\ntrain_dataset_path: c", "Paddle"),
+        ("a.yaml", "model: {model_name: a/b}\ndata: {train: {}}\ntraining: {}", "Oumi"),
         ("a.slurm", "key: value", "shell script"),
         ("launch", "#!/bin/bash\nset -e\n", "shell script"),
         ("a.txt", "python3 -m verl.trainer.main_ppo \\\n  data.train_files=x", "shell script for verl"),

@@ -10,10 +10,10 @@ from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.job import SETTINGS, STOCK, Job, read_setting
 from hp_census._inputs.job_file import NO_FILES, Launch
-from hp_census._inputs.launch_files import UNKNOWN_RANKS
 from hp_census._inputs.locate import launch_settings, locate, read_flags, read_job
 from hp_census._inputs.options import flag_of, options_of
 from hp_census._inputs.request import Request
+from hp_census._inputs.unpriced import UNKNOWN_LENGTH, UNKNOWN_RANKS
 from hp_census._report import Report
 
 if TYPE_CHECKING:
@@ -69,8 +69,8 @@ def census(
     if request.compare and job.plan == STOCK:
         raise CensusError("--compare sets a plan beside the stock model, but there is no plan: add --plan fused")
     job = dataclasses.replace(job, global_batch=global_batch or job.global_batch)
-    if request.fit == "devices":  # The answer is what the job's files left out.
-        job = dataclasses.replace(job, unpriced=tuple(each for each in job.unpriced if UNKNOWN_RANKS not in each))
+    if answered := {"devices": UNKNOWN_RANKS, "seq-len": UNKNOWN_LENGTH}.get(request.fit or ""):
+        job = dataclasses.replace(job, unpriced=tuple(each for each in job.unpriced if answered not in each))
 
     from hp_census._questions import answer
     from hp_census._run import Runner

@@ -14,10 +14,9 @@ from hp_census._inputs import parsing
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import MOST_ROWS, read_setting
 from hp_census._inputs.job_file import OFF, JobFile
-from hp_census._inputs.unpriced import Adds
+from hp_census._inputs.unpriced import UNKNOWN_RANKS, Adds
 from hp_census._inputs.zero import ZeroConfig
 
-UNKNOWN_RANKS = "the number of ranks"
 _MOST_ELEMENTS = 10**15
 _HARMLESS_IN_DEEPSPEED = (
     *("gradient_clipping", "steps_per_print", "wall_clock_breakdown", "scheduler", "zero_allow_untested_optimizer"),

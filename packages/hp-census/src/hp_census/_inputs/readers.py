@@ -64,6 +64,7 @@ READERS: tuple[tuple[Callable[[Mapping[str, Any]], bool], Reader | None], ...] =
     (is_swift, read_swift),
     (_has("model_type|auto_map"), None),
     (_has("model_name_or_path", "dataset_(name|config|mixer|mixture)|datasets"), _refusing("TRL")),
+    (_has("model_name_or_path", r"\w+_parallel_degree|train_dataset_path"), _refusing("PaddleNLP or PaddleFormers")),
     (_has("model_name_or_path", r"\w+_model_parallel_size"), _refusing("LLaMA-Factory's Megatron back end")),
     (is_llamafactory, read_llamafactory),
     (_has("zero_optimization|distributed_type|train_micro_batch_size_per_gpu"), _refuse_launcher_file),
@@ -80,6 +81,7 @@ READERS: tuple[tuple[Callable[[Mapping[str, Any]], bool], Reader | None], ...] =
     (_has("runner_config|parallel_config"), _refusing("MindFormers")),
     (_has("model.model_name_or_path|model_id", "parallel"), _refusing("MindSpeed")),
     (_has("model.model_path|config_path", "train"), _refusing("VeOmni")),
+    (_has("model.model_name", "data.train"), _refusing("Oumi")),
     (_has(r"model.\w+_path|config|_target_"), read_train_yaml),
     (_has("training|accelerator|fsdp_config|plan_overrides|activation_checkpoint"), read_train_yaml),
 )

@@ -1,5 +1,6 @@
 """Reads a job from an ms-swift YAML or JSON, with the defaults of release 4.6."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.parsing import count, items, shown
 from hp_census._inputs.swift_rlhf import read_objective
+from hp_census._inputs.unpriced import UNKNOWN_LENGTH
 from hp_census._inputs.zero import ZeroConfig
 
 _HARMLESS = (
@@ -20,7 +22,7 @@ _HARMLESS = (
     *("truncation_strategy", "padding_side", "padding_free", "packing", "packing_num_proc", "*_shuffle", "*_thinking"),
     *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio"),
     *("early_stop_interval", "create_checkpoint_symlink", "resume_only_model", "rope_scaling", "max_model_len"),
-    *(f"env.{key}" for key in ("*_visible_devices", "*_alloc_conf", "master_*", "node_rank", "omp_num_threads")),
+    *(f"env.{key}" for key in ("*_alloc_conf", "master_*", "node_rank", "omp_num_threads")),
 )
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2"}
 _ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
@@ -58,7 +60,7 @@ def read_swift(file: JobFile) -> None:
     file.ignore("packing_length")
     file.read("seq_len", *(("packing_length", "max_length") if packs else ("max_length",)))
     if "seq_len" not in file.settings and "seq_len" not in file.overridden:
-        file.unpriced.append("the sequence length, which the file does not give (--seq-len)")
+        file.unpriced.append(f"{UNKNOWN_LENGTH}, which the file does not give (--seq-len)")
     if "accumulation" not in file.settings:
         file.settings["global_batch"] = 16
     file.settings["recompute"] = "none" if file.switch("gradient_checkpointing") is False else "full"
@@ -104,13 +106,20 @@ def _read_visible_devices(file: JobFile) -> None:
     """Where a process sees several devices of its own, ms-swift spreads the model's layers over them."""
     settings = {**file.settings, **file.overridden}
     is_single = str(file.take("env.swift_single_device_mode")) == "1"
+    listed = [_count_devices(value) for key, value in file.leaves("env") if key.lower().endswith("visible_devices")]
+    file.ignore("env.*visible_devices")
     if is_single or settings.get("zero") == 3 or "fsdp" in file.settings:
         return
     per_node = file.peek("env.nproc_per_node") or settings.get("world_size", 1)
     processes = count(f"{file.path}: ENV", per_node, most=MOST_RANKS)
-    lists = [items(file.peek(key) or ()) for key in ("env.ascend_rt_visible_devices", "env.cuda_visible_devices")]
-    if (devices := max(map(len, lists)) // processes) > 1:
+    if (devices := max(listed, default=0) // processes) > 1:
         file.unpriced.append(f"the split of the model over the {devices} devices that a process sees; one is priced")
+
+
+def _count_devices(visible: object) -> int:
+    """A list such as `0,1,2,3`. Ascend's container runtime takes ranges too, as in `0-3`."""
+    ranges = (re.fullmatch(r"(\d{1,4})-(\d{1,4})", item) for item in items(visible))
+    return sum(int(ends[2]) - int(ends[1]) + 1 if ends else 1 for ends in ranges)
 
 
 def _read_sharding(file: JobFile) -> bool:

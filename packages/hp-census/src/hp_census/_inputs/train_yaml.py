@@ -10,6 +10,7 @@ from hp_census._inputs import parsing
 from hp_census._inputs.job import Trainer, read_setting
 from hp_census._inputs.job_file import NO_FILES, OFF, JobFile
 from hp_census._inputs.train_plan import read_plan
+from hp_census._inputs.unpriced import UNKNOWN_LENGTH
 
 _MODEL_KEYS = (
     *("model.pretrained_model_name_or_path", "model.config_path", "model.config.pretrained_model_name_or_path"),
@@ -138,7 +139,7 @@ def _length(file: JobFile) -> None:
     if lengths := [length for key in keys if (length := file.parse("seq_len", key))]:
         file.settings["seq_len"] = max(lengths)
     else:
-        file.unpriced.append("the sequence length, which the file does not give")
+        file.unpriced.append(f"{UNKNOWN_LENGTH}, which the file does not give")
 
 
 def _precision(file: JobFile) -> None:
