@@ -36,7 +36,6 @@ def test_sft_keeps_its_token_accuracy_and_the_fused_loss(tmp_path, job):
 
 GRPO = {"rlhf_type": "grpo", "reward_funcs": ["format"], "num_generations": 2, "per_device_train_batch_size": 4}
 GRPO |= {"max_length": 128, "max_completion_length": 128, "truncation_strategy": "delete"}
-GKD = {"rlhf_type": "gkd", "teacher_model": "model", "teacher_model_type": "qwen3", "lmbda": 0}
 PRICED = {
     "lora": ("sft", {"per_device_train_batch_size": 2}, "none"),
     "full": ("sft", {"tuner_type": "full", "gradient_accumulation_steps": 2}, "none"),
@@ -46,7 +45,6 @@ PRICED = {
     "kto": ("rlhf", {"rlhf_type": "kto", "per_device_train_batch_size": 2}, "none"),
     "grpo": ("rlhf", GRPO | {"tuner_type": "full"}, "none"),
     "grpo-fused": ("rlhf", GRPO | {"tuner_type": "full"}, "fused"),
-    "gkd": ("rlhf", GKD | {"truncation_strategy": "delete"}, "none"),
 }
 
 
@@ -54,8 +52,6 @@ def sample(name, number, texts):
     question, answer, worse = texts
     if name.startswith("grpo"):
         return {"query": answer[: 108 + number % 2]}  # The template adds 19 tokens.
-    if name == "gkd":
-        return {"query": question[:8], "response": answer[:226]}
     others = {"dpo": {"rejected_response": worse}, "kto": {"label": number % 2 == 0}}
     return {"query": question, "response": answer} | others.get(name[:3], {})
 

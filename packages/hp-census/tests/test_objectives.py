@@ -15,7 +15,7 @@ LONG_PROMPTS = "samples beyond max_length (truncation_strategy: delete, or --seq
 FACTORY = {"model_name_or_path": "model", "dataset": "chat", "bf16": True}
 GRPO = {"model": "model", "dataset": "chat", "max_length": 64, "rlhf_type": "grpo", "per_device_train_batch_size": 2}
 GRPO |= {"truncation_strategy": "delete"}
-GKD = GRPO | {"rlhf_type": "gkd", "teacher_model": "model"}
+GKD = GRPO | {"rlhf_type": "gkd", "teacher_model": "teacher"}
 VLLM = GRPO | {"use_vllm": True, "vllm_mode": "colocate"}
 
 

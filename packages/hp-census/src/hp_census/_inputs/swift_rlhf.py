@@ -41,6 +41,8 @@ def read_objective(file: JobFile) -> None:
         file.unpriced.append(Adds("samples beyond max_length (truncation_strategy: delete, or --seq-len, limits them)"))
     if name == "distillation":
         file.settings["teacher"] = file.find_model("teacher_model")
+        if file.peek("teacher_model") == file.peek("model"):
+            file.unpriced.append("a teacher that is the model itself, for which a second copy is priced")
         file.assume("sft_alpha", ["0", "0.0"])
         if _is_zero(file.take("lmbda")):
             file.settings["rollout"] = "none"
