@@ -185,7 +185,9 @@ def linear_divergence(hidden: Tensor, weight: Tensor, other: Tensor, other_weigh
     import hp_ops
 
     operands = hidden, weight, other, other_weight
-    return hp_ops.linear_divergence(*operands, beta=1.0, return_entropy=True, backend=_head_backend(backend))[0]
+    results = hp_ops.linear_divergence(*operands, beta=1.0, return_entropy=True, backend=_head_backend(backend))
+    divergence: Tensor = results[0]
+    return divergence
 
 
 def _head_backend(backend: str) -> str:
