@@ -27,9 +27,7 @@ Formula = Callable[[Any], tuple[torch.dtype, int]]
 _SOUNDS_LIKE_A_PRODUCT = re.compile(
     r"mm(_|$)|matmul|mv_?$|dot$|conv(?!ert)|attention|(^|[_i])linear(?!\dd)|solve|inverse|rnn|lstm|gru|cdist|linalg_(?!vec)"
 )
-_VENDORS_WITHOUT_PRODUCTS = re.compile(
-    r"rms_norm|swiglu|rotary_mul|moe_token|sinkhorn|aggregate_hidden|_post"
-)
+_VENDORS_WITHOUT_PRODUCTS = re.compile(r"rms_norm|swiglu|rotary_mul|moe_token|sinkhorn|aggregate_hidden|_post")
 
 
 def matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, int]:
