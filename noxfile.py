@@ -352,15 +352,15 @@ def llamafactory(session: nox.Session) -> None:
 def ms_swift(session: nox.Session) -> None:
     """ms-swift's SFT, DPO and GRPO through hp-fuse, and the census against its peaks."""
     _install_trainer(session, "ms-swift==4.6.0", "msgspec")  # Its GRPO imports msgspec without asking for it.
-    _pytest(session, *(f"{TRAINER_TESTS}swift{part}.py" for part in ("", "_objectives", "_context")))
+    _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}swift*.py"))))
 
 
 @nox.session(name="trl-full", default=False)
 def trl_in_full(session: nox.Session) -> None:
-    """TRL's other objectives through hp-fuse, and its heads on two ranks under FSDP2 and ZeRO-3."""
-    _install_trl(session, "peft")
+    """TRL's other objectives through hp-fuse, its heads under FSDP2 and ZeRO-3, and the census against its peaks."""
+    _install_trl(session, "peft", *_folders("hp-census"))
     _install_deepspeed(session)
-    _pytest(session, *(f"{TRAINER_TESTS}trl_{part}.py" for part in ("objectives", "ranks", "context")))
+    _pytest(session, *(f"{TRAINER_TESTS}trl_{name}.py" for name in ("objectives", "ranks", "census", "context")))
 
 
 @nox.session(default=False)

@@ -19,9 +19,12 @@ COLUMNS = {"prompt": "instruction", "chosen": "output", "rejected": "worse"}
 
 
 def write_data(folder, rows):
-    write_lines(folder / "sums.jsonl", [dict(zip(COLUMNS.values(), row, strict=True), input="") for row in rows])
+    lines = [dict(zip(COLUMNS.values(), row, strict=True), input="", tag=n % 2 == 0) for n, row in enumerate(rows)]
+    write_lines(folder / "sums.jsonl", lines)
     pairs = {"file_name": "sums.jsonl", "ranking": True, "columns": COLUMNS}
-    (folder / "dataset_info.json").write_text(json.dumps({"sums": {"file_name": "sums.jsonl"}, "pairs": pairs}))
+    tagged = {"file_name": "sums.jsonl", "columns": {"prompt": "instruction", "response": "output", "kto_tag": "tag"}}
+    info = {"sums": {"file_name": "sums.jsonl"}, "pairs": pairs, "tagged": tagged}
+    (folder / "dataset_info.json").write_text(json.dumps(info))
 
 
 @pytest.fixture
@@ -46,21 +49,19 @@ def test_full_sft_on_two_ranks_with_accumulation_and_accuracy(train):
         assert_fused(ours, passes=4, losses=2)  # Its checkpointing runs each of the two forwards again.
 
 
-def test_dpo_with_lora_gets_its_logits(train):
-    stock, fused = train({"stage": "dpo", "finetuning_type": "lora", "dataset": "pairs"})
-    assert_same_logs(stock.ranks[0][0], fused.ranks[0][0], "rewards/margins", "logits/chosen")
-    assert_fused(fused.ranks[0][0], passes=3, losses=0)
-    assert "the trainer computes the loss itself" in fused.reported
-
-
 FULL = {"finetuning_type": "full"}
+PAIRS = {"stage": "dpo", "dataset": "pairs", "per_device_train_batch_size": 1}
 PRICED = {
     "lora": ({}, "none", 1),
     "lora-fused": ({"lora_target": "q_proj,v_proj"}, "fused", 1),
     "full-accumulating": (FULL | {"gradient_accumulation_steps": 2, "ddp_backend": "gloo"}, "none", 2),
     "full-fused": (FULL, "fused", 1),
     "no-checkpoints": (FULL | {"disable_gradient_checkpointing": True}, "none", 1),
-    "dpo": (FULL | {"stage": "dpo", "dataset": "pairs", "per_device_train_batch_size": 1}, "none", 1),
+    "dpo": (FULL | PAIRS, "none", 1),
+    "dpo-lora-fused": (PAIRS, "fused", 1),
+    "simpo": (FULL | PAIRS | {"pref_loss": "simpo"}, "none", 1),
+    "kto": ({"stage": "kto", "dataset": "tagged"}, "none", 1),
+    "kto-fused": (FULL | {"stage": "kto", "dataset": "tagged"}, "fused", 1),
 }
 
 
@@ -91,7 +92,4 @@ def test_the_census_with_an_accelerate_config_gives_the_peak_under_fsdp2(tmp_pat
     command = support.torchrun(str(support.HERE / "llamafactory_fsdp.py"), "job.yaml")
     real = support.run(command, tmp_path, "probe", support.CENSUS_PATHS, PROBE_PEAKS="1")
     report = census(tmp_path / "job.yaml", accelerate=tmp_path / "fsdp.yaml", device="cpu")
-    # This release of accelerate frees the root unit after the forward, and later ones keep the head. The census keeps
-    # the policy's and the reference's root, each with two tables in bf16. Only DPO peaks between the passes.
-    roots = 2 * 2 * 2 * support.SIZES["vocab_size"] * support.SIZES["hidden_size"] if name == "dpo" else 0
-    support.assert_same_peak(report, [records[0] for records in real.ranks], f"{name} under FSDP2", roots)
+    support.assert_same_peak(report, [records[0] for records in real.ranks], f"{name} under FSDP2")

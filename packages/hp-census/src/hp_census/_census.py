@@ -10,10 +10,10 @@ from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.job import SETTINGS, STOCK, Job, read_setting
 from hp_census._inputs.job_file import NO_FILES, Launch
-from hp_census._inputs.launch_files import UNKNOWN_RANKS
 from hp_census._inputs.locate import launch_settings, locate, read_flags, read_job
 from hp_census._inputs.options import flag_of, options_of
 from hp_census._inputs.request import Request
+from hp_census._inputs.unpriced import UNKNOWN_LENGTH, UNKNOWN_RANKS
 from hp_census._report import Report
 
 if TYPE_CHECKING:
@@ -69,13 +69,16 @@ def census(
     if request.compare and job.plan == STOCK:
         raise CensusError("--compare sets a plan beside the stock model, but there is no plan: add --plan fused")
     job = dataclasses.replace(job, global_batch=global_batch or job.global_batch)
-    if request.fit == "devices":  # The answer is what the job's files left out.
-        job = dataclasses.replace(job, unpriced=tuple(each for each in job.unpriced if UNKNOWN_RANKS not in each))
+    if answered := {"devices": UNKNOWN_RANKS, "seq-len": UNKNOWN_LENGTH}.get(request.fit or ""):
+        job = dataclasses.replace(job, unpriced=tuple(each for each in job.unpriced if answered not in each))
 
     from hp_census._questions import answer
     from hp_census._run import Runner
 
-    return answer(Runner(source, progress), job, request, given)
+    teacher = None
+    if job.teacher is not None:
+        teacher, _ = from_config(job.teacher, {"plan": "none"}, {}, request.trust_remote_code, progress)
+    return answer(Runner(source, progress, teacher=teacher), job, request, given)
 
 
 def _signature() -> inspect.Signature:
@@ -104,6 +107,8 @@ def from_config(
     progress("reading the config")
     try:
         config, job = locate(model, flags, other_model, launch, search)
+        if str(set.get("attn_implementation")).startswith("flash"):  # It takes no mask for padding.
+            job = dataclasses.replace(job, padded_from=None)
         progress(IMPORTING)
         from hp_census._inputs.config import load_model_spec
         from hp_census._setup.models import FromConfig
@@ -132,6 +137,8 @@ def from_module(
     job = read_job(given, {"plan": STOCK, "dtype": dtype, "precision": "pure", **launched})
     if "activation_budget" not in given and (budget := budget_of(module)):
         job = dataclasses.replace(job, activation_budget=budget)
-    if inputs is not None and (job.cp > 1 or job.dense_mask or job.images or job.objective != "causal_lm"):
-        raise CensusError("cp, dense_mask, dpo and images change the census's own batch, so they cannot go with inputs")
+    if inputs is not None and (job.cp > 1 or job.dense_mask or job.images or job.head is not None):
+        raise CensusError(
+            "cp, dense_mask, images, dpo and other objectives make their own batch, so they cannot go with inputs"
+        )
     return FromModule(module, inputs, loss, cast="dtype" in given or job.precision != "pure"), job

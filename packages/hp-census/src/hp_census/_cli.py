@@ -21,7 +21,17 @@ from hp_census._report import page_file
 from hp_census._report.wording import printable
 
 _QUIET_SECONDS = 15  # When standard error is not a terminal, progress is printed at most this often.
-_SECTIONS = ("source", "model", "device", "precision", "training", "parallelism", "details of FSDP", "answer")
+_SECTIONS = (
+    "source",
+    "model",
+    "device",
+    "precision",
+    "training",
+    "objective",
+    "parallelism",
+    "details of FSDP",
+    "answer",
+)
 _EXAMPLES = """examples:
   hp-census HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 1k --compare
   hp-census qwen3_moe --fsdp 8 --recompute full --fit seq-len
@@ -37,6 +47,10 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise CensusError(f"{message} (see --help)")
+
+    def print_help(self, file: Any = None) -> None:
+        """argparse's own hides a closed pipe from `main`, once the text is longer than the stream's buffer."""
+        print(self.format_help(), end="", file=file)
 
 
 def _parser() -> argparse.ArgumentParser:

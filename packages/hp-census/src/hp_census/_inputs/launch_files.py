@@ -14,10 +14,9 @@ from hp_census._inputs import parsing
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import MOST_ROWS, read_setting
 from hp_census._inputs.job_file import OFF, JobFile
-from hp_census._inputs.unpriced import Adds
+from hp_census._inputs.unpriced import UNKNOWN_RANKS, Adds
 from hp_census._inputs.zero import ZeroConfig
 
-UNKNOWN_RANKS = "the number of ranks"
 _MOST_ELEMENTS = 10**15
 _HARMLESS_IN_DEEPSPEED = (
     *("gradient_clipping", "steps_per_print", "wall_clock_breakdown", "scheduler", "zero_allow_untested_optimizer"),
@@ -86,10 +85,8 @@ def read_deepspeed(job: JobFile, path: Path, document: Mapping[str, Any]) -> Non
             file.assume(f"zero_optimization.{key}")
         fields: dict[str, Any] = {}
         for name in ZeroConfig()._asdict():
-            value, origin = (
-                file.take(f"zero_optimization.stage3_{name}", f"zero_optimization.{name}"),
-                f"{path}: {name}",
-            )
+            value = file.take(f"zero_optimization.stage3_{name}", f"zero_optimization.{name}")
+            origin = f"{path}: {name}"
             if value is not None and name in ("overlap_comm", "round_robin_gradients"):
                 fields[name] = parsing.boolean(origin, value)
             elif str(value).lower() == "auto" and name.endswith(("bucket_size", "threshold")):

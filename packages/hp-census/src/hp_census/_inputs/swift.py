@@ -1,5 +1,6 @@
 """Reads a job from an ms-swift YAML or JSON, with the defaults of release 4.6."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from hp_census._inputs.job import VENDOR, Job
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.parsing import count, items, shown
+from hp_census._inputs.swift_rlhf import read_objective
+from hp_census._inputs.unpriced import UNKNOWN_LENGTH
 from hp_census._inputs.zero import ZeroConfig
 
 _HARMLESS = (
@@ -17,9 +20,9 @@ _HARMLESS = (
     *("load_from_cache_file", "agent_template", "response_prefix", "max_shard_size"),
     *("*dataset", "dataset_*", "split_dataset_ratio", "columns", "strict", "lazy_tokenize", "custom_dataset_info"),
     *("truncation_strategy", "padding_side", "padding_free", "packing", "packing_num_proc", "*_shuffle", "*_thinking"),
-    *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio", "beta", "rpo_alpha", "ld_alpha"),
+    *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio"),
     *("early_stop_interval", "create_checkpoint_symlink", "resume_only_model", "rope_scaling", "max_model_len"),
-    *(f"env.{key}" for key in ("*_visible_devices", "*_alloc_conf", "master_*", "node_rank", "omp_num_threads")),
+    *(f"env.{key}" for key in ("*_alloc_conf", "master_*", "node_rank", "omp_num_threads")),
 )
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2"}
 _ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
@@ -57,18 +60,11 @@ def read_swift(file: JobFile) -> None:
     file.ignore("packing_length")
     file.read("seq_len", *(("packing_length", "max_length") if packs else ("max_length",)))
     if "seq_len" not in file.settings and "seq_len" not in file.overridden:
-        file.unpriced.append("the sequence length, which the file does not give (--seq-len)")
+        file.unpriced.append(f"{UNKNOWN_LENGTH}, which the file does not give (--seq-len)")
     if "accumulation" not in file.settings:
         file.settings["global_batch"] = 16
     file.settings["recompute"] = "none" if file.switch("gradient_checkpointing") is False else "full"
     file.search_keys["recompute"] = "gradient_checkpointing"
-    file.assume("rlhf_type", ["dpo"])
-    # The command is not in the file. DPO is the default of `swift rlhf`, and only that command takes these keys.
-    is_rlhf = any(file.peek(key) is not None for key in ("beta", "rpo_alpha", "ld_alpha", "ref_model"))
-    file.settings["dpo"] = str(file.peek("rlhf_type")).lower() == "dpo" if file.peek("rlhf_type") else is_rlhf
-    file.settings["selective_log_softmax"] = True
-    if not (is_rlhf or file.peek("rlhf_type") or "dpo" in file.overridden):
-        file.notes.append("the job is taken to be for swift sft or swift pt; --dpo prices it for swift rlhf")
 
     for key in ("tuner_type", "train_type"):
         file.assume(key, ["full", "lora"])
@@ -87,6 +83,7 @@ def read_swift(file: JobFile) -> None:
     if "fsdp" in file.settings and file.overridden.get("device", Job.device).type == "npu":
         file.settings["fp32_frozen"] = True  # On an NPU it widens the whole model before FSDP2 shards it.
     _read_visible_devices(file)
+    read_objective(file)
     file.assume("attn_impl", _ATTENTION)
     file.config_changes["attn_implementation"] = _ATTENTION.get(str(file.peek("attn_impl")).lower())
     file.config_changes["experts_implementation"] = file.take("experts_impl")
@@ -109,13 +106,20 @@ def _read_visible_devices(file: JobFile) -> None:
     """Where a process sees several devices of its own, ms-swift spreads the model's layers over them."""
     settings = {**file.settings, **file.overridden}
     is_single = str(file.take("env.swift_single_device_mode")) == "1"
+    listed = [_count_devices(value) for key, value in file.leaves("env") if key.lower().endswith("visible_devices")]
+    file.ignore("env.*visible_devices")
     if is_single or settings.get("zero") == 3 or "fsdp" in file.settings:
         return
     per_node = file.peek("env.nproc_per_node") or settings.get("world_size", 1)
     processes = count(f"{file.path}: ENV", per_node, most=MOST_RANKS)
-    lists = [items(file.peek(key) or ()) for key in ("env.ascend_rt_visible_devices", "env.cuda_visible_devices")]
-    if (devices := max(map(len, lists)) // processes) > 1:
+    if (devices := max(listed, default=0) // processes) > 1:
         file.unpriced.append(f"the split of the model over the {devices} devices that a process sees; one is priced")
+
+
+def _count_devices(visible: object) -> int:
+    """A list such as `0,1,2,3`. Ascend's container runtime takes ranges too, as in `0-3`."""
+    ranges = (re.fullmatch(r"(\d{1,4})-(\d{1,4})", item) for item in items(visible))
+    return sum(int(ends[2]) - int(ends[1]) + 1 if ends else 1 for ends in ranges)
 
 
 def _read_sharding(file: JobFile) -> bool:
@@ -127,11 +131,10 @@ def _read_sharding(file: JobFile) -> bool:
     preset = str(file.launch.deepspeed or file.peek("deepspeed")).strip().lower()
     if preset in _PRESETS:
         stage, offload = _PRESETS[preset]
-        sizes = (
-            ZeroConfig(None, None, None, overlap_comm=False)
-            if stage == 3
-            else ZeroConfig(reduce_bucket_size=200_000_000)
-        )
+        if stage == 3:
+            sizes = ZeroConfig(None, None, None, overlap_comm=False)
+        else:
+            sizes = ZeroConfig(reduce_bucket_size=200_000_000)
         file.settings |= {"zero": stage, "offload": offload, "zero_config": sizes}
     elif preset == "zero0":
         file.unpriced.append("deepspeed: zero0")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hp_census._inputs.layout import AXIS_NAMES
 from hp_census._report.figures import Figures
 from hp_census._report.wording import Breakdown, Row, columns, counted, size
 
@@ -22,7 +23,7 @@ _PARTS = {
     "pipeline": "Pipeline bubble",
     "offload": "Offload, exposed",
 }
-_DEGREES = ("fsdp", "tp", "ep", "cp", "pp")
+_DEGREES = ("fsdp", *AXIS_NAMES)
 
 
 def duration(seconds: float) -> str:
@@ -36,7 +37,8 @@ def time_line(report: Figures) -> str | None:
         return None
     tokens = cost["tokens_per_second"] and f"{cost['tokens_per_second']:,.0f} tokens/s a device"
     scaled = cost["scale"] != 1 and f"scaled by {cost['scale']:.3g}"
-    parts = (f"Modelled step: {duration(cost['step_seconds'])}", tokens, f"MFU {cost['mfu']:.0%}", scaled)
+    step = "Modelled step, without generation" if report.settings.get("rollout") else "Modelled step"
+    parts = (f"{step}: {duration(cost['step_seconds'])}", tokens, f"MFU {cost['mfu']:.0%}", scaled)
     return ", ".join(part for part in parts if part)
 
 

@@ -3,8 +3,9 @@
 import collections
 import itertools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from hp_census._inputs.layout import AXIS_NAMES
 from hp_census._report.figures import Figures, module_pattern
 
 _MOST_ROWS = 10
@@ -67,18 +68,27 @@ def job_line(report: Figures) -> str:
         settings["recompute"] != "none" and _RECOMPUTE[settings["recompute"]] + of_layers,
         budget and f"activation budget {budget if budget == 'auto' else size(budget)}",
         settings["lora"] and f"LoRA rank {settings['lora']}",
-        settings["dpo"] and "DPO on pairs",
+        _objective(settings),
         settings["images"] and f"{counted(settings['images'], 'image')} each",
         settings["freeze"] and f"{' and '.join(settings['freeze'])} frozen",
         settings["zero"] and f"ZeRO-{settings['zero']}",
         settings["loss_chunk"] and "chunked loss",
         settings["offload"] and f"{' and '.join(settings['offload'])} offloaded",
-        *(settings[axis] > 1 and f"{axis.upper()} {settings[axis]}" for axis in ("fsdp", "tp", "ep", "cp", "pp")),
+        *(settings[axis] > 1 and f"{axis.upper()} {settings[axis]}" for axis in ("fsdp", *AXIS_NAMES)),
         settings["world_size"] > settings["fsdp"] * settings["tp"] and f"{settings['world_size']:,} ranks",
         settings["plan"] not in ("none", "fused") and f"plan {settings['plan']}",
         f"on {settings['device']}",
     ]
     return ", ".join(part for part in parts if part)
+
+
+def _objective(settings: Mapping[str, Any]) -> str | None:
+    """Older releases' JSON has only `dpo`."""
+    name = "dpo" if settings["dpo"] else settings.get("objective", "sft")
+    title = {"dpo": "DPO on pairs", "distillation": name}.get(name, name.upper())
+    if head := settings.get("head"):
+        return f"{title} with {head}'s head"
+    return title if settings["dpo"] else None
 
 
 def precision_line(report: Figures) -> str | None:

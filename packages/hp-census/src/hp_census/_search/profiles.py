@@ -1,26 +1,26 @@
 """The traces that a search has made, and how many more it may make."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs.job import Job
 from hp_census._report import Report
 from hp_census._schedule.profile import Profile
-from hp_census._setup.axes import AXES, axes_of
+from hp_census._setup.axes import axes_of, traced_degrees
 from hp_census._setup.structure import Outline
 
 
 class Pricer(Protocol):
     """What a search needs of `Runner`."""
 
+    progress: Callable[[str], None]
+
     def price(self, job: Job, label: str, *, timed: bool = True) -> Report: ...
 
     def profile(self, job: Job, label: str) -> Profile: ...
 
     def outline(self, job: Job) -> Outline: ...
-
-    def progress(self, stage: str) -> None: ...
 
 
 class Profiles:
@@ -35,8 +35,8 @@ class Profiles:
         self._unpriced: frozenset[str] | None = None  # That of the first trace, which no layout is to blame for.
 
     def key(self, job: Job) -> Hashable:
-        degrees = (getattr(job, axis.name) for axis in AXES if axis.name != "pp")
-        splits = (*degrees, job.sequence_parallel, job.loss_parallel, job.head_groups, job.batch_size)
+        splits = (*traced_degrees(job), job.sequence_parallel, job.loss_parallel, job.head_groups, job.batch_size)
+        splits += (job.generated_at_once,)
         return *splits, job.recompute, job.recompute_layers, job.autocasts, self._is_tied and job.pp > 1
 
     def has(self, job: Job) -> bool:

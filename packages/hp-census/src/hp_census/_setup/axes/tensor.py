@@ -21,7 +21,7 @@ from hp_census._setup.axes.axis import Axis, Ranks, divisors
 from hp_census._setup.axes.sequence import Block, SequenceColwise, as_computed
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.lora import linear_parts
-from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers
+from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers, unwrapped
 from hp_census._tensors import local_part
 
 _MOST_SEARCHED = 16
@@ -106,7 +106,7 @@ class TensorParallel(Axis):
 
 def _styles_by_module(model: Any) -> dict[nn.Module, str]:
     plan, styles = model.tp_plan, {}
-    for name, module in model.named_modules():
+    for name, module in unwrapped(model).named_modules():
         style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
         if style is not None:
             styles[module] = _OLD_NAMES.get(style, style)
@@ -144,10 +144,8 @@ def _split_sequence(
         if block in mixers or any(child in styles for child in block.children()):
             last = {child: _SCATTERING[styles[child]] for child in block.children() if styles.get(child) in _SCATTERING}
             changed |= last
-            columns, shared = (
-                [each for each in block.modules() if styles.get(each, "").startswith("col")],
-                Block(mesh, regathers),
-            )
+            columns = [each for each in block.modules() if styles.get(each, "").startswith("col")]
+            shared = Block(mesh, regathers)
             changed |= {each: SequenceColwise(shared, styles[each] != "colwise") for each in columns}
             before = shared.gather if columns else gather
             _internals.wrap_call(block, functools.partial(_call_between, before, None if last else split))

@@ -223,8 +223,7 @@ def _attend(
     )
     if is_split and not is_ordinary:
         raise cannot_split(layer, "its attention needs ordinary tensors and a number as scale, and no further option")
-    settings = settings_of(layer, IndexedSettings)
-    trains = layer.training or query.requires_grad or latent.requires_grad
+    settings, backend = settings_of(layer, IndexedSettings), fusion_of(layer).backends["sparse_attention_with_sink"]
     mask: object
     if is_ordinary and whole is not None:
         mask, options["is_causal"] = whole, True  # Stock passes a mask here, so its `is_causal` counts for nothing.
@@ -234,9 +233,8 @@ def _attend(
         and "expand_kv" not in layer.__dict__
         and absorbed.can_absorb(layer)
         # A split layer would otherwise expand the keys of every rank before it.
-        and (is_split or absorbed.is_quicker(layer, query, keys, indices.shape[2], trains))
+        and (is_split or absorbed.is_quicker(layer, query, latent, indices, options["scaling"], is_plain, backend))
     ):
-        backend = fusion_of(layer).backends["sparse_attention_with_sink"]
         return absorbed.attend(layer, query, latent, rotary_key, indices, options["scaling"], is_plain, backend), None
     elif causal is None:
         mask = settings.make_mask(layer.config, indices, query, keys)
