@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 import transformers
 from context_ranks import Case, stock_model
-from modules_support import RecordShapes, assert_same_results, greedy_tokens, saved_bytes
+from modules_support import RecordShapes, assert_same_results, greedy_tokens, saved_bytes, training_step
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -295,3 +297,36 @@ def beside_data_parallelism(group):
     gradients = {name: weight.grad.full_tensor() for name, weight in model.named_parameters()}
     assert_same_results(gradients, {name: weight.grad for name, weight in whole.named_parameters()})
     return True
+
+
+def beside_tensor_parallelism(group):
+    """Four ranks as two groups of two, with attention and the head split across the groups. False on fewer ranks."""
+    if group.size() != 4:
+        return False
+    mesh, case = init_device_mesh("cpu", (2, 2), mesh_dim_names=("cp", "tp")), Case("llama", "packed")
+    model, whole = case.model(mesh["cp"]), case.model()
+    plan = {f"model.layers.*.self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    plan |= {"model.layers.*.self_attn.o_proj": RowwiseParallel()}
+    parallelize_module(model, mesh["tp"], plan | {"lm_head": ColwiseParallel(output_layouts=Replicate())})
+    means, expected = {}, training_step(whole, case.inputs(2))
+    for name, value in training_step(model, case.inputs(2)).items():
+        value = value.full_tensor() if isinstance(value, DTensor) else value
+        means[name] = parallel.all_reduce(value, mesh["cp"].get_group()) / 2
+    assert_same_results(means, expected)
+    return True
+
+
+def unusual_steps(group):
+    """A second backward, a batch with no label, a single token, and embeddings in place of tokens."""
+    case = Case("qwen3", "packed", scheme="gather")
+    split, whole, inputs = case.model(group), case.model(), case.inputs(group.size())
+    weight, loss = split.model.layers[0].self_attn.k_proj.weight, split(**inputs).loss
+    first, second = (torch.autograd.grad(loss, weight, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+    results = training_step(split, inputs | {"labels": torch.full_like(inputs["labels"], -100)})
+    assert results.pop("loss").isnan()
+    assert not any(gradient.any() for gradient in results.values())
+    token = torch.tensor([[5]])
+    torch.testing.assert_close(split(token).logits, whole(token).logits)
+    given = {"inputs_embeds": whole.model.embed_tokens(inputs["input_ids"]), "labels": inputs["labels"]}
+    torch.testing.assert_close(split(**given, return_dict=False)[0], whole(**given).loss)

@@ -26,8 +26,9 @@ from modules_support import VOCABULARY, assert_same_results, tiny_config, tiny_m
 from torch.distributed.tensor import DTensor
 
 import hp_modules
+from hp_modules._parallel import decoder
 
-_PRELOADED = ["context_ranks", "torch.distributed.fsdp", "hp_modules._parallel.decoder", "transformers.modeling_utils"]
+_PRELOADED = ["context_ranks", "torch.distributed.fsdp", "transformers.modeling_utils"]
 _IMAGE_TOKEN, _IMAGE_START = VOCABULARY - 1, VOCABULARY - 2
 _IMAGE_GRID = (1, 4, 6)  # patches, which merge into six tokens
 
@@ -182,7 +183,9 @@ def _with_images(inputs, cut):
 def step(case, ranks, group=None):
     """The loss, the outputs that are tensors, and the gradients. Those that FSDP has sharded are made whole."""
     model = case.model(group)
-    output = model(**case.inputs(ranks))
+    with mock.patch.object(decoder, "run_split", wraps=decoder.run_split) as run_split:
+        output = model(**case.inputs(ranks))
+    assert run_split.called == (group is not None)  # Ranks that each ran the whole batch would match one rank too.
     output.loss.backward()
     outputs = {name: value.detach() for name, value in output.items() if isinstance(value, torch.Tensor)}
     named = getattr(model, "module", model).named_parameters()

@@ -37,16 +37,17 @@ CASES = {
     4: [*ON_ALL, _WITH_EXPERTS],
 }
 _SELF_CHECKING = (jobs.exchanges, jobs.attention, jobs.outputs_are_whole, jobs.lazy_logits, jobs.refused_calls)
+_SELF_CHECKING += (jobs.unusual_steps,)
+_ON_A_MESH = (jobs.beside_data_parallelism, jobs.beside_tensor_parallelism)
 _WATCHED = [Case("qwen3", "packed-padded", prepare=jobs.recomputed), Case("qwen3", "packed", scheme="gather")]
 
 
 @functools.cache
 def results_on(ranks):
-    everything = {job: job for job in _SELF_CHECKING}
+    everything = {job: job for job in (*_SELF_CHECKING, *_ON_A_MESH)}
     everything |= {case: functools.partial(step, case, ranks) for case in CASES[ranks]}
     everything |= {scheme: functools.partial(jobs.saved_share, scheme) for scheme in ("ulysses", "gather")}
     everything |= {case: functools.partial(jobs.reads_and_collectives, case) for case in _WATCHED}
-    everything["with data parallelism"] = jobs.beside_data_parallelism
     return dict(zip(everything, on_ranks(list(everything.values()), ranks), strict=True))
 
 
@@ -61,8 +62,9 @@ def test_what_the_ranks_check_themselves(ranks, job):
     succeeded(results_on(ranks)[job])
 
 
-def test_two_groups_with_batches_of_their_own_share_one_fsdp_mesh():
-    assert all(succeeded(results_on(4)["with data parallelism"]))
+@pytest.mark.parametrize("job", _ON_A_MESH, ids=lambda job: job.__name__)
+def test_the_group_may_be_one_dimension_of_a_mesh(job):
+    assert all(succeeded(results_on(4)[job]))
 
 
 @pytest.mark.parametrize("scheme", ["ulysses", "gather"])

@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from modules_support import assert_same_training, tiny_model
 from torch import nn
 from torch.nn import functional
@@ -122,6 +123,15 @@ def test_a_forward_that_was_replaced_on_the_instance_is_tried_too(group):
         hp_modules.context_parallel(model, group)
     mlp.forward = lambda x: x
     with pytest.raises(ValueError, match=r"layers\.0\.mlp .* replaced its forward"):
+        hp_modules.context_parallel(model, group)
+
+
+def test_a_model_that_makes_its_decoders_masks_is_refused(group):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.Gemma3Config(text_config=sizes | {"vocab_size": 32, "head_dim": 4}, vision_config=sizes)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    hp_modules.fuse(model, quiet=True)
+    with pytest.raises(ValueError, match=r"model \(Gemma3Model\): it makes its decoder's masks"):
         hp_modules.context_parallel(model, group)
 
 

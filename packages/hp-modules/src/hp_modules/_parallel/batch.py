@@ -31,7 +31,7 @@ def split_of(decoder: nn.Module, parallel: ContextParallel, call: Mapping[str, A
     tokens, mask = decoder_call.tokens_of(call), call.get("attention_mask")
     _require_known(decoder, call, tokens, mask)
     # Gathered keys balance their work by halves of a stretch, and layers take a single token for a step of decoding.
-    split = Split(parallel.group, parallel.scheme, *tokens.shape[:2], math.lcm(multiple, 2), tokens.device)
+    split = Split(parallel.group, parallel.scheme, len(tokens), tokens.shape[1], math.lcm(multiple, 2), tokens.device)
     if mask is not None and not is_readable(mask):
         split.real = split.filled(mask != 0)
     elif mask is not None and not (real := mask.cpu() != 0).all():

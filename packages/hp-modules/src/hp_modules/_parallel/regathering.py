@@ -1,7 +1,7 @@
 """Gathered keys are as large as one rank's, so a layer saves only its own and gathers them again in backward."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from hp_modules._core import saved_tensors
 from hp_modules._core.guards import are_plain
 from hp_modules._core.saved_tensors import Load
-from hp_ops.parallel import all_gather
 
 
 class Regathering:
-    """For one call of a layer: `gather` inside `with regathering.saving()`, and pass the result through `result`."""
+    """For one call of a layer: `fetch` inside `with regathering.saving()`, and pass the result through `result`."""
 
     def __init__(self, layer: nn.Module) -> None:
         # A checkpoint keeps one layer's tensors at a time anyway.
@@ -27,11 +26,11 @@ class Regathering:
         self._gathers: list[tuple[Tensor, _Gathered]] = []
         self._by_storage: dict[Any, _Gathered] = {}
 
-    def gather(self, own: Tensor, dim: int, group: Any) -> Tensor:
-        """As `hp_ops.parallel.all_gather`."""
-        whole = all_gather(own, dim, group)
+    def fetch(self, exchange: Callable[[Tensor], Tensor], own: Tensor) -> Tensor:
+        """`exchange(own)`, whose result has storage of its own."""
+        whole = exchange(own)
         if self._is_on and whole.grad_fn is not None:
-            gathered = _Gathered(dim, group)
+            gathered = _Gathered(exchange)
             whole.grad_fn.register_prehook(gathered.release)
             self._gathers.append((own, gathered))
             self._by_storage[whole.untyped_storage()] = gathered
@@ -68,12 +67,12 @@ class Regathering:
 class _Gathered:
     """A gathered tensor, which exists from the start of its readers' backward to their end."""
 
-    def __init__(self, dim: int, group: Any) -> None:
-        self._dim, self._group = dim, group
+    def __init__(self, exchange: Callable[[Tensor], Tensor]) -> None:
+        self._exchange = exchange
         self._whole: Tensor | None = None
 
     def fill(self, own: Tensor) -> None:
-        self._whole = all_gather(own, self._dim, self._group)
+        self._whole = self._exchange(own)
 
     def release(self, gradients: object) -> None:
         self._whole = None

@@ -27,9 +27,9 @@ class Split:
         self.group, self.scheme, self.rows, self.length, self.device = group, scheme, rows, length, device
         self.rank: int = group.rank()
         self.ranks: int = group.size()
-        self.stretch = -(-length // (self.ranks * multiple)) * multiple
+        self.stretch: int = -(-length // (self.ranks * multiple)) * multiple
         self.start, self.stop = self.rank * self.stretch, (self.rank + 1) * self.stretch
-        self.total = self.ranks * self.stretch
+        self.total: int = self.ranks * self.stretch
         # These describe the whole batch with its filler, `[rows, total]`.
         self.samples: Samples | None = None  # Its boundaries are always known.
         self.host_starts: Tensor | None = None  # `samples.starts`

@@ -52,7 +52,7 @@ class TokenAxisWatch(TorchDispatchMode):
         if not self._is_paused and func.namespace != "prim":
             # Other operators' integers are sizes and axes.
             kinds = (int, float) if torch.Tag.pointwise in func.tags else float
-            numbers = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kinds)]
+            numbers: list[object] = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kinds)]
             self._note(func.overloadpacket.__name__, numbers, self._is_tokenwise(func, args, kwargs, result))
         return result
 
@@ -72,12 +72,12 @@ class TokenAxisWatch(TorchDispatchMode):
         if not outputs or any(len(self._axes(each)) != 1 for each in outputs):
             return False
         if name in _PRODUCTS:
-            return args[-2].shape[-1] % self._count != 0
+            return bool(args[-2].shape[-1] % self._count)
         if name in ("index", "embedding"):  # Tokens may choose from a table, but not from each other.
             table, indices = args[0], args[1] if name == "index" else [args[1]]
             return all(axis >= len(indices) or indices[axis] is None for axis in self._axes(table))
         if name == "repeat":
-            return args[1][self._axes(args[0])[0] - args[0].dim()] == 1
+            return bool(args[1][self._axes(args[0])[0] - args[0].dim()] == 1)
         if name in _RESHAPES:
             return self._keeps_axis(args[0], result)
         if name in _TOKENWISE or torch.Tag.pointwise in func.tags:

@@ -85,7 +85,7 @@ class _Trial:
         """What the decoder's parts do. Without positions it must number its tokens from 0, as a split call does."""
         group, steps = self._parallel.group, []
         tokens = torch.zeros(1, count * group.size(), dtype=torch.long)
-        split = Split(group, self._parallel.scheme, *tokens.shape, 1, tokens.device)
+        split = Split(group, self._parallel.scheme, 1, tokens.shape[1], 1, tokens.device)
         split.positions, split.real = tokens, tokens == 0
         tells_layers = not all(isinstance(settings, AttentionSettings) for settings in self._layers.values())
         call = own_call(decoder, {"input_ids": tokens, "attention_mask": tokens}, split, tells_layers)

@@ -16,6 +16,7 @@ from hp_ops._parallel.attention_calls import packed_calls, padded_calls
 from hp_ops._parallel.exchanges import all_gather, all_to_all, exchange, halo
 
 SCHEMES = ("auto", "ulysses", "gather")
+Fetch = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
 
 
 def attention(
@@ -31,7 +32,7 @@ def attention(
     mask: Tensor | None = None,
     boundaries: Sequence[int] | None = None,
     unmasked: Sequence[tuple[int, int]] | None = None,
-    gather: Callable[[Tensor, int, Any], Tensor] | None = None,
+    fetch: Fetch | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """This rank's stretch of `hp_ops.attention(..., causal=True)` on the whole rows.
@@ -42,8 +43,10 @@ def attention(
     one run of keys in each, `unmasked` may give their starts and stops, so that no kernel needs a square mask.
 
     "ulysses" gives each rank every token of some heads, so the ranks must divide N. "gather" gives it every key,
-    or only the window's if that fits in a stretch. "auto" takes such a window, and else Ulysses if it can. `gather`
-    takes the place of `all_gather` for the keys and values.
+    or only the window's if that fits in a stretch. "auto" takes such a window, and else Ulysses if it can.
+
+    An exchange that brings a rank more keys or values than it holds is made through `fetch(exchange, own)`, by which
+    a caller can arrange to repeat it in backward instead of saving its result.
     """
     ranks, (rows, heads, length, _) = group.size(), query.shape
     if scheme not in SCHEMES:
@@ -64,14 +67,19 @@ def attention(
     attend = functools.partial(hp_ops.attention, scale=scale, window=window, backend=backend)
     rule = _Rule(attend, total, window, sinks, mask, boundaries, unmasked)
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    fetch = fetch or _apply
     if scheme != "ulysses" and window is not None and window <= length:
         out = _with_halo(rule, query, key, value, group)
     elif scheme != "gather" and heads % ranks == 0:
-        out = _by_heads(rule, query, key, value, group)
+        out = _by_heads(rule, query, key, value, group, fetch)
     else:
-        gather = gather or all_gather
-        out = _balanced(rule, query, gather(key, 1, group), gather(value, 1, group), group)
+        gather = functools.partial(all_gather, dim=1, group=group)
+        out = _balanced(rule, query, fetch(gather, key), fetch(gather, value), group)
     return out.transpose(1, 2)
+
+
+def _apply(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x)
 
 
 class _Rule(NamedTuple):
@@ -95,13 +103,16 @@ class _Rule(NamedTuple):
         )
 
 
-def _by_heads(rule: _Rule, query: Tensor, key: Tensor, value: Tensor, group: Any) -> Tensor:
+def _by_heads(rule: _Rule, query: Tensor, key: Tensor, value: Tensor, group: Any, fetch: Fetch) -> Tensor:
     ranks = group.size()
     # Where the ranks do not divide the keys' heads, several ranks get a copy of one.
     copies = ranks // math.gcd(ranks, key.shape[2])
-    if copies > 1:
-        key, value = (each.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3) for each in (key, value))
-    operands = [all_to_all(each, 2, 1, group) for each in (query, key, value)]
+
+    def share(heads: Tensor) -> Tensor:
+        return all_to_all(heads.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3), 2, 1, group)
+
+    operands = [all_to_all(query, 2, 1, group)]
+    operands += [fetch(share, each) if copies > 1 else share(each) for each in (key, value)]
     if rule.sinks is not None:
         rule = rule._replace(sinks=rule.sinks.chunk(ranks)[group.rank()])
     if rule.unmasked is not None:

@@ -36,7 +36,7 @@ def attend_split(
             mask=split.key_mask if is_masked else None,
             boundaries=None if samples is None else samples.boundaries,
             unmasked=split.unpadded if samples is None else None,
-            gather=keys.gather,
+            fetch=keys.fetch,
             backend=backend,
         )
     return keys.result(out).transpose(1, 2), None

@@ -41,7 +41,7 @@ def _call_split(
 def own_states(hidden: Tensor) -> tuple[Tensor, Split | None]:
     """This rank's hidden states and their split, or else the whole ones and None."""
     if isinstance(hidden, Stretch) and not hidden.is_gathered:
-        return hidden.own(), hidden.split
+        return hidden.own(), hidden.token_split
     return whole_states(hidden), None
 
 
