@@ -4,15 +4,19 @@ from functools import cache, partial
 
 import context_sparse as jobs
 import pytest
+import torch
 from context_jobs import budgeted, reads_and_collectives, recomputed, reentrant
 from context_ranks import Outcome, on_ranks, step, succeeded
 from context_sparse import FAMILIES, scattered, sparse
 
 V4, V32, GLM = FAMILIES
 CASES = {f"{family}-{batch}": sparse(family, batch) for family in FAMILIES for batch in ("plain", "padded", "packed")}
+# No sample goes on after this padding, so each run of it is a sample of its own. It has labels too.
+AT_THE_ENDS = torch.stack((torch.arange(43) < 29, torch.arange(43) >= 2, torch.arange(43) < 41))
 for family in (V4, V32):
     CASES |= {
         f"{family}-packed-padded": sparse(family, "packed-padded"),
+        f"{family}-packed-ends": sparse(family, "packed", arguments={"attention_mask": AT_THE_ENDS.long()}),
         f"{family}-scattered": scattered(family, 0, False),
         f"{family}-scattered-packed": scattered(family, 1, True),
         f"{family}-only-filler": sparse(family, length=3),
@@ -28,7 +32,7 @@ CASES |= {
     f"{GLM}-recomputed": sparse(GLM, "packed", recomputed),
 }
 
-pytestmark = pytest.mark.parametrize("ranks", [2, 3, 4])
+each_size = pytest.mark.parametrize("ranks", [2, 3, 4])
 
 
 @cache
@@ -41,11 +45,13 @@ def results(ranks):
     return dict(zip(work, on_ranks(list(work.values()), ranks), strict=True))
 
 
+@each_size
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_is_one_ranks(ranks, name):
     Outcome(CASES[name], results(ranks)[name]).check()
 
 
+@each_size
 @pytest.mark.parametrize("family", [V4, V32])
 def test_a_rank_saves_its_share(ranks, family):
     share = max(succeeded(results(ranks)["saved", family]))
@@ -53,6 +59,7 @@ def test_a_rank_saves_its_share(ranks, family):
     assert share <= 1.3 / ranks
 
 
+@each_size
 @pytest.mark.parametrize("family", [V4, V32])
 def test_the_ranks_make_the_same_collectives_and_the_host_never_waits(ranks, family):
     by_rank = succeeded(results(ranks)["reads", family])
@@ -61,5 +68,5 @@ def test_the_ranks_make_the_same_collectives_and_the_host_never_waits(ranks, fam
         assert collectives == by_rank[0][1]
 
 
-def test_what_would_meet_only_a_fragment_is_refused_by_name(ranks):
+def test_what_would_meet_only_a_fragment_is_refused_by_name():
     succeeded(results(2)["refusals"])

@@ -22,13 +22,15 @@ _Pool = Callable[..., tuple[Tensor, Tensor, Any, Any]]
 
 def why_not_compress(layer: Any) -> str | None:
     """What keeps the layer's compressor or indexer from running on a stretch."""
-    compressor = layer.compressor
-    for name, part in (("compressor", compressor), ("indexer", getattr(compressor, "indexer", None))):
-        if part is not None and not is_ours_alone(part):
+    parts = {"compressor": layer.compressor, "indexer": getattr(layer.compressor, "indexer", None)}
+    parts = {name: part for name, part in parts.items() if part is not None}
+    for name, part in parts.items():
+        if not is_ours_alone(part):
             return f"its {name} has a hook or a wrapper, or is no longer fused"
-        if part is not None and part.compress_rate not in layer.config.compress_rates.values():
-            return f"the rate of its {name} is not one of the config's"
-    if getattr(compressor, "indexer", None) is not None and not indexer.scores_itself(compressor.indexer):
+    rates = {part.compress_rate for part in parts.values()}
+    if len(rates) > 1 or not rates <= {*layer.config.compress_rates.values()}:
+        return "its rate of compression is not the config's"
+    if "indexer" in parts and not indexer.scores_itself(parts["indexer"]):
         return "its indexer's scorer has a hook, or is not a version that we have tested"
     return None
 
@@ -70,13 +72,23 @@ class EarlierKeys:
         )
 
 
+class _GroupedCounts:
+    """What a compressor takes for its running counts, and hands on to the helpers that we stand for."""
+
+    def __init__(self, counts: SplitCounts, rate: int) -> None:
+        self._counts, self.split, self.groups = counts.counts, counts.split, counts.groups[rate]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._counts[index]  # A compressor with no indexer makes a mask of them, which is not used.
+
+
 def choose(
     compressor: Any, hidden: Tensor, latent: Tensor, positions: Tensor, counts: SplitCounts
 ) -> tuple[Tensor, Chosen]:
     """Call a compressor for the `[B,1,C,D]` entries up to this rank's last token, and say which each query takes."""
     split, rate = counts.split, compressor.compress_rate
     groups = counts.groups[rate]
-    own, chosen = compressor(hidden, latent, positions, counts.counts, **{SPLIT: counts})
+    own, chosen = compressor(hidden, latent, positions, _GroupedCounts(counts, rate), **{SPLIT: split})
     entries = _all_entries(own[:, 0], groups, split)[:, None]
     if compressor.indexer is not None:
         return entries, Chosen(chosen, rate, split.start, full_lists=counts.is_plain)
@@ -101,13 +113,13 @@ class SplitOverrides:
 
 
 def _pool(
-    pool: _Pool, kv: Tensor, gate: Tensor, bias: Tensor, counts: Tensor, *, overlap_groups: int, **keywords: Any
+    pool: _Pool, kv: Tensor, gate: Tensor, bias: Tensor, counts: _GroupedCounts, *, overlap_groups: int, **_: Any
 ) -> tuple[Tensor, Tensor, None, None]:
     """From the `[B,S,D]` projections to this rank's `[B,E,D]` entries and their `[B,E]` positions.
 
     Transformers pools each group as a row of its own, as it would in a step of decoding that completes the group.
     """
-    split, groups = keywords[SPLIT].split, keywords[SPLIT].groups[len(bias)]
+    split, groups = counts.split, counts.groups
     states = torch.cat((kv, gate), 2)
     states = torch.cat((halo(states, 1, groups.halo, split.group), states), 1).flatten(0, 1)
 
@@ -117,7 +129,7 @@ def _pool(
 
     # The step before leaves its group in the tail. A sample's first entry, at position 0, gives that no weight.
     tail = step(groups.tokens[:, 0], None)[2] if overlap_groups else None
-    entries, positions, *_ = step(groups.tokens[:, 1], tail)
+    entries, positions = step(groups.tokens[:, 1], tail)[:2]
     return entries.view(split.rows, -1, entries.shape[2]), positions.view(split.rows, -1), None, None
 
 
@@ -127,11 +139,12 @@ def _all_entries(own: Tensor, groups: Groups, split: Split) -> Tensor:
     return shares.index_select(0, groups.order.flatten()).unflatten(0, groups.order.shape)
 
 
-def _select(backend: str, scores: Any, counts: Tensor, budget: int, group_size: int, **keywords: Any) -> Tensor:
+def _select(backend: str, scores: Any, counts: _GroupedCounts, budget: int, group_size: int, **_: Any) -> Tensor:
     """int32 `[B,S,K]`: each query's best entries, among all the ranks'."""
-    split, groups = keywords[SPLIT].split, keywords[SPLIT].groups[group_size]
+    split, groups = counts.split, counts.groups
     query, own_keys, weight = scores.operands
-    return hp_ops.compressed_causal_topk(
+    indices: Tensor = hp_ops.compressed_causal_topk(
         query, _all_entries(own_keys, groups, split), weight, compress_ratio=group_size, sparse_count=budget,
         query_offset=split.start, minimum_key_indices=groups.first, visible_key_counts=groups.end, backend=backend,
     )  # fmt: skip
+    return indices
