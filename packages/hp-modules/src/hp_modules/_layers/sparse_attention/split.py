@@ -136,7 +136,7 @@ def _pool(
 def _all_entries(own: Tensor, groups: Groups, split: Split) -> Tensor:
     """From each rank's `[B,E,D]` to `[B,C,D]`, without the spare ones between the ranks' shares."""
     shares = all_gather(own, 1, split.group).flatten(0, 1)
-    return shares.index_select(0, groups.order.flatten()).unflatten(0, groups.order.shape)
+    return shares.index_select(0, groups.order.flatten()).view(*groups.order.shape, -1)
 
 
 def _select(backend: str, scores: Any, counts: _GroupedCounts, budget: int, group_size: int, **_: Any) -> Tensor:
