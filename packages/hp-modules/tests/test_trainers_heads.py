@@ -19,7 +19,7 @@ from hp_modules._on_load import loaders
 from hp_modules._trainers import verl
 from hp_modules._trainers.entry import Call
 from hp_modules._trainers.scored_logits import log_probs_in, token_means
-from hp_modules._trainers.scoring import expecting
+from hp_modules._trainers.scoring import expecting, score_labels, scores_from
 
 TOKENS = batch(rows=4, length=20)["input_ids"]
 LABELS = next_tokens(TOKENS.masked_fill(TOKENS % 3 == 0, -100))
@@ -245,3 +245,50 @@ def test_dropped_logits_free_their_copy_of_the_head_at_once():
         assert product() is None
     finally:
         gc.enable()
+
+
+def test_detached_logits_give_log_probs_without_a_gradient():
+    logits = scored_logits(load()[1])
+    with torch.no_grad():
+        cast = logits.to(torch.float64)
+    assert log_probs_in(logits.to(torch.float64), LABELS).requires_grad
+    assert not log_probs_in(logits.detach(), LABELS).requires_grad
+    assert not log_probs_in(cast, LABELS).requires_grad
+
+
+OUTPUT_HOOKS = {
+    "looks at the shape": lambda output: output.logits.shape,
+    "replaces the logits": lambda output: setattr(output, "logits", output.logits / 2),
+    "edits the logits": lambda output: output.logits.div_(2),
+}
+
+
+@pytest.mark.parametrize("name", OUTPUT_HOOKS)
+def test_a_hook_on_the_model_gets_logits_and_its_changes_count(name):
+    def hook(model, arguments, output):
+        OUTPUT_HOOKS[name](output)
+
+    fused = load()[1]
+    fused.register_forward_hook(hook)
+    scores = scores_from(fused, {"input_ids": TOKENS}, lambda head: score_labels(Call(None, "", "auto"), head, LABELS))
+    assert (scores is not None) == (name == "looks at the shape")
+
+
+class Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight, labels, temperature):
+        return token_head(hidden, weight, labels, temperature)
+
+
+def test_a_switched_autograd_function_can_still_be_subclassed(release):
+    module = release(Head)
+    stock = load()[0]
+
+    class Doubled(module.head):
+        @staticmethod
+        def forward(ctx, *arguments):
+            return 2 * module.head.forward(ctx, *arguments)[0]
+
+    operands = stock.model(TOKENS).last_hidden_state, stock.lm_head.weight, TOKENS, 0.8
+    assert module.head is not Head
+    torch.testing.assert_close(Doubled.apply(*operands), 2 * module.head.apply(*operands)[0])

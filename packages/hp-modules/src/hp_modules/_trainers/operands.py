@@ -1,5 +1,7 @@
 """For trainers that hand a head's weight to a function of their own."""
 
+from typing import cast
+
 from torch import Tensor
 
 from hp_modules._core.autocast import is_autocasting
@@ -17,6 +19,4 @@ def weight_for(hidden: Tensor, weight: Tensor) -> Tensor:
         weight = autocast_weight(weight)
     elif weight.element_size() > hidden.element_size():
         weight = weight.to(hidden.dtype)
-    result = held(weight)
-    assert result is not None
-    return result
+    return cast(Tensor, held(weight))

@@ -13,7 +13,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -60,12 +59,22 @@ def _install(entry: Entry, default: Default) -> None:
             holder = getattr(holder, owner, None)
         stock = getattr(holder, name, None)
         if isinstance(stock, type) and issubclass(stock, torch.autograd.Function):
-            setattr(holder, name, SimpleNamespace(apply=_switch(entry, stock.apply, ours, default)))
+            setattr(holder, name, _with_apply(stock, _switch(entry, stock.apply, ours, default)))
         elif _is_function(holder, name):
             setattr(holder, name, _switch(entry, stock, ours, default))
         else:  # This release does without the name.
             continue
         _installed.add(entry)
+
+
+def _with_apply(function: type[torch.autograd.Function], switch: Callable[..., Any]) -> type:
+    """A subclass whose `apply` is the switch. Users' subclasses of that run their own forward."""
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return switch(*args, **kwargs) if cls is switched else super(switched, cls).apply(*args, **kwargs)
+
+    switched: Any = type(function.__name__, (function,), {"apply": classmethod(apply)})
+    return cast(type, switched)
 
 
 def _is_function(holder: Any, name: str) -> bool:

@@ -57,11 +57,6 @@ class _Samples(Source):
 class ScoredLogits(LazyLogits):
     _source: _Samples
 
-    @property
-    def _is_unread(self) -> bool:
-        """Logits that have been read may have been edited."""
-        return self._real is None and not self._storage
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and isinstance(args[0], cls) and args[0]._is_unread:
@@ -82,7 +77,7 @@ class ScoredLogits(LazyLogits):
 
 
 def scored(logits: LazyLogits, scores: Scores) -> Tensor:
-    if logits._storage:  # A wrapper of the model has read them.
+    if not logits._is_unread:  # A wrapper of the model has read them.
         return logits
     whole = logits._source
     return _picked(logits, None, _Samples(whole.product, whole.loss, None, whole.on_read, whole, scores, None))
@@ -95,7 +90,8 @@ def log_probs_in(logits: object, labels: Tensor) -> Tensor | None:
     scores = logits._source.scores
     if not torch.equal(scores.labels, labels.to(scores.labels.device)):
         return None
-    return scores.log_probs.to(torch.promote_types(scores.log_probs.dtype, torch.float32), copy=True)
+    log_probs = scores.log_probs if logits.requires_grad else scores.log_probs.detach()
+    return log_probs.to(torch.promote_types(log_probs.dtype, torch.float32), copy=True)
 
 
 def token_means(logits: ScoredLogits) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import hp_ops
 from hp_modules._core.fusion import find_fusion
+from hp_modules._core.guards import belongs_to_fsdp
 from hp_modules._layers.loss.factory import why_not_fused
 from hp_modules._layers.loss.lazy import Demand, LazyLogits, Need, demand_on
 from hp_modules._layers.loss.requests import Head, Request, Score
@@ -42,11 +43,22 @@ def scores_from(model: nn.Module, inputs: Mapping[str, Any], score: Score) -> tu
     demand = demand_in(model)
     if demand is None:
         return None
-    with _asking(demand, Request(score, keeps_logits=False)):
-        scores: tuple[Tensor, ...] | None = getattr(model(**inputs), "scores", None)
+    is_hooked = _has_output_hook(model)
+    with _asking(demand, Request(score, keeps_logits=is_hooked)):
+        output = model(**inputs)
+    scores: tuple[Tensor, ...] | None = getattr(output, "scores", None)
+    if scores is not None and is_hooked and not (isinstance(output.logits, LazyLogits) and output.logits._is_unread):
+        scores = None  # A hook may have changed the logits.
     if scores is None:  # That forward was in vain, and the next would be too.
         demand.raise_to(model.training, Need.LOGITS)
     return scores
+
+
+def _has_output_hook(model: nn.Module) -> bool:
+    """Whether a hook of the model or of its wrapper may want the logits. FSDP's and DeepSpeed's do not."""
+    modules = [model, *filter(demand_on, model.modules())]
+    hooks = [hook for module in modules for hook in module._forward_hooks.values()]
+    return not all(belongs_to_fsdp(hook) or getattr(hook, "__module__", "").startswith("deepspeed.") for hook in hooks)
 
 
 def labels_for(head: Head, labels: Tensor) -> Tensor | None:
@@ -61,7 +73,7 @@ def labels_for(head: Head, labels: Tensor) -> Tensor | None:
     return labels.to(head.hidden.device) if fits else None
 
 
-def log_probs_of(call: Call, head: Head, labels: Tensor, **options: Any) -> tuple[Tensor, ...]:
+def score_labels(call: Call, head: Head, labels: Tensor, **options: Any) -> tuple[Tensor, ...]:
     backend = call.backend("linear_log_probs")
     results = hp_ops.linear_log_probs(
         head.hidden, head.weight, labels, bias=head.bias, **head.options, **options, backend=backend
@@ -86,7 +98,7 @@ def expecting(call: Call, model: Any, labels: Tensor, *, predicts: bool = False)
         targets = labels_for(head, labels)
         if targets is None:
             return None
-        log_probs, *likeliest = log_probs_of(call, head, targets, metrics=("argmax",) if predicts else ())
+        log_probs, *likeliest = score_labels(call, head, targets, metrics=("argmax",) if predicts else ())
         latest[:] = [Scores(targets, log_probs, likeliest[0] if predicts else None, "softcap" in head.options)]
         return (log_probs,)
 

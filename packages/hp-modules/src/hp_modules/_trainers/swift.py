@@ -10,7 +10,7 @@ from hp_modules._layers.loss.requests import Head
 from hp_modules._layers.loss.targets import IGNORED, next_tokens
 from hp_modules._trainers.entry import Call, Entry
 from hp_modules._trainers.scored_logits import log_probs_in, token_means
-from hp_modules._trainers.scoring import expecting, labels_for, log_probs_of, scores_from
+from hp_modules._trainers.scoring import expecting, labels_for, score_labels, scores_from
 
 
 def _is_whole(trainer: Any) -> bool:
@@ -86,7 +86,7 @@ def _grpo_log_probs(
         targets = labels_for(head, labels)
         if targets is None:
             return None
-        return log_probs_of(call, head, targets, temperature=self.temperature, return_entropy=compute_entropy)
+        return score_labels(call, head, targets, temperature=self.temperature, return_entropy=compute_entropy)
 
     scores = scores_from(model, model_inputs, score) if 0 < logits_to_keep < input_ids.shape[1] else None
     if scores is None:

@@ -161,6 +161,11 @@ class LazyLogits(Tensor):
         lazy._source, lazy._storage, lazy._real = source, [] if storage is None else storage, None
         return lazy
 
+    @property
+    def _is_unread(self) -> bool:
+        """Logits that have been read may have been edited."""
+        return not self._storage
+
     def _computed(self) -> Tensor:
         if self._real is None:
             with torch.inference_mode(False), torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
