@@ -22,6 +22,7 @@ import hp_modules
 from hp_modules._budget import budget, memory
 from hp_modules._budget.attention import KeptAttention, _has_dropout, keepable
 from hp_modules._budget.limit import parse_limit
+from hp_modules._budget.spare import Batch, Spare
 from hp_modules._check.measure import peak_rise
 from hp_modules._core import recompute
 
@@ -321,6 +322,30 @@ def test_nothing_outlives_a_step_or_an_error():
     assert [layer._gradient_checkpointing_func for layer in model.model.layers] == stock
 
 
+@pytest.mark.parametrize("is_differentiated", [False, True], ids=["overtaken", "retained"])
+def test_a_graph_that_somebody_holds_gives_its_share_back(is_differentiated):
+    model = fused(300_000)  # That is enough for one forward, and not for two.
+    expected = copy.deepcopy(training_step(model))
+    held = model(**batch()).loss
+    if is_differentiated:
+        held.backward(retain_graph=True)
+    else:
+        training_step(model)
+    assert runs_in_step(model) == [1] * LAYERS
+    model.zero_grad()
+    held.backward()
+    for name, weight in model.named_parameters():
+        torch.testing.assert_close(weight.grad, expected[name])
+
+
+def test_a_list_of_modules_may_have_gaps():
+    model = copy.deepcopy(_stock("qwen3"))
+    model.adapters = torch.nn.ModuleList([None, torch.nn.Identity()])
+    hp_modules.fuse(model, quiet=True, activation_budget=PLENTY)
+    by_transformers(model)
+    assert runs_in_step(model) == [1] * LAYERS
+
+
 def test_copies_keep_the_budget_and_unfuse_removes_it():
     model = fused(PLENTY)
     model.disable_input_require_grads()  # Transformers' hook cannot be pickled.
@@ -465,6 +490,43 @@ def test_auto_counts_the_optimizers_state(monkeypatch):
     assert stock.highest < device.highest <= stock.highest + 700_000
     assert runs[1] == runs[2]
     assert set(runs[1]) == {1, 2}
+
+
+def measure(spare, device, batch, rise):
+    """Runs a batch that keeps nothing, and whose step adds `rise` bytes at its peak."""
+    spare.wants_measurement = True
+    allowance = spare.allowance(batch, [], 0, lambda: None)
+    device.add(rise)
+    device.add(-rise)
+    allowance.finish()
+
+
+@pytest.fixture
+def device_and_spare(monkeypatch):
+    device = Device(total=1300)  # A peak of 1,000 is safe.
+    monkeypatch.setattr(torch, "mock", device.library(), raising=False)
+    return device, Spare(memory.memory_of(SimpleNamespace(type="mock")))
+
+
+def test_auto_leaves_room_for_gradients_beside_the_optimizers_state(device_and_spare):
+    (device, spare), first, later = device_and_spare, Batch(8, 8, 1, False), Batch(8, 8, 1, True)
+    weights, gradients, state, activations = 100, 100, 200, 50
+    device.add(weights)
+    measure(spare, device, first, activations + gradients)
+    device.add(gradients)
+    measure(spare, device, later, activations)
+    device.add(state - gradients)
+    assert spare.allowance(first, [], 0, lambda: None).bytes == 1000 - (weights + gradients + state + activations)
+
+
+def test_a_measurement_that_never_ends_does_not_spoil_later_ones(device_and_spare):
+    (device, spare), each = device_and_spare, Batch(8, 8, 1, False)
+    abandoned = spare.allowance(each, [], 0, lambda: None)
+    device.add(900)
+    device.add(-900)
+    measure(spare, device, each, 50)
+    assert abandoned.finish is None
+    assert spare.allowance(each, [], 0, lambda: None).bytes == 950
 
 
 def test_auto_on_the_host():

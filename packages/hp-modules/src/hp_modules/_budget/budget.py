@@ -59,7 +59,8 @@ class Budget:
         self._ledger, self._peers = Ledger(), Peers()
         self._spare: Spare | None = None
         self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers whose collectives are known
-        self._waiting: list[weakref.ref[Allowance]] = []  # of the forwards whose backward is to come, oldest first
+        # The allowance of each forward whose backward is to come, by the forward's number.
+        self._waiting: weakref.WeakValueDictionary[int, Allowance] = weakref.WeakValueDictionary()
         self._replaced: list[tuple[nn.Module, str, Callable[..., Any]]] = []
         self._running: tuple[Allowance, torch.device] | None = None
 
@@ -98,9 +99,9 @@ class Budget:
         if hidden is None or not torch.is_grad_enabled():
             return stock(function, *args, **kwargs)
         if self._running is None:
-            self._ledger.begin_forward()
+            number = self._ledger.begin_forward(self._waiting)
             self._running = self._allowance(decoder, hidden), hidden.device
-            self._waiting.append(weakref.ref(self._running[0]))
+            self._waiting[number] = self._running[0]
             self._shrink()
         allowance = self._running[0]
         bound_to = getattr(getattr(function, "func", function), "__self__", None)
@@ -127,12 +128,11 @@ class Budget:
             warnings.warn(f"activation_budget='auto' keeps nothing, because {reason}: give a size", stacklevel=1)
             return Allowance(0)
         self._spare = self._spare or Spare(memory)
-        return self._spare.allowance(Batch.of(decoder, hidden), self._ledger.bytes, lambda: self._ledger.shrink(0))
+        batch, waiting = Batch.of(decoder, hidden), list(self._waiting.values())
+        return self._spare.allowance(batch, waiting, self._ledger.bytes, lambda: self._ledger.shrink(0))
 
     def _shrink(self) -> None:
-        waiting = [each for reference in self._waiting if (each := reference()) is not None]
-        self._waiting = [weakref.ref(each) for each in waiting]
-        tightest = min(waiting, key=lambda each: each.bytes)
+        tightest = min(self._waiting.values(), key=lambda each: each.bytes)
         if self._ledger.shrink(tightest.bytes) and tightest.is_rough and self._spare is not None:
             self._spare.wants_measurement = True
 
@@ -144,9 +144,9 @@ class Budget:
             allowance.finish()
             allowance.finish = None
         # An older forward that is still waiting was one whose result somebody holds and never differentiates.
-        waiting = [reference() for reference in self._waiting]
-        if allowance in waiting:
-            del self._waiting[: waiting.index(allowance) + 1]
+        waiting = list(self._waiting.items())
+        last = next((number for number, each in waiting if each is allowance), 0)
+        self._waiting = weakref.WeakValueDictionary({number: each for number, each in waiting if number > last})
 
 
 def _first_tensor(value: object) -> Tensor | None:

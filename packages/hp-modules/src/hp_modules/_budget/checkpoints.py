@@ -41,7 +41,7 @@ def outermost_checkpoint(layer: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _layers(decoder: nn.Module) -> list[nn.Module]:
-    return [layer for child in decoder.children() if isinstance(child, nn.ModuleList) for layer in child]
+    return [layer for child in decoder.children() if isinstance(child, nn.ModuleList) for layer in child.children()]
 
 
 def _uses_transformers_checkpoint(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Which calls of layers go on keeping their work. Attention saves the most time for each byte, so it goes last."""
 
 import weakref
+from collections.abc import Container
 from typing import Protocol
 
 _MOST_CALLS = 1 << 16  # of one forward
@@ -32,8 +33,14 @@ class Ledger:
     def bytes(self) -> int:
         return sum(call.attention_bytes + call.other_bytes for call in self._calls.values())
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, waiting: Container[int]) -> int:
+        """Returns this forward's number. Earlier ones that are not `waiting` for a backward give up all they keep."""
+        for (forward, _), call in list(self._calls.items()):
+            if forward not in waiting:
+                call.drop_layer()
+                call.drop_attention()
         self._forward, self._layer, self.dropped = self._forward + 1, 0, [0, 0]
+        return self._forward
 
     def add(self, call: Call) -> None:
         self._layer += 1

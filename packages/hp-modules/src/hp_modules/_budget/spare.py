@@ -38,6 +38,10 @@ class _Measurement(NamedTuple):
     start: int  # the bytes in use before the first layer
     peak: int  # the most that were in use from then to the end of backward
 
+    def applies_to(self, batch: Batch) -> bool:
+        """A batch that found its gradients allocated says too little about one that must allocate them."""
+        return batch.trained == self.batch.trained and (batch.accumulates or not self.batch.accumulates)
+
     def growth(self, batch: Batch) -> float:
         """Memory grows at most with the tokens, or with the tokens times the length, as a matrix of scores does."""
         more = batch.size / self.batch.size
@@ -67,10 +71,12 @@ class Spare:
         self._measuring: weakref.WeakSet[Allowance] = weakref.WeakSet()
         self.wants_measurement = False  # A rough allowance has turned out too small.
 
-    def allowance(self, batch: Batch, kept: int, drop_all: Callable[[], object]) -> Allowance:
-        """`kept` is what earlier forwards still keep, and `drop_all` frees that."""
+    def allowance(self, batch: Batch, waiting: list[Allowance], kept: int, drop_all: Callable[[], object]) -> Allowance:
+        """`waiting` are earlier forwards that await a backward. `kept` is what they keep, and `drop_all` frees that."""
+        for abandoned in self._measuring.difference(waiting):
+            abandoned.finish = None
         start = self._memory.in_use() - kept
-        known = [each for each in self._measurements if each.batch.trained == batch.trained]
+        known = [each for each in self._measurements if each.applies_to(batch)]
         spare = safe_peak(self._memory) - min(each.bound(batch, start) for each in known) if known else 0
         if any(each.is_close(batch) for each in known):
             return Allowance(max(spare, 0))
