@@ -4,6 +4,8 @@ import copy
 import gc
 import inspect
 import pickle
+import subprocess
+import sys
 import weakref
 from unittest import mock
 
@@ -240,3 +242,18 @@ def test_experts_stay_fused_when_a_rank_keeps_only_one():
         out = experts(*inputs)
     assert "grouped_matmul" in ran
     torch.testing.assert_close(out, type(experts).forward(experts, *inputs))
+
+
+LIVES_TO_THE_END = """
+import os, sys, torch
+from hp_modules._core import binding
+sys.held = os, binding  # Python clears the globals of modules that are still held, the newest first.
+os.model = torch.nn.Linear(2, 2)
+binding.bind(os.model, {})
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_module_that_outlives_our_files_goes_silently():
+    run = subprocess.run([sys.executable, "-c", LIVES_TO_THE_END], capture_output=True, text=True, check=True)
+    assert "Exception ignored" not in run.stderr

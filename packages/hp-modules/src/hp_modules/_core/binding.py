@@ -7,6 +7,7 @@ until a full garbage collection. `copy.copy` would also leave the copy's method 
 import copy
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from types import CodeType, MethodType
@@ -34,7 +35,9 @@ class Owner:
         module = self.reference()
         return self._revive() if module is None else module
 
-    def _let_go(self, _: object) -> None:
+    def _let_go(self, _: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_exiting():  # This file's globals may be None by now.
+            return
         del self._watch
         for name, value in list(self._attributes.items()):
             if isinstance(value, (WeaklyBound, PickleHook)) and value.owner is self:
