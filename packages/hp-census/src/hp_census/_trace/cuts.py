@@ -61,7 +61,7 @@ class Cuts:
         self.logit_bytes = sum(allocation_of(tensor).nbytes for tensor in tensors_in(logits))
         if isinstance(logits, torch.Tensor) and logits.requires_grad:
             self.loss_ticks.append(self._memory.clock)
-            logits.register_hook(lambda _: self.loss_ticks.append(self._memory.clock))  # type: ignore[no-untyped-call]
+            logits.register_hook(lambda _: self.loss_ticks.append(self._memory.clock))
         return logits
 
     def _cut(self, name: str | None, crossing: Any) -> None:

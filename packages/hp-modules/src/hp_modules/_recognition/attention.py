@@ -137,7 +137,7 @@ def _stack_name(decoder: nn.Module) -> str | None:
     names = [
         name
         for name, child in decoder._modules.items()
-        if isinstance(child, nn.ModuleList) and any(_takes_mask(part) for block in child for part in block.modules())
+        if isinstance(child, nn.ModuleList) and any(map(_takes_mask, child.modules()))
     ]
     return names[0] if len(names) == 1 else None
 

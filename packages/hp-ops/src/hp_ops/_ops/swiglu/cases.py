@@ -28,7 +28,7 @@ def _packed_projected(**options: Any) -> Case:
     return lambda draw: {"gate": draw(8192, 16384), "up": None, "weight": draw(3072, 8192), **options}
 
 
-_GPT_OSS = {"alpha": 1.702, "up_offset": 1.0, "interleaved": True}
+_GPT_OSS: dict[str, Any] = {"alpha": 1.702, "up_offset": 1.0, "interleaved": True}
 _GELUS = ("gelu", "gelu_tanh")
 
 
