@@ -154,7 +154,7 @@ class FusedCall:
     def _loss_from_log_probs(self, logits: DeferredLogits, options: Mapping[str, Any]) -> Tensor:
         call = logits.call
         log_probs, entropy = loss_in_head(call.head, call.hidden, functools.partial(self._log_probs, logits, options))
-        self.found |= {"log_probs": log_probs, "entropy": entropy.to(log_probs.dtype)}
+        self.found["log_probs"], self.found["entropy"] = log_probs, entropy.to(log_probs.dtype)
         count = options["num_items_in_batch"]
         if count is None:
             count = (targets_of(options) != options["ignore_index"]).sum()
