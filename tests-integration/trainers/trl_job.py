@@ -1,10 +1,12 @@
 """A script as TRL's users write it, which knows nothing of fusing. Its arguments name the objectives to train."""
 
+import gc
 import json
 import sys
 from pathlib import Path
 
 import trl
+import trl.trainer.grpo_trainer
 from datasets import Dataset
 
 COMMON = {
@@ -77,4 +79,5 @@ def train(objectives, **options):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # The probe searches all objects for tensors, and those of the imports would take most of its time.
     train(sys.argv[1:])
