@@ -39,7 +39,11 @@ class Run(NamedTuple):
 
 def saved_model(folder, model_type, **changes):
     torch.manual_seed(0)
-    real_model(model_type, **changes).save_pretrained(folder)
+    model = real_model(model_type, **changes)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # A new hash router names one expert for all routes, so its gradient is noise.
+            table.copy_(torch.rand(table.shape).argsort())
+    model.save_pretrained(folder)
     transformers.ByT5Tokenizer().save_pretrained(folder)
     (folder / "text").write_text(TEXT)
     return folder

@@ -122,7 +122,10 @@ def selective_contexts():
     return create_selective_checkpoint_contexts(keeps)
 
 
-if args.recompute != "none" and (args.recompute or args.recompute_layers or args.activation_budget):
+if max(args.recompute_layers or [-1]) >= len(layers):
+    parser.error(f"--recompute-layers: the model's last layer is {len(layers) - 1}")
+has_budget = args.activation_budget not in (None, "0")
+if args.recompute != "none" and (args.recompute or args.recompute_layers or has_budget):
     options = {"context_fn": selective_contexts} if args.recompute in ("selective", "alternate") else {}
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     enable({"use_reentrant": False, **options})

@@ -241,10 +241,14 @@ class Job(Layout):
         return self.micro_batches // self.flush_size
 
     @property
+    def is_ours(self) -> bool:
+        """Whether `fuse` or `hp-fuse` applies the plan."""
+        return self.plan not in (STOCK, VENDOR) and (self.trainer is None or self.trainer.is_data_parallel)
+
+    @property
     def suits_budget(self) -> bool:
         """Whether an activation budget is worth suggesting, because `fuse` or `hp-fuse` could pass it."""
-        is_ours = self.plan not in (STOCK, VENDOR) and (self.trainer is None or self.trainer.is_data_parallel)
-        return is_ours and not {"activations", "attention"} & set(self.offload)
+        return self.is_ours and not {"activations", "attention"} & set(self.offload)
 
     def recomputes(self, number: int | None) -> bool:
         """Whether the backward calls this layer again. None stands for a layer of an encoder."""

@@ -281,8 +281,8 @@ class Estimator:
         dense, experts = summary.dense.gathered, summary.experts.gathered
         weights = dense * summary.job.tp / job.tp + experts * summary.job.ep / job.ep
         seconds = summary.kernels.seconds(scale, dense + experts, weights)
-        if job.cp > job.head_groups and summary.job.cp == summary.job.head_groups:
-            seconds += summary.attention * scale  # With gathered keys, attention cannot skip what the mask hides.
+        if job.cp > job.head_groups and summary.job.cp == summary.job.head_groups and not job.is_ours:
+            seconds += summary.attention * scale  # With gathered keys, only our attention skips what the mask hides.
         for name, group in groups_of(job, summary.routing).items():
             if name in _USUAL_COLLECTIVES and group.size > 1:
                 for kind, nbytes, calls in self._collectives(job, name, summary):

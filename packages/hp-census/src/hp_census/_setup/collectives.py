@@ -21,10 +21,10 @@ class Group(NamedTuple):
 
 
 class FakeProcessGroup(dist.ProcessGroup):
-    """Such a group for code that wants torch's class. It is not registered, so the caller may have groups of its own."""
+    """Such a group, for code that wants torch's class. It is not registered, so it leaves the caller's groups alone."""
 
     def __init__(self, group: Group, rank: int) -> None:
-        super().__init__(rank, group.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, group.size)  # type: ignore[call-arg]
         self._name = group.name
 
     @property

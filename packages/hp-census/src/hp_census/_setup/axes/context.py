@@ -1,8 +1,8 @@
 """Context parallelism: a rank holds a part of each sequence, and only attention sees the rest.
 
 A fused model runs `hp_modules.context_parallel` itself, on a fake group. The rest of this file stands in for other
-trainers. As HyperParallel's wrappers do, it intercepts `scaled_dot_product_attention`. Within a subgroup, Ulysses trades
-heads for tokens by all-to-all. Across the subgroups, K and V are gathered. Either step can span the whole group.
+trainers. As HyperParallel's wrappers do, it intercepts `scaled_dot_product_attention`. Within a subgroup, Ulysses
+trades heads for tokens by all-to-all. Across the subgroups, K and V are gathered. Either step can span the whole group.
 """
 
 import contextlib
