@@ -67,7 +67,7 @@ def launch(model_of, tmp_path_factory):
     def run(ranks):
         cases = {case: prepared(ranks, *case) for case in CASES[ranks]}
         jobs = [
-            example(model_of(case[0]), f"{flags} --steps 3 --save {folder}", measures=True)
+            example(model_of(case[0]), f"{flags} --steps 4 --save {folder}", measures=True)
             for case, (flags, folder) in cases.items()
         ]
         return {case: (*cases[case], runs) for case, runs in zip(cases, on_ranks(jobs, ranks), strict=True)}

@@ -14,7 +14,7 @@ from context_example import (
 from context_ranks import on_ranks, succeeded
 
 # One row on two ranks leaves the search no layout without context parallelism.
-JOB = "--world-size 2 --tp 1 --pp 1 --global-batch 1 --seq-len 256"
+JOB = "--world-size 2 --tp 1 --pp 1 --no-ep-by-node --global-batch 1 --seq-len 256"
 
 
 @pytest.fixture(scope="module")
