@@ -360,7 +360,7 @@ def trl_in_full(session: nox.Session) -> None:
     """TRL's other objectives through hp-fuse, its heads under FSDP2 and ZeRO-3, and the census against its peaks."""
     _install_trl(session, "peft", *_folders("hp-census"))
     _install_deepspeed(session)
-    _pytest(session, *(f"{TRAINER_TESTS}trl_{name}.py" for name in ("objectives", "ranks", "census")))
+    _pytest(session, *(f"{TRAINER_TESTS}trl_{name}.py" for name in ("objectives", "ranks", "census", "context")))
 
 
 @nox.session(default=False)
@@ -376,6 +376,13 @@ def deepspeed(session: nox.Session) -> None:
     _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES)
     _install_deepspeed(session)
     _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}deepspeed*.py"))))
+
+
+@nox.session(name="context-parallel", default=False)
+def context_parallel(session: nox.Session) -> None:
+    """Context parallelism on two, three and four gloo ranks, against one rank."""
+    _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES)
+    _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/context_test_*.py"))))
 
 
 @nox.session(name="fusion-sweep", default=False)

@@ -1,5 +1,5 @@
 """Every trainer's function that has a switch."""
 
-from hp_modules._trainers import llamafactory, swift, trl, verl
+from hp_modules._trainers import llamafactory, swift, swift_sp, trl, verl
 
-ENTRIES = (*trl.ENTRIES, *llamafactory.ENTRIES, *swift.ENTRIES, *verl.ENTRIES)
+ENTRIES = (*trl.ENTRIES, *llamafactory.ENTRIES, *swift.ENTRIES, *swift_sp.ENTRIES, *verl.ENTRIES)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hp_census._errors import CensusError
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
 from hp_census._inputs.unpriced import Adds
+from hp_census._setup.hp_packages import splits_itself
 from hp_census._setup.images import add_images
 from hp_census._setup.models import FromModule, Inputs, ordinary_token, takes_tokens
 from hp_census._setup.objectives.frozen import Models, frozen_model_bytes
@@ -37,7 +38,7 @@ class CausalLM:
         job = self.job
         if not hasattr(model, "config"):
             raise CensusError(f"{type(model).__name__} is not a Transformers model, so the census needs example inputs")
-        length = job.seq_len // job.cp
+        length = job.seq_len if splits_itself(model, job) else job.seq_len // job.cp
         if job.batch_size * length > MOST_BATCH_TOKENS:
             raise CensusError(f"{job.batch_size:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
         tokens = torch.full((job.batch_size * self.sequences_per_sample, length), ordinary_token(model), device="cpu")
