@@ -1,9 +1,11 @@
 """What the ranks run in the tests of context parallelism: ways to prepare a model, and jobs that return findings."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import pickle
+import warnings
 
 import peft
 import pytest
@@ -19,6 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations.neftune import neftune_post_forward_hook
 
 import hp_eager
 import hp_modules
@@ -93,6 +96,45 @@ def blocks_compiled(model, group):
 
 def evaluated(model, group):
     model.eval()
+
+
+def noised(model, group):
+    """Every rank draws the noise that one rank would."""
+    embedding = model.get_input_embeddings()
+    embedding.neftune_noise_alpha = 5.0
+    embedding.register_forward_hook(neftune_post_forward_hook)
+    model.register_forward_pre_hook(lambda *_: torch.manual_seed(3) and None)
+
+
+def logged(model, group):
+    """One rank alone reads the decoder's result, with no gradient."""
+
+    @torch.no_grad()
+    def log(module, args, output):
+        if group is None or group.rank() == 0:
+            output[0].norm()
+
+    model.model.register_forward_hook(log)
+
+
+def hooks_in_layers(group):
+    """Transformers' own hooks pass in silence, a user's is named, and an activated LoRA's is refused."""
+    case = Case("qwen3")
+    model, inputs = case.model(group), case.inputs(group.size())
+    model.enable_input_require_grads()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "context parallelism")
+        model(**inputs, output_hidden_states=True)
+    with model.model.norm.register_forward_hook(lambda *_: None), pytest.warns(match=r"<lambda> on model\.norm"):
+        model(**inputs)
+    start = inputs["input_ids"][0, 3:5].tolist()
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"], alora_invocation_tokens=start)
+    model = peft.get_peft_model(model, dataclasses.replace(config, alora_invocation_tokens=None))
+    model.add_adapter("activated", config)
+    model(**inputs)
+    model.set_adapter("activated")  # No module changes, so no trial follows.
+    with pytest.raises(ValueError, match=r"q_proj .* activated LoRA"):
+        model(**inputs)
 
 
 def exchanges(group):

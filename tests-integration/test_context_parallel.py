@@ -12,11 +12,14 @@ CASES = [
     Case("qwen3", "packed-padded", 23, scheme="gather", arguments=_EVERY_OUTPUT, prepare=jobs.sharded),
     Case("gpt_oss", "padded", arguments={"output_router_logits": True, "num_items_in_batch": 17}),
     Case("qwen3_vl", "plain", 21),
+    Case("qwen3", length=23, prepare=jobs.noised),
+    Case("qwen3", prepare=jobs.logged),
 ]
 JOBS = {
     "exchanges": jobs.exchanges,
     "whole outputs": jobs.outputs_are_whole,
     "refused calls": jobs.refused_calls,
+    "hooks": jobs.hooks_in_layers,
     "widest states": jobs.widest_states,
     "copies": jobs.copies_and_unfusing,
 }
@@ -33,7 +36,7 @@ def test_two_ranks_match_one(case, results):
     Outcome(case, results[case]).check()
 
 
-@pytest.mark.parametrize("name", ["exchanges", "whole outputs", "refused calls"])
+@pytest.mark.parametrize("name", ["exchanges", "whole outputs", "refused calls", "hooks"])
 def test_what_the_ranks_check_themselves(name, results):
     succeeded(results[name])
 

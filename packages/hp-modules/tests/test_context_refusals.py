@@ -12,6 +12,8 @@ from torch.nn import functional
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import hp_modules
+from hp_modules._parallel.split import Split
+from hp_modules._parallel.stretch import Stretch
 
 
 @pytest.fixture(scope="module")
@@ -138,3 +140,11 @@ def test_a_model_that_makes_its_decoders_masks_is_refused(group):
 def test_the_group_must_be_one(group):
     with pytest.raises(TypeError, match="1-D DeviceMesh or a ProcessGroup"):
         hp_modules.context_parallel(fused(), None)
+
+
+def test_states_that_are_first_read_with_no_gradient_still_have_one_for_the_loss(group):
+    own = torch.ones(1, 2, 4, requires_grad=True)
+    states = Stretch.of(own * 2, Split(group, "auto", 1, 6, 2, own.device))
+    with torch.no_grad():
+        assert not states.norm().requires_grad
+    assert states.sum().requires_grad

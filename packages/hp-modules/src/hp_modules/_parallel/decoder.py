@@ -12,6 +12,7 @@ from hp_modules._layers.packing.decoder_call import tokens_of
 from hp_modules._layers.packing.samples import is_readable
 from hp_modules._parallel.agreement import require_same_batch
 from hp_modules._parallel.batch import own_call, split_of, whole_outputs
+from hp_modules._parallel.hooks import minding_hooks
 from hp_modules._parallel.masks import run_with_masks
 from hp_modules._parallel.refusals import naming, splittable_layers
 from hp_modules._parallel.state import ContextParallel
@@ -40,5 +41,7 @@ def run_split(decoder: nn.Module, parallel: ContextParallel, call: Mapping[str, 
         multiple = math.lcm(*(settings.stretch_multiple(layer) for layer, settings in layers.items()))
         split = split_of(decoder, parallel, call, multiple)
         tells_layers = not all(isinstance(settings, AttentionSettings) for settings in layers.values())
-        output = run_with_masks(decoder, split, own_call(decoder, call, split, tells_layers))
+        own = own_call(decoder, call, split, tells_layers)
+        with minding_hooks(decoder, parallel.name, split, call.get("input_ids"), own.get("input_ids")):
+            output = run_with_masks(decoder, split, own)
         return whole_outputs(decoder, output, split, outer is not None and outer.takes_stretch)

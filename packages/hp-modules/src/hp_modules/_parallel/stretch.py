@@ -52,7 +52,9 @@ class Stretch(Tensor):
 
     def whole(self) -> Tensor:
         if self._whole is None:
-            self._whole = self.token_split.gather(self.own())
+            # The first reader may want no gradient, but the loss takes the same tensor after it.
+            with torch.enable_grad():
+                self._whole = self.token_split.gather(self.own())
         return self._whole
 
     @classmethod

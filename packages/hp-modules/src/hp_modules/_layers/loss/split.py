@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hp_modules._core.forwards import by_name
 from hp_modules._layers.loss.lazy import demand_on
+from hp_modules._parallel.hooks import hooks_see_states
 from hp_modules._parallel.split import Split
 from hp_modules._parallel.state import OuterCall, parallel_of
 from hp_modules._parallel.stretch import Stretch, gathered, whole_states
@@ -33,7 +34,7 @@ def _call_split(
     arguments = {**by_name(positional_names(model), args), **kwargs}
     # One rank alone may have read the last call's lazy logits, and all must change course together.
     agree = None if demand is None else functools.partial(demand.agree, model.training)
-    with parallel.called_from(OuterCall(arguments, is_fused, agree)):
+    with parallel.called_from(OuterCall(arguments, is_fused and not hooks_see_states(model), agree)):
         output = forward(model, *args, **kwargs)
     return gathered(output) if is_fused else output
 
