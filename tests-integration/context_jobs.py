@@ -244,6 +244,7 @@ def outputs_are_whole(group):
     case = Case("qwen3_moe", "padded", length=13)
     split, whole, inputs = case.model(group), case.model(), case.inputs(group.size())
     del inputs["labels"]
+    inputs["use_cache"] = False
 
     def outputs(model):
         output = model.eval()(**inputs, output_hidden_states=True, output_router_logits=True)
@@ -255,6 +256,8 @@ def outputs_are_whole(group):
     assert greedy_tokens(split, use_cache=False) == greedy_tokens(whole)
     if group.rank() == 0:  # With a cache, no other rank takes part.
         assert greedy_tokens(split) == greedy_tokens(whole)
+        split.config.use_cache = True
+        assert split(inputs["input_ids"]).past_key_values.get_seq_length() == 13
 
 
 def copies_and_unfusing(group):

@@ -18,14 +18,19 @@ from hp_modules._parallel.refusals import naming, splittable_layers
 from hp_modules._parallel.state import ContextParallel
 
 
-def is_split_call(decoder: nn.Module, call: Mapping[str, Any]) -> bool:
+def is_split_call(decoder: nn.Module, parallel: ContextParallel, call: Mapping[str, Any]) -> bool:
     """A cache must hold every token, so each rank runs the whole of a call that has or asks for one, as in `generate`.
 
-    In training `use_cache` is only the config's default, which an outer model may have filled in.
+    In training `use_cache` is only the config's default, which an outer model may have filled in. In evaluation that
+    default counts unless there are labels, because a decoding loop may pass on the cache that it gets.
     """
     has_cache = call.get("cache") is not None or call.get("past_key_values") is not None
-    wants_cache = bool(call.get("use_cache")) and not decoder.training
-    return isinstance(tokens_of(call), Tensor) and not has_cache and not wants_cache
+    use_cache = call.get("use_cache")
+    if use_cache is None:
+        given = {} if parallel.outer is None else parallel.outer.arguments
+        has_labels = given.get("labels") is not None or given.get("shift_labels") is not None
+        use_cache = not has_labels and getattr(decoder.config, "use_cache", False)
+    return isinstance(tokens_of(call), Tensor) and not has_cache and (decoder.training or not use_cache)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -100,7 +100,7 @@ def run_decoder(
     if (parallel := parallel_of(model)) is not None:
         from hp_modules._parallel import decoder  # It imports this file.
 
-        if decoder.is_split_call(model, call):
+        if decoder.is_split_call(model, parallel, call):
             return decoder.run_split(model, parallel, call)
     blocks = [unwrapped(block) for block in getattr(model, form.stack)]
     mixers = mixers_in(blocks, settings.mixers)
