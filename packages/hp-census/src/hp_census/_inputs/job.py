@@ -248,7 +248,7 @@ class Job(Layout):
     @property
     def suits_budget(self) -> bool:
         """Whether an activation budget is worth suggesting, because `fuse` or `hp-fuse` could pass it."""
-        return self.is_ours and not {"activations", "attention"} & set(self.offload)
+        return self.is_ours and self.pp == 1 and not {"activations", "attention"} & set(self.offload)
 
     def recomputes(self, number: int | None) -> bool:
         """Whether the backward calls this layer again. None stands for a layer of an encoder."""
