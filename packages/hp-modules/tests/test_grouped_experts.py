@@ -124,9 +124,11 @@ def test_a_dry_run_reads_no_value(backend):
     assert simulation.choices["moe_token_permute"] == {backend}
 
 
-def test_every_path_saves_the_same():
+def test_a_devices_path_saves_only_a_byte_a_route_more_than_the_hosts():
+    """That byte says whether the route is this rank's, which the host reads from the groups' ends."""
     stock = experts_of()
-    assert len({bytes_saved_beyond_inputs(fused_copy(stock, backend), *routed()) for backend in PATHS}) == 1
+    host, device = (bytes_saved_beyond_inputs(fused_copy(stock, backend), *routed()) for backend in ("torch", "triton"))
+    assert device == host + routed()[1].numel()
 
 
 def bytes_saved_beyond_inputs(experts, tokens, indices, probs):
@@ -154,7 +156,7 @@ def test_saves_the_gate_and_up_projections_and_the_order_on_fake_tensors():
         arguments = hidden, torch.zeros(tokens, routes, dtype=torch.int64), hidden.new_empty(tokens, routes)
         stock = bytes_saved_beyond_inputs(experts, *arguments)
         fused = bytes_saved_beyond_inputs(hp_modules.GroupedExperts(module=experts), *arguments)
-    assert fused == tokens * routes * (2 * config.moe_intermediate_size * 2 + 4) + config.num_experts * 4
+    assert fused == tokens * routes * (2 * config.moe_intermediate_size * 2 + 5) + config.num_experts * 4
     assert fused < stock / 4
 
 
