@@ -105,6 +105,16 @@ def test_a_trainer_that_names_the_linear_layers_itself_leaves_these_experts_alon
     assert census(tmp_path / "job.yaml").parameters == attention.parameters
 
 
+@pytest.mark.parametrize("options", [{"tp": 2}, {"loss_chunk": 4}], ids=str)
+def test_a_model_that_peft_wraps_is_priced_as_one_with_lora(options):
+    plain, wrapped = (real_model("llama", num_hidden_layers=1) for _ in range(2))
+    wrapped = peft.get_peft_model(wrapped, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
+    theirs, ours = census(wrapped, seq_len=8, **options), census(plain, seq_len=8, lora=4, **options)
+    assert (theirs.parameter_bytes, theirs.peak_bytes) == (ours.parameter_bytes, ours.peak_bytes)
+    with pytest.raises(CensusError, match="adapters already"):
+        census(wrapped, seq_len=8, lora=4)
+
+
 def test_without_peft_lora_on_experts_is_unpriced(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     report = small_census("qwen3_moe", seq_len=16, lora=4)

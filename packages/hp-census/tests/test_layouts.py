@@ -127,6 +127,7 @@ def test_sequence_and_loss_parallelism_split_what_tensor_parallelism_leaves_whol
 
 def test_every_degree_at_once():
     options = {"fsdp": 2, "tp": 2, "ep": 4, "cp": 2, "pp": 2, "sequence_parallel": True, "loss_parallel": True}
+    options["lora_targets"] = "q_proj,k_proj,v_proj,o_proj"  # Only PEFT could price adapters on the experts.
     report = small_census("qwen3_moe", seq_len=64, recompute="alternate", lora=4, device="910c", **options)
     assert (report.settings["world_size"], len(report.stages), report.verdict) == (8, 2, "fits")
 

@@ -247,17 +247,6 @@ def test_a_loaded_model_is_priced_as_one_that_is_training(tmp_path):
     assert census(loaded, seq_len=8, memory="64KiB").verdict == "unknown"
 
 
-@pytest.mark.parametrize("options", [{"tp": 2}, {"loss_chunk": 4}], ids=str)
-def test_a_model_that_peft_wraps_is_priced_as_one_with_lora(options):
-    peft = pytest.importorskip("peft")
-    plain, wrapped = (real_model("llama", num_hidden_layers=1) for _ in range(2))
-    wrapped = peft.get_peft_model(wrapped, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
-    theirs, ours = census(wrapped, seq_len=8, **options), census(plain, seq_len=8, lora=4, **options)
-    assert (theirs.parameter_bytes, theirs.peak_bytes) == (ours.parameter_bytes, ours.peak_bytes)
-    with pytest.raises(CensusError, match="adapters already"):
-        census(wrapped, seq_len=8, lora=4)
-
-
 def test_a_named_model_is_priced_in_mixed_precision_and_a_module_as_it_is():
     by_name = small_census("llama", seq_len=8, dtype="bf16", precision=None)
     assert (by_name.settings["precision"], by_name.parameter_bytes) == ("mixed", 4 * by_name.parameters)
