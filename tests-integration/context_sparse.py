@@ -101,3 +101,8 @@ def refusals(group):
     hp_modules.fuse(model, quiet=True)
     with pytest.raises(ValueError, match="attn_implementation='sdpa'"):
         hp_modules.context_parallel(model, group)
+
+
+def widened(model, group):
+    """For a batch on which a scalar's gradient nearly cancels, so that even one rank's is off by 1e-4 in fp32."""
+    model.double()

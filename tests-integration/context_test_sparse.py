@@ -16,7 +16,9 @@ AT_THE_ENDS = torch.stack((torch.arange(43) < 29, torch.arange(43) >= 2, torch.a
 for family in (V4, V32):
     CASES |= {
         f"{family}-packed-padded": sparse(family, "packed-padded"),
-        f"{family}-packed-ends": sparse(family, "packed", arguments={"attention_mask": AT_THE_ENDS.long()}),
+        f"{family}-packed-ends": sparse(
+            family, "packed", jobs.widened if family == V4 else None, arguments={"attention_mask": AT_THE_ENDS.long()}
+        ),
         f"{family}-scattered": scattered(family, 0, False),
         f"{family}-scattered-packed": scattered(family, 1, True),
         f"{family}-only-filler": sparse(family, length=3),
