@@ -144,6 +144,7 @@ def test_tensor_parallelism_does_not_bring_back_the_logits():
     assert split.peak_bytes < 1.15 * whole.peak_bytes
 
 
+@pytest.mark.exhaustive
 def test_fusing_takes_llamafactorys_7b_lora_dpo_under_0_6_of_stock_on_a_910b3(tmp_path):
     qwen = {"model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
     qwen |= {"vocab_size": 152064, "num_attention_heads": 28, "num_key_value_heads": 4, "dtype": "bfloat16"}

@@ -98,6 +98,7 @@ def test_under_a_budget_ranks_agree_just_where_a_layer_has_collectives(setup, ou
     assert runs[0] == ([1, 1, 1] if setup == "fsdp around the checkpoint" else runs[1])
 
 
+@pytest.mark.exhaustive
 def test_the_example_follows_stock_on_one_rank_and_saves_what_it_trained(tmp_path):
     stock, tokenizer = tiny_model("qwen3", vocab_size=384, tie_word_embeddings=True), transformers.ByT5Tokenizer()
     for part in (stock, tokenizer):

@@ -133,6 +133,7 @@ def test_a_fused_step_is_checked_against_the_stock_one(bench, monkeypatch):
     assert rows["memory", "fused"]["saved_bytes"] < rows["memory", "stock"]["saved_bytes"]
 
 
+@pytest.mark.exhaustive
 def test_a_checkpointed_step_with_a_budget_holds_more_than_stocks(bench, monkeypatch):
     tiny = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 6, "num_attention_heads": 2}
     monkeypatch.setitem(models.MODELS, "tiny", (256, "llama", tiny | {"vocab_size": 96}))
