@@ -178,7 +178,8 @@ def test_the_largest_models_trace_few_layers_whatever_the_depth_and_length(model
     base, operators = cost()
     assert base.parameters > 79e9
     assert cost(set={"num_hidden_layers": 120})[1] < 1.1 * operators
-    assert cost(seq_len=40960)[1] < 2 * operators
+    # V4's sparse attention multiplies its tiles with torch's calls, whose number grows with the length.
+    assert cost(seq_len=40960)[1] < (4 if model_type == "deepseek_v4" else 2) * operators
 
 
 @pytest.mark.parametrize(
@@ -295,7 +296,7 @@ def test_a_fused_model_takes_every_degree_and_saves_no_more_than_stock(model_typ
 
 
 @pytest.mark.exhaustive
-def test_a_thousand_ranks_trace_no_more_than_one(monkeypatch):
+def test_a_thousand_ranks_take_one_trace_and_one_for_the_mfu(monkeypatch):
     """The count of operators that reach the tracer stands in for the time."""
     from hp_census._trace.tracer import Tracer
 
@@ -305,4 +306,4 @@ def test_a_thousand_ranks_trace_no_more_than_one(monkeypatch):
     alone = len(calls)
     report = census("deepseek_v3", world_size=1024, fsdp=128, ep=64, pp=8)
     assert len(report.stages) == 8
-    assert len(calls) - alone < 1.5 * alone
+    assert len(calls) - alone < 2.5 * alone

@@ -77,5 +77,5 @@ def test_the_bytes_of_each_kind_of_collective_are_the_same(tmp_path):
     ours = {name: price(tmp_path, name, job).cost["collective_bytes"] for name, (_, job) in TRAFFIC.items()}
     real = {name: json.loads((tmp_path / f"{name}.sent").read_text()) for name in TRAFFIC}
     for name in TRAFFIC:  # DeepSpeed also sums a few numbers, such as the gradients' norm.
-        large = {kind: nbytes for kind, nbytes in real[name].items() if nbytes > 1000}
-        assert ours[name] == large, name
+        for kind in ours[name].keys() | real[name].keys():
+            assert ours[name].get(kind, 0) == pytest.approx(real[name].get(kind, 0), abs=64), (name, kind)
