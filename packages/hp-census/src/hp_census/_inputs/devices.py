@@ -1,4 +1,4 @@
-"""The devices that a job can be priced for. docs/census-method.md gives the source of each figure."""
+"""The devices that a job can be priced for. docs/census-accuracy.md gives the source of each figure."""
 
 import os
 from dataclasses import dataclass

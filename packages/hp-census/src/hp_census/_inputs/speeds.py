@@ -1,4 +1,4 @@
-"""How fast each chip and its links are. docs/census-time.md gives the source of each figure."""
+"""How fast each chip and its links are. docs/census-reference.md gives the source of each figure."""
 
 import dataclasses
 from collections.abc import Mapping

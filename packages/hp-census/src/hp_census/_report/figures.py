@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, repr=False)
 class Figures:
-    """The fields of `Report`. They are the keys of the JSON form, which docs/census-json.md describes."""
+    """The fields of `Report`. They are the keys of the JSON form, which docs/census-reference.md describes."""
 
     model: str
     settings: dict[str, Any]

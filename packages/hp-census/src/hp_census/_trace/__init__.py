@@ -1,4 +1,4 @@
 """Stage 3: runs one training step on tensors without data, and records every allocation.
 
-docs/census-tracing.md explains how the modules of this folder work together.
+docs/census-internals.md explains how the modules of this folder work together.
 """
