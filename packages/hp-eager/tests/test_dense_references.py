@@ -19,6 +19,8 @@ def test_rms_norm():
     torch.testing.assert_close(hp_eager.rms_norm(x, None, offset=1), functional.rms_norm(x, [10], None, 1e-6))
     gated = functional.rms_norm(x, [10], weight, 0.1) * gate * gate.sigmoid()
     torch.testing.assert_close(hp_eager.gated_rms_norm(x, gate, weight, 0.1), gated)
+    gated = functional.rms_norm(x, [10], weight, 0.1) * gate.sigmoid()
+    torch.testing.assert_close(hp_eager.gated_rms_norm(x, gate, weight, 0.1, activation="sigmoid"), gated)
 
 
 def test_half_precision_is_rounded_once():

@@ -1,8 +1,17 @@
 import torch
 from torch import Tensor
 
-from hp_eager._checks import check_floating, check_has_features, check_number, check_same_device, check_shape
+from hp_eager._checks import (
+    check_choice,
+    check_floating,
+    check_has_features,
+    check_number,
+    check_same_device,
+    check_shape,
+)
 from hp_eager.precision import compute_dtype
+
+_ACTIVATIONS = ("silu", "sigmoid")
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, offset: float = 0.0) -> Tensor:
@@ -19,18 +28,25 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, offset: flo
     return out.to(x.dtype)
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
-    """`rms_norm(x, weight, eps) * silu(gate)`. x and gate are `[..., H]`. Returns x's shape and dtype."""
-    check_gated_rms_norm(x, gate, weight, eps)
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor | None, eps: float = 1e-6, *, activation: str = "silu"
+) -> Tensor:
+    """`rms_norm(x, weight, eps) * activation(gate)`, where the activation is "silu" or "sigmoid".
+
+    x and gate are `[..., H]`. Returns x's shape and dtype.
+    """
+    check_gated_rms_norm(x, gate, weight, eps, activation)
     dtype = compute_dtype(x, gate, weight)
-    return (rms_norm(x.to(dtype), weight, eps) * torch.nn.functional.silu(gate.to(dtype))).to(x.dtype)
+    activate = torch.sigmoid if activation == "sigmoid" else torch.nn.functional.silu
+    return (rms_norm(x.to(dtype), weight, eps) * activate(gate.to(dtype))).to(x.dtype)
 
 
-def check_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> None:
+def check_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: str = "silu") -> None:
     check_rms_norm(x, weight, eps, 0.0)
     check_floating(gate=gate)
     check_shape("gate", gate, x.shape)
     check_same_device(x=x, gate=gate)
+    check_choice("activation", activation, _ACTIVATIONS)
 
 
 def check_rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> None:

@@ -51,15 +51,21 @@ SUITES = [
             "no weight": _gated(3, 40, weight=None, eps=1e-3),
             "many rows": _gated(301, 128),
             "wider than the buffer": _gated(3, 9001),
+            "sigmoid": _gated(2, 5, 72, activation="sigmoid"),
+            "sigmoid, wider than the buffer": _gated(2, 9001, activation="sigmoid"),
         },
         empty={"no rows": _gated(2, 0, 8)},
         invalid={
             "gate: would broadcast": lambda draw: {"gate": draw(72)},
+            "activation: unknown": lambda draw: {"activation": "gelu"},
             "gate: missing": lambda draw: {"gate": None},
             "weight: width": lambda draw: {"weight": draw(71)},
         },
         realistic=Layer(lambda tokens: _gated(1, tokens, 32, 128)),
-        model_sizes={f"H {width}": _gated(2**17, width) for width in (128, 256, 16384)},
+        model_sizes={
+            **{f"H {width}": _gated(2**17, width) for width in (128, 256, 16384)},
+            "sigmoid": _gated(2**17, 128, activation="sigmoid"),
+        },
         huge={"narrow": _gated(2**23 + 16, 256)},
     ),
 ]

@@ -10,5 +10,7 @@ def rms_norm(tokens: int, x: Operand, weight: Operand | None, eps: float, **_: A
     return {"x": x.shortened(tokens // 4, values=small), "weight": weight and weight.filled(normal(0.3, 1.0))}
 
 
-def gated_rms_norm(tokens: int, x: Operand, gate: Operand, weight: Operand | None, eps: float) -> dict[str, Any]:
+def gated_rms_norm(
+    tokens: int, x: Operand, gate: Operand, weight: Operand | None, eps: float, **_: Any
+) -> dict[str, Any]:
     return {**rms_norm(tokens, x, weight, eps), "gate": gate.shortened(tokens // 4, values=normal(2.0))}

@@ -8,8 +8,28 @@ from hp_ops._core.silu import silu_and_slope
 from hp_ops._core.tiling import row_spans
 
 
+def _activate(gates: Tensor, activation: str, *, overwrite: bool) -> Tensor:
+    if activation == "silu":
+        return silu(gates, inplace=overwrite)
+    return torch.sigmoid(gates, out=gates if overwrite else None)
+
+
+def _activate_with_slope(gates: Tensor, activation: str, *, overwrite: bool) -> tuple[Tensor, Tensor]:
+    if activation == "silu":
+        return silu_and_slope(gates, overwrite=overwrite)
+    shares = _activate(gates, activation, overwrite=overwrite)
+    return shares, torch.addcmul(shares, shares, shares, value=-1)
+
+
 def rms_norm_forward(
-    x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, offset: float, out: Tensor, rstd: Tensor
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    activation: str,
+    out: Tensor,
+    rstd: Tensor,
 ) -> None:
     x, out, rstd = as_rows(x), as_rows(out), rstd.view(-1, 1)
     gate = None if gate is None else as_rows(gate)
@@ -22,7 +42,7 @@ def rms_norm_forward(
         if scale is not None:
             work *= scale
         if gate is not None:
-            work *= silu(gate[span].to(rstd.dtype), inplace=gate.dtype != rstd.dtype)
+            work *= _activate(gate[span].to(rstd.dtype), activation, overwrite=gate.dtype != rstd.dtype)
         if out.dtype != rstd.dtype:
             out[span] = work
 
@@ -34,6 +54,7 @@ def rms_norm_backward(
     weight: Tensor | None,
     rstd: Tensor,
     offset: float,
+    activation: str,
     weight_trains: bool,
     d_x: Tensor,
     d_gate: Tensor | None,
@@ -49,7 +70,9 @@ def rms_norm_backward(
         normed = torch.mul(normed, rstd[span], out=None if x.dtype == rstd.dtype else normed)
         work = torch.mul(d_rows, normed, out=d_x[span] if d_x.dtype == rstd.dtype else None)
         if gate is not None and d_gate is not None:
-            activated, slope = silu_and_slope(gate[span].to(rstd.dtype), overwrite=gate.dtype != rstd.dtype)
+            activated, slope = _activate_with_slope(
+                gate[span].to(rstd.dtype), activation, overwrite=gate.dtype != rstd.dtype
+            )
             as_rows(d_gate)[span] = slope.mul_(work).mul_(scale)
             del slope
             work *= activated

@@ -39,31 +39,44 @@ def _stride(rows: Tensor | None) -> int:
 
 
 def _row_dots(
-    x: Tensor, d_out: Tensor | None, gate: Tensor | None, weight: Tensor | None, offset: float, rstd: Tensor
+    x: Tensor,
+    d_out: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    offset: float,
+    activation: str,
+    rstd: Tensor,
 ) -> Tensor:
-    """`[rows]`: the sum of `x * x`, or given d_out, of `x * d_out * silu(gate) * (offset + weight)`."""
+    """`[rows]`: the sum of `x * x`, or given d_out, of `x * d_out * activation(gate) * (offset + weight)`."""
     (rows, width), chip = x.shape, chip_of(x)
     tile, dots = row_tile(chip, width, 40 if gate is None else 64, whole_rows=False), rstd.new_empty(rows)
     _launch(
         "row_dots", grid(chip, ceil_div(rows, tile.rows)),
         x, d_out, gate, weight, dots, *map(_stride, (x, d_out, gate)), rows, width, offset,
-        ROWS=tile.rows, COLUMNS=tile.columns,
+        ROWS=tile.rows, COLUMNS=tile.columns, ACTIVATION=activation,
     )  # fmt: skip
     return dots
 
 
 def rms_norm_forward(
-    x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, offset: float, out: Tensor, rstd: Tensor
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    activation: str,
+    out: Tensor,
+    rstd: Tensor,
 ) -> None:
     x, gate = as_rows(x), None if gate is None else as_rows(gate)
     weight = None if weight is None else weight.contiguous()
     rows, width = x.shape
     plan = _plan(chip_of(x), rows, width, 16 + 4 * x.element_size() + (0 if gate is None else 16), False)
-    squares = _row_dots(x, None, None, None, 0.0, rstd) if plan.is_wide else None
+    squares = _row_dots(x, None, None, None, 0.0, "silu", rstd) if plan.is_wide else None
     _launch(
         "forward", plan.programs,
         x, gate, weight, squares, out, rstd, _stride(x), _stride(gate), rows, width, plan.groups, eps, offset,
-        **plan.constants,
+        ACTIVATION=activation, **plan.constants,
     )  # fmt: skip
 
 
@@ -74,6 +87,7 @@ def rms_norm_backward(
     weight: Tensor | None,
     rstd: Tensor,
     offset: float,
+    activation: str,
     weight_trains: bool,
     d_x: Tensor,
     d_gate: Tensor | None,
@@ -83,12 +97,13 @@ def rms_norm_backward(
     weight = None if weight is None else weight.contiguous()
     rows, width = x.shape
     plan = _plan(chip_of(x), rows, width, 20 + 6 * x.element_size() + (0 if gate is None else 32), True)
-    dots = _row_dots(x, d_out, gate, weight, offset, rstd) if plan.is_wide else None
+    dots = _row_dots(x, d_out, gate, weight, offset, activation, rstd) if plan.is_wide else None
     partials = rstd.new_empty(plan.groups, width) if weight_trains else None
     _launch(
         "backward", plan.programs,
         d_out, x, gate, weight, rstd.contiguous(), dots, d_x, d_gate, partials,
-        _stride(d_out), _stride(x), _stride(gate), rows, width, plan.groups, offset, **plan.constants,
+        _stride(d_out), _stride(x), _stride(gate), rows, width, plan.groups, offset,
+        ACTIVATION=activation, **plan.constants,
     )  # fmt: skip
     if d_weight is not None and partials is not None:
         d_weight.copy_(partials.sum(0))

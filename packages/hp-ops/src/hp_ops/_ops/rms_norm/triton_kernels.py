@@ -7,7 +7,7 @@ from hp_ops._core.triton_language import device_function, kernel, load, offset_o
 def row_dots(
     x: tl.tensor, d_out: tl.tensor, gate: tl.tensor, weight: tl.tensor, dots: tl.tensor,
     x_stride: tl.tensor, d_out_stride: tl.tensor, gate_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     for row in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         live_rows = row + tl.arange(0, ROWS) < rows
@@ -22,11 +22,19 @@ def row_dots(
                 terms *= load(tile_pointers(d_out, row, d_out_stride, columns, ROWS), live)
             if gate is not None:
                 gates = load(tile_pointers(gate, row, gate_stride, columns, ROWS), live)
-                terms *= gates * sigmoid(gates)
+                terms *= _activate(gates, ACTIVATION)
             if weight is not None:
                 terms *= _scale(weight, offset, columns, width)
             sums += terms
         tl.store(dots + row + tl.arange(0, ROWS), tl.sum(sums, 1), mask=live_rows)
+
+
+@device_function
+def _activate(gates: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    activated = sigmoid(gates)
+    if ACTIVATION == "silu":
+        activated *= gates
+    return activated
 
 
 @device_function
@@ -38,7 +46,7 @@ def _scale(weight: tl.tensor, offset: tl.tensor, columns: tl.tensor, width: tl.t
 def forward(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, squares: tl.tensor, out: tl.tensor, rstd: tl.tensor,
     x_stride: tl.tensor, gate_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor,
-    eps: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    eps: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """`squares` is None when a tile holds whole rows."""
     for task in range(tl.program_id(0), groups * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
@@ -61,7 +69,7 @@ def forward(
                 values *= scale
             if gate is not None:
                 gates = load(tile_pointers(gate, row, gate_stride, columns, ROWS), live)
-                values *= gates * sigmoid(gates)
+                values *= _activate(gates, ACTIVATION)
             store(tile_pointers(out, row, width, columns, ROWS), values, live)
 
 
@@ -70,7 +78,7 @@ def backward(
     d_out: tl.tensor, x: tl.tensor, gate: tl.tensor, weight: tl.tensor, rstd: tl.tensor, dots: tl.tensor,
     d_x: tl.tensor, d_gate: tl.tensor, partials: tl.tensor,
     d_out_stride: tl.tensor, x_stride: tl.tensor, gate_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    groups: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    groups: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """`dots` is None when a tile holds whole rows, and `partials`, `[groups, width]`, when the weight is frozen."""
     for task in range(tl.program_id(0), groups * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
@@ -87,11 +95,16 @@ def backward(
             if gate is not None:
                 gates = load(tile_pointers(gate, row, gate_stride, columns, ROWS), live)
                 share = sigmoid(gates)
-                d_gates = d_normed * normed * share * (1.0 + gates * (1.0 - share))
+                if ACTIVATION == "silu":
+                    d_gates = d_normed * normed * share * (1.0 + gates * (1.0 - share))
+                else:
+                    d_gates = d_normed * normed * share * (1.0 - share)
                 if weight is not None:
                     d_gates *= scale
                 store(tile_pointers(d_gate, row, width, columns, ROWS), d_gates, live)
-                d_normed *= gates * share
+                if ACTIVATION == "silu":
+                    share *= gates
+                d_normed *= share
             if partials is not None:
                 d_scale += d_normed * normed
             if weight is not None:
