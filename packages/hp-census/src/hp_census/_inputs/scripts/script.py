@@ -1,0 +1,55 @@
+"""What a shell script says of its job, and where it says it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Span(NamedTuple):
+    """A slice of `Script.text`."""
+
+    start: int
+    end: int
+
+
+class Unknown(str):
+    """A value that only running the script could give. The text is the value as far as it is known."""
+
+    cause: str  # Such as "$(nproc) on line 3".
+
+    def __new__(cls, text: str, cause: str = "") -> "Unknown":
+        value = super().__new__(cls, text)
+        value.cause = cause
+        return value
+
+
+class Argument(NamedTuple):
+    """Where a key is given. A span is None if that text is part of a longer value, as in `swift sft $ARGS`."""
+
+    whole: Span | None  # The key with its value.
+    value: Span | None  # The value as it is written, with its quotes. None for a bare switch, too.
+
+
+@dataclass(frozen=True)
+class Script:
+    """The one training command of a script."""
+
+    path: Path
+    text: str  # As the file has it, with its byte order mark and its line ends.
+    encoding: str  # `text.encode(encoding, "surrogateescape")` gives the file's bytes.
+
+    trainer: str  # ms-swift, megatron-swift, llamafactory, trl, verl, hyperparallel, or torchrun for our example.
+    task: str  # The subcommand, such as sft or rlhf. For verl it is the module, such as main_ppo.
+    document: dict[str, Any]  # What the job's YAML would hold: the keys of `job_file`, and over them the arguments.
+    job_file: Path | None  # The YAML or JSON that the command names.
+    flags: Mapping[str, Any]  # The flags of hp-census that stand for the launchers, such as `world_size` and `plan`.
+    accelerate: str | None  # The config that `accelerate launch` names.
+    accelerate_keys: Mapping[str, Any]  # What its flags change in that config.
+    unpriced: tuple[str, ...]
+
+    command: Span  # An assignment or a launcher can go at its start, and an argument at its end. The last one counts.
+    key_format: str  # How the command takes a key: "--{key} {value}", "--{key}={value}" or "{key}={value}".
+    arguments: Mapping[str, Argument] = field(default_factory=dict)  # By the dotted key of `document`.
+    launcher_arguments: Mapping[str, Argument] = field(default_factory=dict)  # Such as nproc_per_node or config_file.
+    variables: Mapping[str, Argument] = field(default_factory=dict)  # The last assignment before the command.
