@@ -4,7 +4,7 @@ from hp_eager._attention import attention
 from hp_eager._attention_residuals import block_attention_residuals
 from hp_eager._causal_filter import aggregate_hidden, causal_conv1d
 from hp_eager._experts import moe_experts
-from hp_eager._gated_delta_rule import chunk_gated_delta_rule
+from hp_eager._gated_delta_rule import chunk_gated_delta_rule, chunk_kimi_delta_attention
 from hp_eager._grouped_matmul import grouped_matmul
 from hp_eager._indexer_kl_loss import indexer_kl_loss
 from hp_eager._lightning_indexer import (
@@ -31,6 +31,7 @@ __all__ = [
     "block_attention_residuals",
     "causal_conv1d",
     "chunk_gated_delta_rule",
+    "chunk_kimi_delta_attention",
     "compressed_candidate_topk",
     "compressed_causal_candidates",
     "compressed_causal_topk",

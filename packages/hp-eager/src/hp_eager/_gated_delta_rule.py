@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -33,6 +34,35 @@ def chunk_gated_delta_rule(
     check_chunk_gated_delta_rule(
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
     )
+    return _delta_rule(
+        q, k, v, g[..., None], beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    )
+
+
+def chunk_kimi_delta_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Kimi delta attention: `chunk_gated_delta_rule` with a decay for each key feature, so g is `[B, T, Hv, K]`."""
+    check_chunk_kimi_delta_attention(
+        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    )
+    return _delta_rule(q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
+
+
+def _delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None, initial_state: Tensor | None,
+    output_final_state: bool, use_qk_l2norm_in_kernel: bool, cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """g is `[B, T, Hv, K]`, or `[B, T, Hv, 1]` if all rows of a state decay alike."""
     dtype, out_dtype = compute_dtype(q, k, v, g, beta, initial_state), q.dtype
     q, k, v, g, beta = (tensor.to(dtype) for tensor in (q, k, v, g, beta))
     if use_qk_l2norm_in_kernel:
@@ -53,10 +83,10 @@ def chunk_gated_delta_rule(
 
 def _recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     if q.shape[1] == 0:  # an empty result that still depends on every input
-        return v * ((q * k).sum(-1) * g * beta)[..., None], state
+        return v * ((q * k * g).sum(-1) * beta)[..., None], state
     outs = []
     for query, key, value, gate, rate in zip(*(tensor.unbind(1) for tensor in (q, k, v, g, beta)), strict=True):
-        state = state * gate.exp()[..., None, None]
+        state = state * gate.exp()[..., None]
         correction = rate[..., None, None] * (value[..., None, :] - key[..., None, :] @ state)
         state = state + key[..., :, None] * correction
         outs.append((query[..., None, :] @ state).squeeze(-2))
@@ -73,18 +103,11 @@ def state_shape(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, i
     return q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1, v.shape[2], q.shape[3], v.shape[3]
 
 
-def check_chunk_gated_delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    use_qk_l2norm_in_kernel: bool,
-    cu_seqlens: Tensor | None,
-) -> None:
+def _check_delta_rule(
+    by_feature: bool,
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None, initial_state: Tensor | None,
+    output_final_state: bool, use_qk_l2norm_in_kernel: bool, cu_seqlens: Tensor | None,
+) -> None:  # fmt: skip
     check_floating(q=q, k=k, v=v, g=g, beta=beta)
     check_shape("q", q, ["B", "T", "H", "K"])
     check_shape("k", k, q.shape)
@@ -93,7 +116,7 @@ def check_chunk_gated_delta_rule(
     check_has_heads("v", v)
     if v.shape[2] % q.shape[2]:
         raise ValueError(f"v has {v.shape[2]} heads, which is not a multiple of the {q.shape[2]} of q and k")
-    check_shape("g", g, v.shape[:3])
+    check_shape("g", g, [*v.shape[:3], q.shape[3]] if by_feature else v.shape[:3])
     check_shape("beta", beta, v.shape[:3])
     if scale is not None:
         check_number("scale", scale)
@@ -104,3 +127,7 @@ def check_chunk_gated_delta_rule(
     check_same_device(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
     check_flag("output_final_state", output_final_state)
     check_flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
+
+
+check_chunk_gated_delta_rule = partial(_check_delta_rule, False)
+check_chunk_kimi_delta_attention = partial(_check_delta_rule, True)

@@ -8,6 +8,7 @@ from hp_ops._ops.experts.op import moe_experts
 from hp_ops._ops.gated_delta_rule.op import chunk_gated_delta_rule
 from hp_ops._ops.grouped_matmul.op import grouped_matmul
 from hp_ops._ops.indexer_kl_loss.op import indexer_kl_loss
+from hp_ops._ops.kimi_delta_attention.op import chunk_kimi_delta_attention
 from hp_ops._ops.lightning_indexer.op import (
     compressed_candidate_topk,
     compressed_causal_candidates,
@@ -33,6 +34,7 @@ __all__ = [
     "block_attention_residuals",
     "causal_conv1d",
     "chunk_gated_delta_rule",
+    "chunk_kimi_delta_attention",
     "compressed_candidate_topk",
     "compressed_causal_candidates",
     "compressed_causal_topk",

@@ -1,4 +1,4 @@
-"""The gated delta rule on one rank's stretch of each row. The ranks exchange states, and never tokens.
+"""The delta rules on one rank's stretch of each row. The ranks exchange states, and never tokens.
 
 A stretch is affine in the state S that enters it, and its gradients are affine in that of the state S' that leaves:
 
@@ -22,7 +22,8 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from hp_eager.precision import compute_dtype, without_autocast
-from hp_ops._ops.gated_delta_rule import op
+from hp_ops._ops.gated_delta_rule import op as gated_op
+from hp_ops._ops.kimi_delta_attention import op as kimi_op
 from hp_ops._parallel.exchanges import all_gather
 
 # The operator with its options bound. It returns the output and the final state.
@@ -48,7 +49,28 @@ def chunk_gated_delta_rule(
     Saves what the operator saves, and one state.
     """
     options: dict[str, Any] = {"scale": scale, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel, "backend": backend}
-    rule: _Rule = functools.partial(op.chunk_gated_delta_rule, output_final_state=True, **options)
+    return _on_stretch(functools.partial(gated_op.chunk_gated_delta_rule, **options), q, k, v, g, beta, group)
+
+
+def chunk_kimi_delta_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    group: ProcessGroup,
+    *,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """The same for `hp_ops.chunk_kimi_delta_attention`. Where a packed sample starts, all of g's features are -inf."""
+    options: dict[str, Any] = {"scale": scale, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel, "backend": backend}
+    return _on_stretch(functools.partial(kimi_op.chunk_kimi_delta_attention, **options), q, k, v, g, beta, group)
+
+
+def _on_stretch(rule: _Rule, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, group: ProcessGroup) -> Tensor:
+    rule = functools.partial(rule, output_final_state=True)
     if v.dim() != 4 or k.dim() != 4:
         raise ValueError(f"k and v must be [B, T, heads, features], not {list(k.shape)} and {list(v.shape)}")
     with torch.no_grad():
@@ -95,7 +117,7 @@ class _PassBack(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, g, beta = ctx.saved_tensors
         # R is as large as the output, so it is computed again and not kept.
-        zeros = k.new_zeros(*g.shape, k.shape[3])
+        zeros = k.new_zeros(*beta.shape, k.shape[3])
         identity = _identity(q, k, zeros, g, beta).to(ctx.state_dtype)
         reads, matrix = ctx.rule(q, k, zeros, g, beta, initial_state=identity)
         del zeros

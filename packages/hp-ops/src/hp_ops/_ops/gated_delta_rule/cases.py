@@ -1,3 +1,4 @@
+import functools
 from typing import Any, Literal
 
 import torch
@@ -10,18 +11,23 @@ from hp_ops._conformance.layer import Layer
 
 def rule_case(
     batch: int, length: int, heads: tuple[int, int] = (1, 1), sizes: tuple[int, int] = (16, 16), *,
-    decay: float = 0.05, states: bool = True, normalize: bool = True, bounds: list[int] | None = None, **options: Any,
+    decay: float = 0.05, states: bool = True, normalize: bool = True, bounds: list[int] | None = None,
+    by_feature: bool = False, **options: Any,
 ) -> Case:  # fmt: skip
-    """`heads` and `sizes` are for keys, then values. g averages `-decay`: strong decay hides errors across chunks."""
+    """`heads` and `sizes` are for keys, then values. g averages `-decay`: strong decay hides errors across chunks.
+
+    With `by_feature`, g has a gate for each key feature, as in Kimi delta attention.
+    """
 
     def build(draw: Draw) -> dict[str, Any]:
         keys, values = (batch, length, heads[0], sizes[0]), (batch, length, heads[1], sizes[1])
         sequences = batch if bounds is None else len(bounds) - 1
+        gates = (*values[:3], sizes[0]) if by_feature else values[:3]
         return {
             "q": draw(*keys),
             "k": draw(*keys, scale=1.0 if normalize else sizes[0] ** -0.5),
             "v": draw(*values),
-            "g": draw(*values[:3], dtype=torch.float32).sigmoid_().mul_(-2 * decay),
+            "g": draw(*gates, dtype=torch.float32).sigmoid_().mul_(-2 * decay),
             "beta": draw(*values[:3]).sigmoid_(),
             "initial_state": draw(sequences, heads[1], *sizes) if states else None,
             "output_final_state": states,
@@ -59,18 +65,19 @@ def repeating_case(
     return build
 
 
-SUITES = [
-    Suite(
-        "chunk_gated_delta_rule",
+def rule_suite(operator: str, *, by_feature: bool) -> Suite:
+    case = functools.partial(rule_case, by_feature=by_feature)
+    return Suite(
+        operator,
         cases={
-            "typical": rule_case(1, 70, (1, 1), (24, 20)),
-            "batch, grouped heads": rule_case(2, 9, (2, 4), (8, 12)),
-            "no states, no norm": rule_case(1, 66, states=False, normalize=False, scale=0.7),
-            "packed": rule_case(1, 75, (1, 2), bounds=[0, 3, 3, 75]),
-            "one feature": rule_case(2, 5, (1, 2), (1, 1), normalize=False),
-            "widest": rule_case(1, 65, sizes=(256, 72)),
+            "typical": case(1, 70, (1, 1), (24, 20)),
+            "batch, grouped heads": case(2, 9, (2, 4), (8, 12)),
+            "no states, no norm": case(1, 66, states=False, normalize=False, scale=0.7),
+            "packed": case(1, 75, (1, 2), bounds=[0, 3, 3, 75]),
+            "one feature": case(2, 5, (1, 2), (1, 1), normalize=False),
+            "widest": case(1, 65, sizes=(256, 72)),
         },
-        empty={"no tokens": rule_case(2, 0), "no rows": rule_case(0, 5), "no sequences": rule_case(1, 0, bounds=[0])},
+        empty={"no tokens": case(2, 0), "no rows": case(0, 5), "no sequences": case(1, 0, bounds=[0])},
         invalid={
             "q: integers": lambda draw: {"q": draw.integers(0, 9, 1, 70, 1, 24)},
             "q: rank": lambda draw: {"q": draw(70, 1, 24)},
@@ -78,23 +85,25 @@ SUITES = [
             "k: size": lambda draw: {"k": draw(1, 70, 1, 20)},
             "v: length": lambda draw: {"v": draw(1, 69, 1, 20)},
             "v: heads": lambda draw: {"q": draw(1, 70, 2, 24), "k": draw(1, 70, 2, 24)},
-            "g: a gate for each feature": lambda draw: {"g": draw(1, 70, 1, 24)},
+            "g: the other rule's": lambda draw: {"g": draw(1, 70, 1) if by_feature else draw(1, 70, 1, 24)},
             "beta: heads first": lambda draw: {"beta": draw(1, 1, 70)},
             "scale: not finite": lambda draw: {"scale": float("inf")},
             "initial_state: transposed": lambda draw: {"initial_state": draw(1, 1, 20, 24)},
             "initial_state: too few": lambda draw: {"cu_seqlens": draw.exactly([0, 3, 70])},
             "output_final_state: a tensor": lambda draw: {"output_final_state": draw(1, 1, 24, 20)},
             "cu_seqlens: floats": lambda draw: {"cu_seqlens": draw(2)},
-            "cu_seqlens: a batch": rule_case(2, 5, bounds=[0, 5]),
+            "cu_seqlens: a batch": case(2, 5, bounds=[0, 5]),
         },
-        realistic=Layer(lambda tokens: rule_case(1, tokens, (8, 8), (128, 128), states=False), tokens=2048),
+        realistic=Layer(lambda tokens: case(1, tokens, (8, 8), (128, 128), states=False), tokens=2048),
         model_sizes={
-            "K 64": rule_case(1, 4096, (16, 16), (64, 64)),
-            "K 128": rule_case(1, 4096, (16, 32), (128, 128), states=False),
-            "K 128, packed": rule_case(1, 4096, (16, 32), (128, 128), states=False, bounds=[0, 1000, 4096]),
-            "K 256": rule_case(1, 4096, (16, 32), (256, 256)),
+            "K 64": case(1, 4096, (16, 16), (64, 64)),
+            "K 128": case(1, 4096, (16, 32), (128, 128), states=False),
+            "K 128, packed": case(1, 4096, (16, 32), (128, 128), states=False, bounds=[0, 1000, 4096]),
+            "K 256": case(1, 4096, (16, 32), (256, 256)),
         },
-        huge={"many rows": rule_case(2**14 + 1, 64, (16, 16), (128, 128), states=False)},
+        huge={"many rows": case(2**14 + 1, 64, (16, 16), (128, 128), states=False)},
         accumulates=True,
     )
-]
+
+
+SUITES = [rule_suite("chunk_gated_delta_rule", by_feature=False)]

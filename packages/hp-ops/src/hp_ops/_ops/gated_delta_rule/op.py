@@ -3,10 +3,9 @@ from typing import Any
 from torch import Tensor
 
 import hp_eager
-from hp_eager.precision import compute_dtype
-from hp_ops._core.kernel_op import KernelOp, gradient_like
+from hp_ops._core.kernel_op import KernelOp
 from hp_ops._core.operator import Operator
-from hp_ops._ops.gated_delta_rule.chunks import CHUNK, matrix_dtype
+from hp_ops._ops.gated_delta_rule import formula
 
 
 def chunk_gated_delta_rule(
@@ -41,17 +40,9 @@ def chunk_gated_delta_rule(
 def gated_delta_rule_forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None,
     scale: float, normalize: bool, output_final_state: bool, backend: str,
-) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:  # fmt: skip
-    """The output, the final state, then the gates and the rows of the inverse: head first, so a chunk is contiguous."""
-    dtype = compute_dtype(q, k, v, g, beta, initial_state)
-    batch, length, heads = g.shape
-    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return (
-        q.new_empty(v.shape),
-        q.new_empty(sequences, v.shape[2], q.shape[3], v.shape[3], dtype=dtype) if output_final_state else None,
-        q.new_empty(heads, batch, length, dtype=dtype),
-        q.new_empty(heads, batch, length, CHUNK, dtype=matrix_dtype(q, k, v, dtype)),
-    )
+) -> formula.Results:  # fmt: skip
+    """The output, the final state, the cumulated gates and the inverse."""
+    return formula.new_results(q, k, v, g, beta, initial_state, cu_seqlens, output_final_state, ())
 
 
 @KernelOp
@@ -59,37 +50,13 @@ def gated_delta_rule_backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None,
     gates: Tensor, inverse: Tensor, d_out: Tensor, d_final: Tensor | None,
     scale: float, normalize: bool, state_trains: bool, backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
-    d_q, d_k, d_v, d_g, d_beta = (tensor.new_empty(tensor.shape) for tensor in (q, k, v, g, beta))
-    return d_q, d_k, d_v, d_g, d_beta, gradient_like(initial_state, state_trains)
+) -> formula.Gradients:  # fmt: skip
+    return formula.new_gradients(q, k, v, g, beta, initial_state, state_trains)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    *tensors, ctx.scale, ctx.normalize, _, _ = inputs
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.save_for_backward(*tensors, *output[2:])
+def _fused(backend: str, **arguments: Any) -> tuple[Tensor, Tensor | None]:
+    return formula.run(gated_delta_rule_forward, backend, **arguments)
 
 
-def _backward(ctx: Any, d_out: Tensor | None, d_final: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    q, k, v, g, beta, initial_state, cu_seqlens, gates, inverse = ctx.saved_tensors
-    return gated_delta_rule_backward(
-        q, k, v, g, beta, initial_state, cu_seqlens, gates, inverse, q.new_zeros(v.shape) if d_out is None else d_out,
-        d_final, ctx.scale, ctx.normalize, ctx.needs_input_grad[5], ctx.backend,
-    )  # fmt: skip
-
-
-def _fused(
-    backend: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None,
-    initial_state: Tensor | None, output_final_state: bool, use_qk_l2norm_in_kernel: bool, cu_seqlens: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    scale = float(q.shape[3]) ** -0.5 if scale is None else scale
-    out, final, _, _ = gated_delta_rule_forward(
-        q, k, v, g, beta, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, output_final_state, backend
-    )
-    if q.shape[1] == 0 and final is not None and initial_state is not None:  # nothing ran, and the state passes through
-        final = initial_state.to(final.dtype, copy=True)
-    return out, final
-
-
-gated_delta_rule_forward.differentiate(_save, _backward)
+formula.differentiate(gated_delta_rule_forward, gated_delta_rule_backward)
 _OPERATOR = Operator(hp_eager.chunk_gated_delta_rule, _fused)

@@ -22,7 +22,7 @@ def chunk_gated_delta_rule(
         "k": k.resized(*keys, values=normal(1.0 if use_qk_l2norm_in_kernel else key_size**-0.5)),
         "v": v.resized(batch, length, heads, value_size),
         # A strong decay would hide an error in the state that one chunk hands to the next.
-        "g": g.resized(batch, length, heads, values=lambda draw, shape: draw(*shape).sigmoid() * -0.1),
+        "g": g.resized(batch, length, heads, *g.shape[3:], values=lambda draw, shape: draw(*shape).sigmoid() * -0.1),
         "beta": beta.resized(batch, length, heads, values=lambda draw, shape: draw(*shape).sigmoid()),
         "initial_state": initial_state,
         "cu_seqlens": cu_seqlens,

@@ -4,7 +4,6 @@ A tile is `[chunks, rows, H, Hv / H, CHUNK, features]`. Those of q and k have 1 
 """
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -18,7 +17,7 @@ from hp_ops._ops.gated_delta_rule.chunks import CHUNK, MIN_LOG_DECAY
 _NEGLIGIBLE = math.exp(MIN_LOG_DECAY)
 
 
-def _exp(exponents: Tensor) -> Tensor:
+def decay_of(exponents: Tensor) -> Tensor:
     """In place. Negligible results become zero: their products would be subnormal, which CPUs handle very slowly."""
     return torch.threshold_(exponents.clamp_(min=MIN_LOG_DECAY - 1).exp_(), _NEGLIGIBLE, 0.0)
 
@@ -49,32 +48,22 @@ def _by_chunk(*tiles: Tensor) -> list[tuple[Tensor, ...]]:
     return [tuple(batch[span.start] for batch in batches) for span in spans(len(tiles[0]), 1)]
 
 
-@dataclass
-class Chunks:
-    """Past the end of a sequence k, v and beta are zero, and the gates stay level."""
+class Scans:
+    """What does not depend on whether a head has one decay or one for each key feature.
 
-    k: Tensor
-    v: Tensor
-    beta: Tensor
-    gates: Tensor
+    `read` and `write` have one column or K. Past the end of a sequence k, v and beta are zero, and nothing decays.
+    """
 
-    def __post_init__(self) -> None:
-        self.read = _exp(self.gates.clone())
-        self.write = _exp(self.gates[..., -1:, :] - self.gates)
-        self.keep = self.read[..., -1:, :]
-        self.reading_keys = self.k * (self.read * self.beta)
-        self.writing_keys = self.k * self.write
+    def __init__(self, k: Tensor, v: Tensor, beta: Tensor, read: Tensor, write: Tensor) -> None:
+        self.k, self.v, self.beta, self.read, self.write = k, v, beta, read, write
+        self.keep = read[..., -1:, :].mT
+        self.reading_keys = k * (read * beta)
+        self.writing_keys = k * write
 
-    @cached_property
-    def decay(self) -> Tensor:
-        return _exp((self.gates - self.gates.mT).tril_()).tril_()
-
-    def overlap(self) -> Tensor:
-        return (self.decay * (self.k @ self.k.mT)).tril_(-1)
-
-    def invert(self) -> Tensor:
+    def invert(self, overlap: Tensor) -> Tensor:
+        """`overlap` is overwritten."""
         identity = torch.eye(CHUNK, dtype=self.k.dtype, device=self.k.device)
-        system = self.overlap().mul_(self.beta)
+        system = overlap.mul_(self.beta)
         if chip_of(system).device_type == "npu":  # Ascend solves triangular systems on its slow AI CPU
             inverse = _invert_by_doubling(system, identity)
         else:
@@ -100,9 +89,6 @@ class Chunks:
             torch.mul(before, keep, out=after).baddbmm_(writing.mT, update)
         return states, updates
 
-    def output(self, q: Tensor, states: Tensor, updates: Tensor) -> Tensor:
-        return ((self.decay * (q @ self.k.mT)) @ updates).addcmul_(q @ states[:-1], self.read)
-
     def scan_back(
         self, q: Tensor, scores: Tensor, inverse: Tensor, d_out: Tensor, d_state: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -118,6 +104,24 @@ class Chunks:
             torch.bmm(solve.mT, d_update.baddbmm_(writing, d_after), out=d_error)
             d_before.addcmul_(d_after, keep).baddbmm_(reading.mT, d_error, alpha=-1)
         return d_states, d_errors
+
+
+class Chunks(Scans):
+    """One decay a head. Past the end of a sequence the cumulated gates stay level."""
+
+    def __init__(self, k: Tensor, v: Tensor, beta: Tensor, gates: Tensor) -> None:
+        super().__init__(k, v, beta, decay_of(gates.clone()), decay_of(gates[..., -1:, :] - gates))
+        self.gates = gates
+
+    @cached_property
+    def decay(self) -> Tensor:
+        return decay_of((self.gates - self.gates.mT).tril_()).tril_()
+
+    def overlap(self) -> Tensor:
+        return (self.decay * (self.k @ self.k.mT)).tril_(-1)
+
+    def output(self, q: Tensor, states: Tensor, updates: Tensor) -> Tensor:
+        return ((self.decay * (q @ self.k.mT)) @ updates).addcmul_(q @ states[:-1], self.read)
 
     def gradients(self, q: Tensor, inverse: Tensor, state: Tensor, d_out: Tensor, d_state: Tensor) -> list[Tensor]:
         """For q, k, v, g, beta and `state`, given those of the output and of the state after the last chunk."""
