@@ -1,8 +1,9 @@
 """Computing a norm's output again in backward, instead of saving it for the layer that reads it.
 
 A norm saves its input, so its output costs only one cheap kernel to make again. A fused norm calls `note_norm`, and
-RoPE calls `note_rotation`. The layer's forward runs inside `recomputing`, whose saved-tensor hook stores a recipe in
-place of a noted tensor, a cast of one, or a view of either. Every other tensor is saved as usual.
+RoPE calls `note_rotation`. Other cheap steps call `note_result`. The layer's forward runs inside `recomputing`, whose
+saved-tensor hook stores a recipe in place of a noted tensor, a cast of one, or a view of either. Every other tensor is
+saved as usual.
 """
 
 import contextlib
@@ -59,6 +60,14 @@ def note_rotation(out: Tensor, function: Callable[..., Tensor], x: Tensor, cos: 
     source = _current.scope.find(x)
     if source is not None and are_plain(out, cos, sin):
         _current.scope.add(out, function, (source, cos, sin))
+
+
+def note_result(out: Tensor, function: Callable[..., Tensor], *inputs: Tensor | None) -> None:
+    """Record that `out` is `function(*inputs)`. Each input should be small, saved in any case, or noted itself."""
+    if torch.compiler.is_compiling() or _current.scope is None or not _is_worthwhile(out) or not are_plain(*inputs):
+        return
+    scope = _current.scope
+    scope.add(out, function, [None if each is None else scope.find(each) or each for each in inputs])
 
 
 def _is_worthwhile(tensor: object) -> bool:

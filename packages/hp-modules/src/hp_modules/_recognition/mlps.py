@@ -13,8 +13,9 @@ from hp_modules._recognition.dtypes import HALVES, Mix, is_all_half, mixes, resu
 from hp_modules._recognition.gating import Gating, gatings, limit_seen, magnitudes, skipped_children
 from hp_modules._recognition.memo import remembered_after
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random, trial_copy
+from hp_modules._recognition.projections import Projection, projections_of
 from hp_modules._recognition.purity import Purity
-from hp_modules._recognition.structure import children_of, inputs_of
+from hp_modules._recognition.structure import inputs_of
 
 
 class MLPForm(NamedTuple):
@@ -26,18 +27,6 @@ class MLPForm(NamedTuple):
     takes_any_mix: bool = True  # Otherwise it is known only for projections that keep their input's dtype.
 
 
-def _projections(module: nn.Module) -> dict[str, tuple[int, int]]:
-    """The input and output widths of each child that is a linear layer, or an adapter or wrapper around one."""
-    widths = {}
-    for name, child in children_of(module).items():
-        layers: list[Any] = [
-            part for part in child.modules() if hasattr(part, "in_features") and hasattr(part, "out_features")
-        ]
-        if layers and (layers[0] is child or len({(each.in_features, each.out_features) for each in layers}) == 1):
-            widths[name] = layers[0].in_features, layers[0].out_features
-    return widths
-
-
 def may_be_mlp(module: nn.Module) -> bool:
     """Whether the module's linear layers have the widths of a gated MLP's."""
     if (
@@ -47,24 +36,11 @@ def may_be_mlp(module: nn.Module) -> bool:
         or inputs_of(module) != 1
     ):
         return False
-    widths = list(_projections(module).values())
+    widths = list(projections_of(module).values())
     return len(widths) in (2, 3) and any(
         all(width == (inputs[0][0], down[0] * 2 // len(inputs)) for width in inputs)
         for down, *inputs in permutations(widths)
     )
-
-
-class _Projection(nn.Module):
-    """Stands for a projection in a trial. It returns a given tensor, and keeps its input in `calls`."""
-
-    def __init__(self, name: str, output: Tensor, calls: list[tuple[str, Tensor]]) -> None:
-        super().__init__()
-        self.name, self.output, self.calls = name, output, calls
-        vars(self)["_call_impl"] = self.forward
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.calls.append((self.name, x))
-        return self.output
 
 
 class _DropoutRecorder(TorchFunctionMode):
@@ -82,14 +58,14 @@ class _DropoutRecorder(TorchFunctionMode):
 
 
 def _analyse(purity: Purity, module: nn.Module) -> None:
-    purity.called = _projections(module)
+    purity.called = projections_of(module)
     purity.method("forward")
 
 
 @remembered_after(_analyse)
 def recognise_mlp(module: nn.Module) -> MLPForm:
     """The projections stay black boxes, which the fused forward calls. Only what lies between them is recognised."""
-    skipped = skipped_children(module, tuple(_projections(module)))
+    skipped = skipped_children(module, tuple(projections_of(module)))
     if any(issubclass(kind, nn.Dropout) for _, kind in skipped):  # Trainers switch these off, one by one.
         raise LeftAlone("it holds a Dropout module")
     with on_the_host():
@@ -122,7 +98,7 @@ class _Trial:
     """A trial copy of an MLP, whose projections return random tensors."""
 
     def __init__(self, module: nn.Module, children: Collection[str]) -> None:
-        self.module, self._widths = trial_copy(module, children), _projections(module)
+        self.module, self._widths = trial_copy(module, children), projections_of(module)
         self.calls: list[tuple[str, Tensor]] = []
         self.outputs: dict[str, Tensor] = {}
         self.rates: dict[bool, list[float]] = {}  # of dropout, by the training mode
@@ -131,7 +107,7 @@ class _Trial:
         """Give the projections results with rows of these `sizes`, and return an input. `dtype` is the default."""
         for name, (_, width) in self._widths.items():
             self.outputs[name] = random(2, 3, width, scale=sizes.view(2, 3, 1)).to(dtypes.get(name, dtype))
-            self.module._modules[name] = _Projection(name, self.outputs[name], self.calls)
+            self.module._modules[name] = Projection(name, self.outputs[name], self.calls)
         return random(2, 3, min(width for width, _ in self._widths.values())).to(dtype)
 
     def product(self, x: Tensor) -> Tensor:
