@@ -5,7 +5,11 @@ the same files, and tests-integration/test_plan_verdicts.py holds them to that.
 """
 
 import collections
+import contextlib
 import json
+import os
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +20,32 @@ from hp_census._errors import CensusError
 _MOST_BYTES = 8 << 20
 _MOST_VALUES = 200_000
 _MOST_LEVELS = 64
+_drafts: ContextVar[Mapping[str, bytes] | None] = ContextVar("drafts", default=None)
+
+
+@contextlib.contextmanager
+def as_if_written(drafts: Mapping[Path, bytes]) -> Iterator[None]:
+    """Inside the block, `read_bytes` and `is_file` find these files, so a job can be read before it is saved."""
+    token = _drafts.set({os.path.abspath(path): content for path, content in drafts.items()})
+    try:
+        yield
+    finally:
+        _drafts.reset(token)
+
+
+def is_file(path: str | Path) -> bool:
+    return os.path.abspath(path) in (_drafts.get() or ()) or os.path.isfile(path)
+
+
+def read_bytes(path: Path) -> bytes:
+    """Raises OSError, or ValueError for a file that is too large."""
+    if (draft := (_drafts.get() or {}).get(os.path.abspath(path))) is not None:
+        return draft
+    with path.open("rb") as file:
+        content = file.read(_MOST_BYTES + 1)
+    if len(content) > _MOST_BYTES:
+        raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB, which no configuration file is")
+    return content
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -34,10 +64,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 def read_mapping(path: Path) -> dict[str, Any]:
     """The keys and values of a file, which is JSON if its name says so and YAML otherwise."""
     try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB, which no configuration file is")
+        content = read_bytes(path)
         # Bytes of a legacy code page, as in a comment, are replaced. Some Windows tools end a file with Ctrl-Z.
         text = content.decode(json.detect_encoding(content), errors="replace").removesuffix("\x1a")
         document = json.loads(text) if path.suffix.lower() == ".json" else parse_yaml(text)

@@ -14,6 +14,7 @@ from hp_census._inputs import parsing
 from hp_census._inputs.devices import DEVICES, Device
 from hp_census._inputs.layout import MOST_LAYERS, MOST_RANKS, Layout, must_divide
 from hp_census._inputs.options import SWITCH, Kind, choice, count, flag_of, number, options_of, section, some_of
+from hp_census._inputs.quantization import BITSANDBYTES, METHODS, Quantization
 from hp_census._inputs.speeds import Speed, read_overrides
 from hp_census._inputs.zero import ZeroConfig
 
@@ -50,7 +51,7 @@ class Trainer(NamedTuple):
     @property
     def is_data_parallel(self) -> bool:
         """Whether it is built on Transformers' `Trainer`, with no other degree and no selective recomputation."""
-        return self.name != "hyperparallel"
+        return self.name not in ("hyperparallel", "torchrun")
 
 
 class Objective(NamedTuple):
@@ -173,6 +174,8 @@ class Job(Layout):
     lora: int | None = _training(None, count(MOST_ROWS, "RANK"), "freeze the model, and train adapters on it")
     lora_targets: tuple[str, ...] = _training((), Kind(_targets, "LIST"), "adapt only these, such as q_proj,v_proj")
     lora_dropout: float = _training(0.0, number(0, 1, "P"), "dropout before each adapter")
+    quantize: str = _training("none", choice("none", *METHODS), "LoRA's base, unless its config says")
+    double_quant: bool = _training(True, SWITCH, "the scales of a 4-bit base are quantized too")
     loss_chunk: int | None = _training(None, _TOKENS, "build the logits of N positions at a time")
     offload: tuple[str, ...] = _training((), _OFFLOADS, "what the host keeps")
 
@@ -191,6 +194,8 @@ class Job(Layout):
 
     # Only a trainer's files give the rest.
     zero_config: ZeroConfig = field(default_factory=ZeroConfig)
+    quantization: Quantization = field(default_factory=Quantization)
+    fp32_norms: bool = False  # Whether the trainer widens the norms' frozen weights.
     accumulation: int | None = None  # The micro-batches of a step, where a file gives those and no global batch.
     ddp_buckets: bool = False  # Whether replicas sum their gradients in a second copy, as under `Trainer`.
     reshards_root: bool = False  # Whether FSDP frees the root after the forward, as it does the other units.
@@ -243,7 +248,7 @@ class Job(Layout):
     @property
     def is_ours(self) -> bool:
         """Whether `fuse` or `hp-fuse` applies the plan."""
-        return self.plan not in (STOCK, VENDOR) and (self.trainer is None or self.trainer.is_data_parallel)
+        return self.plan not in (STOCK, VENDOR) and (self.trainer is None or self.trainer.name != "hyperparallel")
 
     @property
     def suits_budget(self) -> bool:
@@ -263,6 +268,10 @@ class Job(Layout):
     @property
     def autocasts(self) -> bool:
         return self.weight_dtype != self.dtype and not self.uses_fsdp
+
+    @property
+    def has_half_adapters(self) -> bool:
+        return self.quantization.half_adapters and self.quantize in BITSANDBYTES and not self.zero
 
     @property
     def has_ddp_buckets(self) -> bool:
@@ -296,6 +305,7 @@ class Job(Layout):
             (self.head == "trl", "--head trl", ("tp", "cp", "pp", "loss_chunk", "loss_parallel")),
             (self.head is not None, objective, ("cp", "pp", "loss_chunk", "loss_parallel")),
             (OBJECTIVES[self.objective].generates, objective, ("tp", "ep", "images", "dense_mask")),
+            (self.quantize != "none", "--quantize", ("tp",)),
             (self.images > 0, "--images", ("cp", "pp", "dense_mask")),
         ):
             for other in others if applies else ():
@@ -305,6 +315,8 @@ class Job(Layout):
             raise LayoutError("--activation-budget is not priced with offloaded activations")
         if self.activation_budget == "auto" and self.capacity is None:
             raise LayoutError("--activation-budget auto needs --memory, since this device's memory is not known")
+        if self.quantize != "none" and not self.lora:
+            raise CensusError("--quantize needs --lora RANK, since quantized weights do not train")
         if self.zero and self.optimizer == "muon":
             raise LayoutError("--zero is not priced with Muon")
         if self.zero in (1, 2) and "parameters" in self.offload:

@@ -95,7 +95,7 @@ def finish(file: JobFile, trainer: str, model_key: str) -> None:
     shards_over_all = "fsdp" in file.settings and "fsdp" not in file.overridden
     file.settings["trainer"] = Trainer(file.search_keys, spell, trainer, shards_over_all)
     for degree in AXIS_NAMES:
-        if file.overridden.get(degree, 1) > 1:
+        if file.overridden.get(degree, 1) > 1 and degree not in file.search_keys:
             raise CensusError(f"--{degree} is not priced for a file of {trainer}: give its model in place of the file")
     if str(file.config_changes["attn_implementation"]).startswith("flash"):
         file.settings["padded_from"] = None

@@ -152,7 +152,8 @@ def budget_of(model: nn.Module) -> int | str | None:
 
 def splits_itself(model: nn.Module, job: Job) -> bool:
     """Whether the job's context parallelism is hp-modules' own. A trainer's file runs that trainer's wrappers."""
-    if job.cp == 1 or job.trainer is not None or not sys.modules.get("hp_modules"):
+    has_wrappers = job.trainer is not None and job.trainer.name != "torchrun"
+    if job.cp == 1 or has_wrappers or not sys.modules.get("hp_modules"):
         return False
     from hp_modules import simulation
 
