@@ -115,3 +115,16 @@ def _check_events(text: str) -> None:
             raise ValueError(f"with its aliases written out it has more than {_MOST_VALUES:,} values")
         if len(stack) - 1 > _MOST_LEVELS:
             raise ValueError(f"it is nested more than {_MOST_LEVELS} levels deep")
+
+
+def with_keys(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the document in which the dotted keys have these values."""
+    result = dict(document)
+    for key, value in values.items():
+        *path, last = key.split(".", _MOST_LEVELS)
+        section = result
+        for name in path:
+            section[name] = dict(section[name]) if isinstance(section.get(name), Mapping) else {}
+            section = section[name]
+        section[last] = value
+    return result

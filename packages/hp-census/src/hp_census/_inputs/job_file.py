@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,11 @@ from typing import Any, NamedTuple
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.job import read_setting
+from hp_census._inputs.scripts.script import Script, Unknown, known
 
 OFF = ("false", "off", "none", "0")
+# These keys name a model or data, and a reader needs to know no more than that they are given.
+_NAMES = re.compile(r"(.*[._])?(model|path|datasets?|dataset_name|files|dir|adapters)")
 
 
 class Launch(NamedTuple):
@@ -19,6 +23,7 @@ class Launch(NamedTuple):
 
     deepspeed: str | None = None
     accelerate: str | None = None
+    accelerate_keys: Mapping[str, Any] | None = None  # What a script's `accelerate launch` changes in that config.
 
 
 NO_FILES = Launch()
@@ -46,6 +51,7 @@ class JobFile:
     overridden: Mapping[str, Any]  # The settings that flags give. The file's values for those are ticked off unread.
     launch: Launch = NO_FILES
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    script: Script | None = None  # The shell script from which the document comes.
 
     def __post_init__(self) -> None:
         self.model: str | None = None
@@ -67,6 +73,8 @@ class JobFile:
                 section = ".".join(parts[:depth])
                 raise CensusError(f"{self.path}: {section} must hold keys such as {part}, not {parsing.shown(value)}")
             value = value.get(part, next((item for name, item in value.items() if str(name).lower() == part), None))
+        if isinstance(value, Unknown):
+            return value if _NAMES.fullmatch(key) else known(value, f"{self.path}: {key}")
         return value.strip() if isinstance(value, str) else value
 
     def take(self, *keys: str) -> Any:
@@ -115,6 +123,8 @@ class JobFile:
         """Like `take`, for a model's name. A relative path is looked for beside the file first."""
         if not isinstance(name := self.take(*keys), str) or not name:
             return None
+        if isinstance(name, Unknown):
+            return name
         beside = self.path.parent / os.path.expanduser(name.replace("\\", "/"))
         return str(beside) if os.path.exists(beside) else name
 
@@ -129,6 +139,7 @@ class JobFile:
     def finish(self) -> dict[str, Any]:
         """The fields of `Job` that the file gives."""
         unpriced = [*self.unpriced, *(f"{key}: {_written(value)}" for key, value in self.leaves())]
+        unpriced += self.script.unpriced if self.script else ()
         return {**self.settings, "notes": tuple(self.notes), "unpriced": tuple(unpriced)}
 
 
@@ -144,4 +155,6 @@ def _leaves(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]
 
 
 def _written(value: object) -> str:
+    if isinstance(value, list) and len(value) == 1:  # A command line cannot tell a list of one from its item.
+        return _written(value[0])
     return str(value).lower() if isinstance(value, bool) else parsing.shown(value).strip("'")

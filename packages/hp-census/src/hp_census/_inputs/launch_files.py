@@ -11,9 +11,10 @@ from typing import Any
 
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
-from hp_census._inputs.files import read_mapping
+from hp_census._inputs.files import is_file, read_mapping, with_keys
 from hp_census._inputs.job import MOST_ROWS, read_setting
 from hp_census._inputs.job_file import OFF, JobFile
+from hp_census._inputs.scripts.script import known
 from hp_census._inputs.unpriced import UNKNOWN_RANKS, Adds
 from hp_census._inputs.zero import ZeroConfig
 
@@ -27,7 +28,17 @@ _HARMLESS_IN_DEEPSPEED = (
 )
 HARMLESS_IN_ACCELERATE = (
     *("compute_environment", "debug", "downcast_bf16", "machine_rank", "main_*", "num_machines", "rdzv_*", "gpu_ids"),
-    *("same_network", "tpu_*", "use_cpu", "enable_cpu_affinity"),
+    *(
+        "max_restarts",
+        "monitor_interval",
+        "tee",
+        "log_dir",
+        "num_cpu_threads_per_process",
+        "same_network",
+        "tpu_*",
+        "use_cpu",
+        "enable_cpu_affinity",
+    ),
     *(f"deepspeed_config.{key}" for key in ("deepspeed_*launcher", "deepspeed_hostfile", "gradient_clipping")),
     *("deepspeed_config.zero3_init_flag", "deepspeed_config.zero3_save_16bit_model"),
 )
@@ -41,7 +52,7 @@ def find_file(name: object, beside: Path) -> Path | None:
     """Trainers run from their repository's root, so a relative path may start in any folder above the job's file."""
     relative = os.path.expanduser(str(name).strip().replace("\\", "/"))
     candidates = (folder / relative for folder in (Path(), *beside.absolute().parents))
-    return next((path for path in candidates if os.path.isfile(path)), None)
+    return next((path for path in candidates if is_file(path)), None)
 
 
 @contextlib.contextmanager
@@ -128,11 +139,12 @@ def _read_offload(file: JobFile, optimizer: str, parameters: str) -> None:
         file.settings["offload"] = ("parameters",) if parameters in chosen and is_stage_3 else ("optimizer",)
 
 
-def read_accelerate_file(job: JobFile, name: str) -> None:
-    path = find_file(name, job.path)
+def read_accelerate_file(job: JobFile, name: str | None, changes: Mapping[str, Any] | None = None) -> None:
+    """`changes` are the dotted keys that the flags of `accelerate launch` give. They need no file."""
+    path = Path("accelerate launch") if name is None else find_file(known(name, "accelerate's config"), job.path)
     if path is None:
         raise CensusError(f"--accelerate: there is no file {parsing.shown(name)}")
-    with part_of(job, path, read_mapping(path)) as file:
+    with part_of(job, path, with_keys({} if name is None else read_mapping(path), changes or {})) as file:
         kind = str(file.take("distributed_type") or "").upper()
         if not kind:
             raise CensusError(f"{path} is no accelerate config: it has no distributed_type")

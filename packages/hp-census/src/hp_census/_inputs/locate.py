@@ -10,12 +10,14 @@ from typing import Any
 
 from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
-from hp_census._inputs.files import read_mapping
+from hp_census._inputs.files import is_file, read_mapping
 from hp_census._inputs.job import STOCK, VENDOR, Job, read_setting
 from hp_census._inputs.job_file import NO_FILES, Checkpoint, JobFile, Launch
 from hp_census._inputs.layout import DTYPES
 from hp_census._inputs.objective import with_objective
-from hp_census._inputs.readers import reader_of, refuse_script
+from hp_census._inputs.options import flag_of
+from hp_census._inputs.readers import is_script, reader_of, reader_of_script
+from hp_census._inputs.scripts.script import Script, Unknown, known
 from hp_census._inputs.train_yaml import no_model_error
 from hp_census._inputs.trainer_yaml import read_launch
 
@@ -31,6 +33,7 @@ class RawConfig:
     location: str | None = None  # The folder or Hub id that holds the code which `auto_map` names.
     changes: dict[str, Any] = field(default_factory=dict)  # What a job's file changes in the config, as --set does.
     drops_mtp: bool = False  # Whether the job's trainer is known to leave out multi-token prediction layers.
+    script: Script | None = None  # The shell script that names the model.
 
 
 def read_flags(flags: Mapping[str, object]) -> dict[str, Any]:
@@ -110,8 +113,13 @@ def locate(
 
     `config` takes the place of the model that a job's file names.
     """
-    given, document = read_flags(flags), _read_local(model)
-    read = None if document is None else reader_of(model, document)
+    given, script = read_flags(flags), _read_script(model, flags)
+    if script is None:
+        document = _read_local(model)
+        read = None if document is None else reader_of(model, document)
+    else:
+        document, read = script.document, reader_of_script(script)
+        given, launch = _with_launchers(script, given, launch)
     if document is None or read is None:
         if config is not None:
             raise CensusError("--config replaces the model that a train.yaml names, but MODEL is no train.yaml")
@@ -121,15 +129,38 @@ def locate(
         return _raw_config(model, document), job
     make_job = _read_searched_job if search else read_job
     # The file is read before the config, so that a mistake is reported before any download, and again with it.
-    read(file := JobFile(Path(model).expanduser(), document, given, launch))
+    read(file := JobFile(Path(model).expanduser(), document, given, launch, script=script))
     if (name := config or file.model) is None:
         raise no_model_error(model, document)
     make_job(given, file.finish())
-    raw = _named_config(model, name, config)
+    raw = replace(_named_config(model, name, config), script=script)
     read(file := replace(file, checkpoint=_checkpoint(raw)))
     changes = {key: value for key, value in file.config_changes.items() if value is not None}
     job = make_job(given, file.finish())
     return replace(raw, changes=changes, drops_mtp=job.trainer is not None and job.trainer.is_data_parallel), job
+
+
+def _read_script(model: str, flags: Mapping[str, object]) -> Script | None:
+    path = os.path.expanduser(model)
+    if not is_file(path) or not is_script(Path(path)):
+        return None
+    from hp_census._inputs.scripts.commands import read_script
+
+    device = read_setting("device", flags["device"]) if "device" in flags else Job.device
+    return read_script(Path(path), on_npu=device.type == "npu")
+
+
+def _with_launchers(script: Script, given: Mapping[str, Any], launch: Launch) -> tuple[dict[str, Any], Launch]:
+    """A script's launchers stand for flags, which those that are given override."""
+    flags = {name: value for name, value in script.flags.items() if name not in given}
+    if given.get("plan") in (STOCK, VENDOR):
+        flags = {name: value for name, value in flags.items() if name == "world_size"}
+    for name, value in flags.items():
+        origin = f"{script.path}: {flag_of(name)}"
+        flags[name] = read_setting(name, known(value, origin), origin)
+    if launch.accelerate is None:
+        launch = launch._replace(accelerate=script.accelerate, accelerate_keys=script.accelerate_keys or None)
+    return {**flags, **given}, launch
 
 
 def _read_searched_job(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Job:
@@ -157,6 +188,8 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
 
 def _named_config(model: str, name: str, config: str | None) -> RawConfig:
     """The config of the model `name`, which is `config` or else what the job's file, `model`, names."""
+    if isinstance(name, Unknown):
+        raise CensusError(f"{model}: the model depends on {name.cause}, which only running gives. --config names it")
     try:
         return _raw_config(name, _read_local(name))
     except CensusError as error:  # A train.yaml often names a path that exists only on the cluster.
@@ -174,15 +207,9 @@ def _read_local(model: str) -> dict[str, Any] | None:
         if re.fullmatch(r"\w+", model):
             return None  # It may be a model type that a folder here happens to be named after.
         raise CensusError(f"the folder {model} has no config.json")
-    if not os.path.exists(path):
+    if not os.path.exists(path) and not is_file(path):
         return None
-    try:
-        document = read_mapping(Path(path))
-    except CensusError:
-        refuse_script(Path(path), is_document=False)
-        raise
-    refuse_script(Path(path), is_document=True)
-    return document
+    return read_mapping(Path(path))
 
 
 def _raw_config(model: str, document: dict[str, Any] | None) -> RawConfig:

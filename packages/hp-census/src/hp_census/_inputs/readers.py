@@ -1,30 +1,28 @@
 """The table of trainers whose files are recognised. One that is not read is refused by its name."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from hp_census._errors import CensusError
+from hp_census._inputs.example_script import read_example
+from hp_census._inputs.files import read_bytes
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.llamafactory import is_llamafactory, read_llamafactory
+from hp_census._inputs.scripts.script import Script
 from hp_census._inputs.swift import is_swift, read_swift
 from hp_census._inputs.train_yaml import read_train_yaml
 
 Reader = Callable[[JobFile], None]
 _INSTEAD = "give its model, with the job's settings as flags (see --help)"
-_SCRIPTS = {".py": "a Python script", ".toml": "a TOML file, such as torchtitan's"}
-_SCRIPTS |= dict.fromkeys((".sh", ".bash", ".zsh", ".slurm", ".sbatch"), "a shell script")
-_COMMANDS = {
-    "ms-swift": r"\b(swift|megatron) (sft|pt|rlhf)\b|\bswift[/.]cli[/.]",
-    "LLaMA-Factory": r"\b(llamafactory-cli|lmf) train\b",
-    "verl": r"\bverl\.trainer\b",
-    "TRL": r"\btrl (sft|dpo|kto|grpo|rloo|reward)\b",
-    "axolotl": r"\baxolotl( train|\.cli)\b",
-    "torchtune": r"\btune run\b",
-    "Megatron": r"--tensor-model-parallel-size\b",
-    "": r"\b(torchrun|accelerate launch)\s",
-}
+_OTHER_FILES = {".py": "a Python script", ".toml": "a TOML file, such as torchtitan's"}
+_SCRIPT_ENDINGS = (".sh", ".bash", ".zsh", ".slurm", ".sbatch")
+# A launcher or a trainer, which a file without a script's name or first line has to mention to be taken for one.
+_COMMAND = re.compile(
+# A file without a script's name or first line is taken for one if it mentions a launcher or a trainer.
+)
 
 
 def _refusing(trainer: str) -> Reader:
@@ -57,6 +55,7 @@ def _has(*paths: str) -> Callable[[Mapping[str, Any]], bool]:
 READERS: tuple[tuple[Callable[[Mapping[str, Any]], bool], Reader | None], ...] = (
     (_has("base_model", "datasets|pretraining_dataset|sequence_len|micro_batch_size|adapter"), _refusing("axolotl")),
     (_has("model", "train_dataset"), _refusing("LLaMA-Factory's v1 trainer")),
+    (_has("use_v1"), _refusing("LLaMA-Factory's v1 trainer")),
     (
         _has("model|mcore_model|load", r"\w+_model_parallel_size|micro_batch_size"),
         _refusing("Megatron or Megatron-SWIFT"),
@@ -85,6 +84,14 @@ READERS: tuple[tuple[Callable[[Mapping[str, Any]], bool], Reader | None], ...] =
     (_has(r"model.\w+_path|config|_target_"), read_train_yaml),
     (_has("training|accelerator|fsdp_config|plan_overrides|activation_checkpoint"), read_train_yaml),
 )
+# The readers that a script's command settles, by `Script.trainer`. For any other, the rows above choose.
+SCRIPT_READERS: dict[str, Reader] = {
+    "ms-swift": read_swift,
+    "megatron-swift": _refusing("Megatron-SWIFT"),
+    "trl": _refusing("TRL"),
+    "verl": _refusing("verl"),
+    "torchrun": read_example,
+}
 
 
 def reader_of(path: str, document: Mapping[str, Any]) -> Reader | None:
@@ -97,16 +104,36 @@ def reader_of(path: str, document: Mapping[str, Any]) -> Reader | None:
     )
 
 
-def refuse_script(path: Path, *, is_document: bool) -> None:
-    """Raise CensusError if the file is a program. `is_document` says that it holds keys and values."""
+def reader_of_script(script: Script) -> Reader:
+    """The command names the trainer, but the keys may choose another of its back ends."""
+    keys = {str(key).lower(): value for key, value in script.document.items()}
+    if script.trainer in SCRIPT_READERS:
+        return SCRIPT_READERS[script.trainer]
+    if script.trainer == "llamafactory":
+        keys.setdefault("model_name_or_path", None)
+    read = reader_of(str(script.job_file or script.path), keys)
+    if read is None or (script.trainer == "hyperparallel" and read is not read_train_yaml):
+        raise CensusError(f"{script.path} runs a program that is not read: name its job, {script.job_file}, instead")
+    return read
+
+
+def is_script(path: Path) -> bool:
+    """Whether the file is a shell script. Raises CensusError for another kind of program."""
+    ending = path.suffix.lower()
+    if ending in _OTHER_FILES:
+        raise CensusError(f"{path} is {_OTHER_FILES[ending]}, which is not read: {_INSTEAD}")
+    if ending in _SCRIPT_ENDINGS:
+        return True
     try:
-        with path.open(errors="replace", encoding="utf-8") as file:
-            text = file.read(1 << 16)
-    except OSError:
-        return
-    trainer = next((name for name, command in _COMMANDS.items() if re.search(command, text)), None)
-    kind = _SCRIPTS.get(path.suffix.lower())
-    if kind is None and not is_document and (trainer is not None or text.startswith("#!")):
-        kind = "a shell script"
-    if kind is not None:
-        raise CensusError(f"{path} is {kind}{f' for {trainer}' if trainer else ''}, which is not read: {_INSTEAD}")
+        content = read_bytes(path)[: 1 << 16]
+    except (OSError, ValueError):
+        return False
+    text = content.decode(json.detect_encoding(content), errors="replace").lstrip()
+    if ending == ".json" or text.startswith("{"):
+        return False
+    lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    if lines and re.match(r"---|[\w\"'.-]+ *:(\s|$)", lines[0].lstrip()):  # YAML's first key.
+        return False
+    if re.match(r"#!.*python", text):
+        raise CensusError(f"{path} is a Python script, which is not read: {_INSTEAD}")
+    return text.startswith("#!") or any(map(_COMMAND.search, lines))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hp_census._errors import CensusError
+
 
 class Span(NamedTuple):
     """A slice of `Script.text`."""
@@ -22,6 +24,13 @@ class Unknown(str):
         value = super().__new__(cls, text)
         value.cause = cause
         return value
+
+
+def known(value: Any, name: str) -> Any:
+    """Raise CensusError for a value that is `Unknown`. `name` is what the error calls it."""
+    if isinstance(value, Unknown):
+        raise CensusError(f"{name} depends on {value.cause}, which only running the script could give")
+    return value
 
 
 class Argument(NamedTuple):
@@ -48,7 +57,7 @@ class Script:
     accelerate_keys: Mapping[str, Any]  # What its flags change in that config.
     unpriced: tuple[str, ...]
 
-    command: Span  # An assignment or a launcher can go at its start, and an argument at its end. The last one counts.
+    command: Span  # Without its assignments. One more, or a launcher, can go at its start, and an argument at its end.
     key_format: str  # How the command takes a key: "--{key} {value}", "--{key}={value}" or "{key}={value}".
     arguments: Mapping[str, Argument] = field(default_factory=dict)  # By the dotted key of `document`.
     launcher_arguments: Mapping[str, Argument] = field(default_factory=dict)  # Such as nproc_per_node or config_file.
