@@ -19,9 +19,10 @@ Reader = Callable[[JobFile], None]
 _INSTEAD = "give its model, with the job's settings as flags (see --help)"
 _OTHER_FILES = {".py": "a Python script", ".toml": "a TOML file, such as torchtitan's"}
 _SCRIPT_ENDINGS = (".sh", ".bash", ".zsh", ".slurm", ".sbatch")
-# A launcher or a trainer, which a file without a script's name or first line has to mention to be taken for one.
+# A file without a script's name or first line is taken for one if it mentions a trainer or a launcher.
 _COMMAND = re.compile(
-# A file without a script's name or first line is taken for one if it mentions a launcher or a trainer.
+    r"\b(swift|megatron|llamafactory-cli|lmf|trl|axolotl|tune) [a-z]"
+    r"|\b(torchrun|accelerate|deepspeed|python3?|hp-fuse) "
 )
 
 
