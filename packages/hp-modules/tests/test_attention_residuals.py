@@ -146,7 +146,7 @@ def results_of(module, blocks=3):
 @pytest.mark.parametrize("kind", [Mixer, FromList, BlocksFirst, BareQuery])
 def test_a_users_own_module(kind):
     stock = kind()
-    fused = hp_modules.AttentionResiduals(module=stock, **({"norm_eps": 1e-4} if kind is BareQuery else {}))
+    fused = hp_modules.AttentionResiduals(module=stock)
     assert type(fused) is kind
     assert all(ours is theirs for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True))
     for blocks in (0, 3):
@@ -154,6 +154,105 @@ def test_a_users_own_module(kind):
     assert fused_calls(results_of, fused) == ["torch"]
     half = stock.bfloat16().arguments(torch.randn(2, 5, WIDTH).bfloat16(), torch.randn(2, 5, 3, WIDTH).bfloat16())
     assert fused(*half).dtype == stock(*half).dtype
+
+
+@pytest.mark.parametrize("kind", [Mixer, FromList, BlocksFirst, BareQuery])
+def test_fuse_finds_a_users_mixer(kind):
+    model = nn.ModuleDict({"mixer": kind()})
+    expected = results_of(model.mixer)
+    assert hp_modules.fuse(model, quiet=True).replaced["mixer"] == "AttentionResiduals"
+    assert_same_results(results_of(model.mixer), expected)
+    assert fused_calls(results_of, model.mixer) == ["torch"]
+
+
+class Windowed(FromList):
+    def forward(self, finished, running):
+        return super().forward(finished[-10:], running)
+
+
+class FirstAxis(Mixer):
+    """Right for tokens `[T, H]` alone."""
+
+    def mix(self, blocks):
+        return (self.score(self.norm(blocks)).softmax(1) * blocks).sum(-2)
+
+
+class Shortcut(Mixer):
+    def forward(self, running, finished):
+        return 2 * running if finished.shape[-2] == 0 else super().forward(running, finished)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "blocks", "is_fused"),
+    [
+        (Windowed, (4,), 10, True),
+        (Windowed, (4,), 11, False),
+        (FromList, (4,), 70, True),
+        (FromList, (4,), 257, False),
+        (FirstAxis, (4,), 3, True),
+        (FirstAxis, (2, 4), 3, False),
+        (Shortcut, (4,), 1, True),
+        (Shortcut, (4,), 0, False),
+    ],
+)
+def test_a_call_that_no_trial_has_shown_runs_stock(kind, tokens, blocks, is_fused):
+    stock = kind()
+    fused = fused_copy(stock)
+    arguments = stock.arguments(torch.randn(*tokens, WIDTH), torch.randn(*tokens, blocks, WIDTH))
+    torch.testing.assert_close(fused(*arguments), stock(*arguments))
+    assert bool(fused_calls(fused, *arguments)) == is_fused
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_torchs_default_epsilon(dtype):
+    stock = Mixer()
+    stock.norm.eps = None
+    fused = fused_copy(stock.to(dtype))
+    arguments = (1e-4 * torch.randn(4, WIDTH)).to(dtype), (1e-4 * torch.randn(4, 3, WIDTH)).to(dtype)
+    ours, theirs = fused(*arguments).double(), stock(*arguments).double()
+    assert (ours - theirs).norm() < max(4 * torch.finfo(dtype).eps, 1e-5) * theirs.norm()
+    assert dtype != torch.float32 or fused_calls(fused, *arguments)
+
+
+class Tower(nn.Module):
+    """Sixteen sublayers in blocks of four, with the history as a list."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixers = nn.ModuleList(FromList() for _ in range(16))
+
+    def forward(self, x):
+        finished = []
+        for index, mixer in enumerate(self.mixers):
+            if index % 4 == 0:
+                finished = [*finished, x]
+            x = x + mixer(finished, x)
+        return x
+
+
+def test_a_model_saves_each_block_once():
+    stock, x, storages = Tower(), torch.randn(2, 32, WIDTH, requires_grad=True), {}
+    fused = fused_copy(stock)
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        out = fused(x)
+    large = [size for size in (each.untyped_storage().nbytes() for each in storages.values()) if size >= x.nbytes]
+    assert large == [x.nbytes] * 32  # Each sublayer has a prefix and a result, and each block is some prefix.
+    ours, theirs = (torch.autograd.grad(each.sin().sum(), x)[0] for each in (out, stock(x)))
+    assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
+def test_a_list_of_blocks_compiles():
+    stock = FromList()
+    compiled = torch.compile(fused_copy(stock), fullgraph=True, backend="aot_eager")
+    prefix = torch.randn(4, WIDTH, requires_grad=True)
+    blocks = [torch.randn(4, WIDTH), prefix]
+    gradients = (torch.autograd.grad(each(blocks, prefix).sin().sum(), prefix) for each in (compiled, stock))
+    torch.testing.assert_close(*gradients)
 
 
 def test_arguments_by_keyword():
@@ -178,8 +277,19 @@ def variant(mix):
         lambda self, blocks: Mixer.mix(self, blocks[..., -2:, :]),
         lambda self, blocks: nn.functional.dropout(Mixer.mix(self, blocks), 0.1, self.training),
         lambda self, blocks: Mixer.mix(self, blocks) + blocks[..., -1, :],
+        lambda self, blocks: (self.score(self.norm(blocks.detach())).softmax(-2) * blocks).sum(-2),
+        lambda self, blocks: Mixer.mix(self, blocks) if blocks.shape[0] < 512 else blocks.mean(-2),
     ],
-    ids=["sigmoid", "weighted values", "clamp", "last blocks only", "dropout", "skip connection"],
+    ids=[
+        "sigmoid",
+        "weighted values",
+        "clamp",
+        "last blocks only",
+        "dropout",
+        "skip connection",
+        "detached keys",
+        "by size",
+    ],
 )
 def test_a_module_that_computes_something_else_is_refused(mix):
     with pytest.raises(TypeError, match=r"cannot replace layers\.0: on trial inputs"):
@@ -189,7 +299,6 @@ def test_a_module_that_computes_something_else_is_refused(mix):
 @pytest.mark.parametrize(
     ("build", "options", "reason"),
     [
-        (BareQuery, {}, "pass the option norm_eps"),
         (BareQuery, {"norm_eps": 1e-6}, "on trial inputs"),
         (lambda: nn.Linear(4, 4), {}, "must take a prefix and a history"),
         (lambda: nn.Bilinear(4, 4, 4), {}, "must hold a query"),

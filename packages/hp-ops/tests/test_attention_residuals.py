@@ -1,3 +1,4 @@
+import functools
 import math
 import sys
 from types import SimpleNamespace
@@ -121,8 +122,9 @@ class VendorKernel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        assert ctx.saved_tensors[2].dim() == 2
-        _, pull_back = torch.func.vjp(lambda *inputs: VendorKernel.formula(*inputs, ctx.norm_eps), *ctx.saved_tensors)
+        saved = ctx.saved_tensors
+        assert saved[2].dim() == 2
+        _, pull_back = torch.func.vjp(lambda *inputs: VendorKernel.formula(*inputs, ctx.norm_eps), *saved)
         return *pull_back(gradient), None, None
 
 
@@ -168,6 +170,81 @@ def test_without_history_the_prefix_is_returned(vendor, backend, tokens):
     torch.testing.assert_close(results["output 0"], arguments["prefix"].float(), rtol=0, atol=0)
     assert results["d prefix"].eq(1).all()
     assert not any(results[f"d {name}"].any() for name in ("history", "projection", "norm_weight"))
+
+
+def listed(backend, kind=list):
+    """The operator on a sequence of blocks, each of which has a storage of its own."""
+
+    def call(history, **others):
+        blocks = kind(block.clone() for block in history.unbind(1))
+        return hp_ops.block_attention_residuals(history=blocks, **others, backend=backend)
+
+    return call
+
+
+@pytest.mark.parametrize("backend", ["eager", "torch", "triton", "ascendc"])
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_sequence_of_blocks(vendor, backend, kind):
+    arguments = arguments_for(3, 3, 24)
+    for frozen in ([], ["history"], ["prefix", "projection"]):
+        results = evaluate(listed(backend, kind), arguments, frozen=frozen)
+        assert_close(results, expected_results(SUITE, arguments, frozen=frozen), 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton", "ascendc"])
+def test_a_sequences_blocks_are_saved_and_no_copy_of_them(vendor, backend):
+    arguments = arguments_for(4, 5, 256)
+    blocks = [block.clone().requires_grad_() for block in arguments.pop("history").unbind(1)]
+    call = functools.partial(hp_ops.block_attention_residuals, history=blocks, backend=backend)
+    assert 5 <= saved_beyond_inputs(call, arguments) / blocks[0].nbytes < 6.1
+    out = call(**arguments)
+    with torch.no_grad():
+        blocks[2].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("backend", ["eager", "torch"])
+def test_a_sequence_may_be_empty_or_mix_dtypes(backend):
+    arguments = arguments_for(3, 2, 24, torch.bfloat16)
+    first, second = arguments.pop("history").unbind(1)
+    call = functools.partial(hp_ops.block_attention_residuals, **arguments, backend=backend)
+    torch.testing.assert_close(call(history=[]), arguments["prefix"], rtol=0, atol=0)
+    with torch.autocast(first.device.type, torch.bfloat16):
+        mixed = call(history=[first.float(), second.half()])
+    torch.testing.assert_close(mixed, call(history=torch.stack([first.float(), second.half().float()], 1)))
+
+
+@pytest.mark.parametrize(
+    ("history", "reason"),
+    [
+        (lambda block: [block, block[:2]], r"history\[1\] must have shape \[3, 24\]"),
+        (lambda block: [block, None], r"history\[1\] must be a tensor"),
+        (lambda block: [block.to("meta")], r"history\[0\] is on meta"),
+        (lambda block: iter([block]), "history must be a tensor or a sequence"),
+    ],
+)
+def test_a_wrong_block_is_named(history, reason):
+    arguments = arguments_for(3, 2, 24)
+    with pytest.raises((TypeError, ValueError), match=reason):
+        hp_ops.block_attention_residuals(**arguments | {"history": history(arguments["prefix"])})
+
+
+def test_the_choice_for_a_sequence_is_explained(vendor):
+    arguments = arguments_for(2, 101, 8)
+    arguments["history"] = arguments["history"].unbind(1)
+    with simulate(Simulation(CHIPS["910b3"], dry_run=True)):
+        choice = hp_ops.explain_backend(hp_ops.block_attention_residuals, **arguments)
+    assert "at most 100 blocks" in choice.passed_over["ascendc"]
+
+
+def test_a_sequence_has_no_silent_second_derivative():
+    arguments = arguments_for(3, 2, 24)
+    blocks = [block.clone().requires_grad_() for block in arguments.pop("history").unbind(1)]
+    out = hp_ops.block_attention_residuals(history=blocks, **arguments, backend="torch")
+    (gradient,) = torch.autograd.grad(out.sum(), blocks[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(gradient.sum(), blocks[1])
 
 
 def test_ascendc_is_not_called_without_tokens(vendor):

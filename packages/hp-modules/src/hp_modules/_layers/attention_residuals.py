@@ -16,7 +16,7 @@ from hp_modules._core.fusion import Forward, fusion_of, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._recognition.attention import interface_name
 from hp_modules._recognition.norms import unweighted_norm_eps
-from hp_modules._recognition.residuals import Form, discover_form
+from hp_modules._recognition.residuals import Form, discover_form, may_be_mixer
 from hp_modules._recognition.structure import children_of, weight_shapes
 from hp_modules._recognition.versions import require_tested
 
@@ -42,14 +42,19 @@ def _may_be_inklings(module: nn.Module) -> bool:
     return bool(attends) and _argument_names(module)[:2] == ["block_states", "partial_block_states"]
 
 
-@builtin(claims=_may_be_inklings, takes_any=True, named="AttentionResidual", operators=[_OPERATOR])
+@builtin(
+    claims=lambda module: _may_be_inklings(module) or may_be_mixer(module),
+    takes_any=True,
+    named="AttentionResidual",
+    operators=[_OPERATOR],
+)
 def AttentionResiduals(
     *, module: nn.Module, module_fqn: str = "", context: Context = None, norm_eps: float | None = None
 ) -> nn.Module:
-    """Attention over a token's earlier blocks, with no stacked or normalised copy of them.
+    """Attention over a token's earlier blocks, with no stacked or normalised copy of them saved.
 
     It takes Inkling 2's modules, or one of your own whose forward takes the prefix and the history. That is tried on
-    random tensors first. `norm_eps` is for a module that keeps its epsilon in no attribute.
+    random tensors first. The trial finds the norm's epsilon, unless `norm_eps` gives it.
     """
     if norm_eps is not None:
         check_number("norm_eps", norm_eps, at_least=0)
@@ -116,12 +121,6 @@ def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     settings, arguments = settings_of(module, _Settings), (*args, *kwargs.values())
     complete = len(arguments) == 2 and list(kwargs) in ([], [settings.second_argument])
     weights = _plain_weights(module, arguments) if complete and all(value is not None for value in arguments) else None
-    if weights is None or _is_unequal(settings.form, arguments, weights):
+    if weights is None or not settings.form.was_tried(arguments, weights):
         return call_stock(module, *args, **kwargs)
     return settings.form.mix(arguments, [weights], fusion_of(module).backends[_OPERATOR])[0]
-
-
-def _is_unequal(form: Form, arguments: Sequence[Any], weights: Sequence[Tensor]) -> bool:
-    prefix, history = arguments[::-1] if form.history_first else arguments
-    blocks = [history] if isinstance(history, Tensor) else history
-    return any((prefix.dtype, block.dtype, weight.dtype) in form.unequal for block in blocks for weight in weights)

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -52,7 +53,9 @@ def on_the_host() -> Iterator[None]:
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        warnings.catch_warnings(),
     ):
+        warnings.simplefilter("ignore", UserWarning)  # They would be about inputs that the user never gave.
         torch.default_generator.manual_seed(0)
         yield
 
@@ -112,18 +115,23 @@ class Watch(TorchDispatchMode):
     """Refuses operators that are not smooth, and records the constants that the code uses."""
 
     def __init__(
-        self, also_allowed: Collection[str] = (), may_branch_on_sizes: bool = False, has_real_width: bool = True
+        self,
+        also_allowed: Collection[str] = (),
+        may_branch_on_sizes: bool = False,
+        has_real_width: bool = True,
+        tried_sizes: Collection[int] = (),
     ) -> None:
+        """The code may branch on `tried_sizes`, which are those of an axis whose sizes get trials of their own."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.numbers: set[float] = set()  # every Python number that met a floating-point tensor
         self.bounds: set[float] = set()  # those of them that were a clamp's bounds
-        self._allowed, self._may_branch_on_sizes = _SMOOTH.union(also_allowed), may_branch_on_sizes
-        self._has_real_width = has_real_width
+        self._allowed = _SMOOTH.union(also_allowed)
+        self._sizes = contextlib.nullcontext() if may_branch_on_sizes else _OpaqueSizes(has_real_width, tried_sizes)
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call the function under watch. Whatever goes wrong in it becomes `LeftAlone`."""
         try:
-            with self, contextlib.nullcontext() if self._may_branch_on_sizes else _OpaqueSizes(self._has_real_width):
+            with self, self._sizes:
                 return function(*args, **kwargs)
         except _Stop as stop:
             raise LeftAlone(str(stop)) from None
@@ -184,8 +192,9 @@ for _name in "add radd sub rsub mul rmul floordiv rfloordiv mod rmod lt le gt ge
 class _OpaqueSizes(TorchFunctionMode):
     """Returns an activation's sizes as `_Size`s, so that a branch on one stops the trial."""
 
-    def __init__(self, has_real_width: bool) -> None:
+    def __init__(self, has_real_width: bool, tried: Collection[int]) -> None:
         super().__init__()
+        self._tried = tried
         self._has_real_width = has_real_width  # The last size is then that of every call, and stays an int.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -198,11 +207,14 @@ class _OpaqueSizes(TorchFunctionMode):
             for bound in (end for part in parts for end in (part.start, part.stop) if type(end) is int):
                 if abs(bound) > max(map(int, args[0].shape)):
                     raise _Stop(f"it cuts a tensor at {bound}")
+        if name in ("__len__", "size") and type(result) is int and result in self._tried:
+            return result
         if name in ("__len__", "is_cuda", "is_cpu"):
             raise _Stop(f"it reads its input's {name.strip('_')}, on which it may branch")
         if isinstance(result, torch.Size):
             fixed = 1 if len(result) > 1 and self._has_real_width else 0
-            return torch.Size([*map(_Size, result[: len(result) - fixed]), *result[len(result) - fixed :]])
+            varying = [size if size in self._tried else _Size(size) for size in result[: len(result) - fixed]]
+            return torch.Size([*varying, *result[len(result) - fixed :]])
         is_width = name == "size" and args[0].dim() > 1 and args[1:] in ((-1,), (args[0].dim() - 1,))
         is_fixed = is_width and self._has_real_width
         return _Size(result) if name in ("size", "numel", "dim", "ndim") and not is_fixed else result
