@@ -378,6 +378,13 @@ def deepspeed(session: nox.Session) -> None:
     _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}deepspeed*.py"))))
 
 
+@nox.session(default=False)
+def qlora(session: nox.Session) -> None:
+    """QLoRA with bitsandbytes on the CPU: fused against stock, and the census against its peaks."""
+    _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES, "bitsandbytes")
+    _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/qlora_test_*.py"))))
+
+
 @nox.session(name="context-parallel", default=False)
 def context_parallel(session: nox.Session) -> None:
     """Context parallelism on two, three and four gloo ranks, against one rank."""

@@ -274,7 +274,7 @@ def test_set_from_python_is_a_dict():
 
 
 def test_a_quantized_checkpoint_is_priced_unquantized_and_says_so(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, "quantization_config": {"quant_method": "fp8"}}))
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, "quantization_config": {"quant_method": "aqlm"}}))
     report = census(tmp_path, seq_len=8, plan="none", device="cpu")
     assert report.parameter_bytes == 4 * report.parameters
     assert "unquantized weights are priced" in report.unpriced[0]

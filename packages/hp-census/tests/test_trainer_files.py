@@ -115,7 +115,7 @@ def test_keys_and_defaults_that_are_priced(read, job, others, expected):
     ("job", "others", "entry"),
     [
         (FACTORY | {"a_key_of_next_year": 1}, {}, "a_key_of_next_year: 1"),
-        (FACTORY | {"quantization_bit": 4}, {}, "quantization_bit: 4"),
+        (FACTORY | {"quantization_bit": 4, "quantization_method": "hqq"}, {}, "quantization_method: hqq"),
         (FACTORY | {"enable_liger_kernel": True}, {}, "enable_liger_kernel: true"),
         (FACTORY | {"stage": "ppo"}, {}, "stage: ppo"),
         (FACTORY | {"neat_packing": True}, {}, "neat_packing: true"),

@@ -9,13 +9,14 @@ import yaml
 from census_support import SMALL_MODELS, real_model, small_census
 
 from hp_census import CensusError, Report, census
+from hp_census._census import from_config
 from hp_census._inputs.config import load_model_spec
 from hp_census._inputs.locate import locate
 from hp_census._inputs.unpriced import may_lower
 
 FACTORY = {"model_name_or_path": "config.json", "dataset": "chat", "bf16": True, "cutoff_len": 16}
 SWIFT = {"model": "config.json", "dataset": "chat", "max_length": 16}
-AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4}}
+AQLM = {"quantization_config": {"quant_method": "aqlm"}}
 
 
 @pytest.fixture
@@ -36,11 +37,15 @@ def spec_of(path, **changes):
     return load_model_spec(locate(path, {"plan": "none"})[0], changes, False)
 
 
+def unpriced_of(path, **changes):
+    return from_config(path, {"plan": "none"}, changes, False, lambda stage: None)[1].unpriced
+
+
 @pytest.mark.parametrize(
     ("config", "job"),
     [
-        (AWQ, FACTORY),
-        ({}, FACTORY | {"quantization_bit": 4}),
+        (AQLM, FACTORY),
+        ({}, FACTORY | {"quantization_bit": 4, "quantization_method": "hqq"}),
         ({}, SWIFT | {"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1"}}),
         ({}, SWIFT | {"deepspeed": "zero3"}),  # On more ranks than the one that is priced, it may fit.
     ],
@@ -58,7 +63,7 @@ def test_a_job_that_may_need_less_is_unknown_and_gets_no_remedy(write, config, j
 
 @pytest.mark.parametrize("question", [{"fit": "batch-size"}, {"search": True}], ids=str)
 def test_fit_and_search_do_not_say_that_nothing_fits_a_quantized_job(write, question):
-    report = census(write(AWQ, FACTORY), memory="256KiB", **question)
+    report = census(write(AQLM, FACTORY), memory="256KiB", **question)
     assert (report.verdict, report.remedy) == ("unknown", None)
     assert "Unknown: " in str(report)
     assert "\nNo " not in str(report)
@@ -79,31 +84,31 @@ def test_what_can_only_add_leaves_does_not_fit_firm(write):
 @pytest.mark.parametrize(
     ("config", "key"),
     [
-        (AWQ, "quantization_config"),
+        (AQLM, "quantization_config"),
         ({"compression_config": {"format": "int"}}, "compression_config"),
         ({"quantize": "w8a8"}, "quantize"),
         ({"quant_config": {"w_bit": 4}}, "quant_config"),
         ({"load_in_4bit": True}, "load_in_4bit"),
-        ({"model_type": "llava", **AWQ, "text_config": {"quantization_config": None}}, "quantization_config"),
-        ({"model_type": "llava", "text_config": AWQ}, "text_config.quantization_config"),
-        ({"thinker_config": {"text_config": AWQ}}, "thinker_config.text_config.quantization_config"),
+        ({"model_type": "llava", **AQLM, "text_config": {"quantization_config": None}}, "quantization_config"),
+        ({"model_type": "llava", "text_config": AQLM}, "text_config.quantization_config"),
+        ({"thinker_config": {"text_config": AQLM}}, "thinker_config.text_config.quantization_config"),
     ],
     ids=str,
 )
 def test_quantization_in_a_config_is_listed_until_it_is_set_aside(write, config, key):
-    (entry,) = spec_of(write(config)).unpriced
+    (entry,) = unpriced_of(write(config))
     assert f"--set {key}=null" in entry
     assert may_lower([entry])
     for spelling in (key, key.rpartition(".")[2]):
-        assert spec_of(write(config), **{spelling: "null"}).unpriced == ()
+        assert unpriced_of(write(config), **{spelling: "null"}) == ()
 
 
 @pytest.mark.parametrize("name", ["quantize_config.json", "hf_quant_config.json", "quant_model_description_w8a8.json"])
 def test_a_quantizer_s_file_beside_the_config_is_listed(write, tmp_path, name):
     (tmp_path / name).write_text("{}")
-    (entry,) = spec_of(write()).unpriced
+    (entry,) = unpriced_of(write())
     assert name in entry
-    assert spec_of(write(), quantization_config="null").unpriced == ()
+    assert unpriced_of(write(), quantization_config="null") == ()
 
 
 @pytest.mark.parametrize(

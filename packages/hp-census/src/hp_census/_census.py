@@ -77,7 +77,10 @@ def census(
 
     teacher = None
     if job.teacher is not None:
-        teacher, _ = from_config(job.teacher, {"plan": "none"}, {}, request.trust_remote_code, progress)
+        flags = {"plan": "none", "device": job.device.name}
+        teacher, taught = from_config(job.teacher, flags, {}, request.trust_remote_code, progress)
+        if taught.unpriced:
+            job = dataclasses.replace(job, unpriced=(*job.unpriced, "the teacher's quantization"))
     return answer(Runner(source, progress, teacher=teacher), job, request, given)
 
 
@@ -111,9 +114,11 @@ def from_config(
             job = dataclasses.replace(job, padded_from=None)
         progress(IMPORTING)
         from hp_census._inputs.config import load_model_spec
+        from hp_census._inputs.config_quantization import with_checkpoint
         from hp_census._setup.models import FromConfig
 
-        return FromConfig(config.name, load_model_spec(config, set, trusted, with_encoders=job.vision)), job
+        spec = load_model_spec(config, set, trusted, with_encoders=job.vision)
+        return FromConfig(config.name, spec), job if "quantize" in flags else with_checkpoint(job, spec.quantized)
     except RecursionError:  # Python parses deeper documents than it can copy.
         raise CensusError(f"{model} is nested too deeply") from None
 

@@ -17,19 +17,13 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from hp_census._errors import BuildError, CensusError, describe
 from hp_census._inputs import parsing
-from hp_census._inputs.config_keys import check_sizes, multi_token_layers, take_quantization
+from hp_census._inputs.config_keys import check_sizes, multi_token_layers
+from hp_census._inputs.config_quantization import Quantized, find_quantization
 from hp_census._inputs.files import parse_yaml
 from hp_census._inputs.layout import MOST_LAYERS
 from hp_census._inputs.locate import RawConfig
 from hp_census._inputs.unpriced import Adds
 
-# AutoGPTQ, AutoAWQ, ModelOpt and msModelSlim may describe a checkpoint's quantization only in a file beside its config.
-_QUANTIZERS_FILES = (
-    "quantize_config.json",
-    "quant_config.json",
-    "hf_quant_config.json",
-    "quant_model_description*.json",
-)
 _LAYERS = "num_hidden_layers"
 _ROPE, _OLD_ROPE = "rope_parameters", "rope_scaling"
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -45,6 +39,7 @@ class ModelSpec:
     options: dict[str, Any]  # Keywords for the model's constructor, such as attn_implementation.
     notes: tuple[str, ...]
     unpriced: tuple[str, ...] = ()
+    quantized: tuple[Quantized, ...] = ()  # `config` is that of the plain model.
 
 
 def load_model_spec(
@@ -73,7 +68,7 @@ def load_model_spec(
     if str(chosen.get("attn_implementation")).startswith("flash_attention"):
         notes.append(f"{chosen['attn_implementation']} is priced as sdpa, whose fused kernel saves the same tensors")
         chosen["attn_implementation"] = "sdpa"
-    unpriced = _quantization(raw, keys, changes, overrides)
+    quantized, unpriced = find_quantization(raw, keys, changes, overrides), []
     config = _load(raw, keys, own_config)
     for key, value in changes.items():
         try:
@@ -93,24 +88,7 @@ def load_model_spec(
         notes.append("the model's multi-token prediction layers are left out, because Transformers does not train them")
     if model_class is None:
         config, model_class = _with_encoders(config) if with_encoders else _causal_lm(raw, config, notes)
-    return ModelSpec(config, model_class, chosen, tuple(dict.fromkeys(notes)), tuple(unpriced))
-
-
-def _quantization(raw: RawConfig, keys: dict[str, Any], *changes: dict[str, Any]) -> list[str]:
-    """The unpriced items for quantized weights. Their keys are removed, so that Transformers builds the plain model."""
-    found = {path: (f"the config's {path}", value) for path, value in take_quantization(keys).items()}
-    if raw.location and not any(value for _, value in found.values()):
-        for file in (file for pattern in _QUANTIZERS_FILES for file in Path(raw.location).glob(pattern)):
-            found["quantization_config"] = f"the quantization in {file.name}", True
-    for path, value in (item for each in changes for item in take_quantization(each).items()):
-        # As with any --set, a key reaches into `text_config` too.
-        found = {other: entry for other, entry in found.items() if not f".{other}".endswith(f".{path}")}
-        found[path] = f"the config's {path}", value
-    return [
-        f"{what}, for which unquantized weights are priced (--set {path}=null if the job has those)"
-        for path, (what, value) in found.items()
-        if value
-    ]
+    return ModelSpec(config, model_class, chosen, tuple(dict.fromkeys(notes)), tuple(unpriced), quantized)
 
 
 def _model_type(raw: RawConfig, model_type: object, has_own_code: bool) -> str:

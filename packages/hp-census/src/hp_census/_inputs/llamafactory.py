@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hp_census._errors import CensusError
-from hp_census._inputs import parsing, trainer_yaml
+from hp_census._inputs import parsing, quantization_keys, trainer_yaml
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import VENDOR
 from hp_census._inputs.job_file import JobFile
@@ -78,6 +78,7 @@ def read_llamafactory(file: JobFile) -> None:
     if "fsdp" in file.settings:  # The releases of accelerate that it allows widen the whole model, frozen or not.
         file.settings["fp32_frozen"] = True
         file.settings["reshards_root"] = True  # They also give the root the layers' own settings.
+    quantization_keys.read_llamafactory(file)
     file.config_changes["attn_implementation"] = _ATTENTION[attention]
     trainer_yaml.finish(file, "llamafactory", "model_name_or_path")
 

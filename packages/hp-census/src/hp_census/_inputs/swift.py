@@ -1,16 +1,15 @@
 """Reads a job from an ms-swift YAML or JSON, with the defaults of release 4.6."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from hp_census._errors import CensusError
-from hp_census._inputs import launch_files, trainer_yaml
+from hp_census._inputs import environment, launch_files, quantization_keys, trainer_yaml
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import VENDOR, Job
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
-from hp_census._inputs.parsing import count, items, shown
+from hp_census._inputs.parsing import count, shown
 from hp_census._inputs.swift_rlhf import read_objective
 from hp_census._inputs.unpriced import UNKNOWN_LENGTH
 from hp_census._inputs.zero import ZeroConfig
@@ -22,7 +21,7 @@ _HARMLESS = (
     *("truncation_strategy", "padding_side", "padding_free", "packing", "packing_num_proc", "*_shuffle", "*_thinking"),
     *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio"),
     *("early_stop_interval", "create_checkpoint_symlink", "resume_only_model", "rope_scaling", "max_model_len"),
-    *(f"env.{key}" for key in ("*_alloc_conf", "master_*", "node_rank", "omp_num_threads")),
+    *(f"env.{key}" for key in environment.HARMLESS),
 )
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2"}
 _ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
@@ -83,6 +82,7 @@ def read_swift(file: JobFile) -> None:
     if "fsdp" in file.settings and file.overridden.get("device", Job.device).type == "npu":
         file.settings["fp32_frozen"] = True  # On an NPU it widens the whole model before FSDP2 shards it.
     _read_visible_devices(file)
+    quantization_keys.read_swift(file)
     read_objective(file)
     file.assume("attn_impl", _ATTENTION)
     file.config_changes["attn_implementation"] = _ATTENTION.get(str(file.peek("attn_impl")).lower())
@@ -106,7 +106,7 @@ def _read_visible_devices(file: JobFile) -> None:
     """Where a process sees several devices of its own, ms-swift spreads the model's layers over them."""
     settings = {**file.settings, **file.overridden}
     is_single = str(file.take("env.swift_single_device_mode")) == "1"
-    listed = [_count_devices(value) for key, value in file.leaves("env") if key.lower().endswith("visible_devices")]
+    listed = [environment.count_devices(value) for key, value in file.leaves("env") if key.lower().endswith("visible_devices")]
     file.ignore("env.*visible_devices")
     if is_single or settings.get("zero") == 3 or "fsdp" in file.settings:
         return
@@ -114,12 +114,6 @@ def _read_visible_devices(file: JobFile) -> None:
     processes = count(f"{file.path}: ENV", per_node, most=MOST_RANKS)
     if (devices := max(listed, default=0) // processes) > 1:
         file.unpriced.append(f"the split of the model over the {devices} devices that a process sees; one is priced")
-
-
-def _count_devices(visible: object) -> int:
-    """A list such as `0,1,2,3`. Ascend's container runtime takes ranges too, as in `0-3`."""
-    ranges = (re.fullmatch(r"(\d{1,4})-(\d{1,4})", item) for item in items(visible))
-    return sum(int(ends[2]) - int(ends[1]) + 1 if ends else 1 for ends in ranges)
 
 
 def _read_sharding(file: JobFile) -> bool:

@@ -68,6 +68,7 @@ def job_line(report: Figures) -> str:
         settings["recompute"] != "none" and _RECOMPUTE[settings["recompute"]] + of_layers,
         budget and f"activation budget {budget if budget == 'auto' else size(budget)}",
         settings["lora"] and f"LoRA rank {settings['lora']}",
+        settings.get("quantize", "none") != "none" and f"{settings['quantize']} base",
         _objective(settings),
         settings["images"] and f"{counted(settings['images'], 'image')} each",
         settings["freeze"] and f"{' and '.join(settings['freeze'])} frozen",

@@ -16,6 +16,7 @@ from hp_census._inputs.job import Job
 from hp_census._inputs.unpriced import Adds
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.images import part_of
+from hp_census._setup.quantized_layers import Linear4bit, Linear8bit
 from hp_census._setup.structure import count_experts, embedding_and_head
 
 _ALL = "all-linear"
@@ -30,6 +31,7 @@ class LoraLinear(nn.Module):
         super().__init__()
         assert job.lora
         self.base_layer, self.dropout = base_layer, job.lora_dropout
+        self.sees_autocast = job.autocasts and job.device.type == "cuda"  # PEFT asks about a GPU's alone.
         dtype = base_layer.get_parameter("weight").dtype
         self.lora_A = nn.Linear(in_features, job.lora, bias=False, device="meta", dtype=dtype)
         self.lora_B = nn.Linear(job.lora, out_features, bias=False, device="meta", dtype=dtype)
@@ -37,19 +39,35 @@ class LoraLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Some models read a linear layer's weight to learn its dtype."""
-        return self.base_layer.get_parameter("weight")
+        weight: Any = self.base_layer.weight
+        return weight  # type: ignore[no-any-return]
 
     @property
     def bias(self) -> object:
         return self.base_layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.base_layer, Linear4bit | Linear8bit):
+            return self._beside_bitsandbytes(x)
         total: Tensor = self.base_layer(x)
         dtype = total.dtype
         x = x.to(self.lora_A.weight.dtype)
-        total = total + self.lora_B(self.lora_A(nn.functional.dropout(x, self.dropout) if self.dropout else x)) * 2.0
-        narrowed: Tensor = total.to(dtype)
-        return narrowed
+        total = total + self._update(x)
+        return total.to(dtype)
+
+    def _beside_bitsandbytes(self, x: Tensor) -> Tensor:
+        """Here PEFT narrows the update before the sum, and copies a 4-bit layer's result."""
+        base: Tensor = self.base_layer(x)
+        if isinstance(self.base_layer, Linear4bit):
+            base = base.clone()
+        if self.sees_autocast:
+            return base + self._update(x)
+        x = x.to(self.lora_A.weight.dtype)
+        return base + self._update(x).to(base.dtype)
+
+    def _update(self, x: Tensor) -> Tensor:
+        update: Tensor = self.lora_B(self.lora_A(nn.functional.dropout(x, self.dropout) if self.dropout else x)) * 2.0
+        return update
 
 
 def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
@@ -97,7 +115,7 @@ def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
     # PEFT widens the adapters. FSDP's mixed precision casts them along with the model, and so does ZeRO below stage 3.
     if not (job.zero in (1, 2) or (job.uses_fsdp and job.precision == "mixed")):
         for adapter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-            adapter.data = adapter.data.float()
+            adapter.data = adapter.data.to(torch.bfloat16 if job.has_half_adapters else torch.float32)
 
 
 def _is_grouped(module: nn.Module) -> bool:

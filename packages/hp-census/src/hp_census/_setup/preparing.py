@@ -19,6 +19,7 @@ from hp_census._setup.chunked_loss import chunk_loss
 from hp_census._setup.hp_packages import PlanResult, pin_layers
 from hp_census._setup.images import freeze_parts
 from hp_census._setup.lora import add_adapters
+from hp_census._setup.quantizing import quantize, widen_norms
 from hp_census._setup.structure import count_experts, extra_units, find_layers
 from hp_census._setup.training import enable_recompute
 from hp_census._setup.weights import Weight, describe_weights
@@ -39,6 +40,11 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
     if job.precision == "mixed" and not job.fp32_frozen:
         for frozen in (parameter for parameter in model.parameters() if not parameter.requires_grad):
             frozen.data = frozen.data.to(getattr(torch, job.dtype))
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    if job.fp32_norms:
+        widen_norms(model)
+    if job.quantize != "none":
+        quantize(model, job, outcome)
     if job.zero == 3:
         hook_as_zero_3(model)
     if job.recompute != "none":
@@ -46,7 +52,6 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
         enable_recompute(model, job.recompute, job.recompute_layers, allow_mutation=bool(job.lora))
     if job.activation_budget:
         pin_layers(model, job, outcome)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
     for axis in axes_of(job):
         axis.check(model, job)
         axis.prepare(model, job, outcome)

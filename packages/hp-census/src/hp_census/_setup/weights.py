@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from hp_census._inputs.job import Job
 from hp_census._inputs.layout import Layout
 from hp_census._setup.lora import expert_adapter_weights
 from hp_census._setup.structure import embedding_and_head, expert_modules, extra_units, find_layers, muon_parameters
@@ -24,6 +25,7 @@ class Weight(NamedTuple):
     unit: str  # The module that is its FSDP unit, unless EP makes it part of the layer's experts. "" is the root.
     is_embedding: bool = False
     is_head: bool = False
+    keeps_dtype: bool = False  # Whether no precision widens it, as with packed integers.
 
     @property
     def numel(self) -> int:
@@ -41,19 +43,17 @@ class Weight(NamedTuple):
 
     def stored_itemsize(self, layout: Layout) -> int:
         is_wide = layout.precision == "mixed" and (self.trainable or layout.fp32_frozen)
-        return max(self.itemsize, 4) if is_wide else self.itemsize
+        return max(self.itemsize, 4) if is_wide and not self.keeps_dtype else self.itemsize
 
     def updated_itemsize(self, layout: Layout) -> int:
         """Of the copy that the optimizer updates, and so of its gradient and its state."""
-        return self.itemsize if layout.precision == "pure" else max(self.itemsize, 4)
+        return self.itemsize if layout.precision == "pure" or self.keeps_dtype else max(self.itemsize, 4)
 
 
-def describe_weights(model: nn.Module, layout: Layout) -> list[Weight]:
+def describe_weights(model: nn.Module, job: Job) -> list[Weight]:
     """In the order of `named_parameters`."""
     layers = {tensor: layer.name for layer in find_layers(model) for tensor in layer.module.parameters()}
-    units = {
-        tensor: name for name, unit in extra_units(model, layout.fsdp_units).items() for tensor in unit.parameters()
-    }
+    units = {tensor: name for name, unit in extra_units(model, job.fsdp_units).items() for tensor in unit.parameters()}
     experts = {tensor for _, module in expert_modules(model) for tensor in module.parameters(False) if tensor.dim() > 1}
     experts |= expert_adapter_weights(model)
     matrices = muon_parameters(model)
@@ -70,6 +70,7 @@ def describe_weights(model: nn.Module, layout: Layout) -> list[Weight]:
             unit=layers.get(tensor) or units.get(tensor, ""),
             is_embedding=tensor is embedding,
             is_head=tensor is head,
+            keeps_dtype=not tensor.is_floating_point() or (tensor.requires_grad and job.has_half_adapters),
         )
         for name, tensor in model.named_parameters()
     ]
