@@ -401,6 +401,6 @@ def fusion_sweep(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def release(session: nox.Session) -> None:
-    """`nox -s release -- 9.0.0` builds the wheels and that CANN's pins under dist/. `9.0.0-torch-2.9` works too."""
+    """`nox -s release -- 9.0.0` builds the wheels and that CANN's pins under dist/. `--package NAME` builds one."""
     _install(session, *_folders(*NEEDS["hp-ops"]))
     session.run("python", "-m", "tools.release", *session.posargs)

@@ -1,17 +1,17 @@
-"""Builds what an NPU owner installs for one CANN release: the five wheels and their pinned requirements."""
+"""Builds what an NPU owner installs for one CANN release: one package or all five, with pinned requirements."""
 
 import argparse
 import shutil
-import subprocess
-import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from hp_ops._core.cann import RELEASES, Release, version_key
+from tools.lowest_versions import ROOT, build_wheel, needs_of, project_of
 
-ROOT = Path(__file__).parents[1]
 PINS = ROOT / "tools/pins"
+PACKAGES = sorted(project.parent.name for project in ROOT.glob("packages/*/pyproject.toml"))
 # Most Ascend trainers use one of these, so each CANN has a set for them beside its main one.
 TRAINERS_TORCH = ("2.9", "2.10")
 # PyPI's torch is a CUDA build, beside which torch_npu refuses to load: on x86, and from this version on aarch64 too.
@@ -53,21 +53,34 @@ def pin_text(release: Release) -> str:
     return "\n".join(lines) + "\n"
 
 
-def build_wheels(folder: Path) -> list[Path]:
-    packages = sorted(str(project.parent) for project in ROOT.glob("packages/*/pyproject.toml"))
-    command = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*command, "--wheel-dir", str(folder), *packages], check=True)
-    return sorted(folder.glob("*.whl"))
+def with_needs(root: Path, packages: Sequence[str]) -> list[str]:
+    """These packages, and all of ours that they need."""
+    needs = [need.name for package in packages for need in needs_of(root, package)]
+    return sorted({*packages, *(with_needs(root, needs) if needs else ())})
 
 
-def build_release(release: Release, destination: Path) -> Path:
-    """Replaces an earlier build only once the new one is whole."""
+def check_changelog(root: Path, package: str) -> None:
+    version = project_of(root, package)["version"]
+    lines = (root / "packages" / package / "CHANGELOG.md").read_text(encoding="utf-8").splitlines()
+    if next((line for line in lines if line.startswith("## ")), None) != f"## {version}":
+        raise ValueError(f"{package} is at {version}, but its CHANGELOG.md does not start with that version")
+
+
+def build_release(release: Release, destination: Path, package: str | None = None, root: Path = ROOT) -> Path:
+    """The folder for one package, or for all. It replaces an earlier build only once the new one is whole."""
+    packages = PACKAGES if package is None else with_needs(root, [package])
+    for each in packages:
+        check_changelog(root, each)
+    pins = next(name for name, pinned in PINNED_SETS.items() if pinned == release)
+    folder = destination / (pins if package is None else f"{package}-{project_of(root, package)['version']}-{pins}")
     destination.mkdir(parents=True, exist_ok=True)
-    folder = destination / next(name for name, pinned in PINNED_SETS.items() if pinned == release)
     with tempfile.TemporaryDirectory(dir=destination) as scratch:
         staged = Path(scratch, folder.name)
+        for each in packages:
+            build_wheel(root / "packages" / each, staged)
+            shutil.copy(root / "packages" / each / "CHANGELOG.md", staged / f"{each}-CHANGELOG.md")
         # By file name: the packages' names are not on PyPI, and must never be looked up there.
-        wheels = "".join(f"./{wheel.name}\n" for wheel in build_wheels(staged))
+        wheels = "".join(f"./{wheel.name}\n" for wheel in sorted(staged.glob("*.whl")))
         (staged / "requirements.txt").write_text(pin_text(release) + wheels)
         shutil.rmtree(folder, ignore_errors=True)
         staged.rename(folder)
@@ -79,12 +92,16 @@ def main() -> None:
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("cann", nargs="?", choices=[name.removeprefix("cann-") for name in PINNED_SETS])
     action.add_argument("--write-pins", action="store_true", help="rewrite tools/pins from the table of releases")
+    parser.add_argument("--package", choices=PACKAGES, help="build only this one, with those of ours that it needs")
     options = parser.parse_args()
     if options.write_pins:
         for name, release in PINNED_SETS.items():
             (PINS / f"{name}.txt").write_text(pin_text(release))
     else:
-        folder = build_release(PINNED_SETS[f"cann-{options.cann}"], ROOT / "dist")
+        try:
+            folder = build_release(PINNED_SETS[f"cann-{options.cann}"], ROOT / "dist", options.package)
+        except ValueError as error:
+            parser.error(str(error))
         print(f"Built {folder.relative_to(ROOT)}. In that folder: pip install -r requirements.txt")
 
 

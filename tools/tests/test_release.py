@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from hp_ops._cli.environment import Environment, find_problems
 from hp_ops._core.cann import RELEASES
-from tools.release import PINNED_SETS, PINS, build_release, pin_text
+from tools.release import PACKAGES, PINNED_SETS, PINS, ROOT, build_release, check_changelog, pin_text, with_needs
 
 
 def test_the_pin_files_are_those_of_the_table():
@@ -26,6 +26,7 @@ def test_every_set_up_to_cann_9_1_has_triton_ascend():
     assert without == {"9.2.0"}
 
 
+@pytest.mark.exhaustive
 def test_a_release_holds_five_wheels_and_installs_them_by_file(tmp_path):
     folder = build_release(RELEASES["9.0.0"], tmp_path)
     lines = (folder / "requirements.txt").read_text().splitlines()
@@ -36,6 +37,30 @@ def test_a_release_holds_five_wheels_and_installs_them_by_file(tmp_path):
     assert all((folder / wheel).is_file() for wheel in wheels)
     assert "torch-npu==2.7.1.post4" in lines
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_package_is_released_with_only_what_it_needs(tmp_path):
+    folder = build_release(RELEASES["8.5.0"], tmp_path, "hp-ops")
+    lines = (folder / "requirements.txt").read_text().splitlines()
+    wheels = sorted(folder.glob("*.whl"))
+    assert [wheel.name.split("-")[0] for wheel in wheels] == ["hp_eager", "hp_ops"]
+    assert lines == [*(PINS / "cann-8.5.0.txt").read_text().splitlines(), *(f"./{wheel.name}" for wheel in wheels)]
+    assert folder.name == f"hp-ops-{wheels[1].name.split('-')[1]}-cann-8.5.0"
+    assert (folder / "hp-ops-CHANGELOG.md").is_file()
+    assert with_needs(ROOT, ["hp-census"]) == ["hp-census"]
+    assert with_needs(ROOT, ["hp-modules"]) == ["hp-eager", "hp-modules", "hp-ops"]
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_each_changelog_starts_with_the_packages_version(package, tmp_path):
+    check_changelog(ROOT, package)
+    folder = tmp_path / "packages" / package
+    folder.mkdir(parents=True)
+    (folder / "pyproject.toml").write_text('[project]\nversion = "9.9"\n')
+    (folder / "CHANGELOG.md").write_text((ROOT / "packages" / package / "CHANGELOG.md").read_text())
+    with pytest.raises(ValueError, match=r"is at 9\.9, but its CHANGELOG"):
+        build_release(RELEASES["9.0.0"], tmp_path / "dist", package, tmp_path)
+    assert not (tmp_path / "dist").exists()
 
 
 @functools.cache
