@@ -22,9 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hp_modules
 from hp_modules._core.factory import builtins
+from hp_modules._layers.packing.samples import read_samples
 from hp_modules._recognition import versions
 from tools.fusion_sweep.compare import TOLERANCE, differences, greedy_tokens, training_step
-from tools.fusion_sweep.models import TYPES, tiny_model
+from tools.fusion_sweep.models import TYPES, reloaded, tiny_model
 from tools.fusion_sweep.shrink import FIRST_SPECIAL_TOKEN
 
 SAMPLES = [13, 1, 23]
@@ -34,6 +35,10 @@ REAL[0, :5] = REAL[1, -6:] = REAL[2, 9:12] = 0
 # At this length they take DeepSeek-V3.2's three routes: absorbed, masked and causal.
 TOP_KS = (4, 28, 64)
 _SPARSE_OPS = ("sparse_attention_forward", "lightning_indexer")
+_RESIDUAL_OPS = ("gated_mean_forward", "mhc_add_forward")
+_MASKED_OPS = ("attention_forward", "lightning_indexer")
+# Packed samples stay apart in a hybrid model only if its linear attention is fused too.
+_HELPED_BY = {"SparseAttention": ("GatedDeltaNet",)}
 
 
 class Case(NamedTuple):
@@ -41,13 +46,28 @@ class Case(NamedTuple):
     model_type: str
     classes: tuple[str, ...]  # The factory must take every module whose class's name ends so.
     operators: tuple[str, ...]  # A training step must run these.
+    since: str = "0"  # Earlier releases have other code, which the factory is not written for.
 
 
 CASES = (
     Case("SparseAttention", "deepseek_v4", ("Attention", "V4Model"), _SPARSE_OPS),
     Case("SparseAttention", "deepseek_v32", ("Attention", "V32Model"), _SPARSE_OPS),
     Case("SparseAttention", "glm_moe_dsa", ("Attention", "DsaModel"), _SPARSE_OPS),
+    Case("SparseAttention", "axk2", ("Attention", "K2Model"), _SPARSE_OPS, "5.26"),
+    Case("SparseAttention", "dots3_note_text", (), _SPARSE_OPS, "5.26"),
+    Case("SparseAttention", "glm5_next", ("TextAttention", "TextModel"), _SPARSE_OPS, "5.26"),
+    Case("SparseAttention", "hy_v4", ("Attention", "V4Model"), _SPARSE_OPS, "5.26"),
+    Case("SparseAttention", "hy_v4_vl", ("VLAttention", "TextModel"), _SPARSE_OPS, "5.26"),
+    Case("SparseAttention", "mistral_large4", ("TextAttention", "TextModel"), _SPARSE_OPS, "5.26"),
+    Case("SparseAttention", "qwen4_text", ("TextAttention", "TextModel"), _MASKED_OPS, "5.26"),
+    Case("SparseAttention", "qwen4_exp_text", ("TextAttention", "TextModel"), _MASKED_OPS, "5.26"),
+    Case("SparseAttention", "qwen4_moe_text", ("TextAttention", "TextModel"), _MASKED_OPS, "5.26"),
     Case("HyperConnections", "deepseek_v4", ("DecoderLayer",), ("mhc_post_forward",)),
+    Case("HyperConnections", "glm5_next", ("DecoderLayer",), ("mhc_post_forward",)),
+    *(
+        Case("GatedResiduals", model_type, ("GatedResidual", "DecoderLayer", "PLELayer"), _RESIDUAL_OPS, "5.26")
+        for model_type in ("qwen4_text", "qwen4_exp_text", "qwen4_moe_text")
+    ),
     Case("AttentionResiduals", "inkling2_text", ("AttentionResidual",), ("attention_residuals_forward",)),
     Case("AttentionResiduals", "inkling2_loop_text", ("AttentionResidual",), ("attention_residuals_forward",)),
 )
@@ -60,13 +80,26 @@ class Mismatch(Exception):
 def models_of(case: Case) -> tuple[Any, Any, list[str]]:
     """A stock model, a copy with only the case's factory applied, and the modules that it should have taken as well."""
     stock = tiny_model(case.model_type)
+    if case.factory == "GatedResiduals" and hasattr(stock.config, "ple_layer_ids"):
+        stock = _with_ngrams(stock)
     for module in stock.modules():
         if hasattr(module, "limit"):  # Rounding may carry a value across an MLP's clamp, where the gradient jumps.
             module.limit = 1e6
     fused = copy.deepcopy(stock)
-    report = hp_modules.fuse(fused, skip=[name for name in builtins() if name != case.factory], quiet=True)
+    used = (case.factory, *_HELPED_BY.get(case.factory, ()))
+    report = hp_modules.fuse(fused, skip=[name for name in builtins() if name not in used], quiet=True)
     wanted = [name for name, module in stock.named_modules() if type(module).__name__.endswith(case.classes)]
     return stock, fused, [name for name in wanted if report.replaced.get(name) != case.factory]
+
+
+def _with_ngrams(model: Any) -> Any:
+    """Qwen4's default config has no n-gram embeddings."""
+    settings = {**model.config.to_dict(), "ple_layer_ids": [1], "eos_token_id": FIRST_SPECIAL_TOKEN}
+    larger = type(model)(type(model.config).from_dict(settings))
+    larger.load_state_dict(model.state_dict(), strict=False)
+    for weight in larger.model.layers[0].ple.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    return reloaded(larger)
 
 
 def compare(case: Case, stock: Any, fused: Any) -> None:
@@ -78,10 +111,11 @@ def compare(case: Case, stock: Any, fused: Any) -> None:
     if case.factory != "SparseAttention":
         compare_training(stock, fused)
         _compare_inference(stock, fused)
+        _compare_packed_ngrams(stock, fused)
         return
     for top_k in TOP_KS[:1] if case.model_type == "deepseek_v4" else TOP_KS:
         for indexer in (*_indexers(stock), *_indexers(fused)):
-            indexer.index_topk = top_k
+            setattr(indexer, "token_budget" if hasattr(indexer, "token_budget") else "index_topk", top_k)
         _compare_selections(stock, fused)
         compare_training(stock, fused)
         _compare_inference(stock, fused)
@@ -105,6 +139,9 @@ def _compare_inference(stock: Any, fused: Any) -> None:
 
 def _cached_logits(model: Any) -> Tensor:
     """Two prefills, and then a step of decoding. Without gradients, prompts this short would run the stock forwards."""
+    for module in model.modules():
+        if hasattr(module, "rope_deltas"):  # A multimodal model keeps these from its last prompt.
+            module.rope_deltas = None
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache, logits = {name: transformers.DynamicCache(config=model.config)}, []
     for start, end in ((0, 22), (22, 36), (36, 37)):
@@ -120,6 +157,19 @@ def _compare_packed(stock: Any, fused: Any) -> None:
     packed = fused.train()(row, position_ids=positions, use_cache=False).logits
     _require_close("the logits of packed samples", packed, alone)
     _require_close("the gradients of packed samples", _gradient(fused, packed), _gradient(stock, alone))
+
+
+def _compare_packed_ngrams(stock: Any, fused: Any) -> None:
+    """The fused layer relies on its stock code to start afresh after padding."""
+    row, starts = TOKENS[:1], torch.cat([torch.arange(length) for length in SAMPLES])[None] == 0
+    starts[0, 0] = False
+    for name, layer in stock.named_modules():
+        if name.endswith(".ple"):
+            streams = torch.randn(*row.shape, layer.conv1d.in_channels)
+            samples = zip(streams.split(SAMPLES, 1), row.split(SAMPLES, 1), strict=True)
+            alone = torch.cat([layer(*sample, None) for sample in samples], 1)
+            packed = fused.get_submodule(name)(streams, row, None, hp_samples=read_samples(starts, None, row.device))
+            _require_close("the n-gram embeddings of packed samples", packed, alone)
 
 
 def _gradient(model: Any, logits: Tensor) -> Tensor:
@@ -214,6 +264,8 @@ def main(argv: list[str] | None = None) -> int:
     transformers.logging.disable_progress_bar()
     for case in CASES:
         if case.model_type not in TYPES or only not in (None, case.model_type):
+            continue
+        if Version(transformers.__version__) < Version(case.since):
             continue
         try:
             code = passing_code(case)

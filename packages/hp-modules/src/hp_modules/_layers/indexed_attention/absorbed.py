@@ -13,8 +13,13 @@ from hp_modules._core.guards import are_plain, can_skip_call
 from hp_ops.layers import listed_key_cost
 
 
-def can_absorb(layer: Any) -> bool:
-    """Whether expanding the latent is a product with `kv_b_proj.weight` and nothing more."""
+def can_absorb(layer: Any, expand_kv: object) -> bool:
+    """Whether expanding the latent is a product with `kv_b_proj.weight` and nothing more.
+
+    `expand_kv` is the tested method that does so, or None for a layer without a latent.
+    """
+    if expand_kv is None or type(layer).expand_kv is not expand_kv or "expand_kv" in layer.__dict__:
+        return False
     projection = layer.kv_b_proj
     return (
         can_skip_call(projection, nn.Linear)
@@ -25,9 +30,13 @@ def can_absorb(layer: Any) -> bool:
 
 
 def is_quicker(
-    layer: Any, query: Tensor, latent: Tensor, indices: Tensor, scale: float, is_plain: bool, backend: str
-) -> bool:
-    """Whether `attend`, with its gathers, costs no more than dense attention over the expanded keys does."""
+    layer: Any, query: Tensor, latent: Tensor, indices: Tensor, sinks: Tensor | None, scale: float, is_plain: bool,
+    backend: str, is_causal: bool,
+) -> bool:  # fmt: skip
+    """Whether `attend`, with its gathers, costs no more than dense attention over the expanded keys does.
+
+    `is_causal` says that dense attention would be told to skip the keys above the diagonal.
+    """
     (_, heads, queries, _), keys, listed = query.shape, latent.shape[2], indices.shape[2]
     projection = heads * layer.kv_lora_rank * (layer.qk_nope_head_dim + layer.v_head_dim)
     dense = keys * (projection + queries * heads * (layer.qk_head_dim + layer.v_head_dim))
@@ -35,22 +44,22 @@ def is_quicker(
     # These stand for the absorbed operands, which are costly to make.
     rows, table = (each[:, :1, :1, :1].to(dtype).expand(*each.shape[:3], width) for each in (query, latent))
     options = _options(layer.kv_lora_rank, is_plain, backend)
-    forward, backward = listed_key_cost(rows, table, indices, None, scale, **options)
+    forward, backward = listed_key_cost(rows, table, indices, sinks, scale, against_causal=is_causal, **options)
     if layer.training or query.requires_grad or latent.requires_grad:  # The forward runs twice.
         return bool(queries * (4 * projection + listed * (2 * forward + backward)) <= 3 * dense)
     return bool(queries * (projection + listed * forward) <= dense)
 
 
 def attend(
-    layer: Any, query: Tensor, latent: Tensor, rotary_key: Tensor, indices: Tensor, scale: float, is_plain: bool,
-    backend: str,
+    layer: Any, query: Tensor, latent: Tensor, rotary_key: Tensor, indices: Tensor, sinks: Tensor | None,
+    scale: float, is_plain: bool, backend: str,
 ) -> Tensor:  # fmt: skip
     """query is `[B,N,S,D]`, latent `[B,1,L,R]`, rotary_key `[B,1,L,P]` and indices `[B,S,K]`. Returns `[B,S,N,V]`.
 
     In a plain batch the queries are the last tokens, and each lists as many of those up to itself as fit.
     """
     weight, key_value = layer.kv_b_proj.weight, torch.cat((latent, rotary_key), 3)
-    arguments = (query, key_value, weight, indices, layer.qk_nope_head_dim, scale, is_plain, backend)
+    arguments = (query, key_value, weight, indices, sinks, layer.qk_nope_head_dim, scale, is_plain, backend)
     if not torch.is_grad_enabled():
         return _attend(*arguments)
     # The absorbed query and result are wider than the expanded keys and values, so saving them would cost memory.
@@ -59,15 +68,15 @@ def attend(
 
 
 def _attend(
-    query: Tensor, key_value: Tensor, weight: Tensor, indices: Tensor, unrotated: int, scale: float, is_plain: bool,
-    backend: str,
+    query: Tensor, key_value: Tensor, weight: Tensor, indices: Tensor, sinks: Tensor | None, unrotated: int,
+    scale: float, is_plain: bool, backend: str,
 ) -> Tensor:  # fmt: skip
     heads, rank = query.shape[1], weight.shape[1]
     query, per_head = query.transpose(1, 2), weight.unflatten(0, (heads, -1))
     absorbed = torch.einsum("bsnd,ndr->bsnr", query[..., :unrotated], per_head[:, :unrotated])
     absorbed = torch.cat((absorbed, query[..., unrotated:].to(absorbed.dtype)), 3)
     attended = keepable(hp_ops.sparse_attention_with_sink)(
-        absorbed.transpose(1, 2), key_value.to(absorbed.dtype), indices, None, scale,
+        absorbed.transpose(1, 2), key_value.to(absorbed.dtype), indices, sinks, scale,
         query_offset=key_value.shape[2] - query.shape[1] if is_plain else 0, **_options(rank, is_plain, backend),
     )  # fmt: skip
     return torch.einsum("bsnr,nvr->bsnv", attended, per_head[:, unrotated:])

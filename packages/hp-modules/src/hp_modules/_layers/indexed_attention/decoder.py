@@ -1,4 +1,4 @@
-"""The decoder tells its layers where packed samples begin, and when the batch has no padding or cached token."""
+"""The decoder tells its layers where packed samples begin, and what holds of every indexer's selection."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -10,11 +10,10 @@ from torch import nn
 
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import by_name
-from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import replacement, settings_of
 from hp_modules._core.guards import are_plain, unwrapped
 from hp_modules._layers.attention.mask_description import MaskDescription
-from hp_modules._layers.indexed_attention.indexer import UNPADDED, has_our_selection
+from hp_modules._layers.indexed_attention.indexer import SELECTIONS, Selections, has_our_selection, rule_of
 from hp_modules._layers.indexed_attention.layer import IndexedSettings
 from hp_modules._layers.packing.decoder_call import DecoderSettings, StepMask, is_empty, run_decoder
 from hp_modules._layers.packing.implementations import reads_masks
@@ -22,20 +21,28 @@ from hp_modules._layers.packing.leaks import reads_samples
 from hp_modules._layers.packing.samples import is_readable
 from hp_modules._layers.packing.settings import find_settings
 from hp_modules._layers.sparse_attention.blocks import sparse_decoder_settings, take_descriptions
+from hp_modules._recognition.attention import mask_functions
 
 _COUNTS, _CAUSAL = "create_compression_mask", "create_causal_mask"
 
 
 def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
-    functions = used_globals(type(decoder).forward)
-    name, forward = (_COUNTS, _forward) if _COUNTS in functions else (_CAUSAL, _forward_with_mask)
-    overrides = tuple(_Overrides(name, functions[name], for_fused) for for_fused in (True, False))
+    functions = mask_functions(decoder)
+    forward = _forward if _COUNTS in functions else _forward_with_mask
+    overrides = tuple(_Overrides(tuple(functions.items()), for_fused) for for_fused in (True, False))
     return replacement(decoder, context, forward, overrides=overrides, settings=sparse_decoder_settings(decoder))
+
+
+def _indexed_blocks(model: Any) -> list[nn.Module]:
+    """The blocks that get the counts. A hybrid model's others hold linear attention."""
+    kinds = getattr(model.config, "layer_types", None) or ()
+    linear = [index for index, kind in enumerate(kinds) if kind == "linear_attention"]
+    return [block for index, block in enumerate(model.layers) if index not in linear]
 
 
 def _fused_layers(model: Any) -> list[Any] | None:
     """The attention layers, or None unless all will run our forward."""
-    layers = [unwrapped(unwrapped(block).get_submodule("self_attn")) for block in model.layers]
+    layers = [unwrapped(unwrapped(block).get_submodule("self_attn")) for block in _indexed_blocks(model)]
     are_ours = all(reads_samples(layer) and isinstance(find_settings(layer), IndexedSettings) for layer in layers)
     return layers if are_ours else None
 
@@ -46,8 +53,9 @@ def _forward(
     layers = _fused_layers(model)
     if layers is None:
         return run_decoder(for_stock, for_stock, model, args, kwargs)
-    if _is_unpadded(model, layers, {**by_name(settings_of(model, DecoderSettings).form.arguments, args), **kwargs}):
-        kwargs[UNPADDED] = True
+    told = _selections(model, layers, {**by_name(settings_of(model, DecoderSettings).form.arguments, args), **kwargs})
+    if told is not None:
+        kwargs[SELECTIONS] = told
     return run_decoder(for_fused, for_fused, model, args, kwargs)
 
 
@@ -67,26 +75,37 @@ def _forward_with_mask(
     return run_decoder(for_fused if can_describe else for_stock, for_stock, model, args, kwargs)
 
 
-def _is_unpadded(model: Any, layers: list[Any], call: Mapping[str, Any]) -> bool:
-    """Whether every query will choose as many tokens of its sample as it may, and the call has no other keys."""
+def _selections(model: Any, layers: list[Any], call: Mapping[str, Any]) -> Selections | None:
+    """None unless each layer will attend to just what our indexers choose among the call's own tokens."""
     indexers, mask = [layer.indexer for layer in layers if layer.indexer is not None], call.get("attention_mask")
-    return (
-        all(has_our_selection(indexer) for indexer in indexers)
-        and take_descriptions(model, IndexedSettings)
+    are_ours = (
+        len(indexers) > 0
+        and all(has_our_selection(indexer) for indexer in indexers)
+        and take_descriptions(model, IndexedSettings, _indexed_blocks(model))
         and all(is_empty(call.get(name)) for name in ("cache", "past_key_values"))
-        and (mask is None or (are_plain(mask) and mask.dim() == 2 and is_readable(mask) and bool(mask.all())))
+        and (mask is None or (are_plain(mask) and mask.dim() == 2))
     )
+    if not are_ours:
+        return None
+    rules, is_unpadded = [rule_of(each) for each in indexers], mask is None or (is_readable(mask) and bool(mask.all()))
+    return Selections(is_unpadded, min([rule.covered for rule in rules]), all(rule.group == 1 for rule in rules))
 
 
 @dataclass(frozen=True)
 class _Overrides:
-    name: str
-    create: Callable[..., Any]  # Transformers' function of that name
+    functions: tuple[tuple[str, Callable[..., Any]], ...]  # Transformers' mask functions, by name
     for_fused: bool
 
     def __call__(self, backends: Mapping[str, str]) -> dict[str, object]:
-        ours = _counts if self.name == _COUNTS else _causal_mask
-        return {self.name: functools.partial(ours, self.create, self.for_fused)}
+        ours = {_COUNTS: _counts, _CAUSAL: _causal_mask}
+        return {
+            name: functools.partial(ours.get(name, _padding), create, self.for_fused) for name, create in self.functions
+        }
+
+
+def _padding(create: Callable[..., Any], for_fused: bool, /, **arguments: Any) -> Any:
+    """The mask of linear attention, which learns of the samples by keyword."""
+    return create(**{**arguments, "attention_mask": StepMask.of(arguments["attention_mask"]).given})
 
 
 def _counts(create: Callable[..., Any], for_fused: bool, /, **arguments: Any) -> Any:

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +14,30 @@ from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import holds_fused_forward, runs_fused_forward
 from hp_modules._core.function_copy import used_globals
-from hp_modules._core.fusion import fusion_of, is_in_effect, replace_children, replacement, settings_of
+from hp_modules._core.fusion import (
+    fusion_of,
+    is_in_effect,
+    is_training_call,
+    replace_children,
+    replacement,
+    set_partly,
+    settings_of,
+)
 from hp_modules._core.guards import are_plain, unwrapped
+from hp_modules._core.recompute import recomputing
 from hp_modules._layers.attention.layer import LayerOverrides
 from hp_modules._layers.attention.mask_description import MaskDescription
-from hp_modules._layers.indexed_attention import absorbed
+from hp_modules._layers.indexed_attention import absorbed, masked
 from hp_modules._layers.indexed_attention.indexer import (
-    UNPADDED,
+    SELECTIONS,
     CausalKeys,
     has_our_selection,
     is_plain_batch,
     refuse_samples,
     replace_indexer,
+    rule_of,
 )
-from hp_modules._layers.packing.implementations import is_stock_sdpa, require_shipped_sdpa
+from hp_modules._layers.packing.implementations import is_stock_sdpa, reads_masks, require_shipped_sdpa
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts, stated_starts
 from hp_modules._layers.packing.settings import MixerSettings
 from hp_modules._layers.rms_norm import RMSNorm
@@ -33,27 +45,48 @@ from hp_modules._layers.sparse_attention.parts import is_ours_alone, replace_par
 from hp_modules._parallel.counts import SplitCounts
 from hp_modules._parallel.split import SPLIT
 from hp_modules._parallel.splittable import Splittable, cannot_split
-from hp_modules._recognition.attention import interface_name
+from hp_modules._recognition.attention import EAGER, interface_name, recognise_sinks
 from hp_modules._recognition.rope import recognise_rope, rope_helpers
 from hp_ops.parallel import all_gather
 
 _MAKE_MASK = "build_attention_mask_from_topk"
+_FUSED_PARTS = "only its indexer and RoPE are fused"
 
 
 @dataclass(frozen=True)
 class IndexedSettings(MixerSettings, Splittable):
-    expand_kv: Callable[..., Any]  # the class's method, whose work the absorbed route does
+    expand_kv: Callable[..., Any] | None  # the class's method, whose work the absorbed route does, if it has a latent
     make_mask: Any  # Transformers' helper, which comes with the counts
+    sinks: str | None  # the name of the parameter that its eager attention takes for sinks
+
+    def serves(self, implementation: str) -> bool:
+        """Whether our operators compute what this implementation of attention does."""
+        if self.sinks is None:
+            return is_stock_sdpa(implementation)
+        return implementation == "eager" and reads_masks(implementation)
+
+    def stock_work(self, layer: Any) -> str | None:
+        """Why a training step of the layer runs Transformers' attention, if its configuration says that it will."""
+        if not self.serves(implementation := layer.config._attn_implementation):
+            return f"attention keeps the {implementation} implementation; {_FUSED_PARTS}"
+        return (
+            f"attention keeps its own function, because it has dropout; {_FUSED_PARTS}"
+            if layer.attention_dropout
+            else None
+        )
 
     def why_not_split(self, layer: Any) -> str | None:
         if self.make_mask is None:
             return "its sparse attention is split from Transformers 5.26 on"
         if layer.training and layer.attention_dropout > 0:
             return "its attention has dropout"
-        if not is_stock_sdpa(layer.config._attn_implementation):
-            return "its attention is not Transformers' own SDPA, so load the model with attn_implementation='sdpa'"
+        if not self.serves(layer.config._attn_implementation):
+            kind, name = ("SDPA", "sdpa") if self.sinks is None else ("eager function", "eager")
+            return f"its attention is not Transformers' own {kind}, so load the model with attn_implementation='{name}'"
         if layer.indexer is not None and not is_ours_alone(layer.indexer):
             return "its indexer has a hook or a wrapper, or is no longer fused"
+        if self.expand_kv is None or (layer.indexer is not None and rule_of(layer.indexer).group > 1):
+            return "only latent attention whose indexer picks single tokens is split"
         return None
 
     def stand_in(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,17 +103,23 @@ def replace_layer(layer: Any, context: Context) -> nn.Module:
             ropes.append((name, recognise_rope(helper), helper))
         except LeftAlone as refusal:
             notes.append(f"{type(layer).__name__} keeps its own {name}: {refusal}")
-    if not is_stock_sdpa(implementation := layer.config._attn_implementation):
-        notes.append(f"attention keeps the {implementation} implementation; only its indexer and RoPE are fused")
     if interface_name(layer) is None:
         raise LeftAlone("something else has replaced its registry of attention functions")
-    dense = LayerOverrides(interface_name(layer), tuple(ropes), None)
-    settings = IndexedSettings(type(layer).expand_kv, used_globals(type(layer).forward).get(_MAKE_MASK))
+    helpers, with_sinks = used_globals(type(layer).forward), None
+    if layer._parameters:
+        with suppress(LeftAlone):
+            with_sinks = recognise_sinks(layer, helpers[EAGER]), helpers[EAGER]
+    dense = LayerOverrides(interface_name(layer), tuple(ropes), with_sinks)
+    expand_kv, sinks = getattr(type(layer), "expand_kv", None), None if with_sinks is None else with_sinks[0]
+    settings = IndexedSettings(expand_kv, helpers.get(_MAKE_MASK), sinks)
     forward = _forward_with_mask if settings.make_mask is None else _forward
-    fused = replacement(layer, context, forward, overrides=(_Overrides(dense), dense), notes=notes, settings=settings)
+    fused = replacement(
+        layer, context, forward, overrides=(_Overrides(dense), dense), notes=notes, partly=settings.stock_work(layer),
+        settings=settings,
+    )  # fmt: skip
     if layer.indexer is not None:
         fused.indexer = replace_part(replace_indexer, layer.indexer, context)
-    replace_children(fused, ["q_a_layernorm", "kv_a_layernorm"], RMSNorm, context)
+    replace_children(fused, ["q_a_layernorm", "kv_a_layernorm", "q_norm", "k_norm"], RMSNorm, context)
     return fused
 
 
@@ -97,7 +136,8 @@ def _forward(own: Callable[..., Any], dense: Callable[..., Any], layer: Any, /, 
             refuse_samples(kwargs.get(SAMPLES))
         elif SAMPLES not in kwargs:
             kwargs[SAMPLES] = _own_samples(args[0], counts, kwargs)
-    return own(_Unexpanded(layer), *args, **kwargs)
+    with recomputing(layer, args[0]):
+        return own(_Unexpanded(layer), *args, **kwargs)
 
 
 def _forward_with_mask(
@@ -125,7 +165,7 @@ def _own_samples(hidden: Tensor, counts: Tensor, keywords: Mapping[str, Any]) ->
 
 
 class _Unexpanded:
-    """A layer as its own forward should see it. The latent and the rotary key reach `_attend` as key and value."""
+    """A layer as its own forward should see it. A latent and its rotary key reach `_attend` as key and value."""
 
     def __init__(self, layer: Any) -> None:
         self.layer, self.indexer = layer, layer.indexer
@@ -197,49 +237,77 @@ class _Registry:
 
 
 def _attend(
-    registry: Any, eager: Callable[..., Any], seen: _Unexpanded, query: Tensor, latent: Tensor, rotary_key: Tensor,
+    registry: Any, eager: Callable[..., Any], seen: _Unexpanded, query: Tensor, key: Tensor, value: Tensor,
     causal: CausalKeys | None, /, **options: Any,
 ) -> Any:  # fmt: skip
-    """query is `[B,N,S,D]`, latent `[B,1,L,R]` and rotary_key `[B,1,L,P]`. Returns `[B,S,N,V]`, and any weights."""
-    layer, indices, keys = seen.layer, options["indices"], latent.shape[2]
-    is_plain = is_plain_batch(options) if causal is None else causal.is_plain
-    samples, selects_all = options.pop(SAMPLES, None), options.pop(UNPADDED, False) and keys <= indices.shape[2]
-    is_split = isinstance(seen, _OnStretch)
-    if is_split:
-        is_plain, selects_all = seen.counts.is_plain, False
-    whole = None  # This describes the selection, if that leaves out no key that causal attention would see.
-    if causal is not None and keys <= indices.shape[2]:
-        whole = causal.description
-    elif selects_all and is_plain:
-        whole = MaskDescription(None, None, None)
-    elif selects_all and samples is not None and samples.cu_seqlens is not None:
-        whole = MaskDescription(None, samples.host_cu_seqlens, None)
-    is_ordinary = (
-        is_stock_sdpa(layer.config._attn_implementation)
-        and not (options["dropout"] or options.get("output_attentions"))
-        and all(options.get(name) is None for name in ("position_bias", "softcap"))
-        and not isinstance(options["scaling"], Tensor)
-        and are_plain(query, latent, rotary_key, indices)
-    )
+    """query is `[B,N,S,D]`. Returns `[B,S,N,V]`, and any weights.
+
+    A layer with a latent passes that as key, `[B,1,L,R]`, and its rotary key as value, `[B,1,L,P]`.
+    """
+    layer, indices, scale = seen.layer, options["indices"], options["scaling"]
+    settings, backends = settings_of(layer, IndexedSettings), fusion_of(layer).backends
+    sinks = None if settings.sinks is None else getattr(layer, settings.sinks)
+    is_ordinary, is_split = _is_ordinary(layer, (query, key, value, indices), sinks, options), type(seen) is _OnStretch
     if is_split and not is_ordinary:
         raise cannot_split(layer, "its attention needs ordinary tensors and a number as scale, and no further option")
-    settings, backend = settings_of(layer, IndexedSettings), fusion_of(layer).backends["sparse_attention_with_sink"]
-    mask: object
-    if is_ordinary and whole is not None:
-        mask, options["is_causal"] = whole, True  # Stock passes a mask here, so its `is_causal` counts for nothing.
-    elif (
-        is_ordinary
-        and type(layer).expand_kv is settings.expand_kv
-        and "expand_kv" not in layer.__dict__
-        and absorbed.can_absorb(layer)
+    if is_training_call(layer):
+        of_call = f"attention is given an option or a kind of tensor that our operators do not take; {_FUSED_PARTS}"
+        set_partly(layer, None if is_ordinary else settings.stock_work(layer) or of_call)
+    known = _what_is_known(seen, key.shape[2], causal, options)
+    options = {name: each for name, each in options.items() if name not in (SAMPLES, SELECTIONS)}
+
+    if is_ordinary and known.whole is None and absorbed.can_absorb(layer, settings.expand_kv):
+        rest = (indices, sinks, scale, known.has_full_lists, backends["sparse_attention_with_sink"])
         # A split layer would otherwise expand the keys of every rank before it.
-        and (is_split or absorbed.is_quicker(layer, query, latent, indices, options["scaling"], is_plain, backend))
-    ):
-        return absorbed.attend(layer, query, latent, rotary_key, indices, options["scaling"], is_plain, backend), None
+        if is_split or absorbed.is_quicker(layer, query, key, *rest, known.is_causal):
+            return absorbed.attend(layer, query, key, value, *rest), None
+    if settings.expand_kv is not None:
+        key, value = layer.expand_kv(key, value)
+    mask: object
+    if is_ordinary and known.whole is not None:
+        mask, options["is_causal"] = known.whole, True  # Stock passes a mask here, so its `is_causal` has no say.
+    elif is_ordinary and are_plain(key, value) and (known.is_causal or sinks is not None or torch.is_grad_enabled()):
+        how = {"causal": known.is_causal, "scale": scale, "backend": backends["attention"]}
+        return masked.attend(layer, query, key, value, indices, sinks, **how), None
     elif causal is None:
-        mask = settings.make_mask(layer.config, indices, query, keys)
+        mask = settings.make_mask(layer.config, indices, query, key.shape[2])
     else:
-        listed = torch.zeros(*indices.shape[:2], keys + 1, dtype=torch.bool, device=indices.device)
-        mask = listed.scatter_(2, indices.long() + 1, True)[:, None, :, 1:]
+        mask = masked.mask_of(indices, key.shape[2])
     dense = registry.get_interface(layer.config._attn_implementation, eager)
-    return dense(layer, query, *layer.expand_kv(latent, rotary_key), mask, **options)
+    return dense(layer, query, key, value, mask, **options)
+
+
+def _is_ordinary(layer: Any, operands: tuple[Tensor, ...], sinks: Tensor | None, options: Mapping[str, Any]) -> bool:
+    """Whether the call asks for nothing that our operators lack."""
+    return (
+        settings_of(layer, IndexedSettings).serves(layer.config._attn_implementation)
+        and not (options["dropout"] or options.get("output_attentions") or layer.config.output_attentions)
+        and all(options.get(name) is None for name in ("position_bias", "softcap"))
+        and (options.get("s_aux") is None or sinks is not None)
+        and not isinstance(options["scaling"], Tensor)
+        and are_plain(*operands, sinks)
+    )
+
+
+class _Known(NamedTuple):
+    """What holds of a call's selection, whatever its values."""
+
+    is_causal: bool  # there are as many keys as queries, and no query lists a later one
+    has_full_lists: bool  # as `sparse_attention_with_sink` means it
+    whole: MaskDescription | None  # the selection, if it leaves out no key that causal attention would see
+
+
+def _what_is_known(seen: _Unexpanded, keys: int, causal: CausalKeys | None, options: Mapping[str, Any]) -> _Known:
+    if isinstance(seen, _OnStretch):
+        return _Known(False, seen.counts.is_plain, None)
+    if causal is not None:
+        return _Known(True, causal.is_plain, causal.description if keys <= options["indices"].shape[2] else None)
+    told, samples, whole = options.get(SELECTIONS), options.get(SAMPLES), None
+    if told is None:
+        return _Known(False, False, None)
+    if is_plain_batch(options):
+        return _Known(True, told.are_single, MaskDescription(None, None, None) if keys <= told.covered else None)
+    if told.is_unpadded and samples is not None and samples.boundaries is not None:
+        is_covered = max(end - start for start, end in pairwise(samples.boundaries)) <= told.covered
+        whole = MaskDescription(None, samples.host_cu_seqlens, None) if is_covered else None
+    return _Known(True, False, whole)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hp_modules._core.function_copy import used_globals
+from hp_modules._core.function_copy import unwrap, used_globals
 from hp_modules._core.fusion import has_lost_forward
 from hp_modules._core.guards import unwrapped
 from hp_modules._layers.packing.samples import Samples
 from hp_modules._layers.packing.settings import MixerSettings, find_settings
 from hp_modules._recognition.attention import DecoderForm, interface_name
+from hp_modules._recognition.delta_nets import may_be_delta_net
 from hp_modules._recognition.memo import reachable_functions
 from hp_modules._recognition.source import given_keywords
 
@@ -33,7 +34,7 @@ def token_mixers(decoder: Any, form: DecoderForm) -> Mixers:
         is_recurrent = index < len(kinds) and kinds[index] == "linear_attention"
         for name, wrapped in block.named_children():
             child = unwrapped(wrapped)
-            if (is_recurrent and "attn" in name and interface_name(child) is None and child._modules) or any(
+            if (is_recurrent and name.endswith("attn") and interface_name(child) is None and child._modules) or any(
                 isinstance(part, nn.Conv1d) or {"compressor", "indexer"} & {*part._modules.keys()}
                 for part in child.modules()
             ):
@@ -50,6 +51,10 @@ def token_mixers(decoder: Any, form: DecoderForm) -> Mixers:
 
 def _checks_boundaries(mixer: nn.Module) -> bool:
     """Transformers' fallback convolutions refuse `seq_idx` in their decorator. In older releases they ignore it."""
+    if may_be_delta_net(mixer):
+        code = unwrap(type(mixer).forward).__code__
+        if "cu_seq_lens_q" not in (*code.co_consts, *code.co_varnames):
+            return False  # Kimi's layers never give their rule the boundaries, so with FLA it would run across them.
     return "indexer" in mixer._modules or any(
         function.__globals__.get("__name__") == "transformers.integrations.hub_kernels"
         and "seq_idx" in function.__code__.co_consts
@@ -90,7 +95,8 @@ def leak_through(
         if cache is not None or call.get("use_cache"):
             return "a cache of compressed entries holds one sample a row, so pass use_cache=False"
         return None if reads_samples(mixer) else "a compressed attention layer is not fused"
-    if reads_samples(mixer):
+    # A layer whose indexer is None reads a mask, or the selection of an earlier layer.
+    if reads_samples(mixer) or getattr(mixer, "indexer", mixer) is None:
         return None
     # Transformers' convolutions read `seq_idx`, and its delta rule and indexers `cu_seq_lens_q`, or else they refuse.
     needs = ("seq_idx", "cu_seq_lens_q") if hasattr(mixer, "head_k_dim") else ("seq_idx",)

@@ -1,5 +1,6 @@
 """Whether the blocks of a decoder with sparse attention are still those whose code was accepted."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +20,15 @@ def sparse_decoder_settings(decoder: Any) -> SparseDecoderSettings:
     return SparseDecoderSettings(**vars(decoder_settings(decoder)), block_forwards=forwards)
 
 
-def take_descriptions(decoder: Any, kind: type) -> bool:
-    """Whether every block hands its mask, unseen by other code, to a fused layer whose settings are a `kind`."""
+def take_descriptions(decoder: Any, kind: type, blocks: Sequence[Any] | None = None) -> bool:
+    """Whether every block hands its mask, unseen by other code, to a fused layer whose settings are a `kind`.
+
+    `blocks` are those to ask, if not all the decoder's.
+    """
     forwards = settings_of(decoder, SparseDecoderSettings).block_forwards
     return all(
         any(block_class(block).forward is forward for forward in forwards)
         and accepts_mask_description(block)
         and isinstance(find_settings(unwrapped(block).get_submodule("self_attn")), kind)
-        for block in decoder.layers
+        for block in (decoder.layers if blocks is None else blocks)
     )

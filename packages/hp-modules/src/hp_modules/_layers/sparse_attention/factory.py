@@ -1,4 +1,4 @@
-"""The factory for DeepSeek-V4's and DeepSeek-V3.2's attention layers and their decoders."""
+"""The factory for attention layers whose keys an indexer picks, and for their decoders."""
 
 from typing import Any
 
@@ -58,7 +58,7 @@ def SparseAttention(*, module: nn.Module, module_fqn: str = "", context: Context
 
     It takes an attention layer, whose compressor and indexer are replaced with it, or the `DeepseekV4Model`, which
     then describes their windows to such layers and builds no dense mask. It also takes the layers and the decoder
-    of DeepSeek-V3.2, whose indexer picks single tokens.
+    of DeepSeek-V3.2, HY-V4, Qwen4 and others, whose indexers pick single tokens or groups of them.
     """
     if is_indexed(module):
         return replace_indexed(module, context)

@@ -14,11 +14,12 @@ _MULTIPLY_ADDS_A_BYTE = 80
 
 def listed_key_cost(
     query: Tensor, key_value: Tensor, sparse_indices: Tensor | None, sinks: Tensor | None, scale: float, *,
-    backend: str = "auto", **options: Any,
+    backend: str = "auto", against_causal: bool = False, **options: Any,
 ) -> tuple[int, int]:  # fmt: skip
     """The time for one key of one query in this call of `sparse_attention_with_sink`, forward and backward.
 
-    The unit is a multiply-add of dense attention. No values are read, so expanded tensors will do.
+    The unit is a multiply-add of dense attention. No values are read, so expanded tensors will do. With
+    `against_causal` that attention is causal, so an accelerator's kernel skips half of the multiply-adds counted.
     """
     (_, heads, _, width), device_type = query.shape, device_kind(query.device)
     products = 2 * heads * width, 5 * heads * width
@@ -27,10 +28,13 @@ def listed_key_cost(
     call = {"query": query, "key_value": key_value, "sparse_indices": sparse_indices, "sinks": sinks, "scale": scale}
     if device_type == "npu" and _runs_on_ascendc(backend, {**call, **NO_OPTIONS, **options}):
         # Huawei's kernels keep the scores on chip. They gather each row, and the backward adds to it in fp32.
-        forward, backward = _MULTIPLY_ADDS_A_BYTE * 2 * width, _MULTIPLY_ADDS_A_BYTE * 6 * width
-        return max(products[0], forward), max(products[1], backward)
-    # Our kernels are bound by the bytes of the gathered rows and of their scores, counted here for half precision.
-    return _MULTIPLY_ADDS_A_BYTE * (8 * width + 22 * heads), _MULTIPLY_ADDS_A_BYTE * (18 * width + 52 * heads)
+        forward = max(products[0], _MULTIPLY_ADDS_A_BYTE * 2 * width)
+        backward = max(products[1], _MULTIPLY_ADDS_A_BYTE * 6 * width)
+    else:
+        # Our kernels are bound by the bytes of the gathered rows and of their scores, counted here for half precision.
+        forward = _MULTIPLY_ADDS_A_BYTE * (8 * width + 22 * heads)
+        backward = _MULTIPLY_ADDS_A_BYTE * (18 * width + 52 * heads)
+    return (2 * forward, 2 * backward) if against_causal else (forward, backward)
 
 
 def _runs_on_ascendc(backend: str, arguments: dict[str, Any]) -> bool:
