@@ -64,9 +64,22 @@ FAMILIES = tuple(_SETTINGS)
 # These two have tests of their own. With fewer indexer heads many scores are zero, and top-k breaks ties as it likes.
 _SETTINGS["deepseek_v32"] = _SETTINGS["deepseek_v3"] | {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 4}
 _SETTINGS["glm_moe_dsa"] = _SETTINGS["deepseek_v32"] | {"indexer_types": ["full", "shared"]}
+_KIMI = _DENSE | _MOE | {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"]}
+_KIMI |= {"num_key_value_heads": 4, "kv_lora_rank": 16, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 12}
+_KIMI_HEADS = {"linear_head_dim": 8, "linear_num_heads": 3}
+_SETTINGS["kimi_linear"] = _KIMI | _KIMI_HEADS | {"num_experts": 4}
+_SETTINGS["bailing_hybrid"] = _KIMI | {"num_experts": 4, "num_expert_group": 2, "topk_group": 1, "head_dim": 8}
+_SETTINGS["glm5_next"] = _KIMI | _KIMI_HEADS | {"n_routed_experts": 4, "q_lora_rank": 16, "qk_rope_head_dim": 0}
+_SETTINGS["glm5_next"] |= {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 8, "index_kpool": 2}
+_SETTINGS["glm5_next"] |= {"hc_sinkhorn_iters": 3}
+_GLM_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "patch_size": 2}
+_GLM_VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 16}
 
 
 def tiny_config(family, **settings):
+    if family == "glm5_next":  # It has no class for text alone.
+        text = copy.deepcopy(_COMMON | _SETTINGS[family] | settings)
+        return transformers.AutoConfig.for_model(family, text_config=text, vision_config=dict(_GLM_VISION))
     model_type = f"{family}_text" if family in ("qwen3_5", "qwen3_5_moe", "inkling2") else family
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | _SETTINGS[family] | settings))
 
@@ -83,7 +96,8 @@ def tiny_model(family="llama", **settings):
     """
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **settings))
+        auto = transformers.AutoModelForImageTextToText if family == "glm5_next" else transformers.AutoModelForCausalLM
+        model = auto.from_config(tiny_config(family, **settings))
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.dim() == 1:

@@ -57,8 +57,13 @@ def HyperConnections(*, module: nn.Module, module_fqn: str = "", context: Contex
 
 
 def _replace_layer(layer: nn.Module, context: Context) -> nn.Module:
-    require_tested("HyperConnections.layer", type(layer).forward)
-    forward: Forward = _layer_forward if "cache" in positional_names(layer) else _older_forward
+    names = positional_names(layer)
+    if {"cache", "prev_topk_indices"} <= {*names}:
+        require_tested("HyperConnections.hybrid_layer", type(layer).forward)
+        forward: Forward = _hybrid_forward
+    else:
+        require_tested("HyperConnections.layer", type(layer).forward)
+        forward = _layer_forward if "cache" in names else _older_forward
     # Transformers checkpoints a layer inside the forward that ours replaces; older releases did so in `__call__`.
     checkpoints = type(layer).__call__ is nn.Module.__call__ and hasattr(type(layer).forward, "__wrapped__")
     settings = _LayerSettings(checkpoints and hasattr(layer, "gradient_checkpointing"))
@@ -109,6 +114,40 @@ def _older_forward(layer: Any, streams: Tensor, input_ids: Tensor | None = None,
         kwargs["past_key_values"] = None
         return layer._gradient_checkpointing_func(functools.partial(_sublayers, layer, input_ids, **kwargs), streams)
     return _sublayers(layer, input_ids, streams, **kwargs)
+
+
+def _hybrid_forward(
+    layer: Any,
+    streams: Tensor,
+    attention_mask: Any = None,
+    position_ids: Tensor | None = None,
+    cache: Any = None,
+    use_cache: bool | None = False,
+    position_embeddings: Any = None,
+    prev_topk_indices: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    """GLM-5-next's layer holds a delta net, or attention that hands its selection of keys on to the next layer."""
+    old_name = kwargs.pop("past_key_values", None)
+    recomputes, cache = _recomputes(layer), old_name if cache is None else cache
+    if recomputes:
+        cache, use_cache = None, False  # Recomputation would write to a cache twice.
+    kwargs.update(attention_mask=attention_mask, cache=cache)
+    if layer.block_type != "linear_attention":
+        kwargs.update(position_ids=position_ids, use_cache=use_cache, position_embeddings=position_embeddings)
+        kwargs.update(prev_topk_indices=prev_topk_indices)
+    sublayers = functools.partial(_hybrid_sublayers, layer, **kwargs)
+    return layer._gradient_checkpointing_func(sublayers, streams) if recomputes else sublayers(streams)
+
+
+def _hybrid_sublayers(layer: Any, streams: Tensor, /, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    h_post, h_res, h_in = layer.attn_hc(streams)
+    mixed, selection = layer.self_attn(hidden_states=layer.input_layernorm(h_in), **kwargs), None
+    if layer.block_type != "linear_attention":
+        mixed, _, selection = mixed
+    streams = _write_back(layer, mixed, streams, h_post, h_res)
+    h_post, h_res, h_in = layer.ffn_hc(streams)
+    return _write_back(layer, layer.mlp(layer.post_attention_layernorm(h_in)), streams, h_post, h_res), selection
 
 
 def _recomputes(layer: Any) -> bool:

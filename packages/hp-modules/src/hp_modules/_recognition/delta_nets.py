@@ -1,4 +1,4 @@
-"""Gated delta nets: which helpers of a layer's forward are the chunk rule and the causal convolution.
+"""Delta nets, gated or Kimi's: which helpers of a layer's forward are the chunk rule and the causal convolution.
 
 A fused layer runs its own forward, so only those two need recognising. Each is tried with the arguments that the
 forward's source gives it.
@@ -23,7 +23,10 @@ from hp_modules._recognition.source import is_written_in, syntax_of, undecorated
 from hp_modules._recognition.structure import children_of, class_forward
 
 RULE = "chunk_gated_delta_rule"
-RULE_GLOBALS = frozenset({RULE, f"torch_{RULE}"})
+KIMI_RULE = "chunk_kimi_delta_attention"  # the same rule with a decay for each key feature
+RULES = (RULE, KIMI_RULE)
+# The names under which a forward may find a rule, and the operator that each must then be shown to equal.
+RULE_GLOBALS = {RULE: RULE, f"torch_{RULE}": RULE, KIMI_RULE: KIMI_RULE, "chunk_kda": KIMI_RULE}
 CONVOLUTION = "causal_conv1d_fn"
 SILU = ("silu", "swish")
 RULE_OPERANDS = ("q", "k", "v", "g", "beta")
@@ -60,7 +63,13 @@ class _Call(NamedTuple):
 
 
 def may_be_delta_net(module: nn.Module) -> bool:
-    return callable(vars(module).get(RULE)) or bool(used_globals(class_forward(module)).keys() & RULE_GLOBALS)
+    return bool(rules_of(module))
+
+
+def rules_of(module: nn.Module) -> set[str]:
+    """The operators whose names the module's forward uses, or which it holds in an attribute."""
+    named = {RULE_GLOBALS[name] for name in used_globals(class_forward(module)) if name in RULE_GLOBALS}
+    return named | {RULE} if callable(vars(module).get(RULE)) else named
 
 
 def recognise_delta_net(layer: nn.Module, rule_attribute: object) -> DeltaNetForm:
@@ -70,7 +79,7 @@ def recognise_delta_net(layer: nn.Module, rule_attribute: object) -> DeltaNetFor
     rules |= {f"self.{RULE}": rule_attribute} if rule_attribute is not None else {}
     calls = [(name, call) for name in rules for call in _calls(forward, name)]
     if not calls:
-        raise LeftAlone(f"its forward does not call {RULE} itself")
+        raise LeftAlone(f"its forward does not call {' or '.join(sorted(rules_of(layer)))} itself")
     if rule_attribute is not None and _calls_super(forward):
         raise LeftAlone("it keeps its rule in an attribute, and its forward calls super")
     for name, call in calls:
@@ -81,7 +90,7 @@ def recognise_delta_net(layer: nn.Module, rule_attribute: object) -> DeltaNetFor
                 f"it gives its rule {', '.join(unknown) or 'options by position'}, which ours does not take"
             )
         if not is_written_in(rules[name], ("fla", "hp_eager", "hp_ops")):
-            _try_helper(_try_rule, name, rules[name], call)
+            _try_helper(_try_rule, name, rules[name], call, RULE_GLOBALS[name.removeprefix("self.")])
     convolution = _convolution(layer, forward)
     is_told = all({"**", "cu_seqlens=cu_seq_lens_q"} & {*call.handed_on} for _, call in calls)
     return DeltaNetForm(convolution, is_told and convolution is not None and convolution.gets_boundaries)
@@ -105,18 +114,18 @@ def _calls(function: Callable[..., Any], callee: str) -> tuple[_Call, ...]:
     return tuple(calls)
 
 
-def _try_helper(attempt: Callable[..., None], name: str, helper: object, call: _Call) -> None:
+def _try_helper(attempt: Callable[..., None], name: str, helper: object, *details: object) -> None:
     try:
-        attempt(undecorated(helper), call)  # Transformers' decorator would log that it has no fast kernel.
+        attempt(undecorated(helper), *details)  # Transformers' decorator would log that it has no fast kernel.
     except LeftAlone as refusal:
         raise LeftAlone(f"its {name.removeprefix('self.')} is not one that we know: {refusal}") from refusal
 
 
 @remembered
-def _try_rule(rule: Callable[..., Any], call: _Call) -> None:
+def _try_rule(rule: Callable[..., Any], call: _Call, operator: str) -> None:
     # Small chunks let seven tokens cross a chunk's edge. The rule's result does not depend on their size.
     chunks = {"chunk_size": 4} if "chunk_size" in inspect.signature(rule).parameters else {}
-    shapes = {"q": [6], "k": [6], "v": [5], "g": [], "beta": []}
+    shapes = {"q": [6], "k": [6], "v": [5], "g": [6] if operator == KIMI_RULE else [], "beta": []}
     with on_the_host():
         for is_on in (True, False):
             leaves = {name: random(2, 7 if chunks else 70, 3, *shape, scale=0.2) for name, shape in shapes.items()}
@@ -132,8 +141,9 @@ def _try_rule(rule: Callable[..., Any], call: _Call) -> None:
 
             watch = Watch(_RULE_OPERATORS, may_branch_on_sizes=True)
             outcome = Outcome(lambda: run(rule, {}, **chunks), [*leaves.values(), state], nn.Module(), watch)
-            if watch.bounds or not outcome.matches(lambda: run(hp_eager.chunk_gated_delta_rule, SHORT_NAMES)):
-                raise LeftAlone("it does not compute the gated delta rule")
+            if watch.bounds or not outcome.matches(lambda: run(getattr(hp_eager, operator), SHORT_NAMES)):
+                formula = "Kimi delta attention" if operator == KIMI_RULE else "the gated delta rule"
+                raise LeftAlone(f"it does not compute {formula}")
 
 
 def _convolution(layer: nn.Module, forward: Callable[..., Any]) -> Convolution | None:

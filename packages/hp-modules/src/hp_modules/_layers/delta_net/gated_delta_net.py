@@ -1,3 +1,4 @@
+import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,14 +13,18 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import names_in, unwrap
 from hp_modules._core.fusion import find_fusion, fusion_of, replace_children, replacement, settings_of
-from hp_modules._core.guards import are_plain
-from hp_modules._layers.delta_net.helpers import stock_rule_attribute
+from hp_modules._core.guards import are_plain, has_hooks
+from hp_modules._core.recompute import note_result
+from hp_modules._layers.delta_net.forget_gate import forget_gate_forward
+from hp_modules._layers.delta_net.helpers import stock_rule_attribute, without_unused_rules
 from hp_modules._layers.delta_net.layer import replace_layer
 from hp_modules._layers.packing.leaks import reads_samples
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts
 from hp_modules._layers.rms_norm import spans_rows
 from hp_modules._parallel.split import SPLIT
-from hp_modules._recognition.delta_nets import RULE, RULE_GLOBALS, SILU, may_be_delta_net, recognise_delta_net
+from hp_modules._recognition.delta_nets import RULE_GLOBALS, RULES, SILU, may_be_delta_net, recognise_delta_net
+from hp_modules._recognition.forget_gates import may_be_forget_gate, recognise_forget_gate
+from hp_modules._recognition.hyper_connections import may_be_hyper_connection
 from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
 from hp_modules._recognition.source import given_keywords
 from hp_modules._recognition.structure import children_of
@@ -43,24 +48,37 @@ def _may_be_block(module: nn.Module) -> bool:
     forward = unwrap(type(module).forward)
     if not inspect.isfunction(forward) or "position_ids" not in forward.__code__.co_varnames:
         return False
-    is_beside_one = "self_attn" in names_in(forward.__code__) and not RULE_GLOBALS.isdisjoint(forward.__globals__)
-    return is_beside_one or any(map(may_be_delta_net, module.children()))
+    is_beside_one = "self_attn" in names_in(forward.__code__) and not RULE_GLOBALS.keys().isdisjoint(
+        forward.__globals__
+    )
+    if not is_beside_one and not any(map(may_be_delta_net, module.children())):
+        return False
+    # A block with residual streams gets the forward of HyperConnections, and only its decoder looks for samples.
+    return not any(map(may_be_hyper_connection, module.children()))
+
+
+def _may_be_part(module: nn.Module) -> bool:
+    return may_be_norm(module, 2) or may_be_forget_gate(module)
 
 
 @builtin(
-    claims=lambda module: may_be_delta_net(module) or may_be_norm(module, 2) or _may_be_block(module),
-    named="DeltaNet|NormGated",
-    operators=[RULE, "causal_conv1d", "gated_rms_norm"],
+    claims=lambda module: may_be_delta_net(module) or _may_be_part(module) or _may_be_block(module),
+    named="DeltaNet|DeltaAttention|NormGated",
+    operators=[*RULES, "causal_conv1d", "gated_rms_norm"],
 )
 def GatedDeltaNet(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
-    """A gated delta net with its convolution, rule and gated norm fused, or that norm alone.
+    """A delta net, gated or Kimi's, with its convolution, rule, forget gate and norm fused; or that gate or norm.
 
     Given the decoder block around such a layer, it also passes on the packed samples that `position_ids` mark.
     """
     assert context is not None
     if may_be_delta_net(module):
         return _fused_layer(module, context)
+    if may_be_forget_gate(module):
+        form = recognise_forget_gate(module)
+        return replacement(module, {**context, "backends": {}}, forget_gate_forward, settings=form)
     if may_be_norm(module, 2):
+        context = without_unused_rules(context, module)
         gate_name = list(inspect.signature(type(module).forward).parameters)[2]
         return replacement(
             module, context, _norm_forward, settings=GatedNormSettings(recognise_norm(module), gate_name)
@@ -76,7 +94,11 @@ def _norm_forward(norm: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> A
     is_ordinary = len(args) + len(kwargs) == 1 and are_plain(x, gate, weight) and spans_rows(weight, x)
     if not is_ordinary or gate is None or gate.shape != x.shape or form.result_dtype(x, weight, gate) is None:
         return call_stock(norm, x, *args, **kwargs)
-    return hp_ops.gated_rms_norm(x, gate, weight, form.eps, backend=fusion.backends["gated_rms_norm"])
+    options = {"eps": form.eps, **form.gate_options(), "backend": fusion.backends["gated_rms_norm"]}
+    out = hp_ops.gated_rms_norm(x, gate, weight, **options)
+    if not has_hooks(norm):
+        note_result(out, functools.partial(hp_ops.gated_rms_norm, **options), x, gate, weight)
+    return out
 
 
 def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:
@@ -89,8 +111,8 @@ def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:
     if form.convolution is None:
         notes = [f"{type(layer).__name__} keeps its own convolution, so packed samples are refused"]
     fused = replace_layer(layer, context, form, notes=notes)
-    norms = [name for name, child in children_of(layer).items() if may_be_norm(child, 2)]
-    replace_children(fused, norms, GatedDeltaNet, context)
+    parts = [name for name, child in children_of(layer).items() if _may_be_part(child)]
+    replace_children(fused, parts, GatedDeltaNet, context)
     return fused
 
 
@@ -98,7 +120,7 @@ def _fused_block(block: nn.Module, context: Mapping[str, Any]) -> nn.Module:
     layers = {name: child for name, child in children_of(block).items() if may_be_delta_net(child)}
     if not layers:
         raise NothingToReplace("a block of full attention needs no change itself")
-    fused = replacement(block, context, _block_forward, settings=BlockSettings())
+    fused = replacement(block, without_unused_rules(context, block), _block_forward, settings=BlockSettings())
     for name, layer in layers.items():
         if find_fusion(layer) is None:
             try:

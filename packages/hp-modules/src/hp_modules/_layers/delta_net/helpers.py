@@ -1,8 +1,7 @@
-"""What the forward of a gated delta net finds in place of its chunk rule and its convolution."""
+"""What the forward of a delta net finds in place of its chunk rule and its convolution."""
 
 import copy
 import functools
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,9 @@ from torch import Tensor, nn
 
 import hp_ops
 from hp_modules._core.function_copy import with_globals
+from hp_modules._core.recompute import note_result
 from hp_modules._core.stock_calls import wants_stock
+from hp_modules._layers.delta_net.forget_gate import forgetting_at
 from hp_modules._layers.delta_net.split import split_convolution, split_rule
 from hp_modules._layers.packing.samples import SAMPLES, Samples, padded_cu_seqlens, refuse, stated_starts
 from hp_modules._parallel.split import SPLIT
@@ -21,9 +22,11 @@ from hp_modules._recognition.delta_nets import (
     RULE_GLOBALS,
     RULE_OPERANDS,
     RULE_OPTIONS,
+    RULES,
     SHORT_NAMES,
     SILU,
     Convolution,
+    rules_of,
 )
 
 # The rule ignores unknown keywords, since layers pass on all of theirs. These options of FLA's would change its result.
@@ -48,7 +51,7 @@ class RuleAttribute:
 
     def __call__(self, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
         rule: Callable[..., tuple[Tensor, Tensor | None]] = (
-            self.stock if wants_stock() else functools.partial(_rule, self.backend)
+            self.stock if wants_stock() else functools.partial(_rule, RULE, self.backend)
         )
         return rule(*operands, **options)
 
@@ -69,8 +72,15 @@ def rule_attribute(module: nn.Module, backends: Mapping[str, str]) -> dict[str, 
     return {} if stock is None else {RULE: RuleAttribute(backends[RULE], stock)}
 
 
+def without_unused_rules(context: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
+    """A factory's context with back ends only for the rules that this module calls, so that no report names another."""
+    unused = set(RULES) - rules_of(module)
+    return {**context, "backends": {name: each for name, each in context["backends"].items() if name not in unused}}
+
+
 def rule_globals(backends: Mapping[str, str]) -> dict[str, object]:
-    return dict.fromkeys(RULE_GLOBALS, functools.partial(_rule, backends[RULE]))
+    used = {name: operator for name, operator in RULE_GLOBALS.items() if operator in backends}
+    return {name: functools.partial(_rule, operator, backends[operator]) for name, operator in used.items()}
 
 
 @dataclass(frozen=True)
@@ -93,7 +103,8 @@ class WithHelpers:
 
     def __init__(self, layer: nn.Module, backends: Mapping[str, str], convolves: bool) -> None:
         object.__setattr__(self, "_layer", layer)
-        object.__setattr__(self, RULE, functools.partial(_rule, backends[RULE]))
+        if RULE in backends:
+            object.__setattr__(self, RULE, functools.partial(_rule, RULE, backends[RULE]))
         if convolves:
             ours = functools.partial(_convolve_or_call, getattr(layer, CONVOLUTION), backends["causal_conv1d"])
             object.__setattr__(self, CONVOLUTION, ours)
@@ -115,25 +126,25 @@ def _samples_in(options: Mapping[str, Any], x: Tensor) -> Samples | None:
     return options.get(SAMPLES)
 
 
-def _rule(backend: str, /, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
+def _rule(operator: str, backend: str, /, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
     """Our chunk rule, with the arguments of either Transformers' function or FLA's."""
     if len(operands) > len(RULE_OPERANDS):  # The sixth is chunk_size in Transformers, but scale in FLA.
-        raise TypeError(f"{RULE} takes its arguments after beta by keyword")
+        raise TypeError(f"{operator} takes its arguments after beta by keyword")
     for name in _REFUSED_OPTIONS:
         if options.get(name):
-            raise ValueError(f"{RULE} has no {name} option here")
+            raise ValueError(f"{operator} has no {name} option here")
     named = {SHORT_NAMES.get(name, name): value for name, value in options.items()}
     arguments: dict[str, Any] = {RULE_OPERANDS[index]: operand for index, operand in enumerate(operands)}
     arguments.update({name: named[name] for name in (*RULE_OPERANDS, *RULE_OPTIONS) if name in named})
     if (split := options.get(SPLIT)) is not None:
-        return split_rule(split, backend, arguments)
+        return split_rule(split, operator, backend, arguments)
     if (samples := _samples_in(options, arguments["g"])) is not None:
-        # A decay to zero starts the state afresh. With speculative decoding the last few tokens come separately.
-        g = arguments["g"]
-        arguments["g"] = g.masked_fill(samples.starts[:, : g.shape[1], None].to(g.device), -math.inf)
+        # With speculative decoding the last few tokens come separately.
+        arguments["g"] = forgetting_at(samples.starts[:, : arguments["g"].shape[1]], arguments["g"])
         if isinstance(arguments.get("cu_seqlens"), Samples):
             del arguments["cu_seqlens"]
-    return hp_ops.chunk_gated_delta_rule(**arguments, backend=backend)
+    results: tuple[Tensor, Tensor | None] = getattr(hp_ops, operator)(**arguments, backend=backend)
+    return results
 
 
 def _convolve_or_call(stock: Any, backend: str, /, *args: Tensor, **options: Any) -> Any:
@@ -158,5 +169,11 @@ def _convolve(backend: str, /, x: Tensor, weight: Tensor, bias: Tensor | None = 
         if cu_seqlens is None or cached:
             cu_seqlens = padded_cu_seqlens(nn.functional.pad(samples.starts, (cached, 0)))
         tokens, cu_seqlens = tokens.flatten(0, 1)[None], cu_seqlens.to(x.device)
-    out = hp_ops.causal_conv1d(tokens, weight.T, bias, activation="silu", cu_seqlens=cu_seqlens, backend=backend)
+    operands = tokens, weight.T, bias, cu_seqlens
+    out = _filter(backend, *operands)
+    note_result(out, functools.partial(_filter, backend), *operands)
     return out.reshape(x.mT.shape).mT
+
+
+def _filter(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+    return hp_ops.causal_conv1d(x, weight, bias, activation="silu", cu_seqlens=cu_seqlens, backend=backend)

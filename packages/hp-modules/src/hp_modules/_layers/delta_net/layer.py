@@ -1,4 +1,4 @@
-"""A gated delta net runs its own forward. Each call decides which of our helpers that forward may find."""
+"""A delta net runs its own forward. Each call decides which of our helpers that forward may find."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,13 +13,20 @@ from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import used_globals
 from hp_modules._core.fusion import fusion_of, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
+from hp_modules._core.recompute import recomputing
 from hp_modules._layers.delta_net.fragments import refuse_fragments
-from hp_modules._layers.delta_net.helpers import LayerGlobals, WithHelpers, rule_globals, stock_rule_attribute
+from hp_modules._layers.delta_net.helpers import (
+    LayerGlobals,
+    WithHelpers,
+    rule_globals,
+    stock_rule_attribute,
+    without_unused_rules,
+)
 from hp_modules._layers.packing.samples import SAMPLES, UNREAD, Samples, has_boundaries, refuse, stated_starts
 from hp_modules._layers.packing.settings import MixerSettings
 from hp_modules._parallel.split import SPLIT
 from hp_modules._parallel.splittable import Splittable, cannot_split
-from hp_modules._recognition.delta_nets import CONVOLUTION, RULE, SILU, Convolution, DeltaNetForm
+from hp_modules._recognition.delta_nets import CONVOLUTION, KIMI_RULE, RULE, SILU, Convolution, DeltaNetForm, rules_of
 
 _NO_DECODER = (
     "This gated delta net keeps packed samples apart, but its decoder is not fused, so the attention layers may not. "
@@ -59,12 +66,21 @@ def replace_layer(
     )
     return replacement(
         layer,
-        context,
-        _forward,
+        without_unused_rules(context, layer),
+        _recomputing_forward if KIMI_RULE in rules_of(layer) else _forward,
         overrides=(rule_globals, rule_globals if form.convolution is None else LayerGlobals(form.convolution)),
         notes=notes,
         settings=settings,
     )
+
+
+def _recomputing_forward(
+    rule_only: Callable[..., Any], with_convolution: Callable[..., Any], layer: nn.Module, x: Tensor, /, *args: Any,
+    **kwargs: Any,
+) -> Any:  # fmt: skip
+    """Kimi's decay is as large as its keys, in fp32. Once that is computed again, so are the other cheap steps."""
+    with recomputing(layer, x):
+        return _forward(rule_only, with_convolution, layer, x, *args, **kwargs)
 
 
 def _forward(

@@ -1,25 +1,25 @@
-"""A gated delta net's rule and convolution on one rank's stretch of each row."""
+"""A delta net's rule and convolution on one rank's stretch of each row."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from hp_modules._layers.delta_net.forget_gate import forgetting_at
 from hp_modules._parallel.split import Split
 from hp_ops import parallel
 
 
-def split_rule(split: Split, backend: str, arguments: Mapping[str, Any]) -> tuple[Tensor, None]:
-    """`arguments` are those of `hp_ops.chunk_gated_delta_rule`."""
+def split_rule(split: Split, operator: str, backend: str, arguments: Mapping[str, Any]) -> tuple[Tensor, None]:
+    """`arguments` are those of the function in hp_ops that `operator` names."""
     if arguments.get("initial_state") is not None or arguments.get("output_final_state"):
         raise ValueError("under context parallelism a gated delta net can neither take a state nor return one")
     q, k, v, g, beta = (arguments[name] for name in ("q", "k", "v", "g", "beta"))
     _require_stretch(split, g)
     if split.samples is not None:  # A cut between ranks starts nothing, but a sample may start right on one.
-        g = g.masked_fill(split.take(split.samples.starts)[..., None].to(g.device), -math.inf)
+        g = forgetting_at(split.take(split.samples.starts), g)
     options = {name: arguments[name] for name in ("scale", "use_qk_l2norm_in_kernel") if name in arguments}
-    return parallel.chunk_gated_delta_rule(q, k, v, g, beta, split.group, **options, backend=backend), None
+    return getattr(parallel, operator)(q, k, v, g, beta, split.group, **options, backend=backend), None
 
 
 def split_convolution(split: Split, backend: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
