@@ -102,3 +102,24 @@ def test_accuracy_takes_the_first_of_equal_logits_and_skips_ignored_labels(label
     )
     torch.testing.assert_close(accuracy, torch.tensor(expected, dtype=torch.float32))
     assert not accuracy.requires_grad
+
+
+def test_norms_in_groups():
+    x, weight, gate = randn(3, 12), randn(12), randn(3, 12)
+
+    def by_groups(rows):
+        return torch.cat([functional.rms_norm(group, [4], None, 1e-6) for group in rows.split(4, -1)], -1) * weight
+
+    torch.testing.assert_close(hp_eager.rms_norm(x, weight, group_size=4), by_groups(x))
+    after, before = (
+        hp_eager.gated_rms_norm(x, gate, weight, group_size=4, norm_before_gate=on) for on in (True, False)
+    )
+    torch.testing.assert_close(after, by_groups(x) * functional.silu(gate))
+    torch.testing.assert_close(before, by_groups(x * functional.silu(gate)))
+
+
+def test_gated_mean():
+    x, gate = randn(5, 3, 4), randn(5, 3, 4)
+    expected = sum(functional.glu(torch.cat([x[:, stream], gate[:, stream]], -1)) for stream in range(3)) / 3
+    torch.testing.assert_close(hp_eager.gated_mean(x, gate), expected)
+    assert hp_eager.gated_mean(x.float(), gate.bfloat16()).dtype == torch.float32

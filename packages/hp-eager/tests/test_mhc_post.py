@@ -26,3 +26,9 @@ def test_half_precision_is_rounded_once():
 def test_a_half_precision_block_does_not_narrow_fp32_streams():
     out = mhc_post(torch.randn(16).bfloat16(), torch.randn(64), torch.randn(4), torch.randn(4, 4), 4)
     assert out.dtype == torch.float32
+
+
+def test_no_matrix_stands_for_the_identity():
+    x, residual, h_post = torch.randn(5, 4), torch.randn(5, 12), torch.randn(5, 3)
+    expected = mhc_post(x, residual, h_post, torch.eye(3).expand(5, 3, 3), 3)
+    torch.testing.assert_close(mhc_post(x, residual, h_post, None, 3), expected)

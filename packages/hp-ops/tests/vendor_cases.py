@@ -95,6 +95,7 @@ _HALF_CASES = {
     },
     "mhc_post": {
         "typical": mhc_post(2, 3, n=4, width=128),
+        "no matrix": changed(mhc_post(2, 3, n=4, width=128), lambda _: None, "h_res"),
         "one token": mhc_post(n=8, width=16, coefficients=torch.float32),
     },
 }

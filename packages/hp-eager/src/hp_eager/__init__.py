@@ -5,6 +5,7 @@ from hp_eager._attention_residuals import block_attention_residuals
 from hp_eager._causal_filter import aggregate_hidden, causal_conv1d
 from hp_eager._experts import moe_experts
 from hp_eager._gated_delta_rule import chunk_gated_delta_rule, chunk_kimi_delta_attention
+from hp_eager._gated_mean import gated_mean
 from hp_eager._grouped_matmul import grouped_matmul
 from hp_eager._indexer_kl_loss import indexer_kl_loss
 from hp_eager._lightning_indexer import (
@@ -16,6 +17,7 @@ from hp_eager._lightning_indexer import (
 from hp_eager._linear_cross_entropy import linear_cross_entropy
 from hp_eager._linear_divergence import linear_divergence
 from hp_eager._linear_log_probs import linear_log_probs
+from hp_eager._mamba import mamba_chunk_scan
 from hp_eager._mhc_post import mhc_post
 from hp_eager._mhc_pre import mhc_pre
 from hp_eager._moe_routing import moe_token_permute, moe_token_unpermute
@@ -36,12 +38,14 @@ __all__ = [
     "compressed_causal_candidates",
     "compressed_causal_topk",
     "compressed_causal_topk_and_candidates",
+    "gated_mean",
     "gated_rms_norm",
     "grouped_matmul",
     "indexer_kl_loss",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_log_probs",
+    "mamba_chunk_scan",
     "mhc_post",
     "mhc_pre",
     "moe_experts",

@@ -21,6 +21,10 @@ def case(*tokens: int, n: int, width: int, coefficients: torch.dtype | None = No
     return arguments
 
 
+def unmixed(*tokens: int, n: int, width: int) -> Case:
+    return lambda draw: {**case(*tokens, n=n, width=width)(draw), "h_res": None}
+
+
 SUITES = [
     Suite(
         "mhc_post",
@@ -29,6 +33,7 @@ SUITES = [
             "one element": case(n=1, width=1),
             "three streams, fp32 coefficients": case(5, n=3, width=100, coefficients=torch.float32),
             "eight streams": case(1, 2, n=8, width=600),
+            "no matrix": unmixed(2, 5, n=3, width=600),
             "wider than the buffer": case(1, 1, n=2, width=20011),
         },
         empty={"no tokens": case(2, 0, n=4, width=8), "no features": case(1, 3, n=4, width=0)},
@@ -43,8 +48,11 @@ SUITES = [
         },
         realistic=Layer(lambda tokens: case(1, tokens, n=4, width=2048, coefficients=torch.float32)),
         model_sizes={
-            f"n {n}, D {width}": case(2, 4096, n=n, width=width, coefficients=torch.float32)
-            for n, width in ((4, 2048), (4, 7168), (8, 7168), (16, 7168))
+            **{
+                f"n {n}, D {width}": case(2, 4096, n=n, width=width, coefficients=torch.float32)
+                for n, width in ((4, 2048), (4, 7168), (8, 7168), (16, 7168))
+            },
+            "Qwen4": unmixed(2, 4096, n=4, width=2048),
         },
         huge={"many tokens": case(2**21 + 1, n=4, width=256)},
     )

@@ -4,17 +4,18 @@ import torch
 from torch import Tensor
 
 import hp_eager
-from hp_ops._core.kernel_op import KernelOp
+from hp_ops._core.kernel_op import KernelOp, contiguous_like
 from hp_ops._core.operator import Operator
+from hp_ops._ops.mhc_post.identity import identity_matrices
 
 
 def mhc_post(
-    x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int, *, backend: str = "auto"
+    x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor | None, num_stream: int, *, backend: str = "auto"
 ) -> Tensor:
     """Mix the residual streams and add a block's output: `y[j] = h_post[j] x + sum_i h_res[i, j] residual[i]`.
 
-    With n = num_stream, x is `[..., D]`, residual `[..., n * D]`, h_post `[..., n]` and h_res `[..., n, n]`.
-    Returns residual's shape, in the promoted dtype of x and residual. Saves only its inputs.
+    With n = num_stream, x is `[..., D]`, residual `[..., n * D]`, h_post `[..., n]` and h_res `[..., n, n]`, or None
+    for the identity. Returns residual's shape, in the promoted dtype of x and residual. Saves only its inputs.
     """
     return _OPERATOR(backend, x=x, residual=residual, h_post=h_post, h_res=h_res, num_stream=num_stream)
 
@@ -41,9 +42,37 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
     return mhc_post_backward(d_out, x, residual, h_post, h_res, ctx.backend)
 
 
-def _fused(backend: str, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:
+@KernelOp
+def mhc_add_forward(x: Tensor, residual: Tensor, h_post: Tensor, backend: str) -> Tensor:
+    """`mhc_post` with the identity for h_res."""
+    return residual.new_empty(residual.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+
+
+@KernelOp
+def mhc_add_backward(d_out: Tensor, x: Tensor, h_post: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    return contiguous_like(x), contiguous_like(h_post)
+
+
+def _save_add(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, residual, h_post, _ = inputs
+    ctx.residual_dtype = residual.dtype
+    ctx.save_for_backward(x, h_post)
+
+
+def _add_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+    x, h_post = ctx.saved_tensors
+    d_x, d_post = mhc_add_backward(d_out, x, h_post, ctx.backend)
+    return d_x, d_out.to(ctx.residual_dtype), d_post
+
+
+def _fused(backend: str, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor | None, num_stream: int) -> Tensor:
+    if h_res is None and backend != "ascendc_bundled":
+        return mhc_add_forward(x, residual, h_post, backend)
+    if h_res is None:
+        h_res = identity_matrices(h_post)
     return mhc_post_forward(x, residual, h_post, h_res, backend)
 
 
 mhc_post_forward.differentiate(_save, _backward)
+mhc_add_forward.differentiate(_save_add, _add_backward)
 _OPERATOR = Operator(hp_eager.mhc_post, _fused)

@@ -53,3 +53,21 @@ def mhc_post_backward(
         d_streams[span], d_x[span] = d_sources[:, :n], d_sources[:, n]
     d_res.view(-1, n, n).copy_(d_coefficients[:, :n])
     d_post.view(-1, n).copy_(d_coefficients[:, n])
+
+
+def mhc_add_forward(x: Tensor, residual: Tensor, h_post: Tensor, out: Tensor) -> None:
+    dtype, n, width = compute_dtype(x, residual, h_post), h_post.shape[-1], x.shape[-1]
+    x, streams, out = x.reshape(-1, 1, width), residual.reshape(-1, n, width), out.view(-1, n, width)
+    gates = h_post.reshape(-1, n, 1).to(dtype)
+    for span in row_spans(streams):
+        out[span] = streams[span].to(dtype, copy=True).addcmul_(x[span].to(dtype), gates[span])
+
+
+def mhc_add_backward(d_out: Tensor, x: Tensor, h_post: Tensor, d_x: Tensor, d_post: Tensor) -> None:
+    dtype, n, width = compute_dtype(d_out, x, h_post), h_post.shape[-1], x.shape[-1]
+    x, d_out, gates = x.reshape(-1, 1, width), d_out.reshape(-1, n, width), h_post.reshape(-1, 1, n).to(dtype)
+    d_x, d_post = d_x.view(x.shape), d_post.view(gates.shape)
+    for span in row_spans(d_out):
+        d_tile = d_out[span].to(dtype).contiguous()
+        d_x[span] = torch.bmm(gates[span], d_tile)
+        d_post[span] = torch.bmm(x[span].to(dtype), d_tile.mT)

@@ -1,9 +1,21 @@
-"""A task is `ROWS` tokens. Their n output streams form one tile, which meets each of the n + 1 sources in turn."""
+"""A task is `ROWS` tokens. Their n output streams form one tile, which meets each of the n + 1 sources in turn.
+
+Without `h_res` the streams are not mixed, and the backward neither reads them nor writes their gradient.
+"""
 
 import triton.language as tl
 
-from hp_ops._core.triton_language import kernel, load, store, tile_pointers
+from hp_ops._core.triton_language import device_function, kernel, load, store, tile_pointers
 from hp_ops._core.triton_streams import stream_pointers
+
+
+@device_function
+def _shares(
+    h_res: tl.tensor, source: tl.tensor, row: tl.tensor, live: tl.tensor,
+    STREAMS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`[ROWS, LANES]`: what one input stream gives to each output stream."""
+    return load(tile_pointers(h_res + source * STREAMS, row, STREAMS * STREAMS, tl.arange(0, LANES), ROWS), live)
 
 
 @kernel
@@ -21,11 +33,14 @@ def forward(
             columns = column + tl.arange(0, COLUMNS)
             live = live_rows & (columns < width)[None, :]
             mixed = gates[:, :, None] * load(tile_pointers(x, row, x_stride, columns, ROWS), live)[:, None, :]
-            for source in range(STREAMS):
-                shares = load(tile_pointers(h_res + source * STREAMS, row, STREAMS * STREAMS, lanes, ROWS), live_lanes)
-                values = load(tile_pointers(residual + source * width, row, residual_stride, columns, ROWS), live)
-                mixed += shares[:, :, None] * values[:, None, :]
             live_tile = live_lanes[:, :, None] & (columns < width)[None, None, :]
+            if h_res is None:
+                mixed += load(stream_pointers(residual, row, residual_stride, width, columns, ROWS, LANES), live_tile)
+            else:
+                for source in range(STREAMS):
+                    shares = _shares(h_res, source, row, live_lanes, STREAMS, LANES, ROWS)
+                    values = load(tile_pointers(residual + source * width, row, residual_stride, columns, ROWS), live)
+                    mixed += shares[:, :, None] * values[:, None, :]
             store(stream_pointers(out, row, STREAMS * width, width, columns, ROWS, LANES), mixed, live_tile)
 
 
@@ -51,12 +66,14 @@ def backward(
             d_tile = load(stream_pointers(d_out, row, d_out_stride, width, columns, ROWS, LANES), live_tile)
             d_gates += tl.sum(d_tile * load(tile_pointers(x, row, x_stride, columns, ROWS), live)[:, None, :], 2)
             store(tile_pointers(d_x, row, width, columns, ROWS), tl.sum(d_tile * gates[:, :, None], 1), live)
-            for source in range(STREAMS):
-                shares = load(tile_pointers(h_res + source * STREAMS, row, STREAMS * STREAMS, lanes, ROWS), live_lanes)
-                values = load(tile_pointers(residual + source * width, row, residual_stride, columns, ROWS), live)
-                d_shares += tl.where(sources == source, tl.sum(d_tile * values[:, None, :], 2)[:, None, :], 0.0)
-                d_values = tl.sum(d_tile * shares[:, :, None], 1)
-                store(tile_pointers(d_residual + source * width, row, STREAMS * width, columns, ROWS), d_values, live)
+            if h_res is not None:
+                for source in range(STREAMS):
+                    shares = _shares(h_res, source, row, live_lanes, STREAMS, LANES, ROWS)
+                    values = load(tile_pointers(residual + source * width, row, residual_stride, columns, ROWS), live)
+                    d_shares += tl.where(sources == source, tl.sum(d_tile * values[:, None, :], 2)[:, None, :], 0.0)
+                    d_stream = tile_pointers(d_residual + source * width, row, STREAMS * width, columns, ROWS)
+                    store(d_stream, tl.sum(d_tile * shares[:, :, None], 1), live)
         store(tile_pointers(d_post, row, STREAMS, lanes, ROWS), d_gates, live_lanes)
-        live_matrix = live_lanes[:, :, None] & (lanes < STREAMS)[None, None, :]
-        store(stream_pointers(d_res, row, STREAMS * STREAMS, STREAMS, lanes, ROWS, LANES), d_shares, live_matrix)
+        if h_res is not None:
+            live_matrix = live_lanes[:, :, None] & (lanes < STREAMS)[None, None, :]
+            store(stream_pointers(d_res, row, STREAMS * STREAMS, STREAMS, lanes, ROWS, LANES), d_shares, live_matrix)
