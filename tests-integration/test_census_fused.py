@@ -18,6 +18,7 @@ from census_support import (
     small_census,
     storage_bytes,
 )
+from modules_support import tiny_model
 
 import hp_modules
 import hp_ops.simulation
@@ -127,6 +128,51 @@ def test_with_norms_computed_again_in_backward(model_type, monkeypatch):
     monkeypatch.setattr("hp_modules._core.recompute.MIN_BYTES", 1)
     report = small_census(model_type, seq_len=SEQ_LEN, batch_size=2, dtype=torch.float32, plan="fused")
     assert_as_real(report, fused_model(model_type))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "recompute"),
+    [
+        ("kimi_linear", torch.bfloat16, "none"),
+        *(
+            pytest.param(model_type, *mode, marks=pytest.mark.exhaustive)
+            for model_type in ("kimi_linear", "bailing_hybrid", "glm5_next")
+            for mode in ((torch.float32, "none"), (torch.bfloat16, "full"))
+        ),
+    ],
+    ids=str,
+)
+def test_kimi_delta_attention(model_type, dtype, recompute, monkeypatch, tmp_path):
+    monkeypatch.setattr("hp_modules._core.recompute.MIN_BYTES", 1)
+    stock = tiny_model(model_type)
+    stock.config.save_pretrained(tmp_path)
+    options = {"device": "cpu", "plan": "fused", "precision": "pure", "remedy": False, "recompute": recompute}
+    report = census(tmp_path, seq_len=SEQ_LEN, batch_size=2, dtype=dtype, **options)
+    model = type(stock)._from_config(stock.config, dtype=dtype).train()
+    hp_modules.fuse(model, quiet=True)
+    if recompute != "none":
+        enable_recompute(model, recompute)
+    assert_as_real(report, model)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "recompute"),
+    [
+        (64, "none"),  # The masked route.
+        *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in ((4, "none"), (30, "none"), (64, "full"))),
+    ],
+)
+def test_hy_v4_on_each_route(top_k, recompute):
+    sizes = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 64, "pad_token_id": 0}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64}
+    sizes |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "index_head_dim": 16}
+    sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "index_topk": top_k}
+    sizes |= {"indexer_types": ["full", "shared"]}
+    report = small_census("hy_v4", sizes, seq_len=SEQ_LEN, batch_size=2, plan="fused", recompute=recompute)
+    model = fused_model("hy_v4", **sizes)
+    if recompute != "none":
+        enable_recompute(model, recompute)
+    assert_as_real(report, model)
 
 
 def test_qwen3_8b_saves_at_most_two_fifths():
@@ -307,3 +353,20 @@ def test_a_thousand_ranks_take_one_trace_and_one_for_the_mfu(monkeypatch):
     report = census("deepseek_v3", world_size=1024, fsdp=128, ep=64, pp=8)
     assert len(report.stages) == 8
     assert len(calls) - alone < 2.5 * alone
+
+
+@pytest.mark.parametrize(
+    ("dtype", "recompute"),
+    [(torch.bfloat16, "none"), pytest.param(torch.float32, "full", marks=pytest.mark.exhaustive)],
+    ids=str,
+)
+def test_gated_residual_streams_and_ngrams(dtype, recompute, monkeypatch):
+    monkeypatch.setattr("hp_modules._core.recompute.MIN_BYTES", 1)
+    sizes = {**SMALL_MODELS["qwen3_next"], "hc_lowrank": 8, "indexer_head_dim": 16, "indexer_budget": 32}
+    sizes |= {"ple_layer_ids": [1], "ple_embed_dim": 32, "ngram_vocab_size_base": 50, "eos_token_id": 3}
+    options = {"seq_len": SEQ_LEN, "batch_size": 2, "dtype": dtype, "plan": "fused", "recompute": recompute}
+    report, model = small_census("qwen4_moe_text", sizes, **options), fused_model("qwen4_moe_text", dtype, **sizes)
+    if recompute != "none":
+        enable_recompute(model, recompute)
+    assert report.replaced["GatedResiduals"] == 9 + 4 + 1
+    assert_as_real(report, model)

@@ -22,6 +22,7 @@ PACKS_FROM = {
     **dict.fromkeys(["llama", "gpt_oss", "deepseek_v3", "qwen3_vl"], "4.57"),
     **dict.fromkeys(["qwen3_next", "qwen3_5"], "5.9"),
     "olmo_hybrid": "5.20",
+    **dict.fromkeys(["kimi_linear", "bailing_hybrid"], "5.23"),
     "deepseek_v4": "5.20",
     "lfm2": None,
 }
@@ -57,7 +58,12 @@ def test_packed_samples_equal_separate_ones_or_are_refused(model_type):
 
 
 # For each factory that takes only tested code, the oldest release from which every later one must be taken.
-TAKEN_FROM = {"SparseAttention": "5.20", "HyperConnections": "5.8", "AttentionResiduals": "5.23"}
+TAKEN_FROM = {
+    "SparseAttention": "5.20",
+    "HyperConnections": "5.8",
+    "AttentionResiduals": "5.23",
+    "GatedResiduals": "5.26",
+}
 
 
 @pytest.mark.parametrize(

@@ -63,11 +63,12 @@ CASES = (
     Case("SparseAttention", "qwen4_exp_text", ("TextAttention", "TextModel"), _MASKED_OPS, "5.26"),
     Case("SparseAttention", "qwen4_moe_text", ("TextAttention", "TextModel"), _MASKED_OPS, "5.26"),
     Case("HyperConnections", "deepseek_v4", ("DecoderLayer",), ("mhc_post_forward",)),
-    Case("HyperConnections", "glm5_next", ("DecoderLayer",), ("mhc_post_forward",)),
+    Case("HyperConnections", "glm5_next", ("DecoderLayer",), ("mhc_post_forward",), "5.24"),
     *(
         Case("GatedResiduals", model_type, ("GatedResidual", "DecoderLayer", "PLELayer"), _RESIDUAL_OPS, "5.26")
         for model_type in ("qwen4_text", "qwen4_exp_text", "qwen4_moe_text")
     ),
+    Case("GroupedExperts", "llama4_text", ("TextMoe", "TextExperts"), ("experts_forward",)),
     Case("AttentionResiduals", "inkling2_text", ("AttentionResidual",), ("attention_residuals_forward",)),
     Case("AttentionResiduals", "inkling2_loop_text", ("AttentionResidual",), ("attention_residuals_forward",)),
 )
@@ -95,6 +96,7 @@ def models_of(case: Case) -> tuple[Any, Any, list[str]]:
 def _with_ngrams(model: Any) -> Any:
     """Qwen4's default config has no n-gram embeddings."""
     settings = {**model.config.to_dict(), "ple_layer_ids": [1], "eos_token_id": FIRST_SPECIAL_TOKEN}
+    settings.pop("number_of_conv_states", None)  # The config works this out anew.
     larger = type(model)(type(model.config).from_dict(settings))
     larger.load_state_dict(model.state_dict(), strict=False)
     for weight in larger.model.layers[0].ple.parameters():

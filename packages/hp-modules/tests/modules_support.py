@@ -64,6 +64,9 @@ FAMILIES = tuple(_SETTINGS)
 # These two have tests of their own. With fewer indexer heads many scores are zero, and top-k breaks ties as it likes.
 _SETTINGS["deepseek_v32"] = _SETTINGS["deepseek_v3"] | {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 4}
 _SETTINGS["glm_moe_dsa"] = _SETTINGS["deepseek_v32"] | {"indexer_types": ["full", "shared"]}
+_SETTINGS["hy_v4"] = _SETTINGS["glm_moe_dsa"] | {"n_group": 1, "mlp_layer_types": ["dense", "sparse"], "hc_mult": 2}
+_SETTINGS["qwen4_moe"] = _MOE | _HYBRID | _SHARED_EXPERT | {"layer_types": ["linear_attention", "indexed_attention"]}
+_SETTINGS["qwen4_moe"] |= {"hc_count": 5, "hc_lowrank": 6, "indexer_head_dim": 16, "indexer_budget": 64}
 _KIMI = _DENSE | _MOE | {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"]}
 _KIMI |= {"num_key_value_heads": 4, "kv_lora_rank": 16, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 12}
 _KIMI_HEADS = {"linear_head_dim": 8, "linear_num_heads": 3}
@@ -80,7 +83,7 @@ def tiny_config(family, **settings):
     if family == "glm5_next":  # It has no class for text alone.
         text = copy.deepcopy(_COMMON | _SETTINGS[family] | settings)
         return transformers.AutoConfig.for_model(family, text_config=text, vision_config=dict(_GLM_VISION))
-    model_type = f"{family}_text" if family in ("qwen3_5", "qwen3_5_moe", "inkling2") else family
+    model_type = f"{family}_text" if family in ("qwen3_5", "qwen3_5_moe", "qwen4_moe", "inkling2") else family
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | _SETTINGS[family] | settings))
 
 

@@ -9,9 +9,11 @@ from hp_modules._layers.attention.factory import GQAAttention
 from hp_modules._layers.attention_residuals import AttentionResiduals
 from hp_modules._layers.delta_net.gated_delta_net import GatedDeltaNet
 from hp_modules._layers.delta_net.triton_gdn import TritonGDN
+from hp_modules._layers.gated_residuals.factory import GatedResiduals
 from hp_modules._layers.grouped_experts import GroupedExperts
 from hp_modules._layers.hyper_connections import HyperConnections
 from hp_modules._layers.loss.factory import CausalLMLoss
+from hp_modules._layers.mamba import Mamba2
 from hp_modules._layers.rms_norm import RMSNorm
 from hp_modules._layers.sparse_attention.factory import SparseAttention
 from hp_modules._layers.swiglu_mlp import SwiGLUMLP
@@ -27,9 +29,11 @@ __all__ = [
     "CheckResult",
     "GQAAttention",
     "GatedDeltaNet",
+    "GatedResiduals",
     "GroupedExperts",
     "HyperConnections",
     "ImportNotAllowed",
+    "Mamba2",
     "RMSNorm",
     "SparseAttention",
     "SwiGLUMLP",

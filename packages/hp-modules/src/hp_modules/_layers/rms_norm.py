@@ -20,7 +20,7 @@ from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
     targets=["*RMSNorm", "*RMSNormModule", "replace_*_rms_norm"],
 )
 def RMSNorm(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
-    """An RMS norm, plain, zero-centred or unweighted, that saves its input and one value a row."""
+    """An RMS norm, plain, zero-centred, unweighted or in groups, that saves its input and one value a row."""
     return replacement(module, context, _forward, settings=recognise_norm(module))
 
 
@@ -31,18 +31,18 @@ def _forward(module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     dtype = form.result_dtype(x, weight) if is_ordinary else None
     if dtype is None:
         return call_stock(module, x, *args, **kwargs)
-    offset = 1.0 if form.zero_centred else 0.0
-    normalise = functools.partial(_normalise, form.eps, offset, dtype, fusion_of(module).backends["rms_norm"])
+    normalise = functools.partial(_normalise, form, dtype, fusion_of(module).backends["rms_norm"])
     out = normalise(x, weight)
     note_norm(module, out, normalise, x, weight)
     return out
 
 
 def spans_rows(weight: Tensor | None, x: Tensor) -> bool:
-    """Whether the weight is as wide as the input, as it was in the trial. Otherwise the norm may work in groups."""
+    """Whether the weight is as wide as the input, as it was in the trial. Otherwise the norm may repeat it."""
     return weight is None or weight.shape == x.shape[-1:]
 
 
-def _normalise(eps: float, offset: float, dtype: torch.dtype, backend: str, x: Tensor, weight: Tensor | None) -> Tensor:
-    out = hp_ops.rms_norm(x, weight, eps, offset=offset, backend=backend)
+def _normalise(form: NormForm, dtype: torch.dtype, backend: str, x: Tensor, weight: Tensor | None) -> Tensor:
+    offset = 1.0 if form.zero_centred else 0.0
+    out = hp_ops.rms_norm(x, weight, form.eps, offset=offset, group_size=form.group_size, backend=backend)
     return out if out.dtype == dtype else out.to(dtype)

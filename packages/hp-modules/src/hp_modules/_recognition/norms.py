@@ -1,6 +1,7 @@
-"""RMS norms: `x / rms(x)`, perhaps times a weight or one plus a weight, perhaps times the SiLU of a gate."""
+"""RMS norms: `x / rms(x)`, perhaps times a weight or one plus a weight, perhaps in groups, perhaps gated."""
 
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,13 @@ class NormForm(NamedTuple):
     weight: str | None  # the parameter's name
     zero_centred: bool = False  # the scale is one plus the weight
     dtypes: Mapping[Mix, torch.dtype] = {}  # the result's, by those of the input, the gate and the weight
+    group_size: int | None = None
+    activation: str = "silu"  # of the gate
+    norm_before_gate: bool = True
+
+    def gate_options(self) -> dict[str, Any]:
+        """The keywords of `gated_rms_norm`."""
+        return {"activation": self.activation, "group_size": self.group_size, "norm_before_gate": self.norm_before_gate}
 
     def result_dtype(self, x: Tensor, weight: Tensor | None, gate: Tensor | None = None) -> torch.dtype | None:
         """The dtype that the norm returns for these, or None if no trial has shown what it does with them."""
@@ -57,17 +65,34 @@ def recognise_norm(module: nn.Module) -> NormForm:
         def reference(form: NormForm, x: Tensor = x, gate: Tensor = inputs[-1]) -> Tensor:
             weight = None if name is None else trial.get_parameter(name)
             if gated:
-                return hp_eager.gated_rms_norm(x, gate, weight, form.eps)
-            return hp_eager.rms_norm(x, weight, form.eps, offset=float(form.zero_centred))
+                return hp_eager.gated_rms_norm(x, gate, weight, form.eps, **form.gate_options())
+            return hp_eager.rms_norm(x, weight, form.eps, offset=float(form.zero_centred), group_size=form.group_size)
 
         outcome = Outcome(lambda: trial.forward(*inputs), inputs, trial, watch)
         epsilons = [number for number in sorted(watch.numbers) if 0 <= number < 1]
-        forms = [NormForm(eps, name, centred) for eps in epsilons for centred in (False, True)]
+        # Without a weight the trial's width is not the real one, so it could not tell a group's size from their number.
+        size = None if name is None else _group_size(trial, watch, inputs)
+        forms = [NormForm(eps, name, centred, group_size=size) for eps in epsilons for centred in (False, True)]
+        if gated:
+            choices = product((True, False), ("silu", "sigmoid"), epsilons)
+            forms = [NormForm(eps, name, False, {}, size, activation, order) for order, activation, eps in choices]
         form = outcome.find(forms, reference, "a gated RMS norm" if gated else "an RMS norm")
         dtypes = _dtypes(trial, watch, len(inputs), width, lambda *inputs: reference(form, *inputs))
     if watch.bounds:
         raise LeftAlone("it clamps, which an RMS norm does not")
     return form._replace(dtypes=dtypes)
+
+
+def _group_size(trial: nn.Module, watch: Watch, inputs: list[Tensor]) -> int | None:
+    """How many features the first result depends on, if that could be the size of one of several groups."""
+    x = inputs[0]
+    with torch.enable_grad():
+        out = watch.run(trial.forward, *inputs)
+        if not isinstance(out, Tensor) or out.shape != x.shape or not out.requires_grad:
+            return None
+        gradient = torch.autograd.grad(out[..., 0].sum(), x, materialize_grads=True)[0]
+    size = int(gradient.flatten(0, -2).any(0).sum())
+    return size if 1 < size < x.shape[-1] and x.shape[-1] % size == 0 else None
 
 
 def unweighted_norm_eps(module: nn.Module, child: str) -> float:
