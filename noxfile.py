@@ -244,7 +244,7 @@ def torch_npu_wheels(session: nox.Session) -> None:
 @nox.session
 def peers(session: nox.Session) -> None:
     """Against FLA, Liger and verl. A session of its own, because Transformers switches to FLA once it is installed."""
-    _install(session, *_folders(*NEEDS["hp-ops"]), "transformers", "triton", "einops")
+    _install(session, *_folders(*NEEDS["hp-modules"]), "transformers", "triton", "einops")
     session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), *PEERS, "verl")
     _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/peers_test_*.py"))))
 
@@ -365,9 +365,9 @@ def trl_in_full(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def verl(session: nox.Session) -> None:
-    """verl's fused forward and PPO loss through hp-fuse, without its engine, which needs accelerators."""
+    """verl's heads through hp-fuse and in the census, without its engine, which needs accelerators."""
     _install_trainer(session, "verl==0.9.1")
-    _pytest(session, f"{TRAINER_TESTS}verl.py")
+    _pytest(session, f"{TRAINER_TESTS}verl.py", f"{TRAINER_TESTS}verl_census.py")
 
 
 @nox.session(default=False)

@@ -46,7 +46,7 @@ def unpriced_of(path, **changes):
     [
         (AQLM, FACTORY),
         ({}, FACTORY | {"quantization_bit": 4, "quantization_method": "hqq"}),
-        ({}, SWIFT | {"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0,1"}}),
+        ({}, SWIFT | {"ENV": {"ASCEND_RT_VISIBLE_DEVICES": "0"}, "device_map": "sequential"}),
         ({}, SWIFT | {"deepspeed": "zero3"}),  # On more ranks than the one that is priced, it may fit.
     ],
     ids=["checkpoint", "qlora", "device map", "ranks"],
@@ -76,8 +76,8 @@ def test_the_longest_sequence_is_firm_for_a_file_that_gives_no_length(write):
 
 
 def test_what_can_only_add_leaves_does_not_fit_firm(write):
-    path = write({"num_nextn_predict_layers": 1})
-    verdicts = [census(path, plan="none", seq_len=8, memory=size, remedy=False).verdict for size in ("64KiB", "1GiB")]
+    path = write(job=FACTORY | {"val_size": 0.1, "per_device_train_batch_size": 1})
+    verdicts = [census(path, seq_len=8, memory=size, remedy=False).verdict for size in ("64KiB", "1GiB")]
     assert verdicts == ["does_not_fit", "unknown"]
 
 
@@ -112,41 +112,6 @@ def test_a_quantizer_s_file_beside_the_config_is_listed(write, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("config", "key"),
-    [
-        *(
-            ({key: 1}, key)
-            for key in ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "mtp_num_layers")
-        ),
-        ({"use_mtp": True, "num_mtp_modules": "3"}, "num_mtp_modules"),
-        ({"num_mtp_layers": 1, "mtp_shares_layers": False}, "num_mtp_layers"),
-        ({"use_mtp": True}, "use_mtp"),
-        ({"mtp_config": {"num_layers": 2}}, "mtp_config.num_layers"),
-        ({"model_type": "llava", "text_config": {"mtp_num_hidden_layers": 1}}, "text_config.mtp_num_hidden_layers"),
-    ],
-    ids=str,
-)
-def test_multi_token_prediction_is_listed_until_it_is_set_to_0(write, config, key):
-    (entry,) = spec_of(write(config)).unpriced
-    assert f"--set {key}=0" in entry
-    assert spec_of(write(config), **{key: "0"}).unpriced == ()
-
-
-@pytest.mark.parametrize(
-    "config", [{"num_mtp_layers": 0}, {"use_mtp": False, "num_mtp_modules": 3}, {"mtp_loss_scaling_factor": 0.1}]
-)
-def test_a_config_without_such_layers_has_no_entry(write, config):
-    spec = spec_of(write(config))
-    assert spec.unpriced == spec.notes == ()
-
-
-def test_a_trainer_that_drops_those_layers_gets_a_note(write):
-    spec = spec_of(write({"num_nextn_predict_layers": 1}, FACTORY))
-    assert spec.unpriced == ()
-    assert "multi-token prediction" in spec.notes[0]
-
-
-@pytest.mark.parametrize(
     ("keys", "devices"),
     [
         ({"ENV": {"CUDA_VISIBLE_DEVICES": "0, 1, 2, 3", "NPROC_PER_NODE": 2}}, 2),
@@ -161,8 +126,8 @@ def test_a_trainer_that_drops_those_layers_gets_a_note(write):
     ids=str,
 )
 def test_ms_swift_splits_a_model_over_a_process_s_devices(write, keys, devices):
-    unpriced = locate(write(job=SWIFT | keys), {})[1].unpriced
-    assert [f"over the {devices} devices" in entry for entry in unpriced] == ([True] if devices > 1 else [])
+    job = locate(write(job=SWIFT | keys), {})[1]
+    assert (job.device_map, job.unpriced) == (devices, ())
 
 
 def test_ms_swift_widens_frozen_weights_for_fsdp_on_an_npu_only(write):
@@ -180,23 +145,17 @@ def test_ms_swift_s_packing_leaves_no_padding_and_sets_the_length(write):
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("a.sh", "NPROC_PER_NODE=2 swift sft --model x", "shell script for ms-swift"),
-        ("a.sh", "accelerate launch swift/cli/sft.py --model x", "shell script for ms-swift"),
         ("a.json", '{"fsdp": "full_shard auto_wrap", "fsdp_config": {}}', "FSDP config of ms-swift"),
-        ("a.yaml", "model_name_or_path: a/b\nstage: sft\ntensor_model_parallel_size: 2", "Megatron"),
         ("a.yaml", "model_name_or_path: a/b\nstage: SFT\ntrain_dataset_path: c", "Paddle"),
         ("a.yaml", "model: {model_name: a/b}\ndata: {train: {}}\ntraining: {}", "Oumi"),
+        ("a.sh", "python pretrain_gpt.py --tensor-model-parallel-size 2", "shell script for Megatron"),
         ("a.slurm", "key: value", "shell script"),
         ("launch", "#!/bin/bash\nset -e\n", "shell script"),
-        ("a.txt", "python3 -m verl.trainer.main_ppo \\\n  data.train_files=x", "shell script for verl"),
         ("a.toml", '[model]\nflavor = "8B"', "torchtitan"),
         ("a.py", "import nemo_run", "Python script"),
         ("a.yaml", "base_model: a/b\nmodel_type: LlamaForCausalLM\ndatasets: []", "axolotl"),
-        ("a.yaml", "actor_rollout_ref: {model: {path: a/b}}", "verl"),
-        ("a.yaml", "data: {train_files: x}\nmodel: {partial_pretrain: a/b}\ntrainer: {}", "verl"),
         ("a.json", '{"model_name_or_path": "a/b", "dataset_name": "c"}', "TRL"),
         ("a.yaml", "model: {_component_: torchtune.models.llama3.llama3_8b}", "torchtune"),
-        ("a.yaml", "model: a/b\ndataset: c\ntensor_model_parallel_size: 2", "Megatron"),
         ("a.yaml", "num-layers: 2\nmicro-batch-size: 1", "Megatron"),
         ("a.yaml", "model: {pretrained_model_name_or_path: a/b}\nstep_scheduler: {}", "NeMo"),
         ("a.yaml", "model: {model_path: a/b}\ntrain: {micro_batch_size: 1}", "VeOmni"),

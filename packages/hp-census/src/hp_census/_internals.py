@@ -77,6 +77,7 @@ collectives = getattr(torch.ops, COLLECTIVES)
 FSDP_COPY_IN = "fsdp::all_gather_copy_in"
 
 # Transformers' models.
+unsplit_classes = operator.attrgetter("_no_split_modules")
 fp32_module_patterns = operator.attrgetter("_keep_in_fp32_modules_strict", "_keep_in_fp32_modules")
 from_config_of = operator.attrgetter("_from_config")
 

@@ -28,7 +28,7 @@ from hp_census._schedule.compose import compose, needs_composing
 from hp_census._schedule.full_trace import read_full_trace
 from hp_census._schedule.profile import Profile, make_profile
 from hp_census._schedule.update import price_update
-from hp_census._setup import hp_packages, preparing, training
+from hp_census._setup import device_map, hp_packages, multi_token, preparing, training
 from hp_census._setup.axes import traced_degrees
 from hp_census._setup.axes.expert import routing_of
 from hp_census._setup.device_kernels import kernels_of
@@ -64,7 +64,7 @@ class Runner:
         self._flops_of_sample: dict[Job, float | None] = {}
         self._shapes, self._load_plan = ShapeCache(), functools.cache(hp_packages.load_plan)
         self._outline: Outline | None = None
-        self._planned: dict[tuple[str, Plan, str], tuple[nn.Module, hp_packages.PlanResult]] = {}
+        self._planned: dict[tuple[str, Plan, str, int], tuple[nn.Module, hp_packages.PlanResult]] = {}
         self._last: tuple[Job, Profile] | None = None  # A search for a remedy starts from this one.
 
     def price(self, job: Job, label: str, *, timed: bool = True) -> Report:
@@ -174,10 +174,12 @@ class Runner:
         built = dataclasses.replace(job, dtype=job.dtype if job.uses_fsdp else job.weight_dtype)
         model, outcome = self._planned_model(built)
         parameters = preparing.prepare_model(model, job, outcome)
+        placement = device_map.place(source.build(job), job, outcome) if job.device_map > 1 else None
         objective = objective_of(job)
         examples = example_inputs(source, built) or ((), objective.batch(model))
         teacher = self._planned_teacher(job)
-        compute_loss = functools.partial(objective.forward, Models(source, model, teacher, outcome.has_fused_loss))
+        models = Models(source, model, teacher, outcome.has_fused_loss)
+        compute_loss = functools.partial(objective.forward, models)
         tracer = Tracer(job.device, self._shapes, most_launches=most_launches)
 
         def on_phase(phase: str) -> None:
@@ -199,13 +201,14 @@ class Runner:
             optimizers = training.make_optimizers(model, job) if traces_update else []
             replays = self._replay_layers and not training.caches_casts(job)
             step = trace_step(tracer, model, examples, compute_loss, optimizers, replays, on_phase)
-            generation = 0
+            generation, scoring = 0, peak_of_calls(tracer, objective.scoring_calls(models), job.device.rounded)
             if job.generated_at_once:
                 on_phase("generation")
                 generation = peak_of_calls(tracer, rollout.fullest_calls(job, model), job.device.rounded)
         costs = [] if tracer.counter is None else tracer.counter.costs
         used, taught = {**kernels, **backends}, [] if teacher is None else describe_weights(teacher, job)
-        return TracedRun(model, step, weights, parameters, outcome, used, traces_update, costs, taught, generation)
+        run = TracedRun(model, step, weights, parameters, outcome, used, traces_update, costs, taught, generation)
+        return dataclasses.replace(run, placement=placement, scoring_bytes=scoring)
 
     def _planned_teacher(self, job: Job) -> nn.Module | None:
         """A plan's file names the student's modules. Any other plan applies to each model that a trainer loads."""
@@ -218,12 +221,17 @@ class Runner:
 
     def _planned_model(self, job: Job) -> tuple[nn.Module, hp_packages.PlanResult]:
         """A new model with the plan applied. To copy a fused model takes a sixth of the time of fusing another."""
-        key, apply_plan = (job.dtype, job.plan, job.backend), self._load_plan(job.plan, job.backend)
+        key = job.dtype, job.plan, job.backend, job.mtp_layers and job.pp > 1
+        apply_plan = self._load_plan(job.plan, job.backend)
         if key in self._planned:
             return copy.deepcopy(self._planned[key])
         model = self._source.build(job)
         self._outline = self._outline or outline_of(model, takes_tokens(self._source))
+        predictors = multi_token.make_predictors(model, job)
         planned = model, apply_plan(model)
+        for predictor in predictors:
+            apply_plan(predictor.model)
+        multi_token.attach_predictors(model, predictors)
         if job.plan != STOCK and isinstance(self._source, FromConfig):
             self._planned[key] = copy.deepcopy(planned)
         return planned
@@ -256,6 +264,7 @@ def _profile_of(run: TracedRun, job: Job) -> Profile:
     profile = make_profile(run.step, run.weights, run.decoder, job.device.rounded, run.costs)
     activation_budget.add_passing(profile, job)
     profile.teacher, profile.generation_bytes = run.teacher, run.generation_bytes
+    profile.placement, profile.scoring_bytes = run.placement, run.scoring_bytes
     return dataclasses.replace(profile, unpriced=frozenset(run.outcome.unpriced), routing=routing_of(run.model))
 
 

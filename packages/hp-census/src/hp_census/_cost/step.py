@@ -10,10 +10,12 @@ from hp_census._cost.passes import time_events
 from hp_census._cost.work import TracedWork, Work
 from hp_census._inputs.job import Job
 from hp_census._inputs.speeds import Speed
+from hp_census._schedule.device_map import sent_bytes
 from hp_census._schedule.events import Event, PassEvents
 from hp_census._schedule.pipeline import order_of_passes, stages_by_rank
 from hp_census._schedule.profile import Profile, Segment
 from hp_census._schedule.strategies import strategy_of
+from hp_census._setup.axes import Ranks
 
 
 @dataclass
@@ -74,6 +76,12 @@ class StepTimer:
             time.seconds += count * (finish + max(repeat.total for repeat in repeats))
         for work in time.ranks if job.pp > 1 else ():
             work.seconds["pipeline"] = max(time.seconds - work.total, 0)
+        if profile.placement is not None:  # One device works at a time, so the step is that of one, and the sends.
+            sends = Work()
+            for nbytes in sent_bytes(profile):
+                sends.transfer(self._speed, "pipeline", "send", nbytes, Ranks(job.device_map, 1), job.micro_batches)
+            time.ranks[0].add(sends)
+            time.seconds += sends.total
         return time
 
 

@@ -6,8 +6,8 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,11 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from hp_census._errors import BuildError, CensusError, describe
 from hp_census._inputs import parsing
 from hp_census._inputs.config_keys import check_sizes, multi_token_layers
-from hp_census._inputs.config_quantization import Quantized, find_quantization
+from hp_census._inputs.config_quantization import Quantized, find_quantization, with_checkpoint
 from hp_census._inputs.files import parse_yaml
+from hp_census._inputs.job import Job, read_setting
 from hp_census._inputs.layout import MOST_LAYERS
 from hp_census._inputs.locate import RawConfig
-from hp_census._inputs.unpriced import Adds
 
 _LAYERS = "num_hidden_layers"
 _ROPE, _OLD_ROPE = "rope_parameters", "rope_scaling"
@@ -40,6 +40,8 @@ class ModelSpec:
     notes: tuple[str, ...]
     unpriced: tuple[str, ...] = ()
     quantized: tuple[Quantized, ...] = ()  # `config` is that of the plain model.
+    mtp_layers: int = 0  # The multi-token prediction layers that the config counts. Transformers builds none.
+    asks_for_mtp: bool = False  # Whether --set or the job's file gives that count, and not the checkpoint alone.
 
 
 def load_model_spec(
@@ -81,14 +83,32 @@ def load_model_spec(
     if changes or overrides:
         config = _load(raw, keys, own_config)
         _check_taken(config, overrides)
-    asked = {} if raw.drops_mtp else multi_token_layers(keys)
-    for key, value in asked.items():
-        unpriced.append(Adds(f"the multi-token prediction layers of {key}: {value} (--set {key}=0 if none is trained)"))
-    if not asked and (multi_token_layers(config.to_dict()) or multi_token_layers(keys)):
-        notes.append("the model's multi-token prediction layers are left out, because Transformers does not train them")
+    counts = multi_token_layers(keys) or multi_token_layers(config.to_dict())
+    mtp_layers, asks = int(max(counts.values(), default=0)), bool(multi_token_layers({**changes, **overrides}))
     if model_class is None:
         config, model_class = _with_encoders(config) if with_encoders else _causal_lm(raw, config, notes)
-    return ModelSpec(config, model_class, chosen, tuple(dict.fromkeys(notes)), tuple(unpriced), quantized)
+    return ModelSpec(
+        config, model_class, chosen, tuple(dict.fromkeys(notes)), tuple(unpriced), quantized, mtp_layers, asks
+    )
+
+
+def with_model(job: Job, spec: ModelSpec, given: Collection[str]) -> Job:
+    """The job with what its model's config decides, where no flag in `given` does."""
+    if "quantize" not in given:
+        job = with_checkpoint(job, spec.quantized)
+    if spec.mtp_layers and not job.mtp_layers and "mtp_layers" not in given:
+        if spec.asks_for_mtp and (job.trainer is None or not job.trainer.is_data_parallel):
+            job = replace(
+                job, mtp_layers=read_setting("mtp_layers", spec.mtp_layers, "the config's count of MTP layers")
+            )
+            job.check()
+        else:
+            note = (
+                "the model's multi-token prediction layers are left out, as Transformers leaves them out in training; "
+                f"--mtp-layers {spec.mtp_layers} prices a job that trains them"
+            )
+            job = replace(job, notes=(*job.notes, note))
+    return job
 
 
 def _model_type(raw: RawConfig, model_type: object, has_own_code: bool) -> str:

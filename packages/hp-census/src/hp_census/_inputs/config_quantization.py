@@ -64,8 +64,8 @@ def with_checkpoint(job: Job, found: tuple[Quantized, ...]) -> Job:
     if method in ("bitsandbytes", "awq", "gptq"):
         if not job.lora:
             reason = " without LoRA, which Transformers refuses to train (--lora RANK)"
-        elif job.tp > 1:
-            reason = " under --tp"
+        elif job.tp > 1 or job.megatron:
+            reason = " under Megatron" if job.megatron else " under --tp"
         elif method == "bitsandbytes":
             return _with_bitsandbytes(job, first.origin, keys)
         elif uneven := [key for key in _UNEVEN if keys.get(key)]:

@@ -16,6 +16,7 @@ from hp_census._inputs.layout import MOST_LAYERS, MOST_RANKS, Layout, must_divid
 from hp_census._inputs.options import SWITCH, Kind, choice, count, flag_of, number, options_of, section, some_of
 from hp_census._inputs.quantization import BITSANDBYTES, METHODS, Quantization
 from hp_census._inputs.speeds import Speed, read_overrides
+from hp_census._inputs.verl_options import VerlOptions
 from hp_census._inputs.zero import ZeroConfig
 
 BACKENDS = ("auto", "eager", "torch", "triton", "ascendc", "ascendc_bundled", "fla", "omni")
@@ -64,13 +65,23 @@ class Objective(NamedTuple):
 
 _HEADS = ("llamafactory", "ms-swift", "trl")
 OBJECTIVES = {
-    "sft": Objective(_HEADS),
+    "sft": Objective((*_HEADS, "verl")),
     "dpo": Objective(_HEADS, "reference"),
     "kto": Objective(_HEADS, "reference"),
-    "grpo": Objective(("trl", "ms-swift"), "reference", generates=True),
+    "grpo": Objective(("trl", "ms-swift", "verl"), "reference", generates=True),
     "rloo": Objective(("trl", "ms-swift"), "reference", generates=True),
     "distillation": Objective(("trl", "ms-swift"), "teacher", generates=True),
 }
+
+
+class MegatronOptimizer(NamedTuple):
+    """How Megatron keeps a trained weight's gradient and its optimizer's state."""
+
+    is_distributed: bool = True
+    gradient_itemsize: int = 4
+    moment_itemsizes: tuple[int, int] = (4, 4)
+    is_precision_aware: bool = False
+    offloaded_share: float = 1.0  # Of the state, under --offload optimizer.
 
 
 class KeptLayer(NamedTuple):
@@ -147,6 +158,7 @@ class Job(Layout):
     plan: Plan = _model(Plan("fused"), Kind(_plan), "fused (default), vendor, none, or a file")  # noqa: RUF009
     backend: str = _model("auto", choice(*BACKENDS))
     dense_mask: bool = _model(False, SWITCH, "the batch brings a mask of every token by every token")
+    mtp_layers: int = _model(0, count(16, least=0), "train N multi-token prediction layers too")
     vision: bool = _model(False, SWITCH, "train a multimodal model's encoders too")
     freeze: tuple[str, ...] = _model((), some_of("tower", "projector", "language"), "the parts that do not train")
     images: int = _model(0, count(MOST_LAYERS, least=0), "images in each sequence")
@@ -181,7 +193,7 @@ class Job(Layout):
 
     objective: str = _objective("sft", choice(*OBJECTIVES, gkd="distillation"))
     dpo: bool = _objective(False, SWITCH, "the same as --objective dpo")
-    head: str | None = _objective(None, choice(*_HEADS), "the trainer whose code scores the tokens")
+    head: str | None = _objective(None, choice(*_HEADS, "verl"), "the trainer whose code scores the tokens")
     reference: bool = _objective(True, SWITCH, "a frozen reference model scores each sample too")
     teacher: str | None = _objective(None, Kind(_model_name, "MODEL"), "the model to distil from")
     completion_len: int | None = _objective(None, _TOKENS, "the tokens of a sequence that follow its prompt")
@@ -195,7 +207,13 @@ class Job(Layout):
     # Only a trainer's files give the rest.
     zero_config: ZeroConfig = field(default_factory=ZeroConfig)
     quantization: Quantization = field(default_factory=Quantization)
+    verl: VerlOptions = field(default_factory=VerlOptions)
     fp32_norms: bool = False  # Whether the trainer widens the norms' frozen weights.
+    megatron: MegatronOptimizer | None = None
+    rollout_offloads: tuple[str, ...] = ()  # The "model" and the "optimizer" may wait on the host while an engine runs.
+    classes: int = 0  # The outputs of a classifier's layer, which replaces the model's head.
+    has_pairs: bool = False  # Whether a sample is two sequences, under an objective other than DPO.
+    splits_half_loss: bool = False  # Whether, under CP, the trainer takes the cross-entropy of unwidened logits.
     accumulation: int | None = None  # The micro-batches of a step, where a file gives those and no global batch.
     ddp_buckets: bool = False  # Whether replicas sum their gradients in a second copy, as under `Trainer`.
     reshards_root: bool = False  # Whether FSDP frees the root after the forward, as it does the other units.
@@ -253,7 +271,7 @@ class Job(Layout):
     @property
     def suits_budget(self) -> bool:
         """Whether an activation budget is worth suggesting, because `fuse` or `hp-fuse` could pass it."""
-        return self.is_ours and self.pp == 1 and not {"activations", "attention"} & set(self.offload)
+        return self.is_ours and self.pp == self.device_map == 1 and not {"activations", "attention"} & set(self.offload)
 
     def recomputes(self, number: int | None) -> bool:
         """Whether the backward calls this layer again. None stands for a layer of an encoder."""
@@ -303,9 +321,16 @@ class Job(Layout):
         objective = "--dpo" if self.dpo else f"--objective {self.objective}"
         for applies, setting, others in (
             (self.head == "trl", "--head trl", ("tp", "cp", "pp", "loss_chunk", "loss_parallel")),
-            (self.head is not None, objective, ("cp", "pp", "loss_chunk", "loss_parallel")),
-            (OBJECTIVES[self.objective].generates, objective, ("tp", "ep", "images", "dense_mask")),
+            (self.head is not None, objective, ("pp", "loss_chunk")),
+            (self.head is not None and not (self.head == "verl" and self.trainer), objective, ("cp",)),
+            (self.head == "verl", "--head verl", ("tp", "ep")),
+            (self.head is not None and self.megatron is None, objective, ("loss_parallel",)),
+            (self.classes > 0, "a classifier", ("loss_chunk", "loss_parallel", "mtp_layers", "objective")),
+            (OBJECTIVES[self.objective].generates, objective, ("tp", "ep", "dense_mask")),
+            (OBJECTIVES[self.objective].generates and self.head != "verl", objective, ("images",)),
             (self.quantize != "none", "--quantize", ("tp",)),
+            (self.head is not None, objective, ("mtp_layers",)),
+            (self.device_map > 1, "--device-map", ("mtp_layers", "offload", "activation_budget")),
             (self.images > 0, "--images", ("cp", "pp", "dense_mask")),
         ):
             for other in others if applies else ():

@@ -71,6 +71,8 @@ class Layout:
     pp_micro_batches: int | None = _parallel(None, _RANKS, "micro-batches between flushes (default: the whole step's)")
     pp_buffers: str = _parallel("all", choice("all", "in-flight"), "the micro-batches that have receive buffers")
 
+    device_map: int = _parallel(1, count(64), "spread each rank's layers over N devices, as device_map=auto does")
+
     @property
     def weight_dtype(self) -> str:
         """The dtype in which the weights are stored."""
@@ -148,6 +150,9 @@ class Layout:
             if getattr(self, name) > 1 and not (self.zero == 1 and name in ("tp", "pp")):
                 hint = ": --zero 1 is" if name in ("tp", "pp") else ""
                 raise LayoutError(f"--zero {self.zero} is not priced with --{name}{hint}")
+        for name in ("fsdp", "zero", *AXIS_NAMES) if self.device_map > 1 else ():
+            if getattr(self, name) != getattr(Layout, name):
+                raise LayoutError(f"--device-map is not priced with --{name}")
         must_divide("--pp", self.pp, "--world-size", self.ranks)
         stage = self.ranks // self.pp
         of_stage = "--world-size" if self.pp == 1 else "the ranks of a pipeline stage"

@@ -29,7 +29,7 @@ def with_objective(job: Job, given: Mapping[str, Any]) -> Job:
         raise CensusError(f"{head} has no trainer for {name}: --head must be {' or '.join(traits.heads)}")
     rollout = (job.rollout or "model") if traits.generates and job.rollout != "none" else None
     job = replace(job, objective=name, dpo=name == "dpo", rollout=rollout)
-    job = replace(job, head=None if name == "sft" and head != "trl" else head)
+    job = replace(job, head=None if name == "sft" and head not in ("trl", "verl") else head)
     job = replace(job, reference=job.reference and traits.frozen == "reference")
     _refuse_unused(job, given)
     if traits.frozen == "teacher" and job.teacher is None:

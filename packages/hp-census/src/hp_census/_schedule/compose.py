@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hp_census._inputs.job import Job
+from hp_census._schedule.device_map import returned_bytes, stages_by_device
 from hp_census._schedule.events import Allocate, Enter, Event, PassEvents, Scratch, Send
 from hp_census._schedule.imbalance import imbalance_margin
 from hp_census._schedule.ledger import Ledger, Moment, Peak
@@ -15,6 +16,7 @@ from hp_census._schedule.rank_memory import RankMemory
 from hp_census._schedule.strategies import strategy_of
 from hp_census._setup.objectives import rollout
 from hp_census._setup.objectives.frozen import frozen_model_bytes
+from hp_census._setup.weights import Weight
 from hp_census._trace.memory import Allocation, CallSite, Category
 
 SAVED, TEMPORARY, OTHER = Category.SAVED, Category.TEMPORARY, Category.OTHER
@@ -24,12 +26,14 @@ def needs_composing(job: Job) -> bool:
     """Whether the step is more than a full trace runs, which is one micro-batch on whole weights and an update."""
     if job.uses_fsdp or job.has_ddp_buckets or job.activation_budget or job.head is not None:
         return True
-    repeats = job.pp > 1 or job.micro_batches > 1
+    repeats = job.pp > 1 or job.device_map > 1 or job.micro_batches > 1
     return repeats or job.ep > 1 or job.precision == "master" or bool(job.offload) or job.vision
 
 
 def compose(profile: Profile, job: Job) -> list["RankStep"]:
-    """The step of each of the pipeline's ranks."""
+    """The step of each of the pipeline's ranks, or of each device in a device map."""
+    if profile.placement is not None:
+        return [RankStep(profile, job, 0, [stage], idle) for stage, idle in stages_by_device(profile)]
     return [RankStep(profile, job, rank, stages) for rank, stages in enumerate(stages_by_rank(profile, job))]
 
 
@@ -45,14 +49,19 @@ class _Fullest(NamedTuple):
 class RankStep:
     """Plays the step on construction. `peak` is then known, and `describe` works out the rest."""
 
-    def __init__(self, profile: Profile, job: Job, rank: int, stages: list[Stage]) -> None:
+    def __init__(
+        self, profile: Profile, job: Job, rank: int, stages: list[Stage], idle: Sequence[Weight] | None = None
+    ) -> None:
+        """`idle` are the rank's weights in layers that are not called. By default the first rank has them all."""
+        if idle is None:
+            idle = profile.idle if rank == 0 else ()
         self._profile, self._job, self._stages = profile, job, stages
-        self._strategy = strategy = strategy_of(job, stages, profile.updated, profile.idle if rank == 0 else ())
+        self._strategy = strategy = strategy_of(job, stages, profile.updated, idle)
         self._held = dict.fromkeys(Category, 0) | strategy.resident()
         self._fullest: dict[str, _Fullest] = {}
         # torch's stages keep receive buffers for every micro-batch. Its 1F1B waits for each send in turn, and its other
         # schedules hold what they have sent to the step's end.
-        self._keeps_buffers = job.pp_buffers == "all"
+        self._keeps_buffers = job.pp_buffers == "all" and job.device_map == 1
         self._holds_sent = self._keeps_buffers and job.pp_schedule != "1f1b"
         played = enough_micro_batches(job, rank, job.flush_size)
         buffers = 1 + job.flush_size if self._keeps_buffers else 1
@@ -62,6 +71,8 @@ class RankStep:
         self._held[OTHER] += frozen_model_bytes(job, profile.teacher)
         if job.rollout is not None:
             self._generate()
+        if profile.scoring_bytes:
+            self._score()
 
         ledger_of, alive = functools.cache(self._read_pass), 0
         for passes, ending in strategy.step(order_of_passes(job, rank, played), min(job.flushes, 3)):
@@ -92,14 +103,32 @@ class RankStep:
 
     def _generate(self) -> None:
         """Generation comes before the step's first forward, when there are no gradients. It counts as a forward."""
-        job, ledger, gathered = self._job, Ledger(), rollout.gathered_bytes(self._job, self._strategy.weights)
+        job, ledger = self._job, Ledger()
+        gathered = rollout.gathered_bytes(job, self._strategy.weights) if job.rollout == "model" else 0
         engine = rollout.engine_bytes(job)
+        parts = {"model": Category.PARAMETER, "optimizer": Category.OPTIMIZER}
+        away = {parts[name]: self._held[parts[name]] for name in job.rollout_offloads if job.rollout_sleeps}
+        for category, nbytes in away.items():
+            ledger.add(category, -nbytes)
         ledger.add(OTHER, engine)
         ledger.add(Category.GATHERED, gathered)
         ledger.observe(TEMPORARY, self._profile.generation_bytes, None, ("", "generate"))
         ledger.add(Category.GATHERED, -gathered)
         if job.rollout_sleeps:
             ledger.add(OTHER, -engine)
+        for category, nbytes in away.items():
+            ledger.add(category, nbytes)
+        self._play("forward", ledger, 0)
+
+    def _score(self) -> None:
+        """Passes that score a whole batch before its first update. The optimizer's state may still be on the host."""
+        ledger, gathered = Ledger(), rollout.gathered_bytes(self._job, self._strategy.weights)
+        away = self._held[Category.OPTIMIZER] if "optimizer" in self._job.rollout_offloads else 0
+        ledger.add(Category.OPTIMIZER, -away)
+        ledger.add(Category.GATHERED, gathered)
+        ledger.observe(TEMPORARY, self._profile.scoring_bytes, None, ("", "score"))
+        ledger.add(Category.GATHERED, -gathered)
+        ledger.add(Category.OPTIMIZER, away)
         self._play("forward", ledger, 0)
 
     def _play(self, phase: str, ledger: Ledger, alive: int) -> None:
@@ -110,6 +139,8 @@ class RankStep:
 
     def _crossing(self, stage: Stage) -> int:
         """The bytes that a stage receives for one micro-batch, which are as many as it sends."""
+        if self._job.device_map > 1:  # There are no buffers for it.
+            return 0
         return sum(map(self._job.device.rounded, (stage.input_bytes, stage.output_bytes)))
 
     def _bases(self, stage: Stage) -> dict[Segment, int]:
@@ -150,6 +181,8 @@ class RankStep:
             ledger.add(SAVED, now - held)
             held = now
         ledger.add(TEMPORARY, -received)
+        if is_forward and stage.is_first and self._job.device_map > 1:
+            ledger.observe(TEMPORARY, returned_bytes(self._profile, self._job), None, ("", "logits sent back"))
         if stage.is_last and self._job.pp > 1:  # A stage keeps its output.
             logits = self._profile.step.cuts.logit_bytes
             ledger.add(SAVED, logits if is_forward else -logits)

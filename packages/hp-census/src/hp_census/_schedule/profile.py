@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hp_census._schedule.imbalance import most_routed_in_a_layer, routed
 from hp_census._setup.axes.expert import Routing
+from hp_census._setup.device_map import Placement
 from hp_census._setup.weights import Weight
 from hp_census._trace.costs import Cost
 from hp_census._trace.memory import Allocation, Category
@@ -72,8 +73,10 @@ class Profile:
     unpriced: frozenset[str] = frozenset()  # What the set-up could not apply.
     routed_peak: int = 0  # The most such bytes in one layer, saved or not.
     routing: Routing | None = None
+    placement: Placement | None = None
     teacher: Sequence[Weight] = ()
     generation_bytes: int = 0  # The peak of the model's own generation, less its weights.
+    scoring_bytes: int = 0  # The same for the passes that score a batch before its first update.
     model_flops: float = 0  # Of the micro-batch in the whole model, with nothing repeated. MFU counts these.
 
     @property

@@ -20,6 +20,7 @@ from hp_census._setup.quantized_layers import Linear4bit, Linear8bit
 from hp_census._setup.structure import count_experts, embedding_and_head
 
 _ALL = "all-linear"
+_LISTING_TRAINERS = ("llamafactory", "ms-swift", "megatron")
 # What the experts' projections and their router were called before Transformers stacked the experts.
 _EXPERTS_NAMES = {"gate_proj", "up_proj", "gate_up_proj", "down_proj", "w1", "w2", "w3", "gate"}
 
@@ -89,7 +90,7 @@ def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
     chosen = {name for found in matches.values() for name in found}
     plain = [name for name in modules if name in chosen and type(modules[name]) in (nn.Linear, transposed)]
     # These trainers give PEFT the linear layers' last names, so it never sees the shorthand that takes in the experts.
-    expands = _ALL in names and (len(names) > 1 or (job.trainer is not None and job.trainer.is_data_parallel))
+    expands = _ALL in names and (len(names) > 1 or (job.trainer is not None and job.trainer.name in _LISTING_TRAINERS))
     targets = names - {_ALL} | {name.rpartition(".")[2] for name in linear} if expands else names
     last_names = {target.rpartition(".")[2] for target in targets}
     may_mean_experts = bool(count_experts(model) and last_names & {_ALL, *_EXPERTS_NAMES})
@@ -112,8 +113,9 @@ def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
     for target in job.lora_targets:  # ms-swift has names for groups of modules.
         if not matches[target] and not (may_mean_experts and target.rpartition(".")[2] in _EXPERTS_NAMES):
             outcome.unpriced.append(Adds(f"LoRA on {target}, which names no linear layer"))
-    # PEFT widens the adapters. FSDP's mixed precision casts them along with the model, and so does ZeRO below stage 3.
-    if not (job.zero in (1, 2) or (job.uses_fsdp and job.precision == "mixed")):
+    # PEFT widens the adapters. FSDP's mixed precision casts them along with the model, and so do these.
+    is_cast = job.megatron or job.head == "verl" or job.zero in (1, 2)
+    if not (is_cast or (job.uses_fsdp and job.precision == "mixed")):
         for adapter in (parameter for parameter in model.parameters() if parameter.requires_grad):
             adapter.data = adapter.data.to(torch.bfloat16 if job.has_half_adapters else torch.float32)
 

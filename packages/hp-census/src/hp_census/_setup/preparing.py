@@ -19,6 +19,8 @@ from hp_census._setup.chunked_loss import chunk_loss
 from hp_census._setup.hp_packages import PlanResult, pin_layers
 from hp_census._setup.images import freeze_parts
 from hp_census._setup.lora import add_adapters
+from hp_census._setup.multi_token import language_models, run_predictors
+from hp_census._setup.objectives.classification import replace_head
 from hp_census._setup.quantizing import quantize, widen_norms
 from hp_census._setup.structure import count_experts, extra_units, find_layers
 from hp_census._setup.training import enable_recompute
@@ -29,6 +31,8 @@ from hp_census._setup.zero_modules import hook_as_zero_3
 def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
     """The steps that come before the trace, on the meta device. Returns the number of parameters on all ranks."""
     notes = outcome.notes
+    if job.classes:
+        replace_head(model, job.classes)
     if job.lora:
         add_adapters(model, job, outcome)
     if job.freeze:
@@ -56,7 +60,10 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
         axis.check(model, job)
         axis.prepare(model, job, outcome)
     if job.loss_chunk:
-        chunk_loss(model, job.loss_chunk)
+        for each in language_models(model):
+            chunk_loss(each, job.loss_chunk)
+    if job.mtp_layers:
+        run_predictors(model)
     if job.uses_fsdp:
         _note_sharding(model, job, notes)
     return parameters

@@ -41,7 +41,7 @@ def quantize(model: nn.Module, job: Job, outcome: PlanResult) -> None:
 
 
 def _fp32_patterns(model: nn.Module) -> list[str]:
-    return list(_internals.fp32_module_patterns(model)[1] or ()) if hasattr(model, "config") else []
+    return list(_internals.fp32_module_patterns(model)[1] or ()) if hasattr(model, "tie_weights") else []
 
 
 def _is_skipped(name: str, patterns: list[str]) -> bool:
@@ -55,7 +55,7 @@ def _is_skipped(name: str, patterns: list[str]) -> bool:
 def _describe(model: nn.Module, job: Job, outcome: PlanResult) -> None:
     library = "bitsandbytes" if job.quantize in BITSANDBYTES else "GPT-QModel"
     if job.device.type == "npu":
-        outcome.notes.append(f"{library} has no kernels for an NPU, so its fallback to torch's operators is priced")
+        outcome.notes.append(f"on an NPU, {library} has no kernels, so its fallback to torch's operators is priced")
     if count_experts(model) and job.quantize in BITSANDBYTES:
         outcome.notes.append("bitsandbytes quantizes only linear layers, so the stacked experts keep their size")
     elif count_experts(model):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from hp_census._setup.device_map import Placement
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.structure import decoder_layers
 from hp_census._setup.weights import Weight
@@ -24,6 +25,8 @@ class TracedRun:
     costs: list[Cost]
     teacher: list[Weight]
     generation_bytes: int  # The peak of the model's own generation, less its weights.
+    scoring_bytes: int = 0  # The same for the passes that score a batch before its first update.
+    placement: Placement | None = None  # Under a device map.
     uncounted: str | None = None  # Why the costs were asked for and are missing.
 
     @property

@@ -125,7 +125,7 @@ class Tracer(_internals.DispatchMode):
     def module(self) -> str:
         """The name of the module whose forward or backward is running."""
         node = _internals.running_node()
-        if node is not None and not torch.is_grad_enabled():
+        if node is not None and not torch.is_grad_enabled() and not self._recomputing:
             return self._node_modules[bisect.bisect_right(self._first_nodes, _internals.node_number(node)) - 1]
         return self._module_stack[-1]
 

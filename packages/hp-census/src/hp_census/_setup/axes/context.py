@@ -38,6 +38,8 @@ class ContextParallel(Axis):
     def prepare(self, model: Any, job: Job, outcome: PlanResult) -> None:
         if not splits_itself(model, job):
             return
+        if job.mtp_layers:
+            raise LayoutError("a fused model's context parallelism takes no --mtp-layers: --plan none prices another's")
         if job.dense_mask or job.head_groups not in (1, job.cp):
             option = "--dense-mask" if job.dense_mask else "--ulysses-degree between 1 and --cp"
             raise LayoutError(f"a fused model's context parallelism takes no {option}: --plan none prices another's")

@@ -21,6 +21,7 @@ from hp_census._setup.axes.axis import Axis, Ranks, divisors
 from hp_census._setup.axes.sequence import Block, SequenceColwise, as_computed
 from hp_census._setup.hp_packages import PlanResult
 from hp_census._setup.lora import linear_parts
+from hp_census._setup.multi_token import language_models
 from hp_census._setup.structure import Outline, config_numbers, count_experts, decoder_layers, token_mixers, unwrapped
 from hp_census._tensors import local_part
 
@@ -57,14 +58,17 @@ class TensorParallel(Axis):
 
     @contextlib.contextmanager
     def split(self, model: Any, job: Job, mesh: DeviceMesh, outcome: PlanResult) -> Iterator[None]:
-        styles = _styles_by_module(model)
+        models = language_models(model)
+        styles = {module: style for each in models for module, style in _styles_by_module(each).items()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         tied = head is not None and head.weight is embedding.weight
         if tied:  # Both are split by vocabulary, and stay tied.
             styles |= {embedding: "embedding_rowwise", head: "colwise_gather_output"}
+        elif job.megatron is not None:  # It splits every embedding.
+            styles[embedding] = "embedding_rowwise"
         chosen = {module: _STYLES[style] for module, style in styles.items()}
-        if job.sequence_parallel:
-            chosen |= _split_sequence(model, styles, mesh, job.regather)
+        for each in models if job.sequence_parallel else ():
+            chosen |= _split_sequence(each, styles, mesh, job.regather)
         if job.loss_parallel:
             chosen[head] = ColwiseParallel(use_local_output=False)
         for module, style in chosen.items():

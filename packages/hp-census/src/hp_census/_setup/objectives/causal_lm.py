@@ -1,7 +1,7 @@
 """The default objective: the model's own loss on a made-up batch, or the caller's loss on the caller's inputs."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from hp_census._setup.hp_packages import splits_itself
 from hp_census._setup.images import add_images
 from hp_census._setup.models import FromModule, Inputs, ordinary_token, takes_tokens
 from hp_census._setup.objectives.frozen import Models, frozen_model_bytes
-from hp_census._setup.objectives.heads import head_of
+from hp_census._setup.objectives.heads import Head, head_of
 from hp_census._setup.training import autocast
 from hp_census._setup.weights import Weight
 from hp_census._tensors import tensors_in
@@ -26,7 +26,11 @@ class CausalLM:
     """Another objective overrides what it changes."""
 
     job: Job
-    sequences_per_sample = 1
+
+    @property
+    def sequences_per_sample(self) -> int:
+        """A batch of pairs has the chosen sequences and then the rejected ones."""
+        return 2 if self.job.dpo or self.job.has_pairs else 1
 
     @property
     def frozen_forwards(self) -> int:
@@ -60,6 +64,9 @@ class CausalLM:
         """Returns the scalar to run the backward from: the caller's loss, the model's own, or its output's sum."""
         if self.job.head is not None:
             return -head_of(self.job, models).score(inputs[1], logged=("entropy", "is_top1")).log_probs.mean()
+        if self.job.splits_half_loss and self.job.cp > 1 and not models.has_fused_loss:
+            logits = Head(self.job, models).logits(models.policy, inputs[1]).flatten(0, 1)
+            return nn.functional.cross_entropy(logits, inputs[1]["labels"].flatten(), reduction="none").sum()
         source = models.source
         with autocast(self.job):
             output = models.policy(*inputs[0], **inputs[1])
@@ -75,6 +82,10 @@ class CausalLM:
             if isinstance(loss, Tensor) and loss.requires_grad:
                 return loss.sum() if loss.dim() else loss
         raise CensusError(f"{source.name} returns nothing that needs a gradient, so there is no backward to price")
+
+    def scoring_calls(self, models: Models) -> Iterator[Callable[[], object]]:
+        """The passes without gradients that come before a step, on batches of their own."""
+        return iter(())
 
     def reference_bytes(self, weights: Sequence[Weight]) -> int:
         """`weights` are the policy's. With LoRA the reference shares them."""

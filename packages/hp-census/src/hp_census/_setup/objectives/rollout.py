@@ -58,8 +58,8 @@ def engine_bytes(job: Job) -> int:
 
 
 def gathered_bytes(job: Job, weights: Sequence[Weight]) -> int:
-    """The whole weights that a sharded model holds while it generates. Under ZeRO-3, trainers gather them all."""
-    if job.rollout != "model" or not (job.uses_fsdp or job.zero == 3):
+    """The whole weights that a sharded model holds in a pass without gradients. To generate, ZeRO-3 gathers all."""
+    if not (job.uses_fsdp or job.zero == 3):
         return 0
     units: collections.Counter[str] = collections.Counter()
     for weight in weights:
