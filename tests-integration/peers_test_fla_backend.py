@@ -13,6 +13,7 @@ from hp_ops._conformance.cases import Draw
 from hp_ops._conformance.compare import errors, evaluate, expected_results
 from hp_ops._core.operator import OPERATORS
 from hp_ops._ops.gated_delta_rule.cases import SUITES, rule_case
+from hp_ops._ops.kimi_delta_attention import cases as kimi
 from tools.bench.interpreter import interpreting
 
 (SUITE,) = SUITES
@@ -30,11 +31,12 @@ def draw(case):
     return case(Draw(torch.float16, DEVICE))
 
 
-def assert_right(arguments):
+def assert_right(arguments, suite=SUITE):
     before = {name: value.clone() for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    actual, expected = evaluate(rule, arguments), expected_results(SUITE, arguments)
+    actual = evaluate(functools.partial(suite.function, backend="fla"), arguments)
+    expected = expected_results(suite, arguments)
     assert actual.keys() == expected.keys()
-    assert all(error < SUITE.tolerance(torch.float16) for error in errors(actual, expected).values())
+    assert all(error < suite.tolerance(torch.float16) for error in errors(actual, expected).values())
     assert all(torch.equal(arguments[name], value) for name, value in before.items())
 
 
@@ -55,6 +57,13 @@ def test_a_gate_of_minus_infinity_clears_the_state():
     arguments = draw(rule_case(1, 20))
     arguments["g"][:, [5, 11]] = -math.inf
     assert_right(arguments)
+
+
+@pytest.mark.parametrize("bounds", [None, pytest.param([0, 3, 3, 70], marks=pytest.mark.exhaustive)])
+def test_kimi_delta_attention_matches_the_reference(bounds):
+    arguments = draw(kimi.rule_case(1, 70, (1, 1 if bounds is None else 2), (32, 32), bounds=bounds))
+    arguments["g"][:, 5], arguments["g"][:, 30, :, :4] = -math.inf, -1000
+    assert_right(arguments, *kimi.SUITES)
 
 
 def test_it_passes_the_self_check_but_auto_does_not_take_it():

@@ -194,6 +194,7 @@ def test_planted_calls_are_told_apart(compute, expected):
         ("deepseek_v4", "bf16"),
         ("glm_moe_dsa", "short"),
         ("glm_moe_dsa", "hooked"),
+        ("glm5_next", "packed"),
     ],
 )
 def test_no_code_of_a_fused_layer_needs_the_ai_cpu_or_takes_three_passes(family, variant):
@@ -236,6 +237,7 @@ LAYERS = {
     "packed attention": ("attention", attention(8192, 8192, ends=[*range(256, 8193, 256)], **QWEN3)),
     "delta rule": ("chunk_gated_delta_rule", rule_case(2, 4096, (16, 32), (128, 128))),
     "packed delta rule": ("chunk_gated_delta_rule", rule_case(1, 8192, (16, 32), (128, 128), bounds=[0, 99, 8192])),
+    "KDA": ("chunk_kimi_delta_attention", SUITES["chunk_kimi_delta_attention"].model_sizes["K 128"]),
     "mhc_pre": ("mhc_pre", SUITES["mhc_pre"].model_sizes["n 4, D 7168"]),
 }
 

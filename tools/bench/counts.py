@@ -12,6 +12,7 @@ from hp_census._trace.costs import Cost
 from tools.bench import dry_runs
 from tools.bench.dry_runs import MODELS, SETUPS
 from tools.bench.operators import SUITES
+from tools.bench.peers import TOKEN_LOOPS
 from tools.bench.report import number
 from tools.bench.roofline import LAUNCH_SECONDS, ROOFLINES, WAIT_SECONDS
 
@@ -59,8 +60,7 @@ def operator_table(names: Sequence[str], device: str) -> Iterator[str]:
         count = functools.partial(
             dry_runs.operator_costs, SUITES[name], replace(layer, tokens=_OPERATOR_TOKENS), device
         )
-        # The delta rule's reference is a Python loop over tokens, which is no baseline.
-        yield _beside(f"`{name}`", device, None if name == "chunk_gated_delta_rule" else count("eager"), count("auto"))
+        yield _beside(f"`{name}`", device, None if name in TOKEN_LOOPS else count("eager"), count("auto"))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from hp_ops._conformance.cases import Draw, all_suites
 from hp_ops._conformance.compare import Results, evaluate, is_floating
 from hp_ops._conformance.layer import Layer
 from hp_ops._core.operator import OPERATORS
-from tools.bench.peers import PEERS, Peer
+from tools.bench.peers import PEERS, TOKEN_LOOPS, Peer
 from tools.bench.workload import Job, Unavailable, Workload, copies
 
 SUITES = {suite.operator: suite for suite in all_suites()}
@@ -42,7 +42,7 @@ def _frozen(job: Job) -> tuple[str, ...]:
 def _ours(job: Job, arguments: dict[str, Any]) -> Callable[..., Any]:
     function, backend = SUITES[job.subject].function, _BACKEND_OF.get(job.contender, job.contender)
     if job.contender == "compiled":
-        if job.subject == "chunk_gated_delta_rule":
+        if job.subject in TOKEN_LOOPS:
             raise Unavailable("not compiled: the reference is a Python loop over tokens")
         return torch.compile(OPERATORS[job.subject].reference, dynamic=False)
     try:

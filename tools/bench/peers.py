@@ -13,6 +13,8 @@ from torch import Tensor
 
 Arguments = dict[str, Any]
 PACKAGES = {"liger": "liger_kernel", "fla": "fla", "transformers": "transformers"}
+# Their references are Python loops over tokens, which are no baseline.
+TOKEN_LOOPS = ("chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,11 @@ def _transformers_rule(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: None, **othe
     return inspect.unwrap(modeling.torch_chunk_gated_delta_rule)(q, k, v, **others)
 
 
+def _transformers_kda(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: None, **others: Any) -> Any:
+    modeling = importlib.import_module("transformers.models.kimi_linear.modeling_kimi_linear")
+    return inspect.unwrap(modeling.chunk_kimi_delta_attention)(q, k, v, **others)
+
+
 def _liger_swiglu(gate: Tensor, up: Tensor) -> Any:
     return _liger().liger_swiglu(gate, up)
 
@@ -162,11 +169,15 @@ PEERS: dict[str, dict[str, Peer]] = {
         "chunk_gated_delta_rule": Peer(
             lambda **arguments: _fla("ops.gated_delta_rule").chunk_gated_delta_rule(**arguments)
         ),
+        "chunk_kimi_delta_attention": Peer(lambda **arguments: _fla("ops.kda").chunk_kda(**arguments)),
         "attention": Peer(
             lambda q, k, v: _fla("ops.attn").parallel_attn(q, k, v),
             lambda query, key, value, **_: {"q": _token_major(query), "k": _token_major(key), "v": _token_major(value)},
             lambda out: out.transpose(1, 2),
         ),
     },
-    "transformers": {"chunk_gated_delta_rule": Peer(_transformers_rule)},
+    "transformers": {
+        "chunk_gated_delta_rule": Peer(_transformers_rule),
+        "chunk_kimi_delta_attention": Peer(_transformers_kda),
+    },
 }

@@ -41,6 +41,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         if options.chip or options.cann or options.dtype or options.case:
             parser.error(f"--write-counts is for {ratios.CHIP}, CANN {ratios.CANN}, {ratios.DTYPE} and every case")
         options.chip, options.cann = [ratios.CHIP], [ratios.CANN]
+        if not ratios.SHARING_KERNELS.isdisjoint(options.operator or ()):
+            options.operator += ratios.SHARING_KERNELS
     return options
 
 

@@ -11,6 +11,8 @@ from tools.compile_check.variants import Outcome, Variant
 # The table is of this chip, CANN release and dtype.
 CHIP, CANN, DTYPE = "910b3", "9.0.0", "bfloat16"
 COMMAND = "python -m tools.compile_check --write-counts"
+# These launch different variants of the same kernels, so their counts are written together.
+SHARING_KERNELS = frozenset({"chunk_gated_delta_rule", "chunk_kimi_delta_attention"})
 
 
 def ratios_of(checked: Iterable[tuple[Variant, Outcome]]) -> dict[str, planned.Ratios]:
@@ -26,14 +28,19 @@ def ratios_of(checked: Iterable[tuple[Variant, Outcome]]) -> dict[str, planned.R
 
 
 def stale_kernels(found: dict[str, planned.Ratios], *, complete: bool) -> list[str]:
-    """Those whose stored ratios are missing or over 2% off. If `found` is `complete`, also those that are gone."""
+    """Those whose stored ratios are missing or over 2% off. If `found` is `complete`, also those that are gone.
+
+    Otherwise a kernel may have more stored variants than were found, because another operator launches them.
+    """
     stored = planned.stored_ratios()
-    stale = [kernel for kernel, ratios in found.items() if not _agree(ratios, stored.get(kernel, {}))]
-    return sorted([*stale, *(stored.keys() - found.keys() if complete else ())])
+    stale = {kernel for kernel, ratios in found.items() if not _agree(ratios, stored.get(kernel, {}))}
+    if complete:
+        stale |= {kernel for kernel, ratios in stored.items() if ratios.keys() != found.get(kernel, {}).keys()}
+    return sorted(stale)
 
 
 def _agree(found: planned.Ratios, stored: planned.Ratios) -> bool:
-    return found.keys() == stored.keys() and all(
+    return found.keys() <= stored.keys() and all(
         math.isclose(new, old, rel_tol=0.02)
         for variant, ratios in found.items()
         for new, old in zip(ratios, stored[variant], strict=True)

@@ -69,3 +69,10 @@ def test_the_counts_of_a_kernel_that_is_gone_are_stale():
     del kept[gone]
     assert ratios.stale_kernels(kept, complete=True) == [gone]
     assert ratios.stale_kernels(kept, complete=False) == []
+
+
+def test_one_operator_may_launch_only_some_variants_of_a_kernel():
+    found, shared = {**planned.stored_ratios()}, "gated_delta_rule.triton_kernels_scans.scan"
+    found[shared] = {variant: each for variant, each in found[shared].items() if "DECAYED=False" in variant}
+    assert ratios.stale_kernels(found, complete=False) == []
+    assert ratios.stale_kernels(found, complete=True) == [shared]

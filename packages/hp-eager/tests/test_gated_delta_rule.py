@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from hp_eager import chunk_gated_delta_rule
+from hp_eager import chunk_gated_delta_rule, chunk_kimi_delta_attention
 
 
 def inputs(batch=2, length=6, key_heads=2, value_heads=4):
@@ -56,3 +56,20 @@ def test_half_precision_is_rounded_once_and_its_state_is_fp32():
     out, state = chunk_gated_delta_rule(*half, output_final_state=True)
     wide_out, wide_state = chunk_gated_delta_rule(*(tensor.float() for tensor in half), output_final_state=True)
     torch.testing.assert_close((out, state), (wide_out.bfloat16(), wide_state), rtol=0, atol=0)
+
+
+def test_kda_decays_each_row_of_the_state_by_its_own_gate():
+    q, k, v, _, beta = inputs(length=1)
+    g, state = -torch.rand(2, 1, 4, 3).double(), torch.randn(2, 4, 3, 5).double()
+    _, final = chunk_kimi_delta_attention(q, k, v, g, 0 * beta, initial_state=state, output_final_state=True)
+    torch.testing.assert_close(final, torch.diag_embed(g[:, 0].exp()) @ state)
+
+
+def test_kda_with_equal_gates_is_the_gated_delta_rule_and_each_refuses_the_others_gates():
+    q, k, v, g, beta = inputs()
+    by_feature = g[..., None].expand(-1, -1, -1, 3)
+    out, _ = chunk_kimi_delta_attention(q, k, v, by_feature, beta)
+    torch.testing.assert_close(out, chunk_gated_delta_rule(q, k, v, g, beta)[0])
+    for rule, wrong in ((chunk_kimi_delta_attention, g), (chunk_gated_delta_rule, by_feature)):
+        with pytest.raises(ValueError, match=r"^g must"):
+            rule(q, k, v, wrong, beta)

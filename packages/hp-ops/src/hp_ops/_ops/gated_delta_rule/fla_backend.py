@@ -1,6 +1,7 @@
 """The rule of flash-linear-attention, which has kernels of its own for Ascend and for GPUs."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,13 +19,13 @@ _ADVICE = "Install fla-core 0.6.2 or later, beside triton or triton-ascend."
 _MAX_KEY_SIZE = 256
 
 
-def load() -> None:
+def load(module: str = "fla.ops.gated_delta_rule") -> None:
     if is_dry_run():
         return
     version = require("fla", _ADVICE).__version__
     if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST:
         raise ImportError(f"fla-core {version} is too old. {_ADVICE}")
-    require("fla.ops.gated_delta_rule", _ADVICE)
+    require(module, _ADVICE)
 
 
 def refuse_chunk_gated_delta_rule(chip: Chip, q: Tensor, k: Tensor, v: Tensor, **_: Any) -> str | None:
@@ -41,12 +42,17 @@ def refuse_chunk_gated_delta_rule(chip: Chip, q: Tensor, k: Tensor, v: Tensor, *
     return None
 
 
-def chunk_gated_delta_rule(
+def chunk_gated_delta_rule(**arguments: Any) -> tuple[Tensor, Tensor | None]:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule as rule
+
+    return run(rule, **arguments)
+
+
+def run(
+    rule: Callable[..., Any],
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None, initial_state: Tensor | None,
     output_final_state: bool, use_qk_l2norm_in_kernel: bool, cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule as rule
-
     packing = {}
     if cu_seqlens is not None:
         # FLA trusts the boundaries, and remembers what it derived from a tensor even if that was changed since.

@@ -114,6 +114,22 @@ def _add_terms(first: tl.tensor, terms: tl.tensor, heads: tl.tensor, tokens: tl.
     return total
 
 
+@device_function
+def through_values(
+    v: tl.tensor, d_errors: tl.tensor, d_v: tl.tensor, v_stride: tl.tensor, head: tl.tensor, heads: tl.tensor,
+    start: tl.tensor, count: tl.tensor, value_size: tl.tensor, rates: tl.tensor, d_rates: tl.tensor,
+    VALUES: tl.constexpr, PARTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Back through `beta * V`: writes a chunk of `d_v`, and returns `d_rates` with beta's term added."""
+    feature, width = head * value_size, heads * value_size
+    for column in range(0, value_size, VALUES):
+        d_error = read_token_sum(d_errors, head, heads, start, count, column, value_size, VALUES, PARTS)
+        values = widen(read_tokens(v + feature, v_stride, start, count, column, value_size, VALUES))
+        d_rates += tl.sum(d_error * values, 1)
+        write_tokens(d_v + feature, width, start, count, column, value_size, d_error * rates[:, None])
+    return d_rates
+
+
 @kernel
 def value_and_gate_gradients(
     v: tl.tensor, d_errors: tl.tensor, states: tl.tensor, d_states: tl.tensor, gates: tl.tensor, beta: tl.tensor,
@@ -123,18 +139,16 @@ def value_and_gate_gradients(
     heads: tl.tensor, key_size: tl.tensor, value_size: tl.tensor, VALUES: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`recalled` and `written` have a term for each of the keys' `blocks`, and `gate_terms` has two more."""
-    width, state_size = heads * value_size, key_size * value_size
+    state_size = key_size * value_size
     for task in range(tl.program_id(0), chunks * heads, tl.num_programs(0)):
         head = task % heads
         start, count = locate(table, task // heads)
-        feature, at = head * value_size, place(head, tokens, start)
+        at = place(head, tokens, start)
         rates, d_reads = read_scalars(beta + at, count), _add_terms(recalled + at, blocks, heads, tokens, count)
         d_rates = read_scalars(beta_term + at, count) + d_reads
-        for column in range(0, value_size, VALUES):
-            d_error = read_token_sum(d_errors, head, heads, start, count, column, value_size, VALUES, PARTS)
-            values = widen(read_tokens(v + feature, v_stride, start, count, column, value_size, VALUES))
-            d_rates += tl.sum(d_error * values, 1)
-            write_tokens(d_v + feature, width, start, count, column, value_size, d_error * rates[:, None])
+        d_rates = through_values(
+            v, d_errors, d_v, v_stride, head, heads, start, count, value_size, rates, d_rates, VALUES, PARTS
+        )
         write_scalars(d_beta + at, count, d_rates)
 
         d_keep = tl.zeros((_STATE_PIECE,), tl.float32)

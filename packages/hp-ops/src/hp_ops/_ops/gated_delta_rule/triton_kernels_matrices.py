@@ -50,6 +50,17 @@ def _invert(system: tl.tensor, count: tl.tensor, PRECISION: tl.constexpr) -> tl.
     return inverse
 
 
+@device_function
+def write_inverse(
+    inverse: tl.tensor, at: tl.tensor, count: tl.tensor, system: tl.tensor, PARTS: tl.constexpr, PRECISION: tl.constexpr
+) -> None:
+    solved = _invert(system, count, PRECISION)
+    if PARTS == 2:
+        # The empty upper triangle keeps the low part, transposed.
+        solved += tl.trans(widen(part_of(solved, inverse.dtype.element_ty, 1)))
+    write_matrix(inverse, at, count, solved)
+
+
 @kernel
 def chunk_inverses(
     k: tl.tensor, k_factors: tl.tensor, g: tl.tensor, beta: tl.tensor, gates: tl.tensor, inverse: tl.tensor,
@@ -68,11 +79,7 @@ def chunk_inverses(
         write_scalars(gates + at, count, cumulated)
         system = pair_products(keys, k_stride, keys, k_stride, start, count, key_size, KEYS, 1, 1)
         system *= decay(cumulated, count, 1) * (read_scalars(beta + at, count) * factors)[:, None] * factors[None, :]
-        solved = _invert(system, count, PRECISION)
-        if PARTS == 2:
-            # The empty upper triangle keeps the low part, transposed.
-            solved += tl.trans(widen(part_of(solved, inverse.dtype.element_ty, 1)))
-        write_matrix(inverse, at, count, solved)
+        write_inverse(inverse, at, count, system, PARTS, PRECISION)
 
 
 @kernel

@@ -1,4 +1,8 @@
-"""The walks along a sequence. A state's columns are independent, so a task keeps a block of them on chip, in fp32."""
+"""The walks along a sequence. A state's columns are independent, so a task keeps a block of them on chip, in fp32.
+
+With `DECAYED`, each key feature has its own decay, which cannot be applied to a product's rows. Then q and k come
+decayed, in parts, for each value head, and `gates` is each chunk's keep, `[chunks, heads, key_size]`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +16,7 @@ from hp_ops._ops.gated_delta_rule.triton_tiles import (
     last_gate,
     locate,
     place,
+    read_features,
     read_scalars,
     read_state,
     read_tokens,
@@ -41,11 +46,40 @@ def _first_state(
 
 
 @device_function
-def _kept(state: tl.tensor, gates: tl.tensor, count: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """keep times a block of a state, which has this many live `columns`."""
-    # Ascend hands a scalar that its vector unit computes to the cube core too, and both wait. So keep is a vector.
-    live = tl.arange(0, state.shape[1]).to(tl.float32) < columns
-    return state * tl.exp(tl.where(live, last_gate(gates, count), 0.0))[None, :]
+def _key_features(
+    head: tl.tensor, heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, PARTS: tl.constexpr, DECAYED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where, in a token's row, a value head finds the q and k that read the state, and the k that writes it."""
+    if DECAYED:
+        reading, writing = head * PARTS * key_size, (heads + head) * PARTS * key_size
+    else:
+        reading, writing = head // group * key_size, head // group * key_size
+    return reading, writing
+
+
+@device_function
+def _row_decays(gates: tl.tensor, at: tl.tensor, count: tl.tensor, DECAYED: tl.constexpr) -> tuple[Any, Any]:
+    """read and write, as far as q and k do not hold them."""
+    if DECAYED:
+        read, write = 1.0, 1.0
+    else:
+        read, write = state_decays(gates + at, count)
+    return read, write
+
+
+@device_function
+def _kept(
+    state: tl.tensor, gates: tl.tensor, at: tl.tensor, count: tl.tensor, number: tl.tensor, key_size: tl.tensor,
+    columns: tl.tensor, DECAYED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """keep times a block of the state of this `number` among all chunks'. The block has this many live `columns`."""
+    if DECAYED:
+        keep = read_features(gates, number, 0, key_size, state.shape[0])[:, None]
+    else:
+        # Ascend hands a scalar that its vector unit computes to the cube core too, and both wait. So keep is a vector.
+        live = tl.arange(0, state.shape[1]).to(tl.float32) < columns
+        keep = tl.exp(tl.where(live, last_gate(gates + at, count), 0.0))[None, :]
+    return state * keep
 
 
 @kernel
@@ -56,22 +90,23 @@ def scan(
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
     table: tl.tensor, firsts: tl.tensor, sequences: tl.tensor, tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, DECAYED: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The forward pass writes `out` and no state. The backward pass replays it for `states` and `updates` instead."""
     blocks = tl.cdiv(value_size, VALUES)
     for task in range(tl.program_id(0), sequences * heads * blocks, tl.num_programs(0)):
         number, column = task // blocks, task % blocks * VALUES
         sequence, head = number // heads, number % heads
-        key_feature, feature = head // group * key_size, head * value_size
+        reading, writing = _key_features(head, heads, group, key_size, PARTS, DECAYED)
+        feature = head * value_size
         state = _first_state(initial, number, key_size, column, value_size, KEYS, VALUES)
         for chunk in tl.range(tl.load(firsts + sequence), tl.load(firsts + sequence + 1), num_stages=STAGES):
             start, count = locate(table, chunk)
             at, key_at = place(head, tokens, start), place(head // group, tokens, start)
-            read, write = state_decays(gates + at, count)
+            read, write = _row_decays(gates, at, count, DECAYED)
             key_factors = read_scalars(k_factors + key_at, count)
 
-            recalled = tokens_times(k + key_feature, k_stride, start, count, key_size, state, KEYS, PARTS, False)
+            recalled = tokens_times(k + reading, k_stride, start, count, key_size, state, KEYS, PARTS, DECAYED, False)
             values = widen(read_tokens(v + feature, v_stride, start, count, column, value_size, VALUES))
             errors = (values - recalled * (read * key_factors)[:, None]) * read_scalars(beta + at, count)[:, None]
             update = matrix_times(inverse, head, tokens, start, count, errors, PARTS, PARTS, False)
@@ -80,14 +115,14 @@ def scan(
                 write_state_parts(states, chunk * heads + head, key_size, column, value_size, state, PARTS)
                 write_token_parts(updates, head, heads, start, count, column, value_size, update, PARTS)
             else:
-                result = tokens_times(q + key_feature, q_stride, start, count, key_size, state, KEYS, PARTS, False)
+                result = tokens_times(q + reading, q_stride, start, count, key_size, state, KEYS, PARTS, DECAYED, False)
                 result *= (read * read_scalars(q_factors + key_at, count))[:, None]
                 result += matrix_times(scores, head, tokens, start, count, update, PARTS, PARTS, False)
                 write_tokens(out + feature, heads * value_size, start, count, column, value_size, result)
 
             written = update * (write * key_factors)[:, None]
-            state = _kept(state, gates + at, count, value_size - column)
-            state += tokens_times(k + key_feature, k_stride, start, count, key_size, written, KEYS, PARTS, True)
+            state = _kept(state, gates, at, count, chunk * heads + head, key_size, value_size - column, DECAYED)
+            state += tokens_times(k + writing, k_stride, start, count, key_size, written, KEYS, PARTS, DECAYED, True)
         if final is not None:
             write_state(final, number, key_size, column, value_size, state)
 
@@ -100,26 +135,27 @@ def scan_back(
     q_stride: tl.tensor, k_stride: tl.tensor, d_out_stride: tl.tensor,
     table: tl.tensor, firsts: tl.tensor, sequences: tl.tensor, tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, DECAYED: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`d_states` gets the gradient of the state after each chunk."""
     blocks = tl.cdiv(value_size, VALUES)
     for task in range(tl.program_id(0), sequences * heads * blocks, tl.num_programs(0)):
         number, column = task // blocks, task % blocks * VALUES
         sequence, head = number // heads, number % heads
-        key_feature, feature = head // group * key_size, head * value_size
+        reading, writing = _key_features(head, heads, group, key_size, PARTS, DECAYED)
+        feature = head * value_size
         d_state = _first_state(d_final, number, key_size, column, value_size, KEYS, VALUES)
         end = tl.load(firsts + sequence + 1)
         for step in tl.range(0, end - tl.load(firsts + sequence), num_stages=STAGES):
             chunk = end - 1 - step
             start, count = locate(table, chunk)
             at, key_at = place(head, tokens, start), place(head // group, tokens, start)
-            read, write = state_decays(gates + at, count)
+            read, write = _row_decays(gates, at, count, DECAYED)
             key_factors = read_scalars(k_factors + key_at, count)
             write_state_parts(d_states, chunk * heads + head, key_size, column, value_size, d_state, PARTS)
 
             d_result = read_tokens(d_out + feature, d_out_stride, start, count, column, value_size, VALUES)
-            d_update = tokens_times(k + key_feature, k_stride, start, count, key_size, d_state, KEYS, PARTS, False)
+            d_update = tokens_times(k + writing, k_stride, start, count, key_size, d_state, KEYS, PARTS, DECAYED, False)
             d_update *= (write * key_factors)[:, None]
             d_update += matrix_times(scores, head, tokens, start, count, d_result, PARTS, 1, True)
             d_error = matrix_times(inverse, head, tokens, start, count, d_update, PARTS, PARTS, True)
@@ -128,10 +164,15 @@ def scan_back(
             d_read = widen(read_tokens(d_out + feature, d_out_stride, start, count, column, value_size, VALUES))
             d_read *= (read * read_scalars(q_factors + key_at, count))[:, None]
             d_recalled = d_error * (-read * key_factors * read_scalars(beta + at, count))[:, None]
-            d_change = tokens_times(k + key_feature, k_stride, start, count, key_size, d_recalled, KEYS, PARTS, True)
             d_change = tokens_times(
-                q + key_feature, q_stride, start, count, key_size, d_read, KEYS, PARTS, True, d_change
+                k + reading, k_stride, start, count, key_size, d_recalled, KEYS, PARTS, DECAYED, True
             )
-            d_state = _kept(d_state, gates + at, count, value_size - column) + d_change
+            d_change = tokens_times(
+                q + reading, q_stride, start, count, key_size, d_read, KEYS, PARTS, DECAYED, True, d_change
+            )
+            d_state = (
+                _kept(d_state, gates, at, count, chunk * heads + head, key_size, value_size - column, DECAYED)
+                + d_change
+            )
         if d_initial is not None:
             write_state(d_initial, number, key_size, column, value_size, d_state)

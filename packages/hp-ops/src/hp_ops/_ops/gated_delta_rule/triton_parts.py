@@ -98,15 +98,18 @@ def _first_sum(onto: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl
 @device_function
 def tokens_times(
     head: tl.tensor, stride: tl.tensor, start: tl.tensor, count: tl.tensor, size: tl.tensor, right: tl.tensor,
-    COLUMNS: tl.constexpr, PARTS: tl.constexpr, TRANSPOSED: tl.constexpr, onto: tl.tensor = None,
+    COLUMNS: tl.constexpr, PARTS: tl.constexpr, DECAYED: tl.constexpr, TRANSPOSED: tl.constexpr,
+    onto: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
-    """A chunk of q or k, or its transpose, times an fp32 tile."""
+    """A chunk of q or k, or its transpose, times an fp32 tile. A `DECAYED` chunk is no input, so it comes in parts."""
     total = _first_sum(onto, COLUMNS if TRANSPOSED else CHUNK, right.shape[1])
     for part in tl.static_range(PARTS):
-        left = read_tokens(head, stride, start, count, 0, size, COLUMNS)
-        if TRANSPOSED:
-            left = tl.trans(left)
-        total += dot(left, part_of(right, head.dtype.element_ty, part))
+        rounded = part_of(right, head.dtype.element_ty, part)
+        for left_part in tl.static_range(PARTS if DECAYED else 1):
+            left = read_tokens(head + left_part * size, stride, start, count, 0, size, COLUMNS)
+            if TRANSPOSED:
+                left = tl.trans(left)
+            total += dot(left, rounded)
     return total
 
 

@@ -86,6 +86,21 @@ def write_scalars(first: tl.tensor, count: tl.tensor, values: tl.tensor) -> None
 
 
 @device_function
+def read_features(
+    rows: tl.tensor, number: tl.tensor, column: tl.tensor, size: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """`[COLUMNS]` of one of the `rows`, `[n, size]`."""
+    columns = column + tl.arange(0, COLUMNS)
+    return load(rows + offset_of(number, size) + columns, columns < size)
+
+
+@device_function
+def write_features(rows: tl.tensor, number: tl.tensor, column: tl.tensor, size: tl.tensor, values: tl.tensor) -> None:
+    columns = column + tl.arange(0, values.shape[0])
+    store(rows + offset_of(number, size) + columns, values, columns < size)
+
+
+@device_function
 def read_matrix(matrices: tl.tensor, row: tl.tensor, count: tl.tensor) -> tl.tensor:
     pointers = tile_pointers(matrices, row, CHUNK, tl.arange(0, CHUNK), CHUNK)
     return tl.load(pointers, mask=(tl.arange(0, CHUNK) < count)[:, None], other=0.0)
