@@ -96,6 +96,11 @@ def refusals(group):
             hp_modules.context_parallel(early, group)
         with pytest.raises(ValueError, match=message):
             late(**case.inputs(group.size()))
+    for family in ("qwen4_moe", "glm5_next"):
+        model = stock_model(family)
+        hp_modules.fuse(model, quiet=True)
+        with pytest.raises(ValueError, match=r"layers\.1\.self_attn .*indexer picks single tokens"):
+            hp_modules.context_parallel(model, group)
     model = stock_model("deepseek_v32")
     model.set_attn_implementation("eager")
     hp_modules.fuse(model, quiet=True)

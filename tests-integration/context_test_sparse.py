@@ -32,6 +32,8 @@ CASES |= {
     f"{V32}-every-key": sparse(V32, index_topk=64),
     f"{V32}-every-key-on-the-first-rank": sparse(V32, "packed", index_topk=24),
     f"{GLM}-recomputed": sparse(GLM, "packed", recomputed),
+    "hy_v4-plain": sparse("hy_v4"),
+    "hy_v4-adapted": sparse("hy_v4", "packed", jobs.adapted),
 }
 
 each_size = pytest.mark.parametrize("ranks", [2, 3, 4])

@@ -12,6 +12,7 @@ CASES = {
     "deepseek_v4-packed": sparse("deepseek_v4", "packed-padded", recomputed),
     "deepseek_v32-plain": sparse("deepseek_v32"),
     "glm_moe_dsa-packed": sparse("glm_moe_dsa", "packed-padded"),
+    "hy_v4-packed": sparse("hy_v4", "packed-padded"),
 }
 
 

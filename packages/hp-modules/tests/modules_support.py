@@ -220,5 +220,19 @@ def saved_tensors(model, inputs=None):
     return list(held.values())
 
 
+def square_shapes(model, inputs):
+    """The shapes in a training step that have two axes of about the batch's length."""
+    length = inputs["input_ids"].shape[1]
+    with RecordShapes() as shapes:
+        training_step(model, inputs)
+    return [shape for shape in shapes.seen if sum(length <= size <= length + 2 for size in shape) > 1]
+
+
+def continued_logits(model, sizes):
+    """The logits of the second of two parts of a prompt, after the first has filled a cache."""
+    first, second = batch(length=sum(sizes))["input_ids"].split(sizes, 1)
+    return model(second, cache=model.eval()(first, use_cache=True).cache).logits
+
+
 def saved_bytes(model, inputs=None):
     return sum(tensor.untyped_storage().nbytes() for tensor in saved_tensors(model, inputs))

@@ -9,14 +9,15 @@ import pytest
 import torch
 import transformers
 from modules_support import (
-    RecordShapes,
     assert_same_results,
     assert_same_text,
     assert_same_training,
     batch,
+    continued_logits,
     fused_copy,
     kernel_calls,
     saved_bytes,
+    square_shapes,
     tiny_model,
     training_step,
 )
@@ -84,24 +85,16 @@ def test_greedy_text_is_stocks(family, route, options):
 
 @routes
 def test_a_cached_prompt_may_be_continued_by_several_tokens(route):
-    def logits(model):
-        first, second = batch(length=LENGTH)["input_ids"].split([15, 9], 1)
-        return model(second, cache=model.eval()(first, use_cache=True).cache).logits
-
     stock, fused = models(route=route)
-    torch.testing.assert_close(logits(fused), logits(stock), atol=1e-4, rtol=1e-4)
+    actual, expected = (continued_logits(model, [15, 9]) for model in (fused, stock))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 @families
 def test_a_long_sequence_builds_nothing_square_and_saves_linearly(family):
-    def squares(model):
-        with RecordShapes() as shapes:
-            training_step(model, padded(101))
-        return [shape for shape in shapes.seen if sum(size in (101, 102) for size in shape) > 1]
-
     stock, fused = models(family)
-    assert squares(stock)
-    assert not squares(fused)
+    assert square_shapes(stock, padded(101))
+    assert not square_shapes(fused, padded(101))
     assert saved_bytes(fused, batch(1, 200)) <= 2 * saved_bytes(fused, batch(1, 100))
 
 
@@ -272,7 +265,7 @@ def test_a_patched_helper_is_still_called(helper, monkeypatch):
     }
     monkeypatch.setattr(source, helper, patches[helper])
     fused = copy.deepcopy(stock)
-    assert hp_modules.fuse(fused, quiet=True).replaced["model.layers.0.self_attn"] == "GQAAttention"
+    assert "indexer" in hp_modules.fuse(fused, quiet=True).partly["model.layers.0.self_attn"]
     assert_same_training(stock, fused, batch(length=LENGTH))
 
 

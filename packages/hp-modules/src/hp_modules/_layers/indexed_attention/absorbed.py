@@ -12,6 +12,8 @@ from hp_modules._budget.attention import keepable
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_ops.layers import listed_key_cost
 
+_LARGE_MASK_BYTES = 2**31
+
 
 def can_absorb(layer: Any, expand_kv: object) -> bool:
     """Whether expanding the latent is a product with `kv_b_proj.weight` and nothing more.
@@ -35,7 +37,8 @@ def is_quicker(
 ) -> bool:  # fmt: skip
     """Whether `attend`, with its gathers, costs no more than dense attention over the expanded keys does.
 
-    `is_causal` says that dense attention would be told to skip the keys above the diagonal.
+    `is_causal` says that dense attention would be told to skip the keys above the diagonal. That gain
+    does not count once its mask is large, because memory then matters more.
     """
     (_, heads, queries, _), keys, listed = query.shape, latent.shape[2], indices.shape[2]
     projection = heads * layer.kv_lora_rank * (layer.qk_nope_head_dim + layer.v_head_dim)
@@ -44,7 +47,8 @@ def is_quicker(
     # These stand for the absorbed operands, which are costly to make.
     rows, table = (each[:, :1, :1, :1].to(dtype).expand(*each.shape[:3], width) for each in (query, latent))
     options = _options(layer.kv_lora_rank, is_plain, backend)
-    forward, backward = listed_key_cost(rows, table, indices, sinks, scale, against_causal=is_causal, **options)
+    skips_half = is_causal and len(query) * queries * keys <= _LARGE_MASK_BYTES
+    forward, backward = listed_key_cost(rows, table, indices, sinks, scale, against_causal=skips_half, **options)
     if layer.training or query.requires_grad or latent.requires_grad:  # The forward runs twice.
         return bool(queries * (4 * projection + listed * (2 * forward + backward)) <= 3 * dense)
     return bool(queries * (projection + listed * forward) <= dense)

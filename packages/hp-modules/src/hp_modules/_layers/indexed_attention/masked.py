@@ -13,9 +13,10 @@ from hp_modules._core import saved_tensors
 
 
 def mask_of(indices: Tensor, keys: int) -> Tensor:
-    """bool `[B,1,S,keys]`, from `[B,S,K]` places that are padded with -1."""
-    listed = torch.zeros(*indices.shape[:2], keys + 1, dtype=torch.bool, device=indices.device)
-    return listed.scatter_(2, indices.long() + 1, True)[:, None, :, 1:]
+    """bool `[B,1,S,keys]`, from `[B,S,K]` places. Those outside the keys count for nothing."""
+    # Ascend scatters booleans on its slow AI CPU.
+    listed = torch.zeros(*indices.shape[:2], keys + 2, dtype=torch.int8, device=indices.device)
+    return listed.scatter_(2, indices.clamp(-1, keys).add_(1).long(), 1)[:, None, :, 1:-1].bool()
 
 
 def attend(

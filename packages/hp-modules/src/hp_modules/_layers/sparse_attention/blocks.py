@@ -23,12 +23,10 @@ def sparse_decoder_settings(decoder: Any) -> SparseDecoderSettings:
 def take_descriptions(decoder: Any, kind: type, blocks: Sequence[Any] | None = None) -> bool:
     """Whether every block hands its mask, unseen by other code, to a fused layer whose settings are a `kind`.
 
-    `blocks` are those to ask, if not all the decoder's.
+    `blocks` are those that hold such a layer, if not all the decoder's do.
     """
     forwards = settings_of(decoder, SparseDecoderSettings).block_forwards
-    return all(
-        any(block_class(block).forward is forward for forward in forwards)
-        and accepts_mask_description(block)
-        and isinstance(find_settings(unwrapped(block).get_submodule("self_attn")), kind)
+    return all(any(block_class(block).forward is forward for forward in forwards) for block in decoder.layers) and all(
+        accepts_mask_description(block) and isinstance(find_settings(unwrapped(block).get_submodule("self_attn")), kind)
         for block in (decoder.layers if blocks is None else blocks)
     )
