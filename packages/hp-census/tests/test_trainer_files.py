@@ -136,7 +136,7 @@ def test_keys_and_defaults_that_are_priced(read, job, others, expected):
         (SWIFT | {"max_length": None}, {}, "the sequence length"),
         (SWIFT | {"rlhf_type": "ppo"}, {}, "rlhf_type: ppo"),
         (SWIFT | {"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
-        (SWIFT | {"sequence_parallel_size": 2}, {}, "sequence_parallel_size: 2"),
+        (SWIFT | {"sequence_parallel_size": 2, "rlhf_type": "dpo"}, {}, "sequence_parallel_size: 2"),
     ],
 )
 def test_what_is_not_priced_is_listed(read, job, others, entry):

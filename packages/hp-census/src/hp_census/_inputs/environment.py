@@ -38,6 +38,7 @@ HARMLESS = (
         "hccl_intra_*",
     ),
     *("hccl_op_*", "hccl_rdma_*", "hccl_deterministic", "cuda_device_max_connections", "cuda_device_order"),
+    "hp_census",  # The census reads this one itself.
     "vllm_*",  # An engine keeps within its share of the device, however it is set up.
 )
 

@@ -36,6 +36,10 @@ class Checkpoint(NamedTuple):
     has_vision: bool = False
     has_audio: bool = False
     model_type: str = ""
+    has_experts: bool = False
+    layers: int = 0  # These numbers are 0 where the config does not give them.
+    heads: int = 0
+    key_heads: int = 0
 
 
 @dataclass
@@ -61,6 +65,11 @@ class JobFile:
         self.unpriced: list[str] = []
         self.search_keys: dict[str, str] = {}  # The key of each setting that a search may change.
         self._handled: list[str] = []
+
+    @property
+    def places(self) -> tuple[Path, ...]:
+        """The files beside which a relative path may start."""
+        return (self.path,) if self.script is None else self.script.places
 
     def peek(self, key: str) -> Any:
         """The key's value, or None if it is missing. The key is not ticked off."""
@@ -125,8 +134,8 @@ class JobFile:
             return None
         if isinstance(name, Unknown):
             return name
-        beside = self.path.parent / os.path.expanduser(name.replace("\\", "/"))
-        return str(beside) if os.path.exists(beside) else name
+        beside = (place.parent / os.path.expanduser(name.replace("\\", "/")) for place in self.places)
+        return next((str(path) for path in beside if os.path.exists(path)), name)
 
     def leaves(self, section: str = "") -> Iterator[tuple[str, Any]]:
         """Each key under `section` that has a value and is not ticked off yet, as the file spells it."""

@@ -48,10 +48,11 @@ _HARMLESS_IN_FSDP = (
 )
 
 
-def find_file(name: object, beside: Path) -> Path | None:
+def find_file(name: object, *beside: Path) -> Path | None:
     """Trainers run from their repository's root, so a relative path may start in any folder above the job's file."""
     relative = os.path.expanduser(str(name).strip().replace("\\", "/"))
-    candidates = (folder / relative for folder in (Path(), *beside.absolute().parents))
+    folders = (folder for path in beside for folder in path.absolute().parents)
+    candidates = (folder / relative for folder in (Path(), *folders))
     return next((path for path in candidates if is_file(path)), None)
 
 
@@ -72,7 +73,7 @@ def read_accumulation(file: JobFile, key: str) -> None:
 
 
 def read_deepspeed_file(job: JobFile, name: object) -> None:
-    path = find_file(name, job.path)
+    path = find_file(name, *job.places)
     if path is None:
         raise CensusError(f"there is no DeepSpeed file {parsing.shown(str(name))}; --deepspeed FILE gives it")
     read_deepspeed(job, path, read_mapping(path))
@@ -141,7 +142,7 @@ def _read_offload(file: JobFile, optimizer: str, parameters: str) -> None:
 
 def read_accelerate_file(job: JobFile, name: str | None, changes: Mapping[str, Any] | None = None) -> None:
     """`changes` are the dotted keys that the flags of `accelerate launch` give. They need no file."""
-    path = Path("accelerate launch") if name is None else find_file(known(name, "accelerate's config"), job.path)
+    path = Path("accelerate launch") if name is None else find_file(known(name, "accelerate's config"), *job.places)
     if path is None:
         raise CensusError(f"--accelerate: there is no file {parsing.shown(name)}")
     with part_of(job, path, with_keys({} if name is None else read_mapping(path), changes or {})) as file:

@@ -42,15 +42,14 @@ def read_llamafactory(file: JobFile) -> None:
     trainer_yaml.read_arguments(file)
     if all(file.peek(key) is None for key in ("dataset", "tokenized_path", "stage")):
         raise CensusError(f"{file.path} is no training job of LLaMA-Factory: it has neither dataset nor stage")
-    file.ignore(*_HARMLESS)
+    read_data(file)
     if file.is_on("use_v1_kernels"):
         file.settings["plan"] = VENDOR
     for key in _OFF_BY_DEFAULT:
         file.assume(key)
     # Its collator pads to a multiple of 8, so even a batch of one has padding.
-    file.settings = {"seq_len": 2048, "batch_size": 8} | file.settings
+    file.settings = {"batch_size": 8} | file.settings
     file.settings["padded_from"] = None if file.is_on("packing") else 1
-    file.read("seq_len", "cutoff_len")
     has_data = bool(file.peek("eval_dataset")) or str(file.peek("val_size") or 0) not in ("0", "0.0")
     trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=8)
     checkpoints = file.is_on("gradient_checkpointing") | (not file.is_on("disable_gradient_checkpointing"))
@@ -70,10 +69,7 @@ def read_llamafactory(file: JobFile) -> None:
     attention = parsing.choice(f"{file.path}: flash_attn", file.take("flash_attn") or "auto", _ATTENTION)
     if attention.startswith("fa"):  # Without flash attention, its packed samples get a square mask.
         file.ignore("neat_packing")
-    pixels = file.parse("image_pixels", "image_max_pixels") or 768 * 768
-    file.ignore(*_FREEZES.values())
-    if file.checkpoint.has_vision:
-        trainer_yaml.read_encoders(file, _FREEZES, pixels, _has_images(file))
+    read_encoders(file)
     trainer_yaml.read_launch(file)
     if "fsdp" in file.settings:  # The releases of accelerate that it allows widen the whole model, frozen or not.
         file.settings["fp32_frozen"] = True
@@ -81,6 +77,19 @@ def read_llamafactory(file: JobFile) -> None:
     quantization_keys.read_llamafactory(file)
     file.config_changes["attn_implementation"] = _ATTENTION[attention]
     trainer_yaml.finish(file, "llamafactory", "model_name_or_path")
+
+
+def read_data(file: JobFile) -> None:
+    file.ignore(*_HARMLESS)
+    file.settings["seq_len"] = 2048
+    file.read("seq_len", "cutoff_len")
+
+
+def read_encoders(file: JobFile) -> None:
+    pixels = file.parse("image_pixels", "image_max_pixels") or 768 * 768
+    file.ignore(*_FREEZES.values())
+    if file.checkpoint.has_vision:
+        trainer_yaml.read_encoders(file, _FREEZES, pixels, _has_images(file))
 
 
 def _read_objective(file: JobFile) -> None:
@@ -110,7 +119,7 @@ def _read_precision(file: JobFile, stored: str, is_lora: bool) -> None:
 
 def _has_images(file: JobFile) -> bool | None:
     """What dataset_info.json says of the job's data sets, or None if it does not describe them all."""
-    path = find_file(f"{file.peek('dataset_dir') or 'data'}/dataset_info.json", file.path)
+    path = find_file(f"{file.peek('dataset_dir') or 'data'}/dataset_info.json", *file.places)
     info = {} if path is None else read_mapping(path)
     entries = [info.get(name) for name in parsing.items(file.peek("dataset") or ())]
     columns = [entry.get("columns") or {} for entry in entries if isinstance(entry, Mapping)]

@@ -1,12 +1,13 @@
 """Reads a job from an ms-swift YAML or JSON, with the defaults of release 4.6."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from hp_census._errors import CensusError
-from hp_census._inputs import environment, launch_files, quantization_keys, trainer_yaml
+from hp_census._inputs import environment, launch_files, parsing, quantization_keys, trainer_yaml
 from hp_census._inputs.files import read_mapping
-from hp_census._inputs.job import VENDOR, Job
+from hp_census._inputs.job import VENDOR, Job, read_setting
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.parsing import count, shown
@@ -21,8 +22,13 @@ _HARMLESS = (
     *("truncation_strategy", "padding_side", "padding_free", "packing", "packing_num_proc", "*_shuffle", "*_thinking"),
     *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio"),
     *("early_stop_interval", "create_checkpoint_symlink", "resume_only_model", "rope_scaling", "max_model_len"),
+    *("use_chat_template", "shuffle_buffer_size", "add_non_thinking_prefix", "temperature", "top_k", "top_p"),
+    # Each weighs the tokens' losses. The logits and their cross-entropy are those of the model's own loss.
+    *("loss_scale", "enable_dft_loss", "enable_channel_loss"),
     *(f"env.{key}" for key in environment.HARMLESS),
 )
+# Whether the data has videos does not follow from these, and videos are never priced.
+_VIDEO_LIMITS = ("video_*", "fps", "fps_*")
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2"}
 _ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
 # On an NPU it patches these types with the vendor's kernels, unless it is told not to.
@@ -40,26 +46,15 @@ def is_swift(keys: Mapping[str, Any]) -> bool:
 
 def read_swift(file: JobFile) -> None:
     trainer_yaml.read_arguments(file)
-    file.ignore(*_HARMLESS)
-    if (
-        file.switch("enable_npu_model_patch") is not False
-        and file.checkpoint.model_type.removesuffix("_text") in _PATCHED
-    ):
+    if file.switch("enable_npu_model_patch") is not False and is_patched(file):
         file.settings["plan"] = VENDOR
-    for key in ("enable_dft_loss", "enable_channel_loss", "use_ray", "load_args", "load_data_args"):
-        file.assume(key)
-    for key, usual in (("sequence_parallel_size", "1"), ("loss_scale", "default"), ("lora_bias", "none")):
-        file.assume(key, [usual])
-    # Packing turns `padding_free` on, under which the samples are joined, and attention gets no mask.
-    packs = file.is_on("packing")
-    file.settings["padded_from"] = None if packs or file.is_on("padding_free") else 2
+    file.assume("use_ray")
+    file.assume("loss_type", ["cross_entropy"])
+    read_data(file, padding_free=False)
+    read_task(file)
     has_data = bool(file.peek("val_dataset") or file.peek("cached_val_dataset"))
     has_data |= str(file.peek("split_dataset_ratio") or 0) not in ("0", "0.0")
     trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=1)
-    file.ignore("packing_length")
-    file.read("seq_len", *(("packing_length", "max_length") if packs else ("max_length",)))
-    if "seq_len" not in file.settings and "seq_len" not in file.overridden:
-        file.unpriced.append(f"{UNKNOWN_LENGTH}, which the file does not give (--seq-len)")
     if "accumulation" not in file.settings:
         file.settings["global_batch"] = 16
     file.settings["recompute"] = "none" if file.switch("gradient_checkpointing") is False else "full"
@@ -74,20 +69,115 @@ def read_swift(file: JobFile) -> None:
         file.ignore("lora_*", "target_modules")
     _read_precision(file, file.checkpoint.dtype, is_lora)
 
-    pixels = file.parse("image_pixels", "max_pixels", "env.max_pixels")
-    file.ignore(*_FREEZES.values())
-    if file.checkpoint.has_vision:
-        trainer_yaml.read_encoders(file, _FREEZES, pixels, has_images=None)
+    read_encoders(file)
     trainer_yaml.read_launch(file, is_preset=_read_sharding(file))
     if "fsdp" in file.settings and file.overridden.get("device", Job.device).type == "npu":
         file.settings["fp32_frozen"] = True  # On an NPU it widens the whole model before FSDP2 shards it.
     _read_visible_devices(file)
     quantization_keys.read_swift(file)
     read_objective(file)
+    _read_sequence_parallelism(file)
     file.assume("attn_impl", _ATTENTION)
     file.config_changes["attn_implementation"] = _ATTENTION.get(str(file.peek("attn_impl")).lower())
     file.config_changes["experts_implementation"] = file.take("experts_impl")
+    if parsing.literal(str(file.take("router_aux_loss_coef"))) and file.checkpoint.has_experts:
+        file.config_changes["output_router_logits"] = True
     trainer_yaml.finish(file, "ms-swift", "model")
+
+
+def is_patched(file: JobFile) -> bool:
+    return file.checkpoint.model_type.removesuffix("_text") in _PATCHED
+
+
+def read_data(file: JobFile, *, padding_free: bool) -> None:
+    """The keys that Megatron-SWIFT has too. `padding_free` is the default of that key."""
+    file.ignore(*_HARMLESS)
+    for key in ("load_args", "load_data_args"):
+        file.assume(key)
+    for key, usual in (("lora_bias", "none"), ("tuner_backend", "peft")):
+        file.assume(key, [usual])
+    file.assume("init_weights", ["true", "false", "gaussian", "pissa", "olora"])
+    # Packing turns `padding_free` on, under which the samples are joined, and attention gets no mask.
+    packs, joins = file.is_on("packing"), file.switch("padding_free")
+    file.settings["padded_from"] = None if packs or (padding_free if joins is None else joins) else 2
+    file.ignore("packing_length")
+    file.read("seq_len", *(("packing_length", "max_length") if packs else ("max_length",)))
+    if "seq_len" not in file.settings and "seq_len" not in file.overridden:
+        file.unpriced.append(f"{UNKNOWN_LENGTH}, which the file does not give (--seq-len)")
+
+
+def read_task(file: JobFile) -> None:
+    """A sample of an embedding or a reranker has several texts, which the file does not count, so those stay listed."""
+    file.assume("task_type", ["causal_lm", "seq_cls"])
+    task, labels = str(file.peek("task_type")).lower(), file.parse("batch_size", "num_labels")
+    if str(file.peek("rlhf_type")).lower() == "rm":
+        file.ignore("rlhf_type", "center_rewards_coefficient")
+        file.settings |= {"classes": 1, "has_pairs": True}
+    elif task in ("seq_cls", "embedding", "reranker", "generative_reranker") or (task == "none" and labels):
+        file.ignore("problem_type")
+        file.settings["classes"] = labels or 1
+
+
+def read_encoders(file: JobFile) -> None:
+    """ms-swift puts `model_kwargs` into the environment, from which its processors take their limits."""
+    sections = ("env", "model_kwargs")
+    file.ignore(*_FREEZES.values(), *(f"{section}.{key}" for section in sections for key in _VIDEO_LIMITS))
+    pixels = file.parse("image_pixels", "max_pixels", *(f"{section}.max_pixels" for section in sections))
+    tokens = file.parse("seq_len", *(f"{section}.image_max_token_num" for section in sections))
+    if tokens:
+        pixels = tokens * (28 if file.checkpoint.model_type.startswith("qwen2") else 32) ** 2
+    if file.checkpoint.has_vision:
+        trainer_yaml.read_encoders(file, _FREEZES, pixels, has_images=None)
+    is_frozen = "tower" in file.overridden.get("freeze", file.settings.get("freeze", ["tower"]))
+    checkpoints = file.peek("gradient_checkpointing") is not False and file.peek("recompute_granularity") in (
+        None,
+        "full",
+    )
+    if is_frozen:
+        file.ignore("vit_gradient_checkpointing")
+    elif checkpoints:
+        file.assume("vit_gradient_checkpointing", ["true"])
+
+
+def read_ranks(file: JobFile) -> None:
+    """Without NPROC_PER_NODE, ms-swift starts one process, however many devices it sees."""
+    per_node, nodes = file.take("env.nproc_per_node"), file.take("env.nnodes") or 1
+    if per_node is not None:
+        counts = [count(f"{file.path}: ENV", each, most=MOST_RANKS) for each in (per_node, nodes)]
+        file.settings["world_size"] = counts[0] * counts[1]
+    elif listed := [value for key, value in file.leaves("env") if environment.is_device_list(key)]:
+        # A job that shards over several devices must get its ranks from outside the file.
+        shards = any(file.peek(key) for key in ("deepspeed", "fsdp", "micro_batch_size"))
+        if not shards or max(map(environment.count_devices, listed)) == 1:
+            file.settings["world_size"] = 1
+
+
+def _read_sequence_parallelism(file: JobFile) -> None:
+    """It is Ulysses over as many ranks as divide the key heads, and ring attention across the rest."""
+    key, settings = "sequence_parallel_size", {**file.settings, **file.overridden}
+    degree = file.overridden.get("cp") or file.parse("cp", key) or 1
+    if settings["objective"] != "sft" or settings.get("images"):
+        file.ignore(key)
+        if degree > 1:
+            file.unpriced.append(f"{key}: {degree}, which is priced only for SFT on text")
+        return
+    file.read("cp", key)
+    file.settings["splits_half_loss"] = bool(settings.get("zero"))  # Without DeepSpeed, accelerate widens the logits.
+    has_ring = file.settings["padded_from"] is None and str(file.peek("attn_impl")).lower().startswith("flash")
+    if degree > 1 or has_ring:
+        file.search_keys["cp"] = key
+    if degree == 1:
+        return
+    if "accumulation" not in file.settings:  # Its default counts every rank as having samples of its own.
+        file.settings["global_batch"] = -(-16 // degree)
+    heads, key_heads = file.checkpoint.heads, file.checkpoint.key_heads or file.checkpoint.heads
+    if key_heads % degree == 0:
+        return
+    if heads % degree == 0 and degree % key_heads == 0:
+        file.notes.append("ms-swift's ring attention is priced as Ulysses, with the key heads repeated")
+    else:
+        file.settings["ulysses_degree"] = math.gcd(key_heads, degree)
+        file.unpriced.append(f"the ring attention of {key}: {degree}, for which gathered keys and a mask are priced")
 
 
 def _read_precision(file: JobFile, checkpoint_dtype: str, is_lora: bool) -> None:
@@ -106,22 +196,27 @@ def _read_visible_devices(file: JobFile) -> None:
     """Where a process sees several devices of its own, ms-swift spreads the model's layers over them."""
     settings = {**file.settings, **file.overridden}
     is_single = str(file.take("env.swift_single_device_mode")) == "1"
-    listed = [environment.count_devices(value) for key, value in file.leaves("env") if key.lower().endswith("visible_devices")]
+    listed = [
+        environment.count_devices(value) for key, value in file.leaves("env") if key.lower().endswith("visible_devices")
+    ]
     file.ignore("env.*visible_devices")
+    if listed or "device_map" in file.overridden:  # Without a list, these would take all that the machine has.
+        file.assume("device_map", ["auto", "balanced"])
     if is_single or settings.get("zero") == 3 or "fsdp" in file.settings:
         return
     per_node = file.peek("env.nproc_per_node") or settings.get("world_size", 1)
     processes = count(f"{file.path}: ENV", per_node, most=MOST_RANKS)
-    if (devices := max(listed, default=0) // processes) > 1:
+    if (devices := max(listed, default=0) // processes) < 2:
+        return
+    if settings.get("zero") or settings.get("cp", 1) > 1:
         file.unpriced.append(f"the split of the model over the {devices} devices that a process sees; one is priced")
+    else:
+        file.settings["device_map"] = read_setting("device_map", devices, f"{file.path}: the devices of a process")
 
 
 def _read_sharding(file: JobFile) -> bool:
     """The ranks, and the presets that stand for a DeepSpeed or an FSDP file. Returns whether DeepSpeed has one."""
-    per_node, nodes = file.take("env.nproc_per_node"), file.take("env.nnodes") or 1
-    if per_node is not None:
-        counts = [count(f"{file.path}: ENV", each, most=MOST_RANKS) for each in (per_node, nodes)]
-        file.settings["world_size"] = counts[0] * counts[1]
+    read_ranks(file)
     preset = str(file.launch.deepspeed or file.peek("deepspeed")).strip().lower()
     if preset in _PRESETS:
         stage, offload = _PRESETS[preset]
@@ -138,7 +233,7 @@ def _read_sharding(file: JobFile) -> bool:
         file.settings["recompute"] = "full"
         del file.search_keys["recompute"]
     elif name:
-        path = launch_files.find_file(name, file.path)
+        path = launch_files.find_file(name, *file.places)
         if path is None:
             raise CensusError(f"{file.path}: fsdp must be fsdp2 or a file, and there is no file {shown(name)}")
         with launch_files.part_of(file, path, read_mapping(path)) as part:

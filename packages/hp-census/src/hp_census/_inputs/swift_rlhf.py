@@ -5,9 +5,32 @@ from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.objective import objective_in
 from hp_census._inputs.unpriced import Adds
 
-_TYPES = {"dpo": "dpo", "simpo": "dpo", "kto": "kto", "grpo": "grpo", "gkd": "distillation"}
-_HARMLESS = ("beta", "rpo_alpha", "ld_alpha", "simpo_gamma", "label_smoothing", "*desirable_weight", "ref_model_type")
+_TYPES = {"dpo": "dpo", "simpo": "dpo", "cpo": "dpo", "kto": "kto", "grpo": "grpo", "gkd": "distillation"}
+_HARMLESS = (
+    "beta",
+    "rpo_alpha",
+    "ld_alpha",
+    "simpo_gamma",
+    "cpo_alpha",
+    "label_smoothing",
+    "*desirable_weight",
+    "ref_model_type",
+)
+_PAIR_LOSSES = (
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "robust",
+    "exo_pair",
+    "nca_pair",
+    "sppo_hard",
+    "apo_zero",
+    "apo_down",
+    "simpo",
+)
 _HARMLESS_IN_ROLLOUTS = (
+    *("tau_*", "fipo_*", "real_tau", "rollout_importance_sampling_*", "off_policy_sequence_mask_delta"),
+    "move_model_batches",  # It parts the gathering of a sharded model's weights, which is listed in any case.
     *("temperature", "top_k", "top_p", "min_p", "repetition_*", "stop_words", "num_generations*", "num_iterations"),
     *("reward_funcs", "reward_weights", "external_plugins", "cosine_*", "soft_*_length", "overlong_filter"),
     *("epsilon*", "delta", "scale_rewards", "importance_sampling_level", "advantage_estimator", "kl_in_reward"),
@@ -31,7 +54,9 @@ def read_objective(file: JobFile) -> None:
         file.ignore("rlhf_type")
     file.ignore(*_HARMLESS)
     name = objective_in(file.overridden, _TYPES.get(kind, "sft"))
-    file.settings |= {"objective": name, "head": "ms-swift", "reference": kind != "simpo"}
+    file.settings |= {"objective": name, "head": "ms-swift", "reference": kind not in ("simpo", "cpo")}
+    if name == "dpo":  # Each is a function of the sequences' log-probabilities.
+        file.assume("loss_type", _PAIR_LOSSES)
     if name in ("dpo", "kto", "distillation"):  # These trainers switch dropout off.
         file.settings["lora_dropout"] = 0.0
     if file.peek("ref_model") == file.peek("model"):
@@ -66,7 +91,7 @@ def _read_grpo(file: JobFile) -> None:
     file.settings["reference"] = not _is_zero(file.peek("beta"))
     if "accumulation" not in file.settings:
         file.settings |= {"accumulation": 1, "global_batch": None}
-    file.assume("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo"])
+    file.assume("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "real", "fipo"])
     if file.is_on("log_entropy") | (str(file.take("top_entropy_quantile") or 1) not in ("1", "1.0")):
         file.unpriced.append(Adds("the entropy, for log_entropy or top_entropy_quantile"))
     if file.take("reward_model"):
@@ -80,8 +105,9 @@ def _read_rollout(file: JobFile) -> None:
     file.settings["completion_len"] = completion = file.overridden.get("completion_len", completion)
     if "seq_len" in file.settings:  # Here `max_length` limits the prompt alone.
         file.settings["seq_len"] += completion
-    for key in ("offload_model", "offload_optimizer"):
-        file.assume(key)
+    if "seq_len" in file.overridden:  # It then limits all the turns together.
+        file.ignore("multi_turn_scheduler", "max_turns", "*gym_env", "completion_length_limit_scope")
+    offloads = tuple(part for part in ("model", "optimizer") if file.is_on(f"offload_{part}"))
     steps, whole = (file.parse("global_batch", key) for key in ("steps_per_generation", "generation_batch_size"))
     sleeps = not _is_zero(file.take("sleep_level") or 0)
     settings = {**file.settings, **file.overridden}
@@ -95,3 +121,4 @@ def _read_rollout(file: JobFile) -> None:
     else:
         share = file.parse("rollout_share", "vllm_gpu_memory_utilization") or 0.9
         file.settings |= {"rollout": "colocate", "rollout_share": share, "rollout_sleeps": sleeps}
+        file.settings["rollout_offloads"] = offloads

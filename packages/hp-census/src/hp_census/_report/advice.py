@@ -47,7 +47,9 @@ def _for_state(report: Figures) -> Iterator[str]:
     has_degrees = settings["trainer"] in (None, "hyperparallel") and is_plain
     splits_experts = report.experts if has_degrees else None
     if state > report.peak_bytes / 5:
-        if settings["zero"]:
+        if settings["trainer"] == "megatron":
+            how = "--tp, --pp and --ep split them, and more ranks share the optimizer's state"
+        elif settings["zero"]:
             how = "--zero 3 shards them all" if settings["zero"] < 3 else "--fit devices finds enough ranks"
         elif settings["replicas"] > 1 and not splits_experts:
             wider = settings["fsdp"] * settings["replicas"]
@@ -102,5 +104,5 @@ def _for_pipeline(report: Figures) -> Iterator[str]:
     if settings["pp"] > 1 and settings["pp_schedule"] == "gpipe" and settings["micro_batches"] > settings["pp"]:
         yield "--pp-schedule 1f1b keeps fewer micro-batches alive."
     fullest = report.stages[peaks.index(max(peaks))]
-    if min(peaks) < 0.8 * max(peaks) and len(fullest["layers"]) > settings["pp_chunks"]:
+    if settings["pp"] > 1 and min(peaks) < 0.8 * max(peaks) and len(fullest["layers"]) > settings["pp_chunks"]:
         yield f"The stages are uneven: --pp-split can give stage {fullest['stage']} fewer layers."

@@ -205,7 +205,7 @@ def _notes(source: ModelSource, job: Job, run: TracedRun) -> list[str]:
         notes.append(f"a step of {job.micro_batches} micro-batches is assumed (--global-batch sets it)")
     if job.ep > 1 and job.ep_imbalance is None:
         notes.append("routing is priced as balanced, and the verdict leaves a margin for real routers (--ep-imbalance)")
-    if job.replicas > 1 and not (job.uses_fsdp or job.zero or job.ddp_buckets):
+    if job.replicas > 1 and not (job.uses_fsdp or job.zero or job.ddp_buckets or job.megatron):
         notes.append("replicas are priced as summing their gradients in place; DDP's buckets would hold another copy")
     if job.zero and job.replicas == 1:
         notes.append("--zero shards over the replicas in --world-size, and there is only one")

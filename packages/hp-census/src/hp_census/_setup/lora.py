@@ -20,7 +20,7 @@ from hp_census._setup.quantized_layers import Linear4bit, Linear8bit
 from hp_census._setup.structure import count_experts, embedding_and_head
 
 _ALL = "all-linear"
-_LISTING_TRAINERS = ("llamafactory", "ms-swift", "megatron")
+_LISTING_TRAINERS = ("llamafactory", "ms-swift")
 # What the experts' projections and their router were called before Transformers stacked the experts.
 _EXPERTS_NAMES = {"gate_proj", "up_proj", "gate_up_proj", "down_proj", "w1", "w2", "w3", "gate"}
 

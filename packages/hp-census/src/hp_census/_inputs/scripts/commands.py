@@ -13,7 +13,7 @@ from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.scripts import arguments
 from hp_census._inputs.scripts.arguments import Arguments
 from hp_census._inputs.scripts.launchers import Launched, take_off_launchers
-from hp_census._inputs.scripts.script import Script, Unknown, known
+from hp_census._inputs.scripts.script import Script, Unknown, known, places_of
 from hp_census._inputs.scripts.shell import Command, commands_of
 from hp_census._inputs.scripts.source import Source
 from hp_census._inputs.scripts.words import Word
@@ -67,7 +67,7 @@ def read_script(path: Path, *, on_npu: bool = True) -> Script:
     except RecursionError:
         raise CensusError(f"{path} is nested too deeply") from None
     command, launched, program, task, words = _training_command(source, commands)
-    job_file, found, key_format = _read_arguments(source, program, words)
+    job_file, found, key_format = _read_arguments(source, program, words, command.folder)
     document = with_keys({} if job_file is None else read_mapping(job_file), found.values)
 
     unpriced = [*launched.unpriced, *_left_out(commands, command)]
@@ -90,9 +90,23 @@ def read_script(path: Path, *, on_npu: bool = True) -> Script:
     if launched.per_node is not None and launched.nodes is not None:
         flags["world_size"] = _product(path, launched.per_node, launched.nodes)
     return Script(
-        *(path, source.text, source.encoding, program.trainer, task, document, job_file, flags),
-        *(launched.accelerate, launched.accelerate_keys, tuple(unpriced), command.span, key_format),
-        *(found.places, launched.places, command.assignments),
+        path=path,
+        text=source.text,
+        encoding=source.encoding,
+        trainer=program.trainer,
+        task=task,
+        document=document,
+        job_file=job_file,
+        flags=flags,
+        accelerate=launched.accelerate,
+        accelerate_keys=launched.accelerate_keys,
+        unpriced=tuple(unpriced),
+        command=command.span,
+        key_format=key_format,
+        arguments=found.places,
+        launcher_arguments=launched.places,
+        variables=command.assignments,
+        folder=command.folder,
     )
 
 
@@ -141,7 +155,9 @@ def _recognise(command: Command, launched: Launched) -> _Found | None:
     return None
 
 
-def _read_arguments(source: Source, program: _Program, words: list[Word]) -> tuple[Path | None, Arguments, str]:
+def _read_arguments(
+    source: Source, program: _Program, words: list[Word], folder: str
+) -> tuple[Path | None, Arguments, str]:
     name: Any = None
     is_bare = bool(words) and not re.match(r"-|[^/]*=", words[0].text)
     if is_bare and (words[0].text.lower().endswith(_JOB_FILE) or (words[0].cause and program.takes_flags)):
@@ -151,7 +167,8 @@ def _read_arguments(source: Source, program: _Program, words: list[Word]) -> tup
     found = read(words, source.text)
     if program.trainer in ("trl", "ms-swift", "megatron-swift"):
         name = found.values.pop("config", name)
-    job_file = None if name is None else find_file(known(name, f"{source.path}: the job's file"), source.path)
+    known(name, f"{source.path}: the job's file")
+    job_file = None if name is None else find_file(name, *places_of(source.path, folder))
     if name is not None and job_file is None:
         raise CensusError(f"{source.path} names the job {parsing.shown(name)}, and there is no such file")
     return job_file, found, key_format or "--{key} {value}"

@@ -1,5 +1,6 @@
 """What a shell script says of its job, and where it says it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,3 +63,13 @@ class Script:
     arguments: Mapping[str, Argument] = field(default_factory=dict)  # By the dotted key of `document`.
     launcher_arguments: Mapping[str, Argument] = field(default_factory=dict)  # Such as nproc_per_node or config_file.
     variables: Mapping[str, Argument] = field(default_factory=dict)  # The last assignment before the command.
+    folder: str = ""  # To which the script changes before the command.
+
+    @property
+    def places(self) -> tuple[Path, ...]:
+        """The files beside which a relative path may start."""
+        return (*places_of(self.path, self.folder), *filter(None, [self.job_file]))
+
+
+def places_of(script: Path, folder: str) -> tuple[Path, ...]:
+    return (script.parent / os.path.expanduser(folder) / script.name, script) if folder else (script,)

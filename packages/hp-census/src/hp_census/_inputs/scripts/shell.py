@@ -19,6 +19,7 @@ from hp_census._inputs.scripts.words import STEP, Expander, Variables, Word, joi
 
 Status = bool | str  # Whether a statement succeeds, or what keeps that from being known.
 _SETS_VARIABLES = ("read", "readarray", "mapfile", "let", "getopts", "eval")
+_FOLDER = "/"  # The key under which the variables hold where `cd` has led, which may be a relative path.
 _NAME = r"[A-Za-z_]\w*"
 
 
@@ -28,6 +29,7 @@ class Command(NamedTuple):
     assignments: Mapping[str, Argument]
     span: Span
     line: int
+    folder: str  # To which the script has changed, if that is known.
 
 
 class _Leaves(Exception):
@@ -85,7 +87,7 @@ class _Shell(Expander):
                 self._loop(node)
             case "test_command":
                 return self._test(node)
-            case "compound_statement" if node.children[0].type == "((":
+            case "compound_statement" | "subshell" if self.source.of(node).startswith("(("):
                 result = self.arithmetic(node)
                 if re.search(r"\+\+|--|[^=!<>]=(?!=)", self.source.of(node)):
                     self._forget(re.findall(_NAME, self.source.of(node)), node)
@@ -169,7 +171,10 @@ class _Shell(Expander):
             names = [name for name in self.variables if name in self._exported or name in own]
             environment = {name: joined(self.variables[name][:1]) for name in names}
             span = self.source.span(nodes[0], nodes[-1]) if nodes else self.source.span(node)
-            command = Command(words, environment, self._assignments, span, self.source.line(node))
+            folder = joined(self.variables.get(_FOLDER, ()))
+            command = Command(
+                words, environment, self._assignments, span, self.source.line(node), "" if folder.cause else folder.text
+            )
         if not words:
             return True
         if words[0].text in self._functions:
@@ -194,9 +199,12 @@ class _Shell(Expander):
             case "true" | "false" | ":":
                 return name != "false"
             case "cd":
-                folder = joined(words[1:][-1:])
-                is_known = folder.text.startswith("/") and folder.cause is None
-                self.variables["PWD"] = (Word(posixpath.normpath(folder.text)) if is_known else self.unknown(node),)
+                steps = [*self.variables.get(_FOLDER, ()), joined(words[1:][-1:])]
+                steps = steps[-1:] if steps[-1].text.startswith(("/", "~")) else steps
+                folder = Word(posixpath.normpath(joined(steps, "/").text), joined(steps).cause)
+                self.charge(node, len(folder.text))
+                self.variables[_FOLDER] = (folder,)
+                self.variables["PWD"] = (folder if folder.text.startswith("/") else self.unknown(node),)
             case "pwd":
                 self._printed += self.variables.get("PWD", [self.unknown(node)])
             case "dirname" | "realpath" | "readlink" if rest and rest[-1].startswith("/") and arguments.cause is None:

@@ -11,7 +11,7 @@ from hp_census._inputs.scripts.arithmetic import calculate
 from hp_census._inputs.scripts.script import Span, Unknown
 from hp_census._inputs.scripts.source import Source
 
-_MOST_WORK = 2_000_000  # Characters that are expanded, with a charge for each word and each statement.
+_MOST_WORK = 1_000_000  # Characters that are expanded, with a charge for each word and each statement.
 STEP = 40
 _EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", "command_substitution")
 _PARAMETER = re.compile(
@@ -90,7 +90,7 @@ class Expander:
             parts = [Word(text[2:-1])]
         elif node.type == "string":
             start = node.start_byte + text.index('"') + 1
-            parts = self._interpolated(node, start, node.end_byte - 1) if text != '""' else [Word("")]
+            parts = self._interpolated(node, start, node.end_byte - 1) or ([] if "@" in text else [Word("")])
         elif node.type in ("concatenation", "translated_string"):
             parts = [part for child in node.children for part in self._parts(child, is_quoted=is_quoted)]
         elif node.type in _EXPANSIONS:
@@ -117,7 +117,7 @@ class Expander:
         # Within quotes, the grammar counts the spaces before a `$` as part of what follows.
         text = self.source.of(node)
         spaces = [Word(text[: len(text) - len(text.lstrip())])] if is_quoted and text[0].isspace() else []
-        if node.type == "arithmetic_expansion":
+        if re.fullmatch(r"(?s)\s*\$\(\(.*\)\)", text):  # Within `${...}`, the grammar takes it for a command.
             items = [self.arithmetic(node)]
         elif node.type == "command_substitution":
             items = [self._output_of(node)]
@@ -127,7 +127,8 @@ class Expander:
 
     def arithmetic(self, node: Node) -> Word:
         """The value of `$((...))` or `((...))`."""
-        inside = joined(self._interpolated(node, node.children[0].end_byte, node.children[-1].start_byte))
+        start = node.start_byte + self.source.of(node).index("((") + 2
+        inside = joined(self._interpolated(node, start, node.end_byte - 2))
         names = re.split(r"([A-Za-z_]\w*)", inside.text[:1000])
         parts = [self.variables.get(text, ())[:1] if at % 2 else (Word(text),) for at, text in enumerate(names)]
         filled = joined(part[0] if part else self.unknown(node) for part in parts)

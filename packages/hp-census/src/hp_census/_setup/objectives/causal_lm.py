@@ -62,7 +62,7 @@ class CausalLM:
 
     def forward(self, models: Models, inputs: Inputs) -> Tensor:
         """Returns the scalar to run the backward from: the caller's loss, the model's own, or its output's sum."""
-        if self.job.head is not None:
+        if self.job.head is not None or (self.job.megatron and not self.job.mtp_layers):
             return -head_of(self.job, models).score(inputs[1], logged=("entropy", "is_top1")).log_probs.mean()
         if self.job.splits_half_loss and self.job.cp > 1 and not models.has_fused_loss:
             logits = Head(self.job, models).logits(models.policy, inputs[1]).flatten(0, 1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from hp_census._errors import CensusError
 from hp_census._inputs.job import OBJECTIVES, Job
@@ -167,11 +168,36 @@ class Trl(Head):
         return scores
 
 
+class _InPlaceCrossEntropy(torch.autograd.Function):
+    """The memory of Megatron's: an fp32 copy of the logits `[B, T, V]` becomes the softmax, and then the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        softmax = logits.to(torch.float32, copy=True)
+        sums = softmax.sub_(softmax.amax(-1, keepdim=True)).exp_().sum(-1, keepdim=True)
+        ctx.dtype = logits.dtype
+        ctx.save_for_backward(softmax.div_(sums))
+        return sums[..., 0].log()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        softmax: Tensor = ctx.saved_tensors[0]
+        return softmax.mul_(gradient[..., None]).to(ctx.dtype)
+
+
+class Megatron(Swift):
+    """Its model returns each token's cross-entropy, the prompts' included, from logits that TP leaves split."""
+
+    def score(self, batch: Batch, logged: Sequence[str] = ()) -> Scores:
+        logits = self.logits(self.model, batch)
+        return Scores(-_InPlaceCrossEntropy.apply(logits.to_local() if isinstance(logits, DTensor) else logits))
+
+
 _HEADS: dict[str | None, type[Head]] = {"llamafactory": LlamaFactory, "ms-swift": Swift, "trl": Trl}
 
 
 def head_of(job: Job, models: Models) -> Head:
-    return _HEADS[job.head](job, models)
+    return (_HEADS[job.head] if job.megatron is None else Megatron)(job, models)
 
 
 def _jensen_shannon(*logits: Tensor) -> Tensor:

@@ -9,8 +9,6 @@ from hp_census._setup.objectives.heads import head_of
 
 
 class DPO(CausalLM):
-    sequences_per_sample = 2  # A batch has the chosen sequences and then the rejected ones.
-
     @property
     def frozen_forwards(self) -> int:
         return 1 if self.job.reference else 0
