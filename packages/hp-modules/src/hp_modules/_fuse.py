@@ -25,6 +25,7 @@ from hp_modules._core.fusion import (
     install,
     is_in_effect,
     require_not_skipped,
+    set_partly,
 )
 from hp_modules._core.originals import Before
 from hp_modules._core.skips import Skips, skip_names
@@ -35,12 +36,13 @@ from hp_modules._plans.load import Plan
 from hp_modules._plans.matching import match_rules, modules_by_name
 from hp_modules._recognition.attention import may_be_decoder, overrides_decoder
 from hp_modules._recognition.structure import qualified_name
-from hp_modules._report import Report
+from hp_modules._report import Report, list_as_partly, list_as_skipped, strike
 from hp_ops.backends import check_backend_text
 
 # A user would expect classes with such names to be fused, so the report says when they were not.
 _LOOKS_FUSABLE = re.compile(
     r"Norm(?!ed)|MLP|Attention|Experts|DeltaNet|ForCausalLM|ForConditionalGeneration|LMHeadModel"
+    r"|FeedForward$|Indexer$|Mixer$|MambaLayer$|RecurrentBlock$|LSTMLayer$"
 )
 
 
@@ -60,7 +62,7 @@ def fuse(
     """
     context, limit = _context(model, backend, skip), parse_limit(activation_budget)
     known = sorted(builtins().values(), key=lambda entry: entry.last_resort)
-    report = Report()
+    report, unclaimed = Report(), {}
     with all_or_nothing(model), with_torch_linear():
         for name, module in children_first(model):
             if _repair(name, module, report):
@@ -77,6 +79,9 @@ def fuse(
             elif overrides_decoder(module):
                 report.skipped[name] = "it overrides its decoder's forward, so packed samples may mix as in stock"
             elif _was_expected(module):
+                unclaimed[name] = module
+        for name, module in unclaimed.items():
+            if find_fusion(module) is None:  # A parent's factory may have fused it since, as it does an indexer.
                 report.skipped[name] = f"no factory knows {type(module).__name__}"
         if "skips" in context:
             _fuse_decoders_around_delta_nets(model, backend, report)
@@ -181,8 +186,7 @@ def _record_earlier(report: Report, name: str, module: nn.Module, factory: str) 
     if refusal is None:
         _record(report, name, factory, changed=False)
     else:
-        report.replaced.pop(name, None)
-        report.skipped[name] = refusal.reason
+        list_as_skipped(report, name, refusal.reason)
 
 
 def _fuse_decoders_around_delta_nets(model: nn.Module, backend: str, report: Report) -> None:
@@ -237,6 +241,11 @@ def _replace(
     changed = fusion != find_fusion(module)
     if changed:
         apply_in_place(module, new)
+    # Fusions that are equal may still differ in this.
+    set_partly(module, fusion.partly)
+    for child_name, child in new.named_children():
+        if (of_child := find_fusion(child)) is not None:
+            set_partly(module._modules[child_name], of_child.partly)
     _record(report, name, label, changed)
     report.notes += [*_lacking_backends(fusion), *fusion.notes]
 
@@ -268,6 +277,8 @@ def _finish(model: nn.Module, context: Mapping[str, Any], report: Report, quiet:
     watch_first_step(model, report)
     for name, module in model.named_modules():
         if fusion := find_fusion(module):
+            if fusion.partly is not None and (name in report.replaced or name in report.unchanged):
+                list_as_partly(report, name, fusion.partly)
             fusion.listeners += (functools.partial(_update, weakref.ref(report), name, weakref.ref(module)),)
     report.notes = list(dict.fromkeys(report.notes))
     if not quiet:
@@ -283,10 +294,11 @@ def _update(
     if report is None or listed() is not module:  # Copies of the module have its listeners too.
         return
     if reason is not None:
-        report.replaced.pop(name, None)
-        report.unchanged.pop(name, None)
-        report.skipped[name] = reason
+        list_as_skipped(report, name, reason)
         return
-    if report.skipped.pop(name, None) is not None:
-        report.replaced[name] = fusion_of(module).factory
-    report.notes = list(dict.fromkeys([*report.notes, *fusion_of(module).notes]))
+    fusion = fusion_of(module)
+    if fusion.partly is not None:
+        list_as_partly(report, name, fusion.partly)
+    elif strike(report, name):
+        report.replaced[name] = fusion.factory
+    report.notes = list(dict.fromkeys([*report.notes, *fusion.notes]))

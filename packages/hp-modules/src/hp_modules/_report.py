@@ -16,10 +16,16 @@ class Report:
     notes: list[str] = field(default_factory=list)
     # This is filled as the model runs its first step, so it has no part in comparing two reports.
     backends: dict[str, list[str]] = field(default_factory=dict, compare=False)  # operator -> those that ran
+    partly: dict[str, str] = field(default_factory=dict)  # module -> why its main work runs stock, and what is fused
 
     def __str__(self) -> str:
         lines = [] if self.replaced else ["Replaced nothing."]
-        sections = {"Replaced": self.replaced, "Already replaced": self.unchanged, "Left alone": self.skipped}
+        sections = {
+            "Replaced": self.replaced,
+            "Already replaced": self.unchanged,
+            "Only partly fused": self.partly,
+            "Left alone": self.skipped,
+        }
         for title, section in sections.items():
             groups = defaultdict(list)
             for name, label in section.items():
@@ -27,8 +33,35 @@ class Report:
             if groups:
                 lines.append(f"{title} ({len(section)}):")
                 lines += [f"  {label}: {_summary(names)}" for label, names in groups.items()]
-        lines += [f"Note: {note}" for note in self.notes]
+        lines += [f"Note: {note}" for note in self.notes if note not in self.partly.values()]
         return printable(lines + backend_lines(self.backends))
+
+
+def strike(report: Report, name: str) -> bool:
+    """Take a module off the lists of those that run stock, wholly or partly. Returns whether it was on one."""
+    was_skipped, reason = report.skipped.pop(name, None) is not None, report.partly.pop(name, None)
+    if reason in report.notes and reason not in report.partly.values():
+        report.notes = [note for note in report.notes if note != reason]
+    return was_skipped or reason is not None
+
+
+def list_as_skipped(report: Report, name: str, reason: str) -> None:
+    _unlist(report, name)
+    report.skipped[name] = reason
+
+
+def list_as_partly(report: Report, name: str, reason: str) -> None:
+    """The reason is a note too, since notes are what summaries of a report show."""
+    _unlist(report, name)
+    report.partly[name] = reason
+    if reason not in report.notes:
+        report.notes.append(reason)
+
+
+def _unlist(report: Report, name: str) -> None:
+    strike(report, name)
+    report.replaced.pop(name, None)
+    report.unchanged.pop(name, None)
 
 
 def backend_lines(backends: Mapping[str, list[str]]) -> list[str]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
@@ -75,6 +75,7 @@ class Fusion:
     first_argument: str = field(compare=False)  # its name in the class's forward
     fallback: Forward = call_stock  # what runs in place of the fused forward
     refusal: Refusal | None = field(default=None, compare=False)
+    partly: str | None = field(default=None, compare=False)  # why its main work runs stock under the fused forward
     changes: int = field(default=0, compare=False)  # how often the factory has run again
     # Each is told the module, and the reason why it is no longer fused or None if it is again.
     listeners: tuple[Callable[[nn.Module, str | None], None], ...] = field(default=(), compare=False)
@@ -112,6 +113,7 @@ def replacement(
     overrides: Overrides | tuple[Overrides, ...] = (),
     attributes: Mapping[str, Any] | None = None,
     notes: Sequence[str] = (),
+    partly: str | None = None,
     settings: object = None,
     fallback: Forward = call_stock,
 ) -> nn.Module:
@@ -120,6 +122,7 @@ def replacement(
     With `overrides` and no `forward`, the copy runs its class's own forward with those globals replaced. With both,
     `forward` gets that function as an extra first argument, or one such function for each entry of a tuple.
     `attributes` are set on the copy. `notes` go to the report, and `settings` to `settings_of`.
+    `partly` says why the module's main work will still run stock, and what is fused. The report then lists it apart.
     `fallback(module, ...)` serves the calls that the fused forward must not take.
     """
     assert context is not None
@@ -145,6 +148,7 @@ def replacement(
         _with_copies(class_forward, forward, variants, tuple(backends.items()), guard),
         _first_argument(class_forward),
         fallback,
+        partly=partly,
         listeners=earlier.listeners if earlier else (),
     )
     fused = object.__new__(type(module))
@@ -248,6 +252,18 @@ def _change(module: nn.Module, fusion: Fusion) -> bool:
     for listener in fusion.listeners:
         listener(module, None if fusion.refusal is None else fusion.refusal.reason)
     return fusion.refusal is None
+
+
+def is_training_call(module: nn.Module) -> bool:
+    """Whether this call counts for the report. Generation takes other routes, and compiled code can tell nobody."""
+    return not is_compiling() and module.training and is_grad_enabled()
+
+
+def set_partly(module: nn.Module, reason: str | None) -> None:
+    """Tell the reports why the module's main work now runs stock, or with None that it no longer does."""
+    fusion = find_fusion(module)
+    if fusion is not None and fusion.partly != reason:
+        _change(module, replace(fusion, partly=reason))
 
 
 class OnlyFused:

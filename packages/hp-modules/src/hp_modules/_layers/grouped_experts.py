@@ -16,24 +16,31 @@ from torch import Tensor, nn
 
 import hp_ops
 from hp_modules._core.dependencies import note_reads, package_of
-from hp_modules._core.errors import LeftAlone
+from hp_modules._core.errors import LeftAlone, NothingToReplace
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock, has_known_forward
-from hp_modules._core.fusion import fusion_of, is_in_effect, replacement, settings_of
+from hp_modules._core.fusion import fusion_of, is_in_effect, is_training_call, replacement, set_partly, settings_of
 from hp_modules._core.guards import are_plain, can_skip_children
 from hp_modules._core.reads import Absent, Place, Read
 from hp_modules._core.stock_calls import wants_stock
+from hp_modules._layers.dense_routing import ROUTES, may_be_block, replace_block
 from hp_modules._recognition.experts import ExpertsForm, may_be_experts, recognise_experts
 
 # These implementations of Transformers' compute what the class's own code does. The others round to fp8 or use kernels.
 _EQUAL_IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm")
 _IMPLEMENTATION = "_hp_fused"
+_EVERY_TOKEN = "these experts run on every token, as in stock, so only their gate is fused"
 
 
 @dataclass(frozen=True)
 class _Settings:
     form: ExpertsForm
     implementation: str | None = None  # the one that ours stands for
+
+    def takes(self, module: nn.Module, tokens: Tensor) -> bool:
+        """Whether experts that run on every token would serve these. Their weights may not be gathered yet."""
+        mix = tokens.dtype, getattr(module, self.form.gate_up_weight).dtype
+        return mix in self.form.mixes and can_skip_children(module, self.form.skipped)
 
 
 class _ConfigView:
@@ -59,7 +66,7 @@ class _ConfigView:
 
 
 @builtin(
-    claims=may_be_experts,
+    claims=lambda module: may_be_experts(module) or may_be_block(module),
     named="Experts",
     operators=[
         "moe_experts",
@@ -72,15 +79,30 @@ class _ConfigView:
     targets=["replace_*_grouped_experts"],
 )
 def GroupedExperts(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
-    """Gated experts that save, for each route, only the gate and up projections."""
+    """Gated experts that save, for each route, only the gate and up projections.
+
+    It also takes Llama 4's block, whose experts then run only on their own tokens.
+    """
     assert context is not None
+    if may_be_block(module):
+        return replace_block(module, context, _experts_of_block(module.get_submodule("experts"), context))
     if getattr(type(module).forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe":
         return _replace_implementation(module, context)
     form = recognise_experts(module)
     if form.routed:
         return replacement(module, context, _routed_forward, settings=_Settings(form))
-    notes = ["these experts run on every token, as in stock, so only their gate is fused"]
-    return replacement(module, context, _batched_forward, notes=notes, settings=_Settings(form))
+    return replacement(module, context, _batched_forward, partly=_EVERY_TOKEN, settings=_Settings(form))
+
+
+def _experts_of_block(experts: nn.Module, context: Mapping[str, Any]) -> nn.Module:
+    try:
+        fused = GroupedExperts(module=experts, context=context)
+    except LeftAlone as refusal:
+        raise LeftAlone(f"its experts cannot be fused: {refusal.__cause__ or refusal}") from refusal
+    if settings_of(fused, _Settings).form.routed:
+        raise NothingToReplace("its experts are given routes already")
+    fusion_of(fused).partly = None
+    return fused
 
 
 def _replace_implementation(module: nn.Module, context: Mapping[str, Any]) -> nn.Module:
@@ -144,15 +166,17 @@ def _stock_experts(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Any
 
 
 def _batched_forward(module: nn.Module, tokens: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Takes and returns `[E * T, H]`: T rows for each expert in turn."""
-    form = settings_of(module, _Settings).form
+    """Takes and returns `[E * T, H]`: T rows for each expert in turn. A fused block gives any rows, and routes."""
+    settings, routes = settings_of(module, _Settings), kwargs.pop(ROUTES, None)
+    form = settings.form
     gate_up, down, *_ = form.tensors(module)
+    if is_training_call(module):
+        set_partly(module, _EVERY_TOKEN if routes is None else None)
+    if routes is not None:
+        options: dict[str, Any] = {**form.gating.options(), "backend": fusion_of(module).backends["moe_experts"]}
+        return hp_ops.moe_experts(tokens, routes, tokens.new_ones(routes.shape), gate_up, down, **options)
     is_ordinary = not args and not kwargs and are_plain(tokens, gate_up, down) and tokens.dim() == 2
-    if (
-        not is_ordinary
-        or (tokens.dtype, gate_up.dtype) not in form.mixes
-        or not can_skip_children(module, form.skipped)
-    ):
+    if not is_ordinary or not settings.takes(module, tokens):
         return call_stock(module, tokens, *args, **kwargs)
     projected = torch.bmm(tokens.unflatten(0, (len(down), -1)), gate_up.mT)
     gated = hp_ops.swiglu(projected, **form.gating.options(), backend=fusion_of(module).backends["swiglu"])

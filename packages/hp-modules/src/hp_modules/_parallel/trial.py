@@ -19,6 +19,7 @@ from hp_modules._core.forwards import forward_attribute, has_known_forward
 from hp_modules._core.fusion import find_fusion
 from hp_modules._core.guards import own_class, unwrapped
 from hp_modules._layers.attention.layer import AttentionSettings
+from hp_modules._layers.dense_routing import may_be_block
 from hp_modules._parallel.batch import numbers_real_tokens, own_call
 from hp_modules._parallel.masks import run_with_masks
 from hp_modules._parallel.split import SPLIT, Split
@@ -146,7 +147,7 @@ def _stand_in(settings: Splittable, layer: nn.Module, /, *args: Any, **kwargs: A
 def _are_experts(module: nn.Module) -> bool:
     """Whether they are fused, or can run any of Transformers' implementations, which all take each token alone."""
     fusion = find_fusion(module)
-    if fusion is not None and fusion.factory == "GroupedExperts":
+    if fusion is not None and fusion.factory == "GroupedExperts" and not may_be_block(module):
         return True
     return getattr(own_class(module).forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
 

@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -53,14 +54,44 @@ def _only_attends_with_mask(forward: Callable[..., Any], registry: str) -> bool:
     return False
 
 
+# A keyword of the attention function, and the layer's attributes that its value is made from.
+Option = tuple[str, tuple[str, ...]]
+
+
+def options_given(layer: nn.Module, keywords: tuple[str, ...]) -> tuple[Option, ...]:
+    """Those of `keywords` that the layer gives its attention function as something other than a literal."""
+    return _options_given(type(layer).forward, interface_name(layer), keywords)
+
+
+@functools.lru_cache(maxsize=64)
+def _options_given(forward: Callable[..., Any], registry: str, keywords: tuple[str, ...]) -> tuple[Option, ...]:
+    options = []
+    with suppress(LeftAlone):
+        lookups = Flow(syntax_of(forward), is_source=lambda node: _names(getattr(node, "value", node)) == registry)
+        for given in (keyword for call in lookups.source_calls for keyword in call.keywords):
+            if given.arg in keywords and not isinstance(given.value, ast.Constant):
+                paths = re.findall(r"\bself\.([\w.]+)", ast.unparse(given.value))
+                options.append((given.arg, tuple(path for path in paths if path != "training")))
+    return tuple(options)
+
+
 def _names(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def absent_sinks(layer: nn.Module) -> str | None:
+    """The attribute that the layer gives its attention function as sinks, if that is None."""
+    paths = [path for _, paths in options_given(layer, ("s_aux",)) for path in paths]
+    return paths[0] if len(paths) == 1 and getattr(layer, paths[0], False) is None else None
+
+
 @remembered_in_fp32
-def recognise_sinks(layer: Any, eager: Callable[..., Any]) -> str:
-    """The name of the layer's parameter that `eager` takes for attention sinks, in otherwise ordinary attention."""
-    weights = dict(layer.named_parameters(recurse=False))
+def recognise_sinks(layer: Any, eager: Callable[..., Any], absent: str | None = None) -> str:
+    """The name of the layer's parameter that `eager` takes for attention sinks, in otherwise ordinary attention.
+
+    In a model where only some layers have sinks, the others have None under that name, which `absent` gives.
+    """
+    weights = [absent] if absent else [name for name, _ in layer.named_parameters(recurse=False)]
     inner = undecorated(eager)
     extra = set(inspect.signature(inner).parameters) - {"scaling", "dropout", "kwargs"}
     if len(weights) != 1 or len(extra) != 5 or Flow(syntax_of(inner), "kwargs").uses:
@@ -68,16 +99,16 @@ def recognise_sinks(layer: Any, eager: Callable[..., Any]) -> str:
     (name,) = weights
     with on_the_host():
         # Subtracting a row's maximum is not smooth, but it leaves a softmax as it is.
-        trial, watch = trial_copy(layer, children=()), Watch(also_allowed=("_softmax", "max", "amax"))
-        sinks = trial.get_parameter(name)
-        shared = len(sinks) // getattr(layer, "num_key_value_groups", 1)
-        inputs = [random(2, heads, 5, 8) for heads in (len(sinks), shared, shared)]
+        trial, watch = trial_copy(layer, children=()), Watch(also_allowed=("_softmax", "logsumexp", "max", "amax"))
+        sinks, groups = getattr(trial, name), getattr(layer, "num_key_value_groups", 1)
+        count = 2 * groups if sinks is None else len(sinks)
+        inputs = [random(2, heads, 5, 8) for heads in (count, count // groups, count // groups)]
         visible = torch.rand(2, 1, 5, 5, dtype=torch.float32) < 0.7
         mask = torch.zeros(visible.shape, dtype=torch.float32).masked_fill(~visible, torch.finfo(torch.float32).min)
         outcome = Outcome(lambda: inner(trial, *inputs, mask, scaling=0.6, dropout=0.0)[0], inputs, trial, watch)
 
         def reference(name: str) -> Tensor:
-            return hp_eager.attention(*inputs, scale=0.6, sinks=trial.get_parameter(name), mask=visible).transpose(1, 2)
+            return hp_eager.attention(*inputs, scale=0.6, sinks=sinks, mask=visible).transpose(1, 2)
 
         names: list[str] = [] if watch.bounds else [name]
         return outcome.find(names, reference, "attention with sinks")

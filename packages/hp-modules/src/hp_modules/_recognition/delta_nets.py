@@ -77,7 +77,7 @@ def recognise_delta_net(layer: nn.Module, rule_attribute: object) -> DeltaNetFor
     forward = type(layer).forward
     rules = {name: rule for name, rule in used_globals(forward).items() if name in RULE_GLOBALS}
     rules |= {f"self.{RULE}": rule_attribute} if rule_attribute is not None else {}
-    calls = [(name, call) for name in rules for call in _calls(forward, name)]
+    calls = [(name, call) for name in rules for call in calls_of(forward, name)]
     if not calls:
         raise LeftAlone(f"its forward does not call {' or '.join(sorted(rules_of(layer)))} itself")
     if rule_attribute is not None and _calls_super(forward):
@@ -91,13 +91,13 @@ def recognise_delta_net(layer: nn.Module, rule_attribute: object) -> DeltaNetFor
             )
         if not is_written_in(rules[name], ("fla", "hp_eager", "hp_ops")):
             _try_helper(_try_rule, name, rules[name], call, RULE_GLOBALS[name.removeprefix("self.")])
-    convolution = _convolution(layer, forward)
+    convolution = convolution_of(layer, forward)
     is_told = all({"**", "cu_seqlens=cu_seq_lens_q"} & {*call.handed_on} for _, call in calls)
     return DeltaNetForm(convolution, is_told and convolution is not None and convolution.gets_boundaries)
 
 
 @functools.lru_cache(maxsize=64)
-def _calls(function: Callable[..., Any], callee: str) -> tuple[_Call, ...]:
+def calls_of(function: Callable[..., Any], callee: str) -> tuple[_Call, ...]:
     """How the function's source calls `callee`."""
     tree = syntax_of(function)
     own = tree.args.kwarg.arg if tree.args.kwarg else ""
@@ -146,7 +146,7 @@ def _try_rule(rule: Callable[..., Any], call: _Call, operator: str) -> None:
                 raise LeftAlone(f"it does not compute {formula}")
 
 
-def _convolution(layer: nn.Module, forward: Callable[..., Any]) -> Convolution | None:
+def convolution_of(layer: nn.Module, forward: Callable[..., Any]) -> Convolution | None:
     """The layer's one convolution, if its forward reaches that through `causal_conv1d_fn`."""
     children = [name for name, child in children_of(layer).items() if _holds_conv1d(child)]
     found = used_globals(forward)
@@ -159,9 +159,9 @@ def _convolution(layer: nn.Module, forward: Callable[..., Any]) -> Convolution |
         return None
     caller = (callers[0][0], undecorated(callers[0][1])) if callers else None
     function = forward if caller is None else caller[1]
-    stock, calls = used_globals(function)[CONVOLUTION], _calls(function, CONVOLUTION)
+    stock, calls = used_globals(function)[CONVOLUTION], calls_of(function, CONVOLUTION)
     _require_convolution(stock, calls)
-    on_the_way = [*calls, *(_calls(forward, caller[0]) if caller else ())]
+    on_the_way = [*calls, *(calls_of(forward, caller[0]) if caller else ())]
     return Convolution(children[0], stock, caller, all("**" in call.handed_on for call in on_the_way))
 
 
@@ -182,7 +182,7 @@ def _calls_super(forward: Callable[..., Any]) -> bool:
 
 
 def _convolution_in_attribute(layer: Any, forward: Callable[..., Any], child: str) -> Convolution | None:
-    calls, conv1d = _calls(forward, f"self.{CONVOLUTION}"), getattr(layer, child)
+    calls, conv1d = calls_of(forward, f"self.{CONVOLUTION}"), getattr(layer, child)
     if _calls_super(forward):
         return None
     depend_on(layer, *(f"{child}.{name}" for name in _CONV1D_SETTINGS))

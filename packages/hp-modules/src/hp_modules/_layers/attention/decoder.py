@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from hp_modules._core.factory import Context
 from hp_modules._core.forwards import has_known_forward, runs_fused_forward
-from hp_modules._core.fusion import replacement, settings_of
+from hp_modules._core.fusion import is_training_call, replacement, set_partly, settings_of
 from hp_modules._core.guards import are_plain, hooks_see_keywords, own_class, unwrapped, wrappers_of
 from hp_modules._layers.attention.layer import AttentionSettings
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.delta_net.layer import DeltaNetSettings
+from hp_modules._layers.mamba import MambaSettings
 from hp_modules._layers.packing.decoder_call import DecoderSettings, StepMask, decoder_settings, is_empty, run_decoder
 from hp_modules._layers.packing.implementations import reads_masks
 from hp_modules._layers.packing.samples import is_readable
@@ -22,22 +23,32 @@ from hp_modules._layers.packing.settings import find_settings
 from hp_modules._recognition.attention import DESCRIBED_MASKS, PLAIN_MASK_ARGUMENTS, DecoderForm, mask_functions
 from hp_modules._recognition.source import is_transformers_code
 
+_STOCK_MASKS = "the decoder makes its masks as stock does, and only looks for packed samples"
+
 
 def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
     functions, is_foreign = tuple(mask_functions(decoder).items()), not is_transformers_code(type(decoder).forward)
     overrides = tuple(_MaskOverrides(functions, compact, is_foreign) for compact in (True, False))
-    return replacement(decoder, context, _forward, overrides=overrides, settings=decoder_settings(decoder))
+    settings = decoder_settings(decoder)
+    partly = None if _can_describe(decoder, settings.form) else _STOCK_MASKS
+    return replacement(decoder, context, _forward, overrides=overrides, partly=partly, settings=settings)
 
 
 def _forward(compact: Callable[..., Any], dense: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`compact` and `dense` are the decoder's own forward, with mask functions that give descriptions or tensors."""
-    form, implementation = settings_of(model, DecoderSettings).form, model.config._attn_implementation
-    can_describe = (
+    can_describe = _can_describe(model, settings_of(model, DecoderSettings).form)
+    if is_training_call(model):
+        set_partly(model, None if can_describe else _STOCK_MASKS)
+    return run_decoder(compact if can_describe else dense, dense, model, args, kwargs)
+
+
+def _can_describe(model: Any, form: DecoderForm) -> bool:
+    implementation = model.config._attn_implementation
+    return (
         implementation in ("eager", "sdpa")
         and reads_masks(implementation)
         and all(_accepts_description(block, form, model.config) for block in getattr(model, form.stack))
     )
-    return run_decoder(compact if can_describe else dense, dense, model, args, kwargs)
 
 
 def _accepts_description(wrapped: nn.Module, form: DecoderForm, config: Any) -> bool:
@@ -56,7 +67,8 @@ def _takes_description(layer: Any, config: Any) -> bool:
         return True
     settings = find_settings(layer)
     if not isinstance(settings, AttentionSettings):
-        return isinstance(settings, DeltaNetSettings)  # A delta net is given the padding, and never a causal mask.
+        # These layers are given the padding, and never a causal mask.
+        return isinstance(settings, DeltaNetSettings | MambaSettings)
     is_ours = config._attn_implementation in settings.described_under and layer.config is config
     return is_ours and runs_fused_forward(layer) and not hooks_see_keywords(layer)
 

@@ -1,5 +1,4 @@
 from contextlib import suppress
-from typing import Any
 
 from torch import nn
 
@@ -38,8 +37,8 @@ def GQAAttention(
     if ulysses_degree != 1:
         raise ValueError(f"GQAAttention does not split sequences: ulysses_degree must be 1, not {ulysses_degree!r}")
     # These import Transformers, which a module that this factory claims has loaded by now.
-    from hp_modules._layers.attention import decoder, layer, outer_model
-    from hp_modules._layers.packing.implementations import is_stock_sdpa, require_shipped_sdpa
+    from hp_modules._layers.attention import decoder, layer, outer_model, stock_work
+    from hp_modules._layers.packing.implementations import require_shipped_sdpa
 
     if attention.may_be_decoder(module):
         return decoder.replace_decoder(module, context)
@@ -55,15 +54,17 @@ def GQAAttention(
         except LeftAlone as refusal:
             notes.append(f"{type(module).__name__} keeps its own {name}: {refusal}")
     eager = used_globals(type(module).forward).get(attention.EAGER)
-    if eager is not None and module._parameters:
+    absent = attention.absent_sinks(module)
+    if eager is not None and (module._parameters or absent):
         with suppress(LeftAlone):
-            with_sinks = attention.recognise_sinks(module, eager), eager
-    implementation: Any = getattr(getattr(module, "config", None), "_attn_implementation", None)
-    if not is_stock_sdpa(implementation) and not (with_sinks and implementation == "eager"):
-        notes.append(f"attention keeps the {implementation} implementation" + "; only its RoPE is fused" * bool(ropes))
+            with_sinks = attention.recognise_sinks(module, eager, absent), eager
     overrides = layer.LayerOverrides(attention.interface_name(module), tuple(ropes), with_sinks)
     described = (("sdpa", "eager") if with_sinks else ("sdpa",)) if attention.only_attends_with_mask(module) else ()
-    settings = layer.AttentionSettings(described, overrides.registry, with_sinks[0] if with_sinks else None)
-    fused = replacement(module, context, layer.forward, overrides=overrides, notes=notes, settings=settings)
+    options = attention.options_given(module, tuple(stock_work.UNSERVED))
+    work = stock_work.StockWork(bool(ropes), "eager" in described, options)
+    settings = layer.AttentionSettings(described, overrides.registry, with_sinks[0] if with_sinks else None, work)
+    fused = replacement(
+        module, context, layer.forward, overrides=overrides, notes=notes, partly=work.reason(module), settings=settings
+    )
     replace_children(fused, list(module._modules), RMSNorm, context)
     return fused

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import hp_ops
 from hp_modules._budget.attention import is_keeping, keepable
 from hp_modules._core.function_copy import with_globals
+from hp_modules._core.fusion import find_fusion, is_training_call, set_partly
 from hp_modules._core.guards import are_plain
 from hp_modules._core.recompute import recomputing
 from hp_modules._layers.attention import split
 from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.attention.rope import rotate
+from hp_modules._layers.attention.stock_work import ADDITIVE_MASK, StockWork
 from hp_modules._layers.packing.implementations import is_stock_sdpa
 from hp_modules._parallel.split import SplitMask
 from hp_modules._parallel.splittable import Splittable
@@ -29,6 +31,7 @@ class AttentionSettings(Splittable):
     described_under: tuple[str, ...]  # the implementations under which the layer can take a description of its mask
     registry: str | None = None  # the name of Transformers' registry of attention functions
     sinks: str | None = None  # the parameter's name
+    stock_work: StockWork = field(default_factory=StockWork)
 
     def why_not_split(self, layer: Any) -> str | None:
         implementation = layer.config._attn_implementation
@@ -50,8 +53,18 @@ class AttentionSettings(Splittable):
 
 def forward(stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """`stock` is the class's own forward, with our globals."""
+    _tell_report(module, only_if_stock=True)
     with recomputing(module, args[0] if args else None):
         return stock(module, *args, **kwargs)
+
+
+def _tell_report(module: nn.Module, of_call: str | None = None, only_if_stock: bool = False) -> None:
+    """Whether a call is served shows only in our attention functions, which other factories' layers use too."""
+    fusion = find_fusion(module) if is_training_call(module) else None
+    if fusion is not None and isinstance(fusion.settings, AttentionSettings):
+        reason = fusion.settings.stock_work.reason(module, of_call)
+        if reason is not None or not only_if_stock:
+            set_partly(module, reason)
 
 
 @dataclass(frozen=True)
@@ -125,6 +138,7 @@ def _attend_as_sdpa(
         and all(options.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
         and (mask is not None or not causal or query.shape[2] <= key.shape[2])
     )
+    _tell_report(module, None if can_serve else _cause(mask))
     if not can_serve:
         mask = mask.dense(query) if isinstance(mask, MaskDescription) else mask
         return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, mask, *rest, **options)
@@ -152,9 +166,17 @@ def _attend_with_sinks(
     if isinstance(mask, MaskDescription):
         if _is_ordinary(query, key, value, rest, options) and are_plain(sinks) and not module.config.output_attentions:
             attend = functools.partial(hp_ops.attention, scale=options["scaling"], sinks=sinks, backend=backend)
+            _tell_report(module)
             return _attend_as_described(attend, query, key, value, mask), None
         mask = torch.where(mask.dense(query), query.new_zeros(()), torch.finfo(query.dtype).min)
+    _tell_report(module, _cause(attention_mask))
     return stock(module, query, key, value, mask, *rest, **options)
+
+
+def _cause(mask: object) -> str:
+    if isinstance(mask, Tensor) and mask.is_floating_point():
+        return ADDITIVE_MASK
+    return "it is given an option or a kind of tensor that our operator does not take"
 
 
 def _is_ordinary(query: Tensor, key: Tensor, value: Tensor, rest: tuple[Any, ...], options: Mapping[str, Any]) -> bool:

@@ -24,7 +24,9 @@ class OuterModelSettings:
 
 
 def replace_outer_model(model: nn.Module, decoder: str, context: Context) -> nn.Module:
-    return replacement(model, context, _forward, settings=OuterModelSettings(decoder, positional_names(model)))
+    settings = OuterModelSettings(decoder, positional_names(model))
+    partly = "the model makes its decoder's masks as stock does, and only tells it of the padding"
+    return replacement(model, context, _forward, partly=partly, settings=settings)
 
 
 def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

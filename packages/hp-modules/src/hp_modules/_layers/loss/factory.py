@@ -9,7 +9,7 @@ from torch import nn
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
-from hp_modules._core.fusion import fusion_of, replacement, settings_of
+from hp_modules._core.fusion import fusion_of, is_training_call, replacement, set_partly, settings_of
 from hp_modules._core.guards import can_skip_children
 from hp_modules._layers.loss.call import LOG_PROBS, LOSS, FusedCall, Wishes
 from hp_modules._layers.loss.heads import can_hold_loss
@@ -28,12 +28,13 @@ _OPTIONS = ("skip_logits", "return_token_accuracy", "return_log_probs")
 @builtin(claims=may_be_language_model, named="ForCausalLM$", operators=[LOSS, LOG_PROBS])
 def CausalLMLoss(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
     """A language model that, in training mode and given labels, returns the loss and never holds the logits."""
-    settings, notes = _settings_for(module), [NO_LOGITS]
+    settings = _settings_for(module)
     assert context is not None
-    if not _can_fuse_head(module, settings, context["backends"][LOSS]):
-        notes.append(_needs_logits(settings))
+    partly = None if _can_fuse_head(module, settings, context["backends"][LOSS]) else _needs_logits(settings)
     define_extended_outputs(type(module).forward)
-    return replacement(module, context, _forward, notes=notes, settings=settings, fallback=_stock_forward)
+    return replacement(
+        module, context, _forward, notes=[NO_LOGITS], partly=partly, settings=settings, fallback=_stock_forward
+    )
 
 
 def _settings_for(model: Any) -> LossSettings:
@@ -109,7 +110,12 @@ def _forward(
     can_be_lazy = demand is not None and not torch.compiler.is_compiling()
     request = demand.request if demand is not None and can_be_lazy and labels is None else None
     has_work = labels is not None or request is not None
-    fuses = has_work and (skip_logits is None or skip_logits is True) and why_not_fused(model) is None
+    fuses = has_work and (skip_logits is None or skip_logits is True)
+    if fuses:
+        obstacle = why_not_fused(model)
+        fuses = obstacle is None
+        if is_training_call(model):
+            set_partly(model, obstacle)
     if fuses:
         is_named = _wants_named_outputs(model, settings, args, kwargs)
         if not is_named and (settings.builds_tuple or request is not None):
