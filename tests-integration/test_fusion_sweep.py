@@ -8,12 +8,15 @@ import pytest
 import torch
 import transformers
 
+import hp_census
 import hp_modules
+from tools.fusion_sweep import __main__ as command
 from tools.fusion_sweep import render, results
 from tools.fusion_sweep.__main__ import main
 from tools.fusion_sweep.check import check
 from tools.fusion_sweep.compare import differences, training_step
 from tools.fusion_sweep.models import TYPES
+from tools.fusion_sweep.price import price
 
 PARTS = ("norms", "mlp", "attention", "loss")
 SAMPLE = [
@@ -32,7 +35,9 @@ def test_fused_model_equals_stock(model_type):
     if (model_type, transformers.__version__[:4]) != ("llama4", "5.2."):
         assert result.images == result.vision_language, result.notes
     if transformers.__version__.startswith("5.27."):  # What older releases let us fuse differs from type to type.
-        assert result.fused_parts == [part for part in PARTS if (model_type, part) != ("cohere", "norms")]
+        assert {*PARTS} - {*result.fused_parts} == ({"norms"} if model_type == "cohere" else set())
+        assert result.parts["attention"].fused == ("partly" if model_type == "gemma2" else "wholly")
+        assert ("recurrent" in result.fused_parts) == (model_type in ("qwen3_next", "qwen3_5"))
         assert result.packing in ("apart", "refused")
     if not transformers.__version__.startswith("4."):
         assert result.parts["mlp"].fused == "wholly", result.parts
@@ -121,13 +126,52 @@ def test_report_alone_does_not_count_as_fusion():
         return report
 
     result = check("llama", generate=False, fuse=only_report)
-    assert (result.outcome, result.fused_parts) == ("right", [])
+    assert (result.outcome, result.failed, result.fused_parts) == ("MISREPORTED", True, [])
+
+
+def test_one_layer_that_is_wrongly_reported_is_caught():
+    def overclaim(model):
+        report = hp_modules.fuse(model, skip="model.layers.1.self_attn", quiet=True)
+        report.replaced["model.layers.1.self_attn"] = "GQAAttention"
+        return report
+
+    result = check("llama", generate=False, fuse=overclaim)
+    assert (result.outcome, result.detail) == ("MISREPORTED", f"{results.UNTRUE}: LlamaAttention")
 
 
 def test_command_resumes_and_fails_on_a_wrong_result(tmp_path):
     path = tmp_path / "results.jsonl"
     arguments = ["llama", "--no-generate", "--resume", "--results", str(path)]
     assert main(arguments) == 0
-    assert "| `llama` | yes | yes |" in render.page(results.read(path))
+    assert "attention=wholly" in render.line(*results.read(path))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"outcome": "WRONG"}) + "\n")
     assert main(arguments) == 1
+
+
+def test_page_has_the_censuses_ratios_and_redoing_a_type_keeps_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "TYPES", ["gpt2", "llama"])
+    monkeypatch.setattr(command, "PAGE", tmp_path / "coverage.md")
+    path = tmp_path / "results.jsonl"
+    results.append(path, results.Price("llama", transformers.__version__, True, "too slow"))
+    arguments = ["gpt2", "--no-generate", "--write-docs", "--results", str(path)]
+    assert main(arguments) == main([*arguments, "--columns", "checks"]) == 0
+    done = [(type(record).__name__, record.model_type) for record in results.read(path)[1:]]
+    assert done == [("Result", "gpt2"), ("Price", "gpt2"), ("Result", "llama"), ("Result", "gpt2")]
+    report = hp_census.census("gpt2", seq_len=1024, precision="pure", optimizer="none", compare=True)
+    step, saved = (
+        report.cost["step_seconds"] / report.stock.cost["step_seconds"],
+        report.saved_bytes / report.stock.saved_bytes,
+    )
+    page = command.PAGE.read_text()
+    assert re.search(rf"`gpt2` \| no \| no \| \w+ \| - \| yes \| {step:.2f} \| {saved:.2f} \| .* GiB at 1,024 ", page)
+    assert "| `llama` | yes | yes | yes | - | yes |  |  |  | not priced |" in page
+    assert "longer than the sweep allows: `llama`." in page
+
+
+@pytest.mark.exhaustive
+def test_a_type_that_cannot_be_priced_says_why(tmp_path, monkeypatch):
+    assert [price(name).outcome for name in ("jetmoe", "reformer")] == ["refused", "does not build"]
+    assert price("mamba", seconds=0.5).outcome == "too slow"
+    monkeypatch.setattr(command, "TYPES", ["gpt2", "jetmoe"])
+    arguments = ["--columns", "prices", "--resume", "--results", str(tmp_path / "results.jsonl")]
+    assert (main(arguments), main([*arguments, "jetmoe"])) == (1, 0)

@@ -1,26 +1,19 @@
 """The whole check of one model type."""
 
-import contextlib
 import copy
-import signal
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 
 import hp_modules
+from tools.fusion_sweep.attempts import OutOfTime, describe, time_limit
 from tools.fusion_sweep.batches import Batches, with_images
 from tools.fusion_sweep.compare import differences, greedy_tokens, packing, training_step
 from tools.fusion_sweep.coverage import coverage
 from tools.fusion_sweep.models import CAUSAL, VISION_LANGUAGE, reloaded, tiny_model
-from tools.fusion_sweep.results import Result
-
-
-class _OutOfTime(BaseException):
-    """Not an `Exception`, so that no handler in the code under test swallows it."""
+from tools.fusion_sweep.results import UNTRUE, Result
 
 
 def _fuse(model: Any) -> Any:
@@ -32,10 +25,10 @@ def check(model_type: str, *, generate: bool = True, seconds: float = 60, fuse: 
     result = Result(model_type, transformers.__version__, model_type in CAUSAL, model_type in VISION_LANGUAGE)
     start = time.process_time()
     try:
-        with _time_limit(seconds):
+        with time_limit(seconds):
             _check(result, generate, fuse)
-    except (Exception, _OutOfTime) as error:
-        result.detail = _describe(error)
+    except (Exception, OutOfTime) as error:
+        result.detail = describe(error)
     result.cpu_seconds = round(time.process_time() - start, 1)
     return result
 
@@ -49,14 +42,16 @@ def _check(result: Result, generate: bool, fuse: Callable[[Any], Any]) -> None:
         try:
             batches, result.images = with_images(stock), True
         except Exception as error:
-            result.notes.append(f"text only, as stock took no image: {_describe(error)}")
+            result.notes.append(f"text only, as stock took no image: {describe(error)}")
     faults = _compare(result, stock, batches, generate, fuse)
     # In some releases the default attention ignores this cap.
     if getattr(stock.config.get_text_config(), "attn_logit_softcapping", None):
         result.outcome = "stock failed"
         eager = reloaded(stock, attn_implementation="eager")
         faults += [f"eager attention, {fault}" for fault in _compare(result, eager, batches, generate, fuse)]
-    result.outcome, result.detail = "WRONG" if faults else "right", "; ".join(faults)
+    untrue = [reason for part in result.parts.values() for reason in part.reasons if reason.startswith(UNTRUE)]
+    result.outcome = "WRONG" if faults else "MISREPORTED" if untrue else "right"
+    result.detail = "; ".join([*faults, *untrue])
 
 
 def _compare(result: Result, stock: Any, batches: Batches, generate: bool, fuse: Callable[[Any], Any]) -> list[str]:
@@ -71,7 +66,7 @@ def _compare(result: Result, stock: Any, batches: Batches, generate: bool, fuse:
         try:
             text = greedy_tokens(stock, batches.prompt())
         except Exception as error:
-            result.notes.append(f"no text compared, as stock cannot generate: {_describe(error)}")
+            result.notes.append(f"no text compared, as stock cannot generate: {describe(error)}")
     probe = Batches(stock).unpadded()
     if batches.images:
         try:
@@ -82,6 +77,7 @@ def _compare(result: Result, stock: Any, batches: Batches, generate: bool, fuse:
 
     result.outcome = "CRASHED"
     report = fuse(fused)
+    announced = set(report.replaced)
     faults = []
     for name, batch in inputs.items():
         wrong, noisy = differences(training_step(fused, batch), expected[name], untouched, batch)
@@ -97,24 +93,6 @@ def _compare(result: Result, stock: Any, batches: Batches, generate: bool, fuse:
     if result.packing == "WRONG":
         faults.append("packed samples give neither their own results nor stock's")
     result.parts = result.parts or coverage(fused, report, probe)
+    if late := sorted({report.partly[name] for name in announced & report.partly.keys()}):
+        result.notes.append(f"the report said so only once the model ran: {'; '.join(late)}")
     return faults
-
-
-def _describe(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "torch" not in Path(frame.filename).parts]
-    message = " ".join(str(error).split())[:300]
-    return f"{type(error).__name__}: {message} ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
-
-
-@contextlib.contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    def stop(*_: object) -> None:
-        raise _OutOfTime(f"it took more than {seconds} CPU seconds")
-
-    previous = signal.signal(signal.SIGPROF, stop)
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)

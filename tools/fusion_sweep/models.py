@@ -15,18 +15,22 @@ TYPES = sorted({*CAUSAL, *VISION_LANGUAGE})
 MAX_PARAMETERS = 20_000_000
 
 
+def model_class(model_type: str) -> Any:
+    """A type that is both kinds is built as a vision-language model."""
+    return getattr(transformers, VISION_LANGUAGE.get(model_type) or CAUSAL[model_type])
+
+
 def tiny_model(model_type: str) -> Any:
-    """An fp32 model, the same at every call. A type that is both kinds is built as a vision-language model."""
-    model_class = getattr(transformers, VISION_LANGUAGE.get(model_type) or CAUSAL[model_type])
-    config = tiny_config(model_type)
+    """An fp32 model, the same at every call."""
+    kind, config = model_class(model_type), tiny_config(model_type)
     with torch.device("meta"):
-        sizes = {name: tensor.numel() for name, tensor in model_class(copy.deepcopy(config)).named_parameters()}
+        sizes = {name: tensor.numel() for name, tensor in kind(copy.deepcopy(config)).named_parameters()}
     if sum(sizes.values()) > MAX_PARAMETERS:
         raise ValueError(f"{sum(sizes.values()):,} parameters remain, most in {max(sizes, key=sizes.__getitem__)}")
     torch.manual_seed(0)
-    model = model_class(copy.deepcopy(config)).float()
+    model = kind(copy.deepcopy(config)).float()
     _randomize(model)
-    return _load(model_class, config, model)
+    return _load(kind, config, model)
 
 
 def reloaded(model: Any, **options: Any) -> Any:
@@ -34,12 +38,10 @@ def reloaded(model: Any, **options: Any) -> Any:
     return _load(type(model), model.config, model, **options)
 
 
-def _load(model_class: Any, config: Any, weights: Any, **options: Any) -> Any:
+def _load(kind: Any, config: Any, weights: Any, **options: Any) -> Any:
     """Only `from_pretrained` sets a model up as users get it, with hub kernels and the default implementations."""
     state = copy.deepcopy(weights.state_dict())
-    return model_class.from_pretrained(
-        None, config=copy.deepcopy(config), state_dict=state, dtype=torch.float32, **options
-    )
+    return kind.from_pretrained(None, config=copy.deepcopy(config), state_dict=state, dtype=torch.float32, **options)
 
 
 @torch.no_grad()
