@@ -210,7 +210,8 @@ def cuda_compile(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy on the source."""
-    _install(session, "mypy", "nox", "transformers", "rich", "matplotlib", "types-PyYAML")
+    parsers = "tree-sitter", "tree-sitter-bash"
+    _install(session, "mypy", "nox", "transformers", "rich", "matplotlib", "types-PyYAML", *parsers)
     session.run("mypy", *session.posargs)
 
 
@@ -328,30 +329,34 @@ def census_accuracy(session: nox.Session) -> None:
     session.run("python", "-m", "tools.census_accuracy", *session.posargs)
 
 
+def _pinned(package: str) -> str:
+    return next(line for line in CONSTRAINTS.read_text().splitlines() if line.startswith(f"{package}=="))
+
+
 def _install_trainer(session: nox.Session, *trainer: str) -> None:
     """The trainer chooses its own Transformers, PEFT and TRL. Only torch is ours."""
-    torch = next(line for line in CONSTRAINTS.read_text().splitlines() if line.startswith("torch=="))
     _link_shared_tools(session)
-    session.install(*PIP_INSTALL, torch, *trainer)
+    session.install(*PIP_INSTALL, _pinned("torch"), *trainer)
     session.install(*PIP_INSTALL, "--no-build-isolation", *_folders(*NEEDS["hp-modules"], "hp-census"))
 
 
 @nox.session(default=False)
 def llamafactory(session: nox.Session) -> None:
     """LLaMA-Factory's SFT, DPO and KTO through hp-fuse. The census against its peaks."""
-    _install_trainer(session, "llamafactory==0.9.5")
+    _install_trainer(session, "llamafactory==0.9.5", _pinned("bitsandbytes"))
     # PyPI builds these two for CUDA, so they fail to load beside a CPU build of torch. Text needs only that
     # torchaudio can be imported.
     session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision")
     for library in Path(session.virtualenv.location).glob("lib/python*/site-packages/torchaudio/lib/*.so"):
         library.unlink()
-    _pytest(session, f"{TRAINER_TESTS}llamafactory.py", f"{TRAINER_TESTS}llamafactory_preferences.py")
+    _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}llamafactory*.py"))))
 
 
 @nox.session(name="ms-swift", default=False)
 def ms_swift(session: nox.Session) -> None:
     """ms-swift's SFT, DPO and GRPO through hp-fuse, and the census against its peaks."""
-    _install_trainer(session, "ms-swift==4.6.0", "msgspec")  # Its GRPO imports msgspec without asking for it.
+    # Its GRPO imports msgspec without asking for it.
+    _install_trainer(session, "ms-swift==4.6.0", "msgspec", _pinned("bitsandbytes"))
     _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}swift*.py"))))
 
 
@@ -360,7 +365,8 @@ def trl_in_full(session: nox.Session) -> None:
     """TRL's other objectives through hp-fuse, its heads under FSDP2 and ZeRO-3, and the census against its peaks."""
     _install_trl(session, "peft", *_folders("hp-census"))
     _install_deepspeed(session)
-    _pytest(session, *(f"{TRAINER_TESTS}trl_{name}.py" for name in ("objectives", "ranks", "census", "context")))
+    names = ("objectives", "ranks", "census", "context", "written")
+    _pytest(session, *(f"{TRAINER_TESTS}trl_{name}.py" for name in names))
 
 
 @nox.session(default=False)
@@ -389,7 +395,7 @@ def qlora(session: nox.Session) -> None:
 def context_parallel(session: nox.Session) -> None:
     """Context parallelism on two, three and four gloo ranks, against one rank."""
     _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), *MODEL_LIBRARIES)
-    _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/context_test_*.py"))))
+    _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/context_test_*.py"))), f"{TRAINER_TESTS}example.py")
 
 
 @nox.session(name="fusion-sweep", default=False)

@@ -154,6 +154,11 @@ def test_a_script_and_its_yaml_twin_give_the_same_json(write):
             {"plan": "fused", "backend": "torch", "activation_budget": "1GiB"},
         ),
         (
+            "trl sft --model_name_or_path model --dataset_name chat --max_length 64 --num_processes 2",
+            {"model_name_or_path": "model", "dataset_name": "chat", "max_length": 64, "num_processes": 2},
+            {},
+        ),
+        (
             "python -m torch.distributed.run --nproc-per-node 4 -m my.train train.yaml --fsdp_config.dp_shard_size=4",
             HYPERPARALLEL_YAML | {"fsdp_config": {"dp_shard_size": 4}},
             {"world_size": 4},

@@ -190,7 +190,8 @@ class Megatron(Swift):
 
     def score(self, batch: Batch, logged: Sequence[str] = ()) -> Scores:
         logits = self.logits(self.model, batch)
-        return Scores(-_InPlaceCrossEntropy.apply(logits.to_local() if isinstance(logits, DTensor) else logits))
+        local = logits.to_local() if isinstance(logits, DTensor) else logits
+        return Scores(-_InPlaceCrossEntropy.apply(local))  # type: ignore[no-untyped-call]
 
 
 _HEADS: dict[str | None, type[Head]] = {"llamafactory": LlamaFactory, "ms-swift": Swift, "trl": Trl}
