@@ -1,6 +1,6 @@
 """Fine-tune a fused model under FSDP2, on CPUs, GPUs or NPUs: `torchrun --nproc-per-node 2 fsdp2.py`.
 
-The flags of the layout mean what they do to `hp-census`, so those that its search prints can be pasted here.
+The flags of the layout mean what they do to `hp-census`, and `hp-census --trainer torchrun --write` chooses them.
 """
 
 import argparse
@@ -52,6 +52,7 @@ parser.add_argument("--output", type=Path, help="a folder for the trained model"
 parser.add_argument("--save", type=Path, help="a new folder for a distributed checkpoint of the last step")
 parser.add_argument("--resume", type=Path, help="such a folder, from which to go on until --steps")
 add = parser.add_argument_group("as in hp-census").add_argument
+add("--plan", choices=("fused", "none"), default="fused")
 add("--seq-len", type=count, default=128)
 add("--batch-size", type=count, default=1)
 add("--global-batch", type=count)
@@ -86,6 +87,8 @@ rows = ranks // args.cp * args.batch_size
 micro_batches, left_over = divmod(args.global_batch or rows, rows)
 if left_over:
     parser.error(f"--global-batch must be a multiple of {rows}, the rows that the ranks run at once")
+if args.plan == "none" and (args.cp > 1 or args.activation_budget):
+    parser.error("--cp and --activation-budget need the fused model")
 if args.save and (args.save / ".metadata").exists():
     parser.error(f"{args.save} holds a checkpoint already")
 
@@ -103,7 +106,8 @@ samples = tokens.unfold(0, args.seq_len, args.seq_len)
 dtype = getattr(torch, args.dtype)
 stored = torch.float32 if args.precision == "mixed" else dtype
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=stored).train()
-hp_modules.fuse(model, backend=args.backend, quiet=rank != 0, activation_budget=args.activation_budget)
+if args.plan == "fused":
+    hp_modules.fuse(model, backend=args.backend, quiet=rank != 0, activation_budget=args.activation_budget)
 layers = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
 
 

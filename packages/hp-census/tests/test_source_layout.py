@@ -17,11 +17,11 @@ MODULES = {
     for path in ROOT.rglob("*.py")
 }
 # Each folder may import only those before it.
-STAGES = ["_inputs", "_contracts", "_setup", "_trace", "_schedule", "_cost", "_report", "_search"]
-# These belong to Python, HyperParallel, torch_npu or the census, or are the endings of kernels' and keys' names.
+STAGES = ["_inputs", "_contracts", "_setup", "_trace", "_schedule", "_cost", "_report", "_write", "_search"]
+# These belong to Python, HyperParallel, Hydra, torch_npu or the census, or are the endings of kernels' and keys' names.
 ALLOWED = {"_replace", "_make", "_asdict", "_getframe", "_target_", "_reference_sparse_attention", "_npu_"}
 ALLOWED |= {"hp_census._report", "hp_census._contracts.", "_backward", "_grad", "_prefetch_depth", "_text", "_size"}
-ALLOWED |= {"_stable_prediction_log"}
+ALLOWED |= {"_self_", "_stable_prediction_log"}
 
 
 def imports(tree):

@@ -1,12 +1,15 @@
 """A user's own `sitecustomize`. It appends each training run's logs, and its last step's fused operators, to a file.
 
-With PROBE_PEAKS set, it adds the peak of each steady step.
+With PROBE_PEAKS set, it adds the peak of each steady step. PROBE_FSDP lets accelerate use FSDP on the CPU, and
+PROBE_LOOP measures a script that has no `Trainer`.
 """
 
+import atexit
 import json
 import os
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 from _hp_fuse import after_import
 
@@ -45,5 +48,37 @@ def watch_trainers():
         before(handler, "on_step_end", peaks.end)
 
 
+def watch_loop():
+    """A step ends once the gradients are cleared."""
+    from step_peaks import StepPeaks
+
+    optimizer, state = sys.modules["torch.optim"].AdamW, SimpleNamespace(global_step=0, log_history=[])
+    peaks, zero_grad = measured.setdefault("peaks", StepPeaks()), optimizer.zero_grad
+
+    def between_steps(self):
+        zero_grad(self)
+        state.global_step += 1
+        peaks.end(None, None, state)
+        if state.global_step < int(os.environ["PROBE_LOOP"]):
+            peaks.begin(None, None, state)
+
+    optimizer.zero_grad = between_steps
+    atexit.register(write, None, None, state)
+
+
+def let_ranks_shard():
+    from census_ranks import let_gloo_finish_first
+
+    let_gloo_finish_first(int(os.environ["RANK"]))
+    if os.environ.get("PROBE_FSDP"):
+        from cpu_fsdp import allow_fsdp
+
+        allow_fsdp()
+
+
+if "RANK" in os.environ and os.environ.get("PROBE_LOOP"):
+    after_import("hp_modules", lambda: (watch_loop(), let_ranks_shard()))
+if "RANK" in os.environ and os.environ.get("PROBE_FSDP"):
+    after_import("transformers.trainer", let_ranks_shard)
 after_import("hp_ops._core.kernel_op", watch_operators)
 after_import("transformers.trainer_callback", watch_trainers)

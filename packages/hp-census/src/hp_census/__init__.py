@@ -1,7 +1,8 @@
 """The memory and the time of a training step, counted on fake tensors.
 
 A census passes through six stages, each a folder: `_inputs`, `_setup`, `_trace`, `_schedule`, `_cost` and `_report`.
-`_run` takes one job through them, and `_search` prices several. `_contracts` stands in for vendor kernels.
+`_run` takes one job through them, and `_search` prices several. `_write` writes one for a trainer.
+`_contracts` stands in for vendor kernels.
 """
 
 import importlib

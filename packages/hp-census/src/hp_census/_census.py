@@ -10,10 +10,12 @@ from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.job import SETTINGS, STOCK, Job, read_setting
 from hp_census._inputs.job_file import NO_FILES, Launch
-from hp_census._inputs.locate import launch_settings, locate, read_flags, read_job
+from hp_census._inputs.locate import launch_settings, read_flags, read_job
 from hp_census._inputs.options import flag_of, options_of
+from hp_census._inputs.record import as_line, read_record
 from hp_census._inputs.request import Request
 from hp_census._inputs.unpriced import UNKNOWN_LENGTH, UNKNOWN_RANKS
+from hp_census._reading import Reading, read_named
 from hp_census._report import Report
 
 if TYPE_CHECKING:
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
     from hp_census._setup.models import ModelSource
 
 OPTIONS = SETTINGS | options_of(Request)
-IMPORTING = "importing torch and Transformers"  # The command treats this stage of progress apart.
 
 
 def census(
@@ -46,26 +47,34 @@ def census(
     if wrong := next((name for name in options if name not in OPTIONS), None):
         raise TypeError(f"census() got an unexpected keyword argument {wrong!r}{parsing.suggestion(wrong, OPTIONS)}")
     flags = {name: value for name, value in options.items() if value is not None}
+    given = tuple(flags)
+    record = read_record(os.fspath(model), flags) if isinstance(model, str | os.PathLike) else {}
+    flags = record | flags
+    if "set" in record and isinstance(flags["set"], Mapping):
+        flags["set"] = {**record["set"], **flags["set"]}
     asked = {name: flags.pop(name) for name in OPTIONS if name in flags and name not in SETTINGS}
     request = Request(**{name: OPTIONS[name].kind.read(flag_of(name), value) for name, value in asked.items()})
     if request.search and request.fit:
         raise CensusError("--search and --fit ask different questions: give one of them")
-    given, global_batch, progress = tuple(flags), None, progress or (lambda stage: None)
+    global_batch, progress = None, progress or (lambda stage: None)
     if request.search and "global_batch" in flags:  # It has to divide in the layouts that are searched, not this one.
         global_batch = read_setting("global_batch", flags.pop("global_batch"))
-    launch = Launch(request.deepspeed, request.accelerate)
     if isinstance(model, str | os.PathLike):
         if inputs is not None or loss is not None:
             raise CensusError("inputs and loss go with a module, not with a model's name")
-        name, changes, trusted = os.fspath(model), request.set or {}, request.trust_remote_code
-        source, job = from_config(name, flags, changes, trusted, progress, request.config, launch, request.search)
+        reading = read_named(os.fspath(model), flags, request, progress)
     else:
         if request.set or request.config:
             raise CensusError("set and config apply before the model is built, so they cannot go with a module")
+        if request.trainer or request.write:
+            raise CensusError("a trainer loads its model by name, so trainer and write cannot go with a module")
         if inputs is not None and ({"seq_len", "batch_size"} & set(given) or request.fit in ("seq-len", "batch-size")):
             raise CensusError("the example inputs fix the sequence length and the batch size")
-        source, job = from_module(model, inputs, loss, flags, launch)
+        reading = Reading(*from_module(model, inputs, loss, flags, Launch(request.deepspeed, request.accelerate)))
 
+    job = reading.job
+    if record:
+        job = dataclasses.replace(job, notes=(f"the file records these flags: {as_line(record)}", *job.notes))
     if request.compare and job.plan == STOCK:
         raise CensusError("--compare sets a plan beside the stock model, but there is no plan: add --plan fused")
     job = dataclasses.replace(job, global_batch=global_batch or job.global_batch)
@@ -81,7 +90,7 @@ def census(
         teacher, taught = from_config(job.teacher, flags, {}, request.trust_remote_code, progress)
         if taught.unpriced:
             job = dataclasses.replace(job, unpriced=(*job.unpriced, "the teacher's quantization"))
-    return answer(Runner(source, progress, teacher=teacher), job, request, given)
+    return answer(Runner(reading.source, progress, teacher=teacher), reading._replace(job=job), request, given)
 
 
 def _signature() -> inspect.Signature:
@@ -97,30 +106,9 @@ vars(census)["__signature__"] = _signature()
 
 
 def from_config(
-    model: str,
-    flags: Mapping[str, object],
-    set: Mapping[str, object],
-    trusted: bool,
-    progress: Callable[[str], None],
-    other_model: str | None = None,
-    launch: Launch = NO_FILES,
-    search: bool = False,
+    model: str, flags: Mapping[str, object], set: Mapping[str, object], trusted: bool, progress: Callable[[str], None]
 ) -> "tuple[ModelSource, Job]":
-    """Read the files first, so that a mistake in one is reported before the slow imports."""
-    progress("reading the config")
-    try:
-        config, job = locate(model, flags, other_model, launch, search)
-        if str(set.get("attn_implementation")).startswith("flash"):  # It takes no mask for padding.
-            job = dataclasses.replace(job, padded_from=None)
-        progress(IMPORTING)
-        from hp_census._inputs.config import load_model_spec
-        from hp_census._inputs.config_quantization import with_checkpoint
-        from hp_census._setup.models import FromConfig
-
-        spec = load_model_spec(config, set, trusted, with_encoders=job.vision)
-        return FromConfig(config.name, spec), job if "quantize" in flags else with_checkpoint(job, spec.quantized)
-    except RecursionError:  # Python parses deeper documents than it can copy.
-        raise CensusError(f"{model} is nested too deeply") from None
+    return read_named(model, flags, Request(set=set, trust_remote_code=trusted), progress)[:2]
 
 
 def from_module(

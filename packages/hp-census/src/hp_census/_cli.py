@@ -14,9 +14,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from hp_census._census import IMPORTING, OPTIONS, census
+from hp_census._census import OPTIONS, census
 from hp_census._errors import CensusError
 from hp_census._inputs.options import flag_of
+from hp_census._reading import IMPORTING
 from hp_census._report import page_file
 from hp_census._report.wording import printable
 
@@ -37,6 +38,7 @@ _EXAMPLES = """examples:
   hp-census qwen3_moe --fsdp 8 --recompute full --fit seq-len
   hp-census deepseek_v3 --precision master --world-size 1024 --fsdp 128 --ep 64 --pp 8
   hp-census qwen3_moe --precision master --world-size 16 --global-batch 64 --search
+  hp-census qwen3 --world-size 8 --search --trainer llamafactory --write job.yaml
   hp-census train.yaml --device 910b4 --html census.html
 
 The exit status is 0 when the job was priced, whether or not it fits; else 2."""
@@ -63,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub id, folder, config.json, model type, or a trainer's YAML")
+    add("model", metavar="MODEL", help="a Hub id, folder, config.json, model type, or a trainer's YAML or script")
     add("--version", action="version", version=f"%(prog)s {_version()}")
 
     sections = {title: parser.add_argument_group(title) for title in _SECTIONS}

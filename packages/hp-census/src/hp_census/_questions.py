@@ -1,35 +1,87 @@
 """Answers what a census was asked about a job: its price, what fits, or its best layouts."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection
 
 from hp_census._errors import CensusError
 from hp_census._inputs.job import STOCK, VENDOR, Job, Plan
 from hp_census._inputs.request import Request
+from hp_census._reading import Reading
 from hp_census._report import Report
+from hp_census._report.wording import size
 from hp_census._run import Runner
 from hp_census._search.activation_budget import without_budget
 from hp_census._search.answers import fewer_devices, find_remedy, search_layouts
 from hp_census._search.fit import find_fit
+from hp_census._search.layouts import PricedLayout
+from hp_census._search.offers import Offers
+from hp_census._search.profiles import SharingPricer
+from hp_census._search.trainers import Trainers
+from hp_census._write.drafts import WRITERS, Drafts
+from hp_census._write.saving import save
 
 
-def answer(runner: Runner, job: Job, request: Request, given: Collection[str]) -> Report:
-    """`given` names the settings that flags gave, which a search leaves as they are."""
+def answer(runner: Runner, reading: Reading, request: Request, given: Collection[str]) -> Report:
+    """`given` names the options that flags gave, which a search leaves as they are."""
+    job, pricer, remedy = reading.job, SharingPricer(runner), None
     if request.measured_step is not None:
         job = _scaled(runner, job, request.measured_step)
+    offers = functools.cache(lambda: _offers(pricer, reading._replace(job=job), given))
     if request.search:
-        found, report = search_layouts(runner, job, given)
+        found, report, remedy = search_layouts(pricer, offers())
     elif request.fit is not None:
         found, report = _fit(runner, job, request.fit, given)
     else:
         found, report = job, runner.price(job, _label(job.plan))
         if request.remedy and report.verdict in ("does_not_fit", "tight"):
-            report = dataclasses.replace(report, remedy=find_remedy(runner, job, report))
+            remedy = find_remedy(pricer, offers(), report)
     if report.verdict == "unknown":  # The job may need no remedy, or another one.
-        report = dataclasses.replace(report, remedy=None)
-    if not request.compare:
-        return report
+        remedy = None
+    if remedy is not None and request.write:  # A search's figure may come from parts of two traces.
+        remedy = remedy._replace(peak=runner.price(remedy.job, "the remedy", timed=False).peak_bytes)
+    if remedy is not None:
+        report = dataclasses.replace(report, remedy=offers().describe(remedy, is_remedy=True))
+    if request.compare:
+        report = _compared(runner, job, found, report, request, given)
+    return report if request.write is None else _written(offers(), found, report, remedy, request)
 
+
+def _offers(pricer: SharingPricer, reading: Reading, given: Collection[str]) -> Offers:
+    job, origin, drafts = reading.job, reading.origin, reading.drafts
+    offers = Offers(job, given, max(pricer.outline(job).depth, 1), drafts, reading.finish, is_named=drafts is not None)
+    if origin is not None and job.trainer is None:
+        offers.trainers = Trainers(pricer, origin, job, reading.finish)
+    elif origin is not None and drafts is None and job.trainer is not None and job.trainer.name in WRITERS:
+        # A flag may ask for what the file cannot say. The job then has no other way than its own.
+        with contextlib.suppress(CensusError):
+            offers.drafts = Drafts(WRITERS[job.trainer.name], origin) if job.trainer.is_data_parallel else None
+        if not offers.stands(dataclasses.replace(job, global_batch=origin.job.global_batch)):
+            offers.drafts = None
+    return offers
+
+
+def _written(offers: Offers, found: Job, report: Report, remedy: PricedLayout | None, request: Request) -> Report:
+    """Save the remedy if there is one, and else the job that the report describes."""
+    assert offers.drafts is not None
+    job, peak = (found, report.peak_bytes) if remedy is None else (remedy.job, remedy.peak)
+    is_in_vain = report.search == [] or (report.fit is not None and report.fit["value"] is None)
+    if remedy is None and (is_in_vain or (report.verdict == "does_not_fit" and request.remedy)):
+        raise CensusError(
+            f"--write: nothing was written, since no layout was found to fit; the least needs {size(peak)}"
+        )
+    draft = offers.draft(job)
+    if not offers.stands(job):
+        raise CensusError(f"--write: {offers.drafts.writer.title} would not run this layout as it was priced")
+    save(draft.files, request.overwrite, like=offers.drafts.source)
+    notes = [*draft.notes, *(["the job is written for one rank (--world-size sets it)"] if job.ranks == 1 else [])]
+    written = {"trainer": offers.drafts.writer.name, "files": list(map(str, draft.files)), "peak_bytes": peak}
+    written |= {"fill_in": draft.blanks, "command": draft.command, "nodes": draft.nodes}
+    return dataclasses.replace(report, written=written, notes=[*notes, *report.notes])
+
+
+def _compared(runner: Runner, job: Job, found: Job, report: Report, request: Request, given: Collection[str]) -> Report:
     def baseline(plan: Plan) -> Report:
         """Every column shows the job that was found for the plan. A baseline's own best job goes in its `fit`."""
         priced = runner.price(dataclasses.replace(without_budget(found), plan=plan), _label(plan))

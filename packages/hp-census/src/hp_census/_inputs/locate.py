@@ -32,7 +32,6 @@ class RawConfig:
     keys: dict[str, Any]
     location: str | None = None  # The folder or Hub id that holds the code which `auto_map` names.
     changes: dict[str, Any] = field(default_factory=dict)  # What a job's file changes in the config, as --set does.
-    drops_mtp: bool = False  # Whether the job's trainer is known to leave out multi-token prediction layers.
     script: Script | None = None  # The shell script that names the model.
 
 
@@ -107,11 +106,16 @@ def launch_settings(launch: Launch, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def locate(
-    model: str, flags: Mapping[str, object], config: str | None = None, launch: Launch = NO_FILES, search: bool = False
+    model: str,
+    flags: Mapping[str, object],
+    config: str | None = None,
+    launch: Launch = NO_FILES,
+    search: bool = False,
+    loaded: RawConfig | None = None,
 ) -> tuple[RawConfig, Job]:
     """`model` is a Hub id, a folder, a config file, a model type, or a job's file that names one of those.
 
-    `config` takes the place of the model that a job's file names.
+    `config` takes the place of the model that a job's file names. `loaded` saves reading that model again.
     """
     given, script = read_flags(flags), _read_script(model, flags)
     if script is None:
@@ -133,11 +137,11 @@ def locate(
     if (name := config or file.model) is None:
         raise no_model_error(model, document)
     make_job(given, file.finish())
-    raw = replace(_named_config(model, name, config), script=script)
+    raw = replace(loaded if loaded and loaded.name == name else _named_config(model, name, config), script=script)
     read(file := replace(file, checkpoint=_checkpoint(raw)))
     changes = {key: value for key, value in file.config_changes.items() if value is not None}
     job = make_job(given, file.finish())
-    return replace(raw, changes=changes, drops_mtp=job.trainer is not None and job.trainer.is_data_parallel), job
+    return replace(raw, changes=changes), job
 
 
 def _read_script(model: str, flags: Mapping[str, object]) -> Script | None:
@@ -183,7 +187,14 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
     dtypes = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
     dtype = next((each for each in dtypes if each in DTYPES), Checkpoint().dtype)
     vision, audio = (isinstance(raw.keys.get(key), Mapping) for key in ("vision_config", "audio_config"))
-    return Checkpoint(str(dtype), vision, audio, str(raw.keys.get("model_type")).strip().lower())
+
+    def number(*keys: str) -> int:
+        return next((part[key] for part in parts[::-1] for key in keys if type(part.get(key)) is int), 0)
+
+    model_type = str(raw.keys.get("model_type")).strip().lower()
+    has_experts = number("num_experts", "num_local_experts", "n_routed_experts") > 0
+    sizes = map(number, ("num_hidden_layers", "num_attention_heads", "num_key_value_heads"))
+    return Checkpoint(str(dtype), vision, audio, model_type, has_experts, *sizes)
 
 
 def _named_config(model: str, name: str, config: str | None) -> RawConfig:

@@ -11,9 +11,12 @@ from hp_census._inputs.example_script import read_example
 from hp_census._inputs.files import read_bytes
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.llamafactory import is_llamafactory, read_llamafactory
+from hp_census._inputs.megatron import read_llamafactory_megatron, read_megatron_swift
 from hp_census._inputs.scripts.script import Script
 from hp_census._inputs.swift import is_swift, read_swift
 from hp_census._inputs.train_yaml import read_train_yaml
+from hp_census._inputs.trl import read_trl
+from hp_census._inputs.verl import is_verl, read_verl
 
 Reader = Callable[[JobFile], None]
 _INSTEAD = "give its model, with the job's settings as flags (see --help)"
@@ -57,20 +60,17 @@ READERS: tuple[tuple[Callable[[Mapping[str, Any]], bool], Reader | None], ...] =
     (_has("base_model", "datasets|pretraining_dataset|sequence_len|micro_batch_size|adapter"), _refusing("axolotl")),
     (_has("model", "train_dataset"), _refusing("LLaMA-Factory's v1 trainer")),
     (_has("use_v1"), _refusing("LLaMA-Factory's v1 trainer")),
-    (
-        _has("model|mcore_model|load", r"\w+_model_parallel_size|micro_batch_size"),
-        _refusing("Megatron or Megatron-SWIFT"),
-    ),
+    (_has("model", "(cached_)?dataset", r"\w+_model_parallel_size|micro_batch_size"), read_megatron_swift),
+    (_has("model|mcore_model|load", r"\w+_model_parallel_size|micro_batch_size"), _refusing("Megatron")),
     (is_swift, read_swift),
     (_has("model_type|auto_map"), None),
-    (_has("model_name_or_path", "dataset_(name|config|mixer|mixture)|datasets"), _refusing("TRL")),
+    (_has("model_name_or_path", "dataset_(name|config|mixer|mixture)|datasets"), read_trl),
     (_has("model_name_or_path", r"\w+_parallel_degree|train_dataset_path"), _refusing("PaddleNLP or PaddleFormers")),
-    (_has("model_name_or_path", r"\w+_model_parallel_size"), _refusing("LLaMA-Factory's Megatron back end")),
+    (_has("model_name_or_path", r"\w+_model_parallel_size|use_mca|use_megatron_bridge"), read_llamafactory_megatron),
     (is_llamafactory, read_llamafactory),
     (_has("zero_optimization|distributed_type|train_micro_batch_size_per_gpu"), _refuse_launcher_file),
     (_has("fsdp", "fsdp_config"), _refuse_launcher_file),
-    (_has("actor_rollout_ref|critic"), _refusing("verl")),
-    (_has("trainer", "data.train_files"), _refusing("verl")),
+    (is_verl, read_verl),
     (_has(r"\w+._component_"), _refusing("torchtune")),
     (_has(r"\w+.flavor"), _refusing("torchtitan")),
     (_has("exp_manager|step_scheduler|policy"), _refusing("NeMo")),
@@ -88,9 +88,9 @@ READERS: tuple[tuple[Callable[[Mapping[str, Any]], bool], Reader | None], ...] =
 # The readers that a script's command settles, by `Script.trainer`. For any other, the rows above choose.
 SCRIPT_READERS: dict[str, Reader] = {
     "ms-swift": read_swift,
-    "megatron-swift": _refusing("Megatron-SWIFT"),
-    "trl": _refusing("TRL"),
-    "verl": _refusing("verl"),
+    "megatron-swift": read_megatron_swift,
+    "trl": read_trl,
+    "verl": read_verl,
     "torchrun": read_example,
 }
 

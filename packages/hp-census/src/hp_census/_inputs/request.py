@@ -9,10 +9,12 @@ from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.options import SWITCH, Kind, choice, number, section
 
+TRAINERS = ("hyperparallel", "llamafactory", "ms-swift", "trl", "torchrun")
 _source, _answer = section("source"), section("answer")
 _FLAG = Kind(parsing.boolean, action="store_true")
 _FILE = Kind(lambda name, value: os.fspath(value) or None, "FILE")
 _FITS = choice("seq-len", "batch-size", "devices", seq_len="seq-len", batch_size="batch-size")
+_TRAINER = choice(*TRAINERS, swift="ms-swift", ms_swift="ms-swift", **{"llama-factory": "llamafactory"})
 _SECONDS = number(0.000001, 1_000_000, "SECONDS")
 
 
@@ -36,4 +38,7 @@ class Request:
     fit: str | None = _answer(None, _FITS, "find the longest, the largest or the fewest that fit")
     search: bool = _answer(False, _FLAG, "find the fastest layouts that fit on --world-size ranks")
     remedy: bool = _answer(True, SWITCH, "find the cheapest change for a job that does not fit")
+    trainer: str | None = _answer(None, _TRAINER, "price and search with this trainer's defaults and limits")
+    write: str | None = _answer(None, _FILE, "write the job, with its best layout or its remedy, for its trainer")
+    overwrite: bool = _answer(False, _FLAG, "let --write replace files that exist")
     measured_step: float | None = _answer(None, _SECONDS, "scale all times so that the job as given takes this long")

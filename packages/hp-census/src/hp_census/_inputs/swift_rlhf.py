@@ -1,6 +1,7 @@
 """The keys of ms-swift's `swift rlhf`, with the defaults of release 4.6."""
 
-from hp_census._inputs.job import OBJECTIVES, Job
+from hp_census._inputs import trainer_yaml
+from hp_census._inputs.job import OBJECTIVES
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.objective import objective_in
 from hp_census._inputs.unpriced import Adds
@@ -108,15 +109,11 @@ def _read_rollout(file: JobFile) -> None:
     if "seq_len" in file.overridden:  # It then limits all the turns together.
         file.ignore("multi_turn_scheduler", "max_turns", "*gym_env", "completion_length_limit_scope")
     offloads = tuple(part for part in ("model", "optimizer") if file.is_on(f"offload_{part}"))
-    steps, whole = (file.parse("global_batch", key) for key in ("steps_per_generation", "generation_batch_size"))
     sleeps = not _is_zero(file.take("sleep_level") or 0)
-    settings = {**file.settings, **file.overridden}
+    trainer_yaml.read_rollout_batch(file)
     if not file.is_on("use_vllm"):
-        if steps:
-            file.settings["rollout_batch"] = steps * settings.get("batch_size", Job.batch_size)
-        elif whole:
-            file.settings["rollout_batch"] = -(-whole // (settings.get("world_size") or 1))
-    elif str(file.peek("vllm_mode")).lower() == "server":
+        return
+    if str(file.peek("vllm_mode")).lower() == "server":
         file.settings["rollout"] = "server"
     else:
         share = file.parse("rollout_share", "vllm_gpu_memory_utilization") or 0.9

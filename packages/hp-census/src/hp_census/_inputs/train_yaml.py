@@ -12,7 +12,7 @@ from hp_census._inputs.job_file import NO_FILES, OFF, JobFile
 from hp_census._inputs.train_plan import read_plan
 from hp_census._inputs.unpriced import UNKNOWN_LENGTH
 
-_MODEL_KEYS = (
+MODEL_KEYS = (
     *("model.pretrained_model_name_or_path", "model.config_path", "model.config.pretrained_model_name_or_path"),
     *("model.config.config_path", "model.model_name_or_path", "model.weights_path"),
 )
@@ -88,7 +88,7 @@ def read_train_yaml(file: JobFile) -> None:
         read(file)
     file.settings["trainer"] = _trainer(file, read_plan(file, file.document))
     file.config_changes = _config_changes(file)
-    file.read_model(*_MODEL_KEYS)
+    file.read_model(*MODEL_KEYS)
 
 
 def _trainer(file: JobFile, planned: Collection[str]) -> Trainer:
@@ -129,10 +129,15 @@ def _config_changes(file: JobFile) -> dict[str, Any]:
     return changes
 
 
-def _length(file: JobFile) -> None:
-    """Each data class has its own key for the length. Where a file has several, the longest is priced."""
+def length_keys(file: JobFile) -> list[str]:
+    """Each data class has its own key for the length."""
     keys = [key.lower() for section in _DATA_SECTIONS for key, _ in file.leaves(section)]
-    keys = [key for key in keys if _LENGTH.fullmatch(key.rpartition(".")[2])]
+    return [key for key in keys if _LENGTH.fullmatch(key.rpartition(".")[2])]
+
+
+def _length(file: JobFile) -> None:
+    """Where a file has several, the longest is priced."""
+    keys = length_keys(file)
     file.ignore(*keys)
     if "seq_len" in file.overridden:
         return
@@ -285,4 +290,4 @@ def _data(file: JobFile) -> None:
 
 def no_model_error(path: str, document: Mapping[str, Any]) -> CensusError:
     advice = "; to use it as a plan, name a model and add --plan FILE" if "plan_overrides" in document else ""
-    return CensusError(f"{path} has neither a config's model_type nor a train.yaml's {_MODEL_KEYS[0]}{advice}")
+    return CensusError(f"{path} has neither a config's model_type nor a train.yaml's {MODEL_KEYS[0]}{advice}")

@@ -5,13 +5,13 @@ from typing import Any
 
 from hp_census._errors import CensusError
 from hp_census._inputs import launch_files, parsing
-from hp_census._inputs.job import STOCK, Trainer
+from hp_census._inputs.job import STOCK, Job, Trainer
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import AXIS_NAMES
 from hp_census._inputs.unpriced import Adds
 
 # These keys leave the memory of a steady training step as it is. `read_evaluation` looks at those of evaluation.
-_HARMLESS = (
+HARMLESS = (
     *("output_dir", "overwrite_output_dir", "run_name", "report_to", "logging_*", "log_*", "disable_tqdm", "save_*"),
     *("seed", "data_seed", "num_train_epochs", "max_steps", "learning_rate", "lr_scheduler_*", "warmup_*"),
     *("weight_decay", "adam_*", "max_grad_norm", "dataloader_*", "ddp_timeout", "ddp_backend", "ddp_find_unused_*"),
@@ -29,7 +29,7 @@ _OPTIMIZERS = {"adamw_torch_fused": "fused", "adamw_torch_npu_fused": "fused", "
 
 def read_arguments(file: JobFile) -> None:
     """Read `Trainer`'s own arguments."""
-    file.ignore(*_HARMLESS)
+    file.ignore(*HARMLESS)
     for key in _OFF_BY_DEFAULT:
         file.assume(key)
     file.assume("label_smoothing_factor", ["0", "0.0"])
@@ -73,6 +73,18 @@ def read_lora(file: JobFile, targets_key: str, *, dropout: float) -> None:
         file.read(setting, key)
 
 
+def read_rollout_batch(file: JobFile) -> None:
+    """How many sequences a rank's own model generates at once. This follows the reading of the batch and the ranks."""
+    steps, whole = (file.parse("global_batch", key) for key in ("steps_per_generation", "generation_batch_size"))
+    settings = {**file.settings, **file.overridden}
+    if file.is_on("use_vllm"):
+        return
+    if steps:
+        file.settings["rollout_batch"] = steps * settings.get("batch_size", Job.batch_size)
+    elif whole:
+        file.settings["rollout_batch"] = -(-whole // (settings.get("world_size") or 1))
+
+
 def read_encoders(file: JobFile, frozen: Mapping[str, str], pixels: int | None, has_images: bool | None) -> None:
     """`frozen` has the key that freezes each part, and `has_images` is None where the data cannot be seen."""
     is_frozen = {part: file.switch(key) for part, key in frozen.items()}
@@ -92,7 +104,7 @@ def finish(file: JobFile, trainer: str, model_key: str) -> None:
     def spell(name: str, value: Any) -> Any:
         return (value == "none") == file.search_keys[name].startswith("disable") if name == "recompute" else value
 
-    shards_over_all = "fsdp" in file.settings and "fsdp" not in file.overridden
+    shards_over_all = "fsdp" in file.settings and file.overridden.get("fsdp") in (None, file.settings["fsdp"])
     file.settings["trainer"] = Trainer(file.search_keys, spell, trainer, shards_over_all)
     for degree in AXIS_NAMES:
         if file.overridden.get(degree, 1) > 1 and degree not in file.search_keys:
@@ -112,12 +124,13 @@ def finish(file: JobFile, trainer: str, model_key: str) -> None:
 def read_launch(file: JobFile, *, is_preset: bool = False) -> None:
     """Read the launcher's files, whose settings override the job's. A DeepSpeed preset has been read already."""
     launch = file.launch
-    if launch.accelerate is not None:
+    if launch.accelerate is not None or launch.accelerate_keys:
         precision = file.settings.get("precision")
-        launch_files.read_accelerate_file(file, launch.accelerate)
+        launch_files.read_accelerate_file(file, launch.accelerate, launch.accelerate_keys)
         if precision == "pure":  # Autocast leaves half-precision weights as they are.
             file.settings["precision"] = precision
-    own = file.take("deepspeed")
+    file.ignore("deepspeed")
+    own = None if launch.deepspeed else file.peek("deepspeed")
     if launch.deepspeed is None and isinstance(own, Mapping):
         launch_files.read_deepspeed(file, file.path, own)
     elif (launch.deepspeed or own) and not is_preset:

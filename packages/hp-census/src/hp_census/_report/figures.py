@@ -47,6 +47,7 @@ class Figures:
     remedy: dict[str, Any] | None = None
     kept: dict[str, int] | None = None  # Under --activation-budget.
     imbalance_bytes: int = 0
+    written: dict[str, Any] | None = None  # Under --write.
 
 
 def module_pattern(name: str) -> str:

@@ -1,5 +1,6 @@
 """The sentences and table rows about time and about other layouts, for the terminal and the page."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -73,7 +74,9 @@ def search_rows(report: Figures) -> list[tuple[str, ...]]:
         count, mode = layout["recomputed_layers"], layout["recompute"]
         recomputed = "-" if not count else counted(count, "layer") if mode == "full" else mode
         recomputed = "by budget" if count and layout.get("activation_budget") else recomputed
-        degrees = (str(layout[name]) for name in (*_DEGREES, "batch_size"))
+        degrees = [str(layout[name]) for name in (*_DEGREES, "batch_size")]
+        if layout.get("zero"):  # Older releases' JSON lacks it.
+            degrees[0] = f"ZeRO-{layout['zero']}"
         figures = duration(entry["step_seconds"]), f"{entry['mfu']:.0%}", size(entry["peak_bytes"])
         rows.append((str(number), *degrees, recomputed, *figures, size(entry["headroom_bytes"])))
     return rows
@@ -84,11 +87,34 @@ def changes(entry: Mapping[str, Any]) -> list[str]:
     flags = entry["flags"]
     if entry["keys"] is None:
         return re.split(" (?=--)", " ".join(flags)) if flags else ["the job as it is"]
-    keys = [f"{key}: {json.dumps(value)}" for key, value in entry["keys"].items()]
-    ranks = [f"launch {flags[flags.index('--world-size') + 1]} ranks"] if "--world-size" in flags else []
-    if "--activation-budget" in flags:
-        keys.append(f"launch with hp-fuse --activation-budget {flags[flags.index('--activation-budget') + 1]}")
-    return [*ranks, *keys] or ["the file as it is"]
+    given = dict(itertools.pairwise([*flags, ""]))
+    lines = [f"launch {given['--world-size']} ranks"] if "--world-size" in given else []
+    if "sharding" in entry:
+        lines.append(f"run it under {entry['sharding']} (--write makes the files)")
+    lines += [f"{key}: {json.dumps(value)}" for key, value in entry["keys"].items()]
+    if "--activation-budget" in given:
+        lines.append(f"launch with hp-fuse --activation-budget {given['--activation-budget']}")
+    elif "--plan" in given:
+        lines.append("launch with hp-fuse")
+    return lines or ["the file as it is"]
+
+
+def trainers_line(report: Figures, entry: Mapping[str, Any]) -> str | None:
+    """Which trainers can run a layout, if the job names none."""
+    if report.settings["trainer"] is not None or entry.get("trainers") is None:
+        return None
+    return f"trainers that run it: {', '.join(entry['trainers']) or 'none'}"
+
+
+def written_lines(report: Figures) -> list[tuple[str, list[str]]]:
+    """Under --write: each heading, with the lines below it."""
+    if (written := report.written) is None:
+        return []
+    head = f"Written for {written['trainer']} (peak {size(written['peak_bytes'])})"
+    blanks = [f"{key}: {what}" for key, what in written["fill_in"].items()]
+    nodes = written["nodes"]
+    where = f" on each of {nodes} nodes, with NODE_RANK and MASTER_ADDR set" if nodes > 1 else ""
+    return [(head, written["files"]), *([("Fill in first", blanks)] if blanks else []), (f"Launch it{where}", [])]
 
 
 def how_to(entry: Mapping[str, Any]) -> str:

@@ -1,5 +1,8 @@
 """Prints a report in a terminal, laid out for 80 columns."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Column, Table
@@ -38,7 +41,7 @@ def print_report(report: Figures, console: Console) -> None:
             parts += [Padding(_text(line, style), (0, 0, 0, len(label) or 2), expand=False)] if line else []
     if report.remedy is not None:
         parts += [Text(), _text(planning.remedy_line(report, report.remedy), "bold")]
-        parts += map(_text, planning.how_to_lines(report.remedy, "  ", width))
+        parts += _how_to(report, report.remedy, "  ", width)
     if stages := wording.stage_rows(report):
         parts += [Text(), _table(stages)]
     peak, *saved = wording.breakdowns(report)
@@ -51,20 +54,29 @@ def print_report(report: Figures, console: Console) -> None:
         for line in lines:
             items.add_row("  -", Padding(_text(line), (0, 0, 0, 1)))
         parts += [Text(), _text(title, "bold"), items]
+    for title, lines in planning.written_lines(report):
+        parts += [Text(), _text(title, "bold"), *(Padding(_text(line), (0, 0, 0, 2)) for line in lines)]
     for part in parts:
         # Each line is printed by itself, so that the spaces which pad a table can be stripped.
         for segments in console.render_lines(part, console.options.update(width=width), pad=False):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             text.rstrip()
             console.print(text, soft_wrap=True)
+    if report.written is not None:  # It stays on one line, so that it can be pasted.
+        console.print(_text(f"  {report.written['command']}"), soft_wrap=True)
 
 
 def _search(report: Figures, width: int) -> list[Text | Table]:
     title = _text(planning.search_title(report), "bold")
     if not report.search:
         return [title]
-    changes = (planning.how_to_lines(entry, f"{number}  ", width) for number, entry in enumerate(report.search, 1))
-    return [title, _table(planning.search_rows(report)), Text(), *(_text(line) for lines in changes for line in lines)]
+    changes = (_how_to(report, entry, f"{number}  ", width) for number, entry in enumerate(report.search, 1))
+    return [title, _table(planning.search_rows(report)), Text(), *(line for lines in changes for line in lines)]
+
+
+def _how_to(report: Figures, entry: Mapping[str, Any], label: str, width: int) -> list[Text]:
+    lines, trainers = planning.how_to_lines(entry, label, width), planning.trainers_line(report, entry)
+    return [*map(_text, lines), *([_text(" " * len(label) + trainers, "dim")] if trainers else [])]
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -5,12 +5,12 @@ from typing import Any
 
 from hp_census._inputs.job import Job
 from hp_census._inputs.layout import AXIS_NAMES
-from hp_census._report.wording import runs
 from hp_census._search.layouts import PricedLayout
 from hp_census._search.space import SYNCING
+from hp_census._write.settings import as_flags
 
 _DEGREES = ("fsdp", *AXIS_NAMES)
-_PLAIN = (*_DEGREES, "sequence_parallel", "loss_parallel", "batch_size")
+_PLAIN = (*_DEGREES, "zero", "sequence_parallel", "loss_parallel", "loss_chunk", "batch_size", "seq_len", "plan")
 _DETAILS = (*SYNCING, "optimizer_kernel")
 
 
@@ -35,7 +35,10 @@ def changed_settings(own: Job, job: Job, depth: int) -> dict[str, Any]:
     has_grown = own.global_batch is not None and job.global_batch != own.global_batch and job.ranks != own.ranks
     if has_grown or job.micro_batches != inheriting("global_batch").micro_batches:
         changes["global_batch"] = job.global_batch
-    changes |= differing(*_DETAILS, "recompute")
+    is_trainers = own.trainer is not None and own.trainer.is_data_parallel  # It settles the rest of FSDP itself.
+    changes |= differing(*(("reshard_after_forward",) if is_trainers else _DETAILS), "recompute")
+    if own.offload and not job.offload:
+        changes["offload"] = ()
     if (job.activation_budget or 0) != (own.activation_budget or 0):
         changes["activation_budget"] = job.activation_budget or 0
     if job.recompute != "none" and job.recompute_layers != own.recompute_layers:
@@ -43,40 +46,22 @@ def changed_settings(own: Job, job: Job, depth: int) -> dict[str, Any]:
     return changes
 
 
-def as_flags(changes: dict[str, Any]) -> list[str]:
-    flags = []
-    for name, value in changes.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            flags.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            flags += [f"--{flag}", _written(name, value)]
-    return flags
-
-
-def _written(name: str, value: Any) -> str:
-    if name != "recompute_layers":
-        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
-    if value == list(range(len(value))):
-        return str(len(value))
-    return f"{value[0]}," if len(value) == 1 else runs(value).replace(" ", "")  # A lone number would be a count.
-
-
 def describe_layout(own: Job, priced: PricedLayout, depth: int) -> dict[str, Any]:
     """An entry of the JSON's `search` or `tried`, or its `remedy`."""
     job = priced.job
     changes = changed_settings(own, job, depth)
-    layout = {name: getattr(job, name) for name in (*_DEGREES, "batch_size", "recompute")}
+    layout = {name: getattr(job, name) for name in (*_DEGREES, "zero", "batch_size", "recompute")}
     recomputed = depth if job.recompute_layers is None else len(job.recompute_layers)
     keys = None
     if own.trainer is not None:
-        known = {name: value for name, value in changes.items() if name in own.trainer.keys}
+        known = {name: value for name, value in changes.items() if own.trainer.keys.get(name)}
         if "accumulation" in own.trainer.keys and job.micro_batches != own.micro_batches:
             known["accumulation"] = job.micro_batches
         keys = {own.trainer.keys[name]: own.trainer.spell(name, value) for name, value in known.items()}
     return {
         "flags": as_flags(changes),
         "keys": keys,
+        "trainers": None,
         "layout": {
             "world_size": job.ranks,
             **layout,

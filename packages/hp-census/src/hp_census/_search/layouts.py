@@ -189,7 +189,7 @@ class Search:
             limit = limits.get(id(job)) or self.limit(job)
             seconds, peak, distance = self._estimator.estimate(job, limit, with_sharding=not is_mesh)
             # A mesh is sharded as widely as possible, but FSDP's buffers can make that the larger choice.
-            if peak <= limit * _MEMORY_MARGIN * (1.25 if is_mesh else 1):
+            if peak / job.device_map <= limit * _MEMORY_MARGIN * (1.25 if is_mesh else 1):
                 per_sequence = seconds * scale * (1 + _FAR * distance) / _sequences(job)
                 heapq.heappush(queue, (per_sequence, next(order), is_mesh, job))
 

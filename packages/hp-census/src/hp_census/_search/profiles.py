@@ -1,5 +1,6 @@
 """The traces that a search has made, and how many more it may make."""
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Protocol
 
@@ -9,6 +10,11 @@ from hp_census._report import Report
 from hp_census._schedule.profile import Profile
 from hp_census._setup.axes import axes_of, traced_degrees
 from hp_census._setup.structure import Outline
+
+_ONLY_COMPOSED = (
+    *("world_size", "global_batch", "accumulation", "zero_config", "ddp_buckets", "comm_fusion", "reshards_root"),
+    *("grad_sync", "reshard_after_forward", "reshard_after_backward", "reduce_dtype", "optimizer_kernel"),
+)
 
 
 class Pricer(Protocol):
@@ -21,6 +27,38 @@ class Pricer(Protocol):
     def profile(self, job: Job, label: str) -> Profile: ...
 
     def outline(self, job: Job) -> Outline: ...
+
+
+class SharingPricer:
+    """Keeps each profile, for the jobs that differ from its own only in how a step is composed of it."""
+
+    def __init__(self, pricer: Pricer) -> None:
+        self.progress, self._pricer, self._known = pricer.progress, pricer, dict[Hashable, Profile]()
+
+    def price(self, job: Job, label: str, *, timed: bool = True) -> Report:
+        return self._pricer.price(job, label, timed=timed)
+
+    def outline(self, job: Job) -> Outline:
+        return self._pricer.outline(job)
+
+    def may_hold(self, job: Job) -> bool:
+        """False if a profile shows that a job without sharding cannot even hold its weights, which saves its trace."""
+        if job.zero or job.uses_fsdp or job.offload or job.optimizer != "adamw" or job.ranks != job.dp * job.cp:
+            return True
+        profile = next(iter(self._known.values()), None)
+        weights = (weight for segment in (profile.segments if profile else ()) for weight in segment.weights)
+        trained = sum(weight.numel for weight in weights if profile and weight.name in profile.updated)
+        return job.capacity is None or 4 * trained * (2 if job.precision == "pure" else 4) < job.capacity
+
+    def profile(self, job: Job, label: str) -> Profile:
+        traced = job
+        if job.rollout is None:  # What generation holds depends on the sharding and on the whole batch.
+            usual = {name: getattr(Job(), name) for name in _ONLY_COMPOSED}
+            traced = dataclasses.replace(job, fsdp=min(job.fsdp, 2), zero=job.zero and max(job.zero, 2), **usual)
+        key = traced, None if job.trainer is None or job.trainer.name == "torchrun" else job.trainer.name
+        if key not in self._known:
+            self._known[key] = self._pricer.profile(job, label)
+        return self._known[key]
 
 
 class Profiles:

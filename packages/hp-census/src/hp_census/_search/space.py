@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from hp_census._errors import LayoutError
@@ -23,18 +23,35 @@ SEARCHED = DEGREES | {"batch_size", "recompute", "recompute_layers"}
 class Space:
     """A *mesh* is a choice of each axis's degree and the micro-batch. Each has several ways to shard."""
 
-    def __init__(self, job: Job, free: Collection[str], outline: Outline, *, only_reduces_memory: bool = False) -> None:
-        """`free` names the settings that may change. With `only_reduces_memory`, none changes towards more memory."""
+    def __init__(
+        self,
+        job: Job,
+        free: Collection[str],
+        outline: Outline,
+        *,
+        only_reduces_memory: bool = False,
+        as_read: Callable[[Job], Job | None] | None = None,
+    ) -> None:
+        """`free` names the settings that may change. With `only_reduces_memory`, none changes towards more memory.
+
+        `as_read` gives a mesh as its trainer would run it, or None if that cannot.
+        """
+        self._as_read = as_read or (lambda mesh: mesh)
         self.job, self.outline, self.only_reduces_memory = job, outline, only_reduces_memory
         possible = {
             **{axis.name: bool(axis.degrees(Job(), outline)) for axis in AXES},
             "batch_size": outline.takes_tokens and job.global_batch is not None,
             "recompute": outline.depth > 0,
         }
+        if job.trainer is not None and job.trainer.name == "torchrun":  # It has no parallel code of its own.
+            possible |= {"ep": possible["ep"] and outline.has_ep_plan, "cp": possible["cp"] and job.is_ours}
         offered = SEARCHED if job.trainer is None else job.trainer.keys
         self.free = {name for name in free if name in offered and possible.get(name, True)}
+        if job.device_map > 1:  # It goes with replicas alone.
+            self.free -= DEGREES
         if job.zero:  # It shards over all the replicas, and only its first stage goes with other degrees.
-            self.free -= DEGREES - _WITH_ZERO_1 if job.zero == 1 else DEGREES
+            own = {"cp"} if job.trainer is not None and job.trainer.is_data_parallel else set()
+            self.free -= DEGREES - own - (_WITH_ZERO_1 if job.zero == 1 else set())
 
     def meshes(self, world_size: int) -> Iterator[Job]:
         """Each is sharded as widely as it can be."""
@@ -45,8 +62,8 @@ class Space:
             dense, experts = self._shards(world_size // job.pp, job.tp, job.ep)
             for batch_size in self._batches(job.dp, job.cp):
                 mesh = dataclasses.replace(job, batch_size=batch_size, fsdp=dense[-1], expert_fsdp=experts[-1])
-                if self._is_valid(mesh):
-                    yield self._sharding_most(mesh)
+                if self._is_valid(mesh) and (read := self._as_read(mesh)) is not None:
+                    yield self._sharding_most(read)
 
     def _sharding_most(self, mesh: Job) -> Job:
         if mesh.pp == 1 or not mesh.uses_fsdp:

@@ -80,6 +80,7 @@ class Outline(NamedTuple):
     has_tp_plan: bool
     is_tied: bool
     takes_tokens: bool
+    has_ep_plan: bool  # Whether Transformers can dispatch tokens to its experts.
 
 
 def config_numbers(model: Any, key: str) -> list[int]:
@@ -102,6 +103,7 @@ def outline_of(model: Any, takes_tokens: bool) -> Outline:
         bool(getattr(model, "tp_plan", None)),
         None not in (embedding, head) and embedding.weight is head.weight,
         takes_tokens,
+        "ep_dispatch_experts" in (getattr(model, "ep_plan", None) or {}).values(),
     )
 
 

@@ -1,0 +1,161 @@
+"""Changes the training command in the text of a shell script, and leaves every other character as it is."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from hp_census._inputs.environment import count_devices, is_device_list
+from hp_census._inputs.scripts.script import Argument, Script
+from hp_census._write.edits import REMOVED, Appended, line_end, spliced
+from hp_census._write.launch import Nodes, Verbatim, as_options, joined, quoted
+
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+_COUNTS = ("nproc_per_node", "nnodes", "num_processes", "num_machines", "num_gpus", "num_nodes")
+_ENVIRONMENT = "ENV."
+
+
+class ScriptEditor:
+    """Collects changes to the script as it was read. Its methods raise ValueError for one that cannot be made."""
+
+    def __init__(self, script: Script) -> None:
+        self._script, self._changes = script, list[tuple[int, int, str]]()
+        self._assignments: list[str] = []
+        self._launchers: list[str] = []
+        self.launcher = next((name for name in _LAUNCHERS if name in script.launcher_arguments), None)
+
+    def text(self) -> str:
+        start = self._script.command.start
+        before = "".join(f"{each} " for each in (*self._assignments, *self._launchers))
+        return spliced(self._script.text, [(start, start, before), *self._changes])
+
+    def set_key(self, key: str, value: Any) -> None:
+        """A key under `ENV` is a variable of the command's environment."""
+        if isinstance(value, Appended):
+            raise ValueError(f"a command line cannot add to {key}")
+        if key.startswith(_ENVIRONMENT):
+            self._set_variable(key.removeprefix(_ENVIRONMENT), value)
+            return
+        script, place = self._script, self._script.arguments.get(key)
+        is_in_place = place is not None and place.whole is not None
+        if value is REMOVED and is_in_place:
+            self._remove(place)
+        elif value is REMOVED:
+            if script.key_format.startswith("{key}") and key in script.document:
+                self._append(self._argument(key, None))
+        elif not self._replace(place, self._value(value), self._argument(key, value)):
+            self._append(self._argument(key, value))
+
+    def set_ranks(self, nodes: Nodes) -> None:
+        """For a script whose own launcher starts them."""
+        assert self.launcher is not None
+        options = {
+            "torchrun": {"nnodes": 1} | nodes.for_torchrun(),
+            "accelerate": {"num_machines": 1} | nodes.for_accelerate(),
+            "deepspeed": {"num_gpus": nodes.ranks_each, "num_nodes": nodes.number},
+        }[self.launcher]
+        places = self._script.launcher_arguments
+        for name, value in options.items():
+            is_usual = name not in places and name in ("nnodes", "num_machines", "num_nodes") and value == 1
+            if not is_usual and (name in _COUNTS or name not in places):
+                self._set_option(self.launcher, name, value)
+
+    def show_devices(self, number: int) -> None:
+        """Make each list of visible devices that the script has as long as its ranks need."""
+        for name, place in self._script.variables.items():
+            if is_device_list(name) and place.value is not None:
+                listed = self._script.text[place.value.start : place.value.end].strip("'\"")
+                if count_devices(listed) != number and re.fullmatch(r"[\d, -]+", listed):
+                    self._set_variable(name, devices_for(number, listed))
+
+    def set_fusing(self, options: Mapping[str, object] | None) -> None:
+        places = self._script.launcher_arguments
+        if "hp-fuse" not in places:
+            self._launchers += [] if options is None else [joined(["hp-fuse", *as_options(dict(options))])]
+            return
+        for name in ("plan", "backend", "activation-budget"):
+            if name in (options or {}):
+                self._set_option("hp-fuse", name, (options or {})[name])
+            elif name.replace("-", "_") in places:
+                self._remove(places[name.replace("-", "_")])
+        if options is None:
+            self._remove(places["hp-fuse"])
+
+    def set_program(self, pattern: str, words: list[object]) -> None:
+        found = re.compile(pattern).search(self._script.text, *self._script.command)
+        if found is None or self.launcher is not None:
+            raise ValueError("its launcher cannot be replaced")
+        self._changes.append((found.start(), found.end(), joined(words)))
+
+    def _set_option(self, launcher: str, name: str, value: object) -> None:
+        places, whole = self._script.launcher_arguments, joined([f"--{name}", value])
+        place = places.get(name.replace("-", "_"))
+        if self._replace(place, quoted(value), whole):
+            return
+        word = places[launcher].whole
+        if place is not None or word is None:
+            raise ValueError(f"{launcher}'s --{name} is part of a variable")
+        subcommand = re.compile(r"[\s\\]+launch\b").match(self._script.text, word.end)
+        end = subcommand.end() if subcommand else word.end
+        self._changes.append((end, end, f" {whole}"))
+
+    def _set_variable(self, name: str, value: Any) -> None:
+        place = self._script.variables.get(name)
+        if isinstance(value, Verbatim) and place is not None:  # The script has its own way to find the other nodes.
+            return
+        if not self._replace(place and place._replace(whole=None), quoted(value), ""):
+            self._assignments.append(f"{name}={quoted(value)}")
+
+    def _replace(self, place: Argument | None, value: str, whole: str) -> bool:
+        """Returns whether the script has a place of its own for the value."""
+        if place is not None and place.value is not None and value:
+            old = self._script.text[place.value.start : place.value.end]
+            quote = old[0] if re.fullmatch(r"(['\"]).*\1", old) and re.fullmatch(r"[\w.,/-]+", value) else ""
+            self._changes.append((*place.value, f"{quote}{value}{quote}"))
+        elif place is not None and place.whole is not None:
+            self._changes.append((*place.whole, whole))
+        else:
+            return False
+        return True
+
+    def _remove(self, place: Argument | None) -> None:
+        if place is None or place.whole is None:
+            raise ValueError("an argument that has to go is part of a variable")
+        text, (start, end) = self._script.text, place.whole
+        if start <= self._script.command.start:
+            end += len(text[end:]) - len(text[end:].lstrip(" \t"))
+        else:
+            start = len(re.sub(r"(?:[ \t]|\\[ \t]*\r?\n)*\Z", "", text[:start][-200:])) + max(start - 200, 0)
+        done = max((stop for begin, stop, _ in self._changes if begin < start < stop), default=start)
+        self._changes.append((done, end, ""))
+
+    def _append(self, argument: str) -> None:
+        """On a line of its own, if the command has several."""
+        text, (start, end) = self._script.text, self._script.command
+        indents = re.findall(r"\n([ \t]*)", text[start:end])
+        gap = f" \\{line_end(text)}{indents[-1]}" if indents else " "
+        self._changes.append((end, end, gap + argument))
+
+    def _argument(self, key: str, value: Any) -> str:
+        if self._script.trainer != "torchrun":
+            return self._script.key_format.format(key=key, value=self._value(value))
+        flag = key.replace("_", "-")  # Our example takes the census's own flags.
+        return f"--{'' if value else 'no-'}{flag}" if isinstance(value, bool) else f"--{flag} {self._value(value)}"
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, bool) and self._script.trainer == "torchrun":
+            return ""
+        return as_words(value, spreads_lists="=" not in self._script.key_format)
+
+
+def as_words(value: Any, *, spreads_lists: bool = True) -> str:
+    """A key's value on a command line."""
+    if isinstance(value, list) and spreads_lists:
+        return joined(value)
+    return quoted(value if isinstance(value, str) else json.dumps(value, separators=(",", ":")))
+
+
+def devices_for(number: int, listed: str = "") -> str:
+    """The first of the devices that are listed, if those are enough."""
+    own = re.split(r"\s*,\s*", listed.strip())
+    return ",".join(own[:number] if len(own) >= number and all(map(str.isdigit, own)) else map(str, range(number)))

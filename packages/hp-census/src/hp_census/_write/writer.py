@@ -1,0 +1,97 @@
+"""What a trainer's writer provides, and the changes that it fills in."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hp_census._inputs.job import Job
+from hp_census._write.edits import REMOVED, Edits, applied, spelling
+from hp_census._write.launch import Nodes, as_argument
+
+Settings = Mapping[str, Any]  # Values of `Job`'s fields, as flags give them.
+
+
+@dataclass
+class Changes:
+    """What is to change in one job, as far as that has been worked out."""
+
+    target: Path
+    original: Mapping[str, Any]  # The job's keys as they were.
+    config: Mapping[str, Any]  # The model's config.
+    is_new: bool
+    is_script: bool
+    accelerate: str | None = None  # The config with which `accelerate launch` starts the job.
+    keys: Edits = field(default_factory=dict)
+    files: dict[Path, bytes] = field(default_factory=dict)  # Those beside the job's own.
+
+    def peek(self, key: str) -> Any:
+        """A key's value with the changes so far."""
+        return _value(applied(self.original, self.keys), key)
+
+    def set(self, keys: Edits) -> None:
+        """A key that has its value already is left alone."""
+        for key, value in keys.items():
+            old = _value(self.original, key)
+            is_so = value is REMOVED if old is None else str(old).lower() == str(value).lower()
+            if is_so:
+                self.keys.pop(key, None)
+            else:
+                self.keys[key] = value
+
+    def beside(self, ending: str, content: bytes) -> str:
+        """Add a file that is named after the job's. Returns its path."""
+        path = self.target.with_name(f"{self.target.stem}.{ending}")
+        self.files[path] = content
+        return as_argument(path)
+
+
+def _value(document: Any, key: str) -> Any:
+    for part in key.split("."):
+        document = document.get(spelling(document, part)) if isinstance(document, Mapping) else None
+    return document
+
+
+class Writer(abc.ABC):
+    """A writer need not know what its trainer cannot run: the reader then finds another job, which is refused."""
+
+    name: str
+    title: str
+    model_key: str
+    other_model_keys: tuple[str, ...] = ()
+    endings: tuple[str, ...] = (".yaml", ".yml")  # Those of the files that the trainer loads.
+    variables_key: str | None = None  # The section for the environment, in which a JSON file holds the record.
+    uses_hp_fuse = False
+    blanks: ClassVar[Mapping[str, str]]  # What goes in each key that a new job leaves to the user.
+
+    @abc.abstractmethod
+    def new_job(self, model: str, settings: Settings, job: Job) -> dict[str, Any]:
+        """The keys of a job with the trainer's defaults. `job` is the same one with the census's."""
+
+    @abc.abstractmethod
+    def change(self, changes: Changes, settings: Settings, job: Job) -> None:
+        """Give the job these settings. `job` is what it is read as so far."""
+
+    def adjust(self, changes: Changes, settings: Settings, job: Job) -> None:  # noqa: B027
+        """Change what depends on the other keys, once those have been read. Raises CensusError at a known limit."""
+
+    def set_ranks(self, changes: Changes, nodes: Nodes) -> bool:
+        """Returns whether the job's own keys hold the number of ranks."""
+        return False
+
+    @abc.abstractmethod
+    def command(self, changes: Changes, job: Job, nodes: Nodes) -> tuple[dict[str, object], list[object]]:
+        """The variables and the words that launch the job's file, without `hp-fuse`."""
+
+    def program(self, changes: Changes, settings: Settings) -> list[object] | None:
+        """The words before the keys in a new script, or None if the trainer needs a file."""
+        return None
+
+    def unkeyed(self, settings: Settings) -> tuple[str, ...]:
+        """The settings that describe the job, but for which this trainer has no key."""
+        return ()
+
+    def notes(self, job: Job) -> list[str]:
+        """What the launch needs besides."""
+        return []

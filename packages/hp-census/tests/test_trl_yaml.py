@@ -1,0 +1,98 @@
+"""TRL's YAML. The session `trl-full` holds the figures to its real peaks."""
+
+import json
+
+import pytest
+import yaml
+from census_support import SMALL_MODELS
+
+from hp_census import CensusError
+from hp_census._inputs.locate import locate
+
+JOB = {"model_name_or_path": "model", "dataset_name": "chats", "nproc_per_node": 1}
+GRPO = {"reward_funcs": ["accuracy_reward"], "max_prompt_length": 64}
+FSDP2 = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(keys, name="job.yaml", model_type="llama", **flags):
+        (tmp_path / "model").mkdir(exist_ok=True)
+        config = {"model_type": model_type, "dtype": "bfloat16", **SMALL_MODELS["llama"]}
+        launcher = {"distributed_type": "FSDP", "num_processes": 4, "fsdp_config": FSDP2}
+        for path, document in {"model/config.json": config, "fsdp.yaml": launcher, "fsdp.json": {"version": 2}}.items():
+            (tmp_path / path).write_text(json.dumps(document))
+        job = {key: value for key, value in (JOB | keys).items() if value is not ...}
+        (tmp_path / name).write_text(yaml.safe_dump(job))
+        return locate(str(tmp_path / name), flags)[1]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, {"seq_len": 1024, "batch_size": 8, "recompute": "full", "precision": "mixed", "dtype": "bfloat16"}),
+        ({}, {"objective": "sft", "head": "trl", "lora": None, "update_kernel": "fused"}),
+        ({"dtype": "auto"}, {"precision": "pure", "dtype": "bfloat16"}),
+        ({"bf16": False}, {"precision": "pure", "dtype": "float32"}),
+        ({"fp16": True}, {"precision": "mixed", "dtype": "float16"}),
+        ({"dtype": "float32", "model_init_kwargs": {"dtype": "bfloat16"}}, {"precision": "pure"}),
+        ({"use_peft": True}, {"lora": 16, "lora_targets": ("q_proj", "v_proj"), "fp32_frozen": True}),
+        (
+            {"use_peft": True, "lora_target_modules": ["all-linear"], "beta": 0.1},
+            {"lora_targets": (), "lora_dropout": 0},
+        ),
+        ({"lora_r": 64}, {"lora": None}),
+        ({"activation_checkpointing": False, "gradient_checkpointing": True}, {"recompute": "none"}),
+        ({"eval_strategy": False, "per_device_train_batch_size": 1}, {"batch_size": 1}),
+        ({"loss_type": ["ipo"]}, {"objective": "dpo", "reference": True}),
+        ({"desirable_weight": 2, "beta": 0.1}, {"objective": "kto"}),
+        (GRPO, {"objective": "grpo", "reference": False, "seq_len": 576, "completion_len": 512, "rollout": "model"}),
+        (GRPO | {"output_dir": "runs/qwen-RLOO"}, {"objective": "rloo", "reference": True}),
+        (GRPO | {"use_vllm": True, "beta": "1e-3"}, {"rollout": "colocate", "rollout_share": 0.3, "reference": True}),
+        ({"nproc_per_node": 8, "nnodes": 2}, {"ranks": 16, "has_ddp_buckets": True}),
+        ({"nproc_per_node": ..., "accelerate_config": "zero3"}, {"ranks": 8, "zero": 3, "precision": "master"}),
+        ({"nproc_per_node": ..., "accelerate_config": "fsdp2", "num_processes": 2}, {"fsdp": 2}),
+        ({"nproc_per_node": ..., "accelerate_config": "fsdp.yaml"}, {"fsdp": 4}),
+        ({"nproc_per_node": ..., "accelerate_config": "fsdp.yaml", "num_processes": 2}, {"fsdp": 2, "ranks": 2}),
+        ({"nproc_per_node": 2, "fsdp": "shard_grad_op", "fsdp_config": "fsdp.json"}, {"reshard_after_forward": False}),
+        ({"nproc_per_node": 2, "fsdp": True}, {"fsdp": 2, "defers_reduction": True}),
+    ],
+)
+def test_keys_and_defaults_that_are_priced(read, keys, expected):
+    job = read(keys)
+    assert {name: getattr(job, name) for name in expected} == expected
+    assert job.unpriced == ()
+
+
+@pytest.mark.parametrize(
+    ("keys", "entry"),
+    [
+        ({"a_key_of_next_year": 1}, "a_key_of_next_year"),
+        ({"max_length": None}, "the sequence length"),
+        ({"reward_funcs": ["accuracy_reward"]}, "the sequence length"),
+        ({"activation_offloading": True}, "activation_offloading"),
+        ({"precompute_ref_log_probs": True}, "precompute_ref_log_probs"),
+        ({"use_peft": True, "lora_modules_to_save": ["lm_head"]}, "lora_modules_to_save"),
+        (GRPO | {"reward_model_name_or_path": "judge"}, "the reward model"),
+        ({"accelerate_config": "fsdp1"}, "FSDP 1"),
+        ({"padding_free": True}, "padding_free"),
+        ({"eval_strategy": "steps", "per_device_train_batch_size": 1}, "per_device_eval_batch_size"),
+        ({"nproc_per_node": ...}, "the number of ranks"),
+    ],
+)
+def test_what_is_not_priced_is_listed(read, keys, entry):
+    (found,) = read(keys).unpriced
+    assert entry in found
+
+
+def test_the_command_comes_from_a_flag_or_the_name_of_the_file(read):
+    assert read({}, "dpo_config.yaml").objective == "dpo"
+    assert read({}, "dpo_config.yaml", objective="kto").objective == "kto"
+    with pytest.raises(CensusError, match="only sft, dpo"):
+        read({}, objective="distillation")
+
+
+def test_lora_targets_that_peft_would_choose_are_not_guessed(read):
+    assert "lora_target_modules" in read({"use_peft": True}, model_type="phi").unpriced[0]

@@ -1,0 +1,227 @@
+"""Editing a user's YAML, JSON or script in place, and saving a job's files. Nothing here is traced."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+from census_support import SMALL_MODELS
+
+from hp_census import CensusError
+from hp_census._inputs.locate import locate, read_flags
+from hp_census._inputs.record import read_record
+from hp_census._write.drafts import WRITERS, Drafts, Origin
+from hp_census._write.edits import REMOVED, Appended
+from hp_census._write.saving import save
+from hp_census._write.yaml_text import edited
+
+
+@pytest.mark.parametrize(
+    ("before", "edits", "after"),
+    [
+        ("a: 1  # why\r\nb: 'x'\r\n", {"a": 2, "b": "it's", "c": 3}, "a: 2  # why\r\nb: 'it''s'\r\nc: 3\r\n"),
+        ("\ufeffA: True\n# end", {"a": False, "b": "off"}, "\ufeffA: False\nb: 'off'\n# end"),
+        ("a: &n 4\nb: *n\n", {"a": 1}, "a: 1\nb: 4\n"),
+        ("a: &n 4\nb: *n\n", {"b": 1}, "a: &n 4\nb: 1\n"),
+        ("base: &x {k: 1}\ns:\n  <<: *x\n  j: 2\n", {"s.k": 5}, "base: &x {k: 1}\ns:\n  <<: *x\n  j: 2\n  k: 5\n"),
+        ("s:\n    k: 1 # c\n\n# next\nt: 2\n", {"s.j.i": 2}, "s:\n    k: 1 # c\n    j:\n      i: 2\n\n# next\nt: 2\n"),
+        ("s:  # empty\nt: {a: 1}\n", {"s.k": 1, "t.b": "x"}, 's:  # empty\n  k: 1\nt: {a: 1, "b": "x"}\n'),
+        ("a: z.json # mine\nb: |\n  text\n", {"a": REMOVED, "c": 1}, "# a: z.json # mine\nb: |\n  text\nc: 1\n"),
+        ("l:\n  - m: 1\nz: 1\n", {"l": Appended([{"m": 2, "n": 3}])}, "l:\n  - m: 1\n  - m: 2\n    n: 3\nz: 1\n"),
+        ("l: [] # none\n", {"l": Appended([{"m": 2}])}, "l: # none\n  - m: 2\n"),
+        ("l:\n- 1\n- 2\nz:\n", {"l": [3], "z": 4}, "l: [3]\nz: 4\n"),
+    ],
+)
+def test_yaml_keeps_every_other_character(before, edits, after):
+    assert edited(before, edits, is_json=False) == after
+
+
+def test_json_keeps_its_layout():
+    before = '{\r\n\t"a": 1,\r\n\t"b": "x",\r\n\t"c": 1e-4\r\n}'
+    after = '{\r\n\t"b": "y",\r\n\t"c": 1e-4,\r\n\t"d": {"e": true}\r\n}'
+    assert edited(before, {"a": REMOVED, "b": "y", "d.e": True}, is_json=True) == after
+
+
+def test_a_change_that_would_reach_other_keys_is_refused():
+    with pytest.raises(ValueError, match=r"a\.k cannot be changed"):
+        edited("a: &x\n  k: 1\nb: *x\n", {"a.k": 2}, is_json=False)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps({"model_type": "qwen3_moe", **SMALL_MODELS["qwen3_moe"]}))
+
+
+def draft(model, target, trainer=None, flags=None, **layout):
+    flags = {"plan": "none"} | (flags or {}) if trainer else flags or {}
+    config, job = locate(model, flags)
+    origin = Origin(model, config, job, read_flags(flags), {})
+    return Drafts(WRITERS[trainer or job.trainer.name], origin, Path(target)).make(read_flags(layout))
+
+
+def text_of(found):
+    return next(iter(found.files.values())).decode()
+
+
+SWIFT = """#!/bin/bash
+# two cards
+n=2
+ASCEND_RT_VISIBLE_DEVICES=4,5 NPROC_PER_NODE=$n \\
+swift sft \\
+    --model model --dataset 'my data.jsonl' \\
+    --deepspeed zero2 \\
+    --per_device_train_batch_size "4" \\
+    --max_length 64  # short
+echo done
+"""
+
+
+def test_a_script_keeps_its_quotes_comments_and_line_ends():
+    Path("run.sh").write_bytes(SWIFT.replace("\n", "\r\n").encode())
+    found = draft("run.sh", "new.sh", world_size=4, zero=0, batch_size=1, global_batch=8)
+    expected = SWIFT.replace("4,5 NPROC_PER_NODE=$n", "0,1,2,3 NPROC_PER_NODE=4").replace('"4"', '"1"')
+    expected = expected.replace("    --deepspeed zero2 \\\n", "")
+    expected = expected.replace("64", "64 \\\n    --gradient_accumulation_steps 2")
+    assert text_of(found) == expected.replace("\n", "\r\n")
+    assert (found.command, found.job.ranks, found.job.zero) == ("bash new.sh", 4, 0)
+
+
+def test_a_script_with_a_launcher_and_a_yaml_gets_overrides_and_more_nodes():
+    Path("job.yaml").write_text("model_name_or_path: model\ndataset: d\nbf16: true\n")
+    Path("run.sh").write_text("torchrun --nproc-per-node=8 src/train.py job.yaml\n")
+    found = draft("run.sh", "new.sh", world_size=16, batch_size=2)
+    assert found.nodes == 2
+    assert text_of(found).startswith('torchrun --nnodes 2 --node_rank "${NODE_RANK:?}"')
+    assert text_of(found).endswith("--nproc-per-node=8 src/train.py job.yaml per_device_train_batch_size=2\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
+def test_a_yaml_keeps_its_encoding_and_is_rewritten_without_a_second_record(encoding):
+    own = "# 训练\r\nmodel_name_or_path: model\r\ndataset: d\r\nper_device_train_batch_size: 4 # 批\r\n"
+    Path("job.yaml").write_bytes(own.encode(encoding))
+    for ranks in (2, 4):
+        save(draft("job.yaml", "job.yaml", world_size=ranks, batch_size=1).files, True, like=None)
+    launch = "FORCE_TORCHRUN=1 NPROC_PER_NODE=4 llamafactory-cli train job.yaml"
+    expected = f"# hp-census: --world-size 4\r\n# launch: {launch}\r\n{own.replace(': 4', ': 1')}"
+    assert Path("job.yaml").read_bytes() == expected.encode(encoding)
+
+
+def test_a_deepspeed_file_that_fixes_the_batch_is_copied_and_not_changed():
+    fixed = {"train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
+    Path("ds.json").write_text(json.dumps(fixed))
+    Path("job.yaml").write_text("model_name_or_path: model\ndataset: d\ndeepspeed: ds.json\nval_size: 0.1\n")
+    found = draft("job.yaml", "new.yaml", world_size=2, batch_size=1)
+    assert json.loads(found.files[Path("new.deepspeed.json")]) == fixed | {"train_micro_batch_size_per_gpu": "auto"}
+    assert (found.job.batch_size, found.job.unpriced, found.keys["per_device_eval_batch_size"]) == (1, (), 1)
+
+
+def test_a_job_in_another_folder_still_finds_its_files():
+    for name in ("old", "new"):
+        Path(name).mkdir()
+    Path("model").rename("old/weights")
+    Path("old/ds.json").write_text('{"zero_optimization": {"stage": 1}}')
+    Path("old/job.yaml").write_text("model_name_or_path: weights\ndataset: d\ndeepspeed: ds.json\n")
+    found = draft("old/job.yaml", "new/job.yaml", world_size=2)
+    assert found.keys == {
+        "deepspeed": os.path.abspath("old/ds.json"),
+        "model_name_or_path": os.path.abspath("old/weights"),
+    }
+
+
+def test_trl_leaves_accelerate_for_its_own_keys():
+    Path("job.yaml").write_text("model_name_or_path: model\ndataset_name: d\naccelerate_config: zero2\nbeta: 0.1\n")
+    found = draft("job.yaml", "new.yaml", fsdp=8)
+    assert (found.job.fsdp, found.job.zero, found.command) == (8, 0, "trl dpo --config new.yaml")
+    assert "# accelerate_config: zero2" in text_of(found)
+
+
+@pytest.mark.parametrize("trainer", ["llamafactory", "ms-swift", "trl"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"lora": 4, "lora_targets": "q_proj", "lora_dropout": 0.1, "quantize": "nf4"},
+        {"objective": "dpo", "precision": "pure", "seq_len": 96},
+        {"precision": "mixed", "world_size": 2, "global_batch": 6, "optimizer_kernel": "foreach"},
+        {"dtype": "float32", "recompute": "none", "device": "cpu"},
+        {"zero": 3, "offload": "parameters", "world_size": 24},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("target", ["job.yaml", "job.sh"])
+def test_a_new_job_has_its_flags(trainer, flags, target):
+    job = draft("model", target, trainer, flags).job
+    assert {name: getattr(job, name) for name in flags if name not in ("global_batch", "optimizer_kernel")} == {
+        name: value for name, value in read_flags(flags).items() if name not in ("global_batch", "optimizer_kernel")
+    }
+    assert job.micro_batches * job.batch_size * job.dp == flags.get(
+        "global_batch", job.micro_batches * job.batch_size * job.dp
+    )
+    assert job.unpriced == ()
+
+
+@pytest.mark.parametrize(
+    ("trainer", "flags", "message"),
+    [
+        ("llamafactory", {"tp": 2}, "LLaMA-Factory cannot run this job with --tp 2"),
+        ("trl", {"recompute": "selective"}, "--recompute selective"),
+        ("llamafactory", {"fsdp": 2, "world_size": 4}, "--fsdp 2"),
+        ("llamafactory", {"fsdp": 2, "global_batch": 8, "batch_size": 1, "grad_sync": "every"}, "--grad-sync every"),
+        ("ms-swift", {"cp": 4}, "flash attention"),
+        ("trl", {"objective": "grpo", "global_batch": 3}, "num_generations"),
+        ("torchrun", {"precision": "master"}, "--precision master"),
+        ("hyperparallel", {"lora": 8}, "--lora 8"),
+    ],
+)
+def test_what_a_trainer_cannot_run_is_refused(trainer, flags, message):
+    with pytest.raises(CensusError, match=message):
+        draft("model", "job.sh" if trainer == "torchrun" else "job.yaml", trainer, flags)
+
+
+def test_a_train_yaml_gains_the_entries_that_its_degrees_need():
+    own = "model:\n  config_path: model\nplan_overrides: []\ndataset: {seq_len: 64}\n"
+    Path("train.yaml").write_text(own)
+    found = draft("train.yaml", "new.yaml", world_size=4, cp=2, cp_scheme="ulysses", ep=2, loss_chunk=32)
+    assert (found.job.cp_scheme, found.job.ep, found.job.loss_chunk, found.job.unpriced) == ("ulysses", 2, 32, ())
+    assert {"cp", "ep"} <= set(found.job.trainer.keys)
+
+
+@pytest.mark.parametrize("name", ["my job; $(touch x)'.yaml", "-job.yaml"])
+def test_a_name_stays_one_word_of_the_command(name):
+    for trainer in ("llamafactory", "ms-swift", "trl"):
+        assert Path(shlex.split(draft("model", name, trainer).command)[-1]) == Path(name)
+        assert not shlex.split(draft("model", name, trainer).command)[-1].startswith("-")
+
+
+@pytest.mark.parametrize("line", ["--trust-remote-code true", "--write other.yaml", "--plan", "--device 'cpu"])
+def test_a_record_can_only_describe_the_job(line):
+    Path("job.yaml").write_text(f"# hp-census: {line}\nmodel: model\n")
+    with pytest.raises(CensusError, match="its line for hp-census"):
+        read_record("job.yaml", {})
+
+
+def test_a_flag_cancels_the_recorded_ones_that_contradict_it():
+    Path("job.yaml").write_text("# hp-census: --plan fused --activation-budget auto --memory 9GiB --world-size 2\n")
+    assert read_record("job.yaml", {"plan": "none", "device": "910b4"}) == {"world_size": "2"}
+
+
+def test_no_file_is_saved_if_one_of_them_exists():
+    Path("b").write_text("mine")
+    with pytest.raises(CensusError, match="b exists"):
+        save({Path("a"): b"1", Path("b"): b"2"}, False, like=None)
+    assert (sorted(os.listdir()), Path("b").read_text()) == (["b", "model"], "mine")
+
+
+def test_a_failure_puts_back_what_was_replaced(monkeypatch):
+    def replace(old, new, real=os.replace):
+        if Path(new).name == "c":
+            raise OSError(28, "No space left on device")
+        real(old, new)
+
+    Path("a").write_text("mine")
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(CensusError, match="cannot write c: No space"):
+        save({Path("a"): b"1", Path("b"): b"2", Path("c"): b"3"}, True, like=None)
+    assert (sorted(os.listdir()), Path("a").read_text()) == (["a", "model"], "mine")
