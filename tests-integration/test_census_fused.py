@@ -155,6 +155,22 @@ def test_kimi_delta_attention(model_type, dtype, recompute, monkeypatch, tmp_pat
     assert_as_real(report, model)
 
 
+_MAMBA = {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
+_LLAMA4 = {"num_local_experts": 4, "intermediate_size_mlp": 64, "head_dim": 16, "pad_token_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [("bamba", _MAMBA), pytest.param("llama4_text", _LLAMA4, marks=pytest.mark.exhaustive)],
+    ids=["bamba", "llama4"],
+)
+def test_mamba_2_and_llama_4s_experts(model_type, changes):
+    sizes = SMALL_MODELS["llama"] | changes
+    sizes = {name: size for name, size in sizes.items() if (model_type, name) != ("bamba", "head_dim")}
+    report = small_census(model_type, sizes, seq_len=SEQ_LEN, batch_size=2, dtype=torch.bfloat16, plan="fused")
+    assert_as_real(report, fused_model(model_type, torch.bfloat16, **sizes))
+
+
 @pytest.mark.parametrize(
     ("top_k", "recompute"),
     [

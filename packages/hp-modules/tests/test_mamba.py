@@ -1,11 +1,13 @@
 """Mamba-2 mixers, in whole models and against Transformers' own code."""
 
 import copy
+import inspect
 import io
 import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from modules_support import (
     VOCABULARY,
@@ -18,6 +20,7 @@ from modules_support import (
     saved_bytes,
     training_step,
 )
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.models.bamba import modeling_bamba
 
 import hp_modules
@@ -146,3 +149,45 @@ def test_mamba_ssm_keeps_its_layers(monkeypatch):
     model = bamba()
     monkeypatch.setitem(sys.modules, "mamba_ssm", type(sys)("mamba_ssm"))
     assert "mamba_ssm is installed" in hp_modules.fuse(model, quiet=True).skipped[MIXER]
+
+
+def test_a_prompt_fed_to_the_cache_in_pieces():
+    stock, tokens = bamba().eval(), batch(length=40)["input_ids"]
+    fused, cache = fused_copy(stock), transformers.DynamicCache(config=stock.config)
+    name = "cache" if "cache" in inspect.signature(stock.forward).parameters else "past_key_values"
+    with torch.no_grad():
+        pieces = [
+            fused(tokens[:, start:end], position_ids=torch.arange(start, end)[None], **{name: cache}).logits
+            for start, end in ((0, 22), (22, 39), (39, 40))
+        ]
+        assert_same_results({"logits": torch.cat(pieces, 1)}, {"logits": stock(tokens).logits})
+
+
+def test_context_parallelism_refuses_it_by_name():
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        with pytest.raises(ValueError, match=rf"cannot split {MIXER} \(BambaMixer\): its scan does not carry"):
+            hp_modules.context_parallel(fused_copy(bamba()), dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("quick_checks")
+def test_lora_an_activation_budget_and_check():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["in_proj", "q_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(bamba(), config)
+    fused = copy.deepcopy(stock)
+    hp_modules.fuse(fused, quiet=True, activation_budget="1GiB")
+    assert hp_modules.check(fused, batch()).ok
+    fused.gradient_checkpointing_enable({"use_reentrant": False})
+    for _ in range(3):
+        assert_same_training(stock, fused)
+
+
+@pytest.mark.exhaustive
+def test_a_mixer_compiles_to_one_graph():
+    stock, x = bamba(), torch.randn(2, 70, 32)
+    compiled = torch.compile(fused_copy(stock).get_submodule(MIXER), backend="aot_eager", fullgraph=True)
+    assert_same_results({"out": compiled(x).detach()}, {"out": stock.get_submodule(MIXER)(x).detach()})
