@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from context_ranks import Case, stock_model
+from context_ranks import Case, step, stock_model
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
@@ -26,7 +26,9 @@ def remembering(model, group):
     """At its usual first weights a delta net forgets within a few tokens, which would hide a lost state."""
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
-            torch.nn.init.constant_(weight, -4.0)
+            torch.nn.init.constant_(weight, 0.0 if "forget_gate" in name else -4.0)
+        if name.endswith("forget_gate.dt_bias"):
+            torch.nn.init.constant_(weight, -5.0)
 
 
 def checkpointed(model, group, reentrant=False):
@@ -40,13 +42,24 @@ def reentrant(model, group):
 
 def sharded(model, group):
     checkpointed(model, group)
-    for module in () if group is None else (*model.model.layers, model):
-        fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"))
+    only_sharded(model, group)
 
 
 def budgeted(model, group):
     checkpointed(model, group)
     hp_modules.fuse(model, quiet=True, activation_budget="1GiB")
+
+
+def only_sharded(model, group):
+    remembering(model, group)
+    for module in () if group is None else (*model.model.layers, model):
+        fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"))
+
+
+def recomputing_step(case, group):
+    """With small tensors computed again in backward, as large ones are."""
+    with mock.patch("hp_modules._core.recompute.MIN_BYTES", 1):
+        return step(case, group.size(), group)
 
 
 def compiled(model, group):

@@ -11,6 +11,8 @@ CASES = [
     *(jobs.hybrid(batch) for batch in ("plain", "padded", "packed", "packed-padded", "stated")),
     *(jobs.hybrid(batch, "qwen3_5") for batch in ("plain", "padded", "packed")),
     jobs.hybrid("packed", "qwen3_5_moe", arguments={"output_router_logits": True}),
+    *(jobs.hybrid(batch, family) for batch in ("padded", "packed") for family in ("kimi_linear", "bailing_hybrid")),
+    jobs.hybrid("packed", "kimi_linear", jobs.sharded, length=150),
     jobs.hybrid("packed", length=301),
     jobs.hybrid("packed", length=7, settings={"linear_conv_kernel_dim": 6}),
     jobs.hybrid("plain", length=3),  # Some ranks hold only filler.
@@ -47,6 +49,11 @@ def test_a_step_is_one_ranks(ranks, case):
 @pytest.mark.parametrize(("length", "dtype", "tolerance"), OPERATORS, ids=str)
 def test_the_operators_equal_their_references_on_whole_rows(ranks, length, dtype, tolerance):
     jobs.check_operators(succeeded(results(ranks)[length, dtype]), length, dtype, tolerance)
+
+
+def test_kimis_decay_is_computed_again_from_sharded_weights():
+    case = jobs.hybrid("packed", "kimi_linear", jobs.only_sharded)
+    Outcome(case, on_ranks([partial(jobs.recomputing_step, case)])[0]).check()
 
 
 def test_a_compiled_layer():

@@ -8,6 +8,7 @@ import torch
 from context_ranks import Outcome, on_ranks, step, succeeded
 
 CASES = {"packed": jobs.hybrid("packed"), "padded": jobs.hybrid("padded", "qwen3_5", jobs.checkpointed, length=21)}
+CASES["kimi"] = jobs.hybrid("packed-padded", "kimi_linear")
 JOBS = {name: partial(step, case, 2) for name, case in CASES.items()}
 JOBS |= {length: partial(jobs.operator_step, length, torch.float32) for length in (4, 140)}
 JOBS |= {f"traffic {length}": partial(jobs.layer_traffic, length) for length in (24, 96)}

@@ -73,7 +73,7 @@ TAKEN_FROM = {
 )
 def test_tested_code_is_fused_and_equals_stock(case):
     stock, fused, left_alone = record_release.models_of(case)
-    if left_alone and Version(TAKEN_FROM[case.factory]) > RELEASE:
+    if left_alone and max(Version(TAKEN_FROM[case.factory]), Version(case.since)) > RELEASE:
         record_release.compare_training(stock, fused)
         return
     assert not left_alone, "run `python -m tools.record_release` on this release"

@@ -37,6 +37,14 @@ MODELS: dict[str, tuple[int, str, dict[str, Any]]] = {
         | {"num_hidden_layers": 4, "num_experts": 16, "shared_expert_intermediate_size": 384}
         | {"num_attention_heads": 8, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 16},
     ),
+    "kimi-linear": (
+        1024,
+        "kimi_linear",
+        _SMALL
+        | {"num_hidden_layers": 2, "num_experts": 16, "intermediate_size": 2048, "pad_token_id": None}
+        | {"layer_types": ["linear_attention", "full_attention"], "bos_token_id": None, "eos_token_id": None}
+        | {"num_attention_heads": 8, "num_key_value_heads": 8, "linear_num_heads": 8},
+    ),
     "deepseek-v4": (
         2048,
         "deepseek_v4",
@@ -53,7 +61,7 @@ MODELS["smollm2-135m-checkpointed"] = MODELS["smollm2-135m"]
 
 def _model(job: Job) -> Any:
     _, model_type, settings = MODELS[job.subject]
-    if model_type == "qwen3_next" and job.contender != "liger":
+    if model_type in ("qwen3_next", "kimi_linear") and job.contender != "liger":
         # Transformers would hand its delta rule to FLA, which here belongs with the peers.
         sys.modules["fla"] = None  # type: ignore[assignment]
     import transformers

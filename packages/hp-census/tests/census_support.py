@@ -60,7 +60,7 @@ def real_model(model_type, dtype=torch.float32, **changes):
 
 def language_loss(model, seq_len, batch_size=1):
     """A function that runs the forward, and the tensors that it reads."""
-    inputs = [torch.randint(5, model.config.vocab_size, (batch_size, seq_len))]
+    inputs = [torch.randint(5, model.config.get_text_config().vocab_size, (batch_size, seq_len))]
     return lambda: model(input_ids=inputs[0], labels=inputs[0], use_cache=False).loss, inputs
 
 

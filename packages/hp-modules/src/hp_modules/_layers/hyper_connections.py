@@ -10,6 +10,7 @@ from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.fusion import Forward, fusion_of, replace_children, replacement, settings_of
 from hp_modules._core.guards import are_plain, can_skip_children
+from hp_modules._core.restated_layers import layer_settings, recomputes
 from hp_modules._recognition.attention import positional_names
 from hp_modules._recognition.hyper_connections import (
     HyperConnectionForm,
@@ -26,11 +27,6 @@ _CONNECTIONS = ("attn_hc", "ffn_hc")
 class _ConnectionSettings:
     form: HyperConnectionForm
     skipped: tuple[tuple[str, type], ...]  # the children that the fused forward does not call
-
-
-@dataclass(frozen=True)
-class _LayerSettings:
-    checkpoints: bool  # the forward that ours replaces does the layer's activation checkpointing
 
 
 def _may_be_layer(module: nn.Module) -> bool:
@@ -64,10 +60,7 @@ def _replace_layer(layer: nn.Module, context: Context) -> nn.Module:
     else:
         require_tested("HyperConnections.layer", type(layer).forward)
         forward = _layer_forward if "cache" in names else _older_forward
-    # Transformers checkpoints a layer inside the forward that ours replaces; older releases did so in `__call__`.
-    checkpoints = type(layer).__call__ is nn.Module.__call__ and hasattr(type(layer).forward, "__wrapped__")
-    settings = _LayerSettings(checkpoints and hasattr(layer, "gradient_checkpointing"))
-    fused = replacement(layer, context, forward, settings=settings)
+    fused = replacement(layer, context, forward, settings=layer_settings(layer))
     replace_children(fused, _CONNECTIONS, HyperConnections, context)
     return fused
 
@@ -101,7 +94,7 @@ def _layer_forward(
     **kwargs: Any,
 ) -> Any:
     kwargs.update(attention_mask=attention_mask, position_ids=position_ids, position_embeddings=position_embeddings)
-    if _recomputes(layer):
+    if recomputes(layer):
         kwargs.pop("past_key_values", None)  # Recomputation would write to a cache twice.
         return layer._gradient_checkpointing_func(functools.partial(_sublayers, layer, input_ids, **kwargs), streams)
     if "past_key_values" not in kwargs or cache is not None:  # The attention reads the cache by either name.
@@ -110,7 +103,7 @@ def _layer_forward(
 
 
 def _older_forward(layer: Any, streams: Tensor, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
-    if _recomputes(layer):
+    if recomputes(layer):
         kwargs["past_key_values"] = None
         return layer._gradient_checkpointing_func(functools.partial(_sublayers, layer, input_ids, **kwargs), streams)
     return _sublayers(layer, input_ids, streams, **kwargs)
@@ -129,15 +122,15 @@ def _hybrid_forward(
 ) -> Any:
     """GLM-5-next's layer holds a delta net, or attention that hands its selection of keys on to the next layer."""
     old_name = kwargs.pop("past_key_values", None)
-    recomputes, cache = _recomputes(layer), old_name if cache is None else cache
-    if recomputes:
+    is_checkpointed, cache = recomputes(layer), old_name if cache is None else cache
+    if is_checkpointed:
         cache, use_cache = None, False  # Recomputation would write to a cache twice.
     kwargs.update(attention_mask=attention_mask, cache=cache)
     if layer.block_type != "linear_attention":
         kwargs.update(position_ids=position_ids, use_cache=use_cache, position_embeddings=position_embeddings)
         kwargs.update(prev_topk_indices=prev_topk_indices)
     sublayers = functools.partial(_hybrid_sublayers, layer, **kwargs)
-    return layer._gradient_checkpointing_func(sublayers, streams) if recomputes else sublayers(streams)
+    return layer._gradient_checkpointing_func(sublayers, streams) if is_checkpointed else sublayers(streams)
 
 
 def _hybrid_sublayers(layer: Any, streams: Tensor, /, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
@@ -148,11 +141,6 @@ def _hybrid_sublayers(layer: Any, streams: Tensor, /, **kwargs: Any) -> tuple[Te
     streams = _write_back(layer, mixed, streams, h_post, h_res)
     h_post, h_res, h_in = layer.ffn_hc(streams)
     return _write_back(layer, layer.mlp(layer.post_attention_layernorm(h_in)), streams, h_post, h_res), selection
-
-
-def _recomputes(layer: Any) -> bool:
-    is_ours = settings_of(layer, _LayerSettings).checkpoints
-    return bool(is_ours and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled())
 
 
 def _sublayers(layer: Any, input_ids: Tensor | None, streams: Tensor, /, **kwargs: Any) -> Tensor:

@@ -132,5 +132,5 @@ class _Trial:
         rate = self.module.get_parameter(form.log_rate).float().exp().view(-1, 1)
         z = self.outputs[form.projections[-1]].float() + self.module.get_parameter(form.bias).float().flatten()
         z = z.unflatten(-1, (len(rate), -1))
-        decay = -rate * functional.softplus(z) if form.bound is None else form.bound * (rate * z).sigmoid()
+        decay: Tensor = -rate * functional.softplus(z) if form.bound is None else form.bound * (rate * z).sigmoid()
         return decay.flatten(2)

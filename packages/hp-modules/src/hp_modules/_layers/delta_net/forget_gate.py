@@ -66,8 +66,8 @@ class _Decay(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, rate, bias = ctx.saved_tensors
-        z, rate_trains, bias_trains = x + bias, *ctx.needs_input_grad[3:]
-        d_rate = None
+        rate_trains, bias_trains = ctx.needs_input_grad[3:]
+        z, d_rate = x + bias, None
         if ctx.bound is None:
             if rate_trains:
                 d_rate = -functional.softplus(z).mul_(d_out).sum_to_size(rate.shape)
