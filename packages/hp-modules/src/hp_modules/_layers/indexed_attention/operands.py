@@ -42,7 +42,8 @@ def _operands_of(function: FunctionType, code: CodeType) -> Operands:
 
     factors = [next(node for node in ast.walk(each) if isinstance(node, ast.Name)) for each in product.args]
     tree.body[end:] = [ast.copy_location(ast.Return(ast.Tuple([*factors], ast.Load())), tree.body[end])]
-    first_line, tree.decorator_list = min(each.lineno for each in (tree, *tree.decorator_list)), []
+    first_line = min([tree.lineno, *(each.lineno for each in tree.decorator_list)])
+    tree.decorator_list = []
     module = ast.fix_missing_locations(ast.Module([tree], []))
     compiled = compile(ast.increment_lineno(module, code.co_firstlineno - first_line), code.co_filename, "exec")
     cut = next(each for each in compiled.co_consts if isinstance(each, CodeType) and each.co_name == tree.name)

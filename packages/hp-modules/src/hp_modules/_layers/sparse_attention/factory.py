@@ -37,7 +37,8 @@ def _is_tested_decoder(module: Any) -> bool:
 
 @builtin(
     claims=lambda module: _may_be_attention(module) or _is_tested_decoder(module) or is_indexed(module),
-    named="(DeepseekV4|DeepseekV32|GlmMoeDsa)(Attention|Model)$",
+    named=r"(DeepseekV4|DeepseekV32|GlmMoeDsa|AXK2|HYV4(VL|VLText)?|(Dots3Note|Glm5Next|MistralLarge4|Qwen4\w*)Text)"
+    r"(Attention|Model)$",
     operators=[
         "sparse_attention_with_sink",
         "compressed_causal_topk",
