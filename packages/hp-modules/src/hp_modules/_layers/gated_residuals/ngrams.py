@@ -49,13 +49,13 @@ def _forward(
         refuse(samples, "n-gram embeddings need their number, which torch.compile does not know")
     if samples is None or samples.boundaries is None or kwargs.get(UNREAD):
         return call_stock(layer, streams, input_ids, cache, conv_mask, **kwargs)
-    embedding = unwrapped(layer.ple_embedding)
+    embedding: Any = unwrapped(layer.ple_embedding)
     gap = max(layer.short_conv_state_len, embedding.context_len)
     where, length = _spread(samples, samples.boundaries, gap, streams.device)
 
     def apart(tensor: Tensor, padding: int) -> Tensor:
         spread = tensor.new_full((len(tensor) * length, *tensor.shape[2:]), padding)
-        return spread.index_put_((where,), tensor.flatten(0, 1)).unflatten(0, (len(tensor), length))
+        return spread.index_put_((where,), tensor.flatten(0, 1)).view(len(tensor), length, *tensor.shape[2:])
 
     real = torch.ones_like(input_ids, dtype=torch.bool) if conv_mask is None else conv_mask
     # The stock convolution refuses boundaries, and these no longer describe the rows.
