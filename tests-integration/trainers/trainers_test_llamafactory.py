@@ -55,6 +55,9 @@ PRICED = {
     "lora": ({}, "none", 1),
     "lora-fused": ({"lora_target": "q_proj,v_proj"}, "fused", 1),
     "full-accumulating": (FULL | {"gradient_accumulation_steps": 2, "ddp_backend": "gloo"}, "none", 2),
+    "qlora": ({"quantization_bit": 4, "upcast_layernorm": True}, "none", 1),
+    "qlora-4": ({"quantization_bit": 4}, "fused", 1),
+    "qlora-8-fused": ({"quantization_bit": 8}, "fused", 1),
     "full-fused": (FULL, "fused", 1),
     "no-checkpoints": (FULL | {"disable_gradient_checkpointing": True}, "none", 1),
     "dpo": (FULL | PAIRS, "none", 1),
@@ -83,7 +86,7 @@ def test_the_census_of_the_same_file_gives_its_peak(tmp_path, name):
     support.assert_same_peak(report, [records[0] for records in real.ranks], name)
 
 
-@pytest.mark.parametrize("name", ["lora", "full-accumulating", "dpo"])
+@pytest.mark.parametrize("name", ["lora", "qlora-4", "full-accumulating", "dpo"])
 def test_the_census_with_an_accelerate_config_gives_the_peak_under_fsdp2(tmp_path, name):
     write_long_job(tmp_path, PRICED[name][0] | {"ddp_backend": "gloo"})
     sharding = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}

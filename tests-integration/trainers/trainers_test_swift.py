@@ -38,6 +38,7 @@ GRPO = {"rlhf_type": "grpo", "reward_funcs": ["format"], "num_generations": 2, "
 GRPO |= {"max_length": 128, "max_completion_length": 128, "truncation_strategy": "delete"}
 PRICED = {
     "lora": ("sft", {"per_device_train_batch_size": 2}, "none"),
+    "qlora": ("sft", {"per_device_train_batch_size": 2, "quant_method": "bnb", "quant_bits": 4}, "none"),
     "full": ("sft", {"tuner_type": "full", "gradient_accumulation_steps": 2}, "none"),
     "full-fused": ("sft", {"tuner_type": "full", "per_device_train_batch_size": 4}, "fused"),
     "dpo": ("rlhf", {"tuner_type": "full", "beta": 0.1}, "none"),

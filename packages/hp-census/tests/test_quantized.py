@@ -163,3 +163,12 @@ def test_stacked_experts_are_not_quantized():
     options = {"lora_targets": "q_proj"}
     assert any("experts keep their size" in note for note in priced("qwen3_moe", quantize="nf4", **options).notes)
     assert "stacked experts" in priced("qwen3_moe", quantize="gptq", **options).unpriced[0]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)])
+def test_trl_trains_a_quantized_base_s_adapters_in_bf16(write, dtype):
+    job = {"model_name_or_path": "config.json", "dataset_name": "chat", "use_peft": True, "lora_r": 4, "max_length": 16}
+    report = census(write(job | {"load_in_4bit": True, "dtype": dtype, "bf16": True}), device="h100")
+    adapters = 4 * (64 + 64) + 4 * (64 + 32)  # Of q_proj and v_proj.
+    assert (report.settings["quantize"], report.settings["double_quant"], report.unpriced) == ("nf4", False, [])
+    assert (report.gradient_bytes, report.optimizer_bytes) == (2 * adapters, 4 * adapters)

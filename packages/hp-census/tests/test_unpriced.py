@@ -154,7 +154,6 @@ def test_ms_swift_s_packing_leaves_no_padding_and_sets_the_length(write):
         ("a.toml", '[model]\nflavor = "8B"', "torchtitan"),
         ("a.py", "import nemo_run", "Python script"),
         ("a.yaml", "base_model: a/b\nmodel_type: LlamaForCausalLM\ndatasets: []", "axolotl"),
-        ("a.json", '{"model_name_or_path": "a/b", "dataset_name": "c"}', "TRL"),
         ("a.yaml", "model: {_component_: torchtune.models.llama3.llama3_8b}", "torchtune"),
         ("a.yaml", "num-layers: 2\nmicro-batch-size: 1", "Megatron"),
         ("a.yaml", "model: {pretrained_model_name_or_path: a/b}\nstep_scheduler: {}", "NeMo"),

@@ -105,6 +105,9 @@ def test_megatron_s_degrees_and_its_prediction_layer_are_read(write):
     keys[f"{ACTOR}.megatron.override_transformer_config.recompute_granularity"] = "full"
     job = locate(write(GRPO | MEGATRON | keys), {})[1]
     assert (job.tp, job.pp, job.sequence_parallel, job.recompute, job.mtp_layers) == (2, 2, True, "full", 1)
+    keys[f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size"] = 2
+    keys[f"{ACTOR}.ppo_max_token_len_per_gpu"] = 700  # Three micro-batches would hold the step's 2,048 tokens.
+    assert locate(write(GRPO | MEGATRON | BUDGET | keys), {})[1].micro_batches == 4
 
 
 @pytest.mark.parametrize(
@@ -125,7 +128,7 @@ def test_a_mistake_is_named(write, keys, words):
 def test_a_script_and_its_yaml_give_one_report(write, tmp_path):
     path = write(GRPO | BUDGET)
     overrides = " \\\n  ".join(f"{key}={value}" for key, value in (GRPO | BUDGET).items())
-    (tmp_path / "job.sh").write_text(f"python3 -m verl.trainer.main_ppo \\\n  {overrides} $@\n")
+    (tmp_path / "job.sh").write_text(f"uv run --extra megatron python3 -m verl.trainer.main_ppo \\\n  {overrides} $@\n")
     report = census(path)
     assert census(tmp_path / "job.sh").to_dict() == report.to_dict()
     assert report.unpriced == ["the gathering of the weights that are sent to the rollout engine"]

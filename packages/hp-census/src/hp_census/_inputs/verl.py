@@ -147,8 +147,8 @@ def _read_sft(file: JobFile) -> None:
 def _read_actor(file: JobFile, *, is_megatron: bool) -> None:
     file.ignore(_ROLLOUT)  # An engine keeps within its share, however it is set up.
     prompt, response = (
-        _count(file, f"{_ROLLOUT}.{part}_length", _count(file, f"data.max_{part}_length", 512))
-        for part in ("prompt", "response")
+        _count(file, f"{_ROLLOUT}.{key}", _count(file, f"data.max_{key}", 512))
+        for key in ("prompt_length", "response_length")
     )
     length = prompt + response
     samples = _count(file, f"{_ACTOR}.ppo_mini_batch_size", 256) * _count(file, f"{_ROLLOUT}.n", 1)
@@ -229,7 +229,8 @@ def _set_budget(file: JobFile, batching: _Batching, length: int, samples: int, b
     tokens = min(budget * _setting(file, "cp"), whole)
     rows = -(-tokens // length)
     file.settings |= {"seq_len": _divisible(file, -(-tokens // rows)), "batch_size": rows}
-    file.settings["accumulation"] = -(-whole // tokens)
+    group = _setting(file, "pp") if _setting(file, "pp_chunks") > 1 else 1  # Interleaved stages take whole rounds.
+    file.settings["accumulation"] = -(-whole // (tokens * group)) * group
     if not {"seq_len", "batch_size"} & set(file.overridden):
         file.notes.append(f"a micro-batch of up to {tokens:,} tokens is priced as {rows:,} of equal length")
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from hp_census import _internals
 from hp_census._inputs.job import Job
 
 _BLOCK, _NESTED_BLOCK = 64, 256  # How many values share a scale, and how many of those scales share another.
@@ -66,22 +67,47 @@ def can_be_sharded(job: Job) -> bool:
     return job.quantize in ("nf4", "fp4") and job.quantization.has_float_storage
 
 
+class RecomputedInputs:
+    """The inputs that a layer's 8-bit projections keep under a reentrant checkpoint, whose graph lasts one backward.
+
+    A trace's checkpoints are not reentrant, so this holds what the recomputation makes until the last of them is done.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._waiting = 0
+
+    def add(self, x: Tensor) -> None:
+        if _internals.running_node() is None:
+            self._waiting += 1
+        else:
+            self._tensors.append(x.detach())
+
+    def release(self) -> None:
+        self._waiting -= 1
+        if not self._waiting:
+            self._tensors.clear()
+
+
 class _DequantizedTwice(torch.autograd.Function):
     """The backward dequantizes the weight again, so nothing needs saving."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
         ctx.layer, ctx.dtype = layer, x.dtype
-        # An 8-bit layer keeps its input all the same, where a checkpoint's hooks do not see it.
-        if isinstance(layer, Linear8bit) and layer.quantization.is_reentrant:
-            ctx.save_for_backward(x)
-        elif isinstance(layer, Linear8bit):
+        # An 8-bit layer keeps its input all the same, as long as its graph, and where no saved-tensor hook sees it.
+        if isinstance(layer, Linear8bit) and layer.recomputed is None:
             ctx.x = x.detach()
+        elif isinstance(layer, Linear8bit) and layer.recomputed is not None and ctx.needs_input_grad[0]:
+            layer.recomputed.add(x)
         return layer.product(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ ctx.layer.dequantize(ctx.dtype).to(gradient.dtype), None
+        result = gradient @ ctx.layer.dequantize(ctx.dtype).to(gradient.dtype)
+        if isinstance(ctx.layer, Linear8bit) and ctx.layer.recomputed is not None:
+            ctx.layer.recomputed.release()
+        return result, None
 
 
 def _dequantizing_twice(x: Tensor, layer: QuantizedLinear) -> Tensor:
@@ -106,6 +132,8 @@ class Linear4bit(QuantizedLinear):
 
 
 class Linear8bit(QuantizedLinear):
+    recomputed: RecomputedInputs | None = None  # Under a reentrant checkpoint, those of its whole layer.
+
     def sizes(self) -> tuple[int, int]:
         return self.values, 4 * self.out_features
 

@@ -12,8 +12,8 @@ from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
 from hp_census._inputs.quantization import BITSANDBYTES
 from hp_census._setup.hp_packages import PlanResult
-from hp_census._setup.quantized_layers import LAYERS, can_be_sharded
-from hp_census._setup.structure import count_experts, decoder_layers, embedding_and_head
+from hp_census._setup.quantized_layers import LAYERS, Linear8bit, RecomputedInputs, can_be_sharded
+from hp_census._setup.structure import count_experts, decoder_layers, embedding_and_head, find_layers
 
 
 def quantize(model: nn.Module, job: Job, outcome: PlanResult) -> None:
@@ -37,6 +37,12 @@ def quantize(model: nn.Module, job: Job, outcome: PlanResult) -> None:
             replaced += 1
     if not replaced:
         raise CensusError(f"--quantize {job.quantize}: the model has no linear layer to quantize")
+    numbers = {layer.name: layer.number for layer in decoder_layers(model)}
+    for layer in find_layers(model) if job.quantization.is_reentrant else ():
+        shared = RecomputedInputs() if job.recomputes(numbers.get(layer.name)) else None
+        for module in layer.module.modules():
+            if isinstance(module, Linear8bit):
+                module.recomputed = shared
     _describe(model, job, outcome)
 
 

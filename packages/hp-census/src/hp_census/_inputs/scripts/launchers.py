@@ -81,7 +81,8 @@ def take_off_launchers(words: Sequence[Word], environment: Mapping[str, Word], t
             job.words, job.is_python = leading_options(rest, text, ("m", "u", "B", "E", "I", "O", "s"))[1], True
         elif re.fullmatch(_WRAPPERS, name) or (job.words[0].cause and not job.is_python):
             is_command = (re.fullmatch(_COMMANDS, word.text.rpartition("/")[2]) for word in rest)
-            at = next((at for at, found in enumerate(is_command) if found), len(rest))
+            named = {at + 1 for at, word in enumerate(rest) if word.text in ("--extra", "--group", "--with")}  # By uv.
+            at = next((at for at, found in enumerate(is_command) if found and at not in named), len(rest))
             for word in rest[:at]:
                 if found := re.fullmatch(r"(?s)([A-Za-z_]\w*)=(.*)", word.text):
                     job.environment[found[1]] = Word(found[2], word.cause).value
