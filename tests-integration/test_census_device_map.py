@@ -88,6 +88,17 @@ def test_the_devices_take_turns_and_the_first_gets_the_logits_back():
     assert "device map over 2" in str(two)
 
 
+@pytest.mark.exhaustive
+def test_a_remedy_keeps_the_map_and_gives_its_fullest_device_s_peak():
+    options = {"seq_len": 1024, "device_map": 2}
+    least = small_census("llama", DEEP, recompute="full", **options).peak_bytes
+    remedy = small_census("llama", DEEP, memory=int(1.05 * least), remedy=True, **options).remedy
+    assert remedy["layout"]["world_size"] == 1
+    recomputed = remedy["layout"]["recomputed_layers"]
+    found = small_census("llama", DEEP, recompute_layers=recomputed, **options)
+    assert remedy["peak_bytes"] == pytest.approx(found.peak_bytes, rel=0.01)
+
+
 def test_a_layout_that_shards_is_refused():
     with pytest.raises(CensusError, match="--device-map is not priced with --fsdp"):
         small_census("llama", device_map=2, fsdp=2)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from hp_census._cost.step import StepTimer
 from hp_census._inputs.job import Job
-from hp_census._schedule.compose import RankStep
+from hp_census._schedule.compose import RankStep, compose
 from hp_census._schedule.pipeline import stages_by_rank
 from hp_census._schedule.profile import Profile, Segment
 
@@ -27,6 +27,8 @@ def splice(plain: Profile, recomputing: Profile, layers: Collection[int]) -> Pro
 
 def peak_of(profile: Profile, job: Job, rank: int) -> int:
     """What must be within the limit: the peak with the margin for uneven routing."""
+    if profile.placement is not None:  # The rank has several devices, of which the fullest counts.
+        return max(device.peak for device in compose(profile, job))
     return RankStep(profile, job, rank, stages_by_rank(profile, job)[rank]).unbalanced_peak
 
 
