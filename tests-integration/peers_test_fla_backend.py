@@ -59,7 +59,8 @@ def test_a_gate_of_minus_infinity_clears_the_state():
     assert_right(arguments)
 
 
-@pytest.mark.parametrize("bounds", [None, pytest.param([0, 3, 3, 70], marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("bounds", [None, [0, 3, 3, 70]])
 def test_kimi_delta_attention_matches_the_reference(bounds):
     arguments = draw(kimi.rule_case(1, 70, (1, 1 if bounds is None else 2), (32, 32), bounds=bounds))
     arguments["g"][:, 5], arguments["g"][:, 30, :, :4] = -math.inf, -1000

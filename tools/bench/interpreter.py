@@ -67,6 +67,13 @@ def interpreting(chip_name: str) -> Iterator[None]:
     def convert_floats_too(argument: Any) -> Any:
         return tl.full([], argument, tl.float32) if isinstance(argument, float) else convert(argument)
 
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_flags_as_flags(builder: Any, shape: Any, scalar: Any) -> Any:
+        """A comparison of scalars keeps its operands' type, so a mask made from it would hold integers."""
+        is_flag = scalar.data.dtype == bool
+        return splat(builder, shape, interpreter.TensorHandle(scalar.data, tl.int1) if is_flag else scalar)
+
     functions: dict[str, Any] = {name: lambda values, name=name: getattr(tl, name)(values) for name in _LIBDEVICE}
     with (
         simulate(Simulation(replace(chip, vector_cores=chip.vector_cores // chip.cube_cores, cube_cores=1))),
@@ -74,6 +81,7 @@ def interpreting(chip_name: str) -> Iterator[None]:
         mock.patch.multiple(libdevice, **functions),
         mock.patch.object(interpreter.ASTTransformer, "visit_For", _count_in_tensors, create=True),
         mock.patch.object(interpreter, "_implicit_cvt", convert_floats_too),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_flags_as_flags),
         _quick_calls(),
     ):
         yield

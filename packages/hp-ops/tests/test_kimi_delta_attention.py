@@ -26,7 +26,6 @@ from hp_ops._ops.kimi_delta_attention.cases import repeating_case, rule_case
 
 SUITE = SUITES["chunk_kimi_delta_attention"]
 slow = pytest.mark.exhaustive
-both = pytest.mark.parametrize("backend", ["torch", "triton"])
 triton_seldom = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=slow)])
 
 
@@ -43,7 +42,7 @@ def test_matches_the_recurrence(backend, length, decay):
     assert_within(1e-5, backend, rule_case(1, length, decay=decay)(draw_for()))
 
 
-@both
+@pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_gates_that_close_cost_the_open_ones_no_precision(backend):
     """Differences of these cumulated gates would be 1e-4 off, and a cut at a chunk's start would overflow."""
     arguments = rule_case(1, 70, decay=0.01)(draw_for())
@@ -78,7 +77,7 @@ def test_a_nan_stays_in_its_own_sequence(backend):
     assert all(results[name][:, :5].isfinite().all() for name in ("output 0", *(f"d {name}" for name in by_token)))
 
 
-@both
+@triton_seldom
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [

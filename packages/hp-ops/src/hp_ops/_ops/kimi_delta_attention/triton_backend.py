@@ -7,9 +7,10 @@ from torch import Tensor
 
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
+from hp_ops._core.layout import as_rows
 from hp_ops._core.mixed_kernels import mixed_kernel_options
-from hp_ops._core.tiling import grid
-from hp_ops._ops.gated_delta_rule.chunks import CHUNK, MIN_LOG_DECAY
+from hp_ops._core.tiling import block_size, ceil_div, grid
+from hp_ops._ops.gated_delta_rule.chunks import CHUNK
 from hp_ops._ops.gated_delta_rule.triton_stages import NARROW, ScanInputs, Stages, refuse_wide_keys
 from hp_ops._ops.kimi_delta_attention.chunks import LEVELS
 
@@ -28,7 +29,8 @@ class _Stages(Stages):
     def __init__(self, g: Tensor, pairs: Tensor, *others: Any) -> None:
         super().__init__(*others)
         self.pairs = pairs.contiguous()
-        self.g = torch.clamp(g.float(), min=MIN_LOG_DECAY, out=pairs.new_empty(g.shape))
+        self.given_g, self.g = as_rows(g.flatten(2)), pairs.new_empty(g.shape)
+        self.raise_gates()
         self.spans = pairs.new_empty(LEVELS + 2, CHUNK, CHUNK)
         _matrices("fill_spans", len(self.spans), self.spans)
         # What a kernel that computes decays takes first, and the options of one with fp32 products.
@@ -42,6 +44,14 @@ class _Stages(Stages):
         # models take, because it triples the time to compile.
         self.unroll = LEVELS if self.keys > NARROW and self.chip.generation != "gpu" else 1
         self.head_geometry = (self.table, self.chunks, self.tokens, self.heads)
+
+    def raise_gates(self) -> None:
+        width = self.heads * self.key_size
+        columns = block_size(width, 2 * NARROW)
+        _matrices(
+            "raise_gates", grid(self.chip, self.chunks * ceil_div(width, columns)),
+            self.given_g, self.g, self.given_g.stride(0), self.table, self.chunks, width, COLUMNS=columns,
+        )  # fmt: skip
 
     def chunk_pairs(self) -> None:
         _matrices(
@@ -62,13 +72,13 @@ class _Stages(Stages):
 
     def decayed_tokens(self) -> ScanInputs:
         width = self.heads * self.parts * self.key_size
-        decayed = self.inverse.new_empty(self.tokens, 3 * width)
+        q, k = self.inverse.new_empty(self.tokens, width), self.inverse.new_empty(self.tokens, 2 * width)
         keep = self.g.new_empty(self.chunks, self.heads, self.key_size)
         _matrices(
-            "decayed_tokens", self._programs(self.heads * self.key_blocks), *self.inputs, decayed, keep,
+            "decayed_tokens", self._programs(self.heads * self.key_blocks), *self.inputs, q, k, keep,
             *self.strides, *self.geometry, self.key_size, KEYS=self.keys, PARTS=self.parts, **self.fp32,
         )  # fmt: skip
-        return ScanInputs(decayed[:, :width], decayed[:, width:], keep, decayed=True)
+        return ScanInputs(q, k, keep, decayed=True)
 
     def pair_gradients(self, d_out: Tensor, d_errors: Tensor, updates: Tensor, d_beta: Tensor) -> list[Tensor]:
         d_pairs = [self.pairs.new_empty(self.heads, 2, self.tokens, CHUNK), torch.empty_like(d_beta)]
@@ -107,7 +117,8 @@ class _Stages(Stages):
         d_q, d_k = torch.empty_like(self.g), torch.empty_like(self.g)
         _gradients(
             "through_pairs", self._programs(self.heads * self.key_blocks),
-            *self.inputs, *d_pairs, *terms, d_q, d_k, d_g, *self.strides, *self.geometry, self.key_size,
+            *self.inputs, *d_pairs, *terms, self.given_g, d_q, d_k, d_g,
+            *self.strides, self.given_g.stride(0), *self.geometry, self.key_size,
             KEYS=self.keys, UNROLL=self.unroll, **self.fp32,
         )  # fmt: skip
         return d_q, d_k
@@ -153,5 +164,4 @@ def kimi_delta_attention_backward(
             stages.norm_gradient(x, d_direct, d_x)
         else:
             d_x.copy_(d_direct)
-    d_g.masked_fill_(g < MIN_LOG_DECAY, 0)
     d_beta.copy_(beta_terms.sum(0).movedim(0, 2))

@@ -7,9 +7,11 @@ core reads both straight from memory. `spans` holds those matrices: one for each
 import triton.language as tl
 
 from hp_ops._core.triton_language import device_function, dot
+from hp_ops._ops.gated_delta_rule import chunks as gated_chunks
 from hp_ops._ops.gated_delta_rule.triton_tiles import CHUNK, positions, read_matrix, read_tokens
 from hp_ops._ops.kimi_delta_attention import chunks
 
+MIN_LOG_DECAY = tl.constexpr(gated_chunks.MIN_LOG_DECAY)
 LEVELS = tl.constexpr(chunks.LEVELS)
 WRITE, READ = tl.constexpr(chunks.LEVELS), tl.constexpr(chunks.LEVELS + 1)
 

@@ -22,6 +22,7 @@ from hp_ops._ops.gated_delta_rule.triton_tiles import (
 )
 from hp_ops._ops.kimi_delta_attention.triton_decays import (
     LEVELS,
+    MIN_LOG_DECAY,
     READ,
     WRITE,
     decays,
@@ -158,8 +159,9 @@ def through_states(
 @kernel
 def through_pairs(
     q: tl.tensor, k: tl.tensor, g: tl.tensor, spans: tl.tensor, d_pairs: tl.tensor, d_diagonal: tl.tensor,
-    q_term: tl.tensor, k_term: tl.tensor, g_term: tl.tensor, d_q: tl.tensor, d_k: tl.tensor, d_g: tl.tensor,
-    q_stride: tl.tensor, k_stride: tl.tensor, table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
+    q_term: tl.tensor, k_term: tl.tensor, g_term: tl.tensor, given_g: tl.tensor,
+    d_q: tl.tensor, d_k: tl.tensor, d_g: tl.tensor, q_stride: tl.tensor, k_stride: tl.tensor, g_stride: tl.tensor,
+    table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
     key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor,
     KEYS: tl.constexpr, UNROLL: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -198,4 +200,5 @@ def through_pairs(
         write_tokens(d_k + own, width, start, count, column, key_size, d_keys)
         d_gates = product(tl.trans(read_spans(spans, READ)), d_cumulated, PRECISION)
         d_gates += read_tokens(g_term + own, width, start, count, column, key_size, KEYS)
-        write_tokens(d_g + own, width, start, count, column, key_size, d_gates)
+        raised = widen(read_tokens(given_g + own, g_stride, start, count, column, key_size, KEYS)) < MIN_LOG_DECAY
+        write_tokens(d_g + own, width, start, count, column, key_size, tl.where(raised, 0.0, d_gates))

@@ -16,9 +16,11 @@ from hp_ops._ops.gated_delta_rule.triton_tiles import (
     read_tokens,
     write_features,
     write_matrix,
+    write_tokens,
 )
 from hp_ops._ops.kimi_delta_attention.triton_decays import (
     LEVELS,
+    MIN_LOG_DECAY,
     READ,
     WRITE,
     decays,
@@ -28,6 +30,20 @@ from hp_ops._ops.kimi_delta_attention.triton_decays import (
     parted,
     product,
 )
+
+
+@kernel
+def raise_gates(
+    given: tl.tensor, g: tl.tensor, stride: tl.tensor, table: tl.tensor, chunks: tl.tensor, width: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """g in fp32 and finite, since `spans` multiplies it by zeros."""
+    blocks = tl.cdiv(width, COLUMNS)
+    for task in range(tl.program_id(0), chunks * blocks, tl.num_programs(0)):
+        start, count = locate(table, task // blocks)
+        column = task % blocks * COLUMNS
+        gates = widen(read_tokens(given, stride, start, count, column, width, COLUMNS))
+        write_tokens(g, width, start, count, column, width, tl.where(gates < MIN_LOG_DECAY, MIN_LOG_DECAY, gates))
 
 
 @kernel
@@ -111,12 +127,13 @@ def score_parts(
 
 @kernel
 def decayed_tokens(
-    q: tl.tensor, k: tl.tensor, g: tl.tensor, spans: tl.tensor, decayed: tl.tensor, keep: tl.tensor,
+    q: tl.tensor, k: tl.tensor, g: tl.tensor, spans: tl.tensor,
+    decayed_q: tl.tensor, decayed_k: tl.tensor, keep: tl.tensor,
     q_stride: tl.tensor, k_stride: tl.tensor, table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
     key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor,
     KEYS: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`decayed` is `[tokens, 3, heads, PARTS, key_size]`: `read * Q`, `read * K` and `write * K`."""
+    """`decayed_q` gets `read * Q`. `decayed_k`, `[tokens, 2, heads, PARTS, key_size]`, gets `read * K`, `write * K`."""
     blocks, heads = tl.cdiv(key_size, KEYS), key_heads * group
     for task in range(tl.program_id(0), chunks * heads * blocks, tl.num_programs(0)):
         number, column = task // blocks, task % blocks * KEYS
@@ -126,8 +143,8 @@ def decayed_tokens(
         read = decays(spans, READ, gates, width, start, count, column, key_size, KEYS, PRECISION)
         write_features(keep, number, column, key_size, tl.sum(tl.where(positions()[:, None] < CHUNK - 1, 0.0, read), 0))
         queries = widen(read_tokens(q + feature, q_stride, start, count, column, key_size, KEYS))
-        write_token_parts(decayed, head, 3 * heads, start, count, column, key_size, queries * read, PARTS)
+        write_token_parts(decayed_q, head, heads, start, count, column, key_size, queries * read, PARTS)
         keys = widen(read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS))
-        write_token_parts(decayed, heads + head, 3 * heads, start, count, column, key_size, keys * read, PARTS)
+        write_token_parts(decayed_k, head, 2 * heads, start, count, column, key_size, keys * read, PARTS)
         write = decays(spans, WRITE, gates, width, start, count, column, key_size, KEYS, PRECISION)
-        write_token_parts(decayed, 2 * heads + head, 3 * heads, start, count, column, key_size, keys * write, PARTS)
+        write_token_parts(decayed_k, heads + head, 2 * heads, start, count, column, key_size, keys * write, PARTS)
