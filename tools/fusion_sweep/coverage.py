@@ -20,13 +20,13 @@ class _Part:
     is_watched: bool = True
 
 
-# In `KimiLinearAttention`, "Linear" is part of the model's name.
+# "KimiLinear" and "RobertaPreLayerNorm" are the names of models, and say nothing of a module.
 _RECURRENT = (
     r"DeltaNet$|(Delta|(?<!Kimi)Linear|Lightning|RwkvSelf)Attention$|(Mamba2?|Bamba|H1)Mixer$|MambaLayer$"
     r"|RecurrentBlock$|LSTMLayer$"
 )
 PARTS = {
-    "norms": _Part(r"Norm(?!ed)", r"rms_norm", ("RMSNorm",), is_watched=False),
+    "norms": _Part(r"(?<!PreLayer)Norm(?!ed)", r"rms_norm", ("RMSNorm",), is_watched=False),
     "mlp": _Part(
         r"(?i)MLP$|Experts$|Moe(Block)?$|FeedForward$", r"glu|silu_mul|grouped_matmul", ("SwiGLUMLP", "GroupedExperts")
     ),
@@ -57,7 +57,13 @@ def coverage(fused: Any, report: Any, inputs: Inputs) -> dict[str, Coverage]:
         }
         for label, part in PARTS.items()
     }
-    watched = {name: modules[name] for label, part in PARTS.items() if part.is_watched for name in members[label]}
+    # A hook on the experts inside a replaced block would make that block run stock.
+    watched = {
+        name: modules[name]
+        for label, part in PARTS.items()
+        for name in members[label]
+        if part.is_watched and name.rpartition(".")[0] not in members[label].keys() & report.replaced.keys()
+    }
     with record_backends() as everywhere, _recording_in(watched) as inside:
         has_logits = getattr(fused.train()(**inputs), "logits", None) is not None
     parts = {}
@@ -110,6 +116,8 @@ def _left_alone(members: Mapping[str, str], replaced: list[str], report: Any) ->
     """A module that the report does not name counts as fused only if one around it or inside it was replaced."""
     reasons = []
     for name, kind in members.items():
+        if kind.endswith("Attention") and any(other != name and _within(other, name) for other in replaced):
+            continue  # BERT's only holds the layer that attends.
         if name in report.partly or name in report.skipped:
             reasons.append(report.partly.get(name) or report.skipped[name])
         elif not any(_within(name, other) or _within(other, name) for other in replaced):

@@ -85,5 +85,7 @@ def read(path: Path) -> list[Result | Price]:
 
 def _record(row: dict[str, Any]) -> Result | Price:
     if "tokens" in row:
-        return Price(**row | {side: row[side] and Step(**row[side]) for side in ("stock", "fused")})
-    return Result(**row | {"parts": {name: Coverage(**part) for name, part in row["parts"].items()}})
+        row.update({side: row[side] and Step(**row[side]) for side in ("stock", "fused")})
+        return Price(**row)
+    row["parts"] = {name: Coverage(**part) for name, part in row["parts"].items()}
+    return Result(**row)

@@ -49,7 +49,8 @@ def test_a_decoder_around_stock_attention_is_not_replaced(model_type):
     model = model_of(model_type)
     report = hp_modules.fuse(model, quiet=True)
     assert "GQAAttention" not in report.replaced.values()
-    assert "only looks for packed samples" in report.partly[model.base_model_prefix]
+    if not transformers.__version__.startswith("4."):  # There BLOOM makes its masks itself.
+        assert "only looks for packed samples" in report.partly[model.base_model_prefix]
     assert "attention" not in operators_of(model)
 
 
@@ -102,6 +103,8 @@ def test_a_loss_that_needs_the_logits_is_not_replaced():
     hook.remove()
     assert "linear_cross_entropy" in operators_of(model)
     assert (report.replaced[""], report.partly) == ("CausalLMLoss", {})
+    model(batch()["input_ids"])
+    assert "without labels" in report.partly[""]
 
 
 @pytest.mark.parametrize(

@@ -245,7 +245,7 @@ def _replace(
     set_partly(module, fusion.partly)
     for child_name, child in new.named_children():
         if (of_child := find_fusion(child)) is not None:
-            set_partly(module._modules[child_name], of_child.partly)
+            set_partly(getattr(module, child_name), of_child.partly)
     _record(report, name, label, changed)
     report.notes += [*_lacking_backends(fusion), *fusion.notes]
 

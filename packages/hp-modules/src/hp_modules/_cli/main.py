@@ -83,6 +83,7 @@ def _check(options: argparse.Namespace) -> tuple[dict[str, object], CheckResult]
         report = apply_plan(model, plan, backend=options.backend, skip=options.skip, quiet=True)
     result = check(model, text_batch(model, length, tokenizer))
     result.notes += [f"left alone: {reason}" for reason in dict.fromkeys(report.skipped.values())]
+    result.notes += dict.fromkeys(report.partly.values())
     result.notes += [note for note in report.notes if note.startswith("skip ")]
     if result.blame and plan and any(rule.options.get("backend") for rule in plan.rules):
         result.notes.append("an entry of the plan that names a back end comes before the switch, so change it there")

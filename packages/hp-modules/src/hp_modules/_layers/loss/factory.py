@@ -23,6 +23,7 @@ from hp_modules._recognition.losses import may_be_language_model, recognise_head
 from hp_modules._recognition.source import undecorated
 
 _OPTIONS = ("skip_logits", "return_token_accuracy", "return_log_probs")
+_NO_LABELS = "the language model is called without labels, so it builds the whole logits"
 
 
 @builtin(claims=may_be_language_model, named="ForCausalLM$", operators=[LOSS, LOG_PROBS])
@@ -116,6 +117,8 @@ def _forward(
         fuses = obstacle is None
         if is_training_call(model):
             set_partly(model, obstacle)
+    elif not has_work and is_training_call(model):
+        set_partly(model, _NO_LABELS)
     if fuses:
         is_named = _wants_named_outputs(model, settings, args, kwargs)
         if not is_named and (settings.builds_tuple or request is not None):

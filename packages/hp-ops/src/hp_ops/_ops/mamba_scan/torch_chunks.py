@@ -16,7 +16,6 @@ and keep. The diagonal and the last token's write span no token. They are left o
 under strong decay their rounding error alone would exceed the gradient.
 """
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -79,7 +78,10 @@ class Chunks:
         self._written = self._values * self._write
 
     def _between(self, difference: Callable[[Tensor], Tensor]) -> Tensor:
-        return functools.reduce(Tensor.add_, map(difference, self._terms))
+        total, *others = map(difference, self._terms)
+        for other in others:
+            total += other
+        return total
 
     def scan(self, state: Tensor) -> Tensor:
         """The state before each chunk. `state`, `[B, G, H / G, P, N]`, becomes that after the last."""
