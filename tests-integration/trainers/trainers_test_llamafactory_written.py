@@ -10,5 +10,5 @@ from written_jobs import BRIEF, SHARDED, assert_launches_as_priced
 def test_the_best_layout_peaks_as_the_search_said(tmp_path, options, variables):
     write_data(tmp_path, LONG_SUMS)
     more = f"{BRIEF}dataset_dir: .\n"
-    options = options | {"search": True, "zero": 0, "seq_len": 255}  # This session has no DeepSpeed.
+    options = options | {"search": True, "seq_len": 255}
     assert_launches_as_priced(tmp_path, "llamafactory", "job.yaml", "sums", more, variables, **options)

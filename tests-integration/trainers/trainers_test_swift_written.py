@@ -12,6 +12,6 @@ def test_the_best_layout_peaks_as_the_search_said(tmp_path, name):
     options, variables = CASES[name]
     write_lines(tmp_path / "sums.jsonl", [{"query": question, "response": answer} for question, answer, _ in LONG_SUMS])
     more = f"{BRIEF}truncation_strategy: left\ndataloader_num_workers: 0\ncheck_model: false\n"
-    options = options | {"search": True, "zero": 0}  # This session has no DeepSpeed.
+    options = options | {"search": True}
     report = assert_launches_as_priced(tmp_path, "ms-swift", "job.yaml", "sums.jsonl", more, variables, **options)
     assert report.settings["cp"] == 2 or name != "sequence-parallel"

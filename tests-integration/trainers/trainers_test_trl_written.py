@@ -4,7 +4,8 @@ import pytest
 from trainer_support import LONG_SUMS, write_lines
 from written_jobs import BRIEF, SHARDED, assert_launches_as_priced
 
-CASES = {"any": ({}, {}), "zero-3": ({"zero": 3, "plan": "none"}, {}), "fsdp2": ({"fsdp": 2}, SHARDED)}
+ZERO_3 = {"zero": 3, "plan": "none", "dtype": "float32"}
+CASES = {"ddp": ({}, {}), "zero-3": (ZERO_3, {"PROBE_ZERO": "1"}), "fsdp2": ({"fsdp": 2}, SHARDED)}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -18,8 +18,10 @@ def assert_launches_as_priced(folder, trainer, name, data, more="", variables=No
     support.save_tiny_model(folder / "model", torch.bfloat16, support.SIZES["vocab_size"], **support.SIZES)
     with in_folder(folder):
         report = census("model", trainer=trainer, write=name, **JOB | options)
-        assert len(report.written["fill_in"]) == 1
-        (folder / name).write_text((folder / name).read_text().replace("FILL_IN", data) + more)
+        assert (folder / name).read_text().count("FILL_IN") == 1
+        text = (folder / name).read_text().replace("FILL_IN", data) + more
+        # With this key, accelerate would pass DeepSpeed over.
+        (folder / name).write_text(text.replace("use_cpu: true\n", "") if options.get("zero") else text)
         again = census(name)
     assert again.peak_bytes == report.written["peak_bytes"]
     paths, command = (support.HERE, *support.CENSUS_PATHS), ["bash", "-c", report.written["command"]]

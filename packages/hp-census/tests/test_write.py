@@ -92,12 +92,11 @@ def test_a_search_adds_to_a_train_yaml_what_its_layouts_need():
     assert (again.peak_bytes, again.unpriced) == (report.peak_bytes, [])
 
 
-def test_without_a_trainer_each_layout_names_those_that_run_it_within_its_figure():
-    job = JOB | {"batch_size": 1, "tp": 1, "pp": 1, "optimizer_kernel": "fused"}
+@pytest.mark.parametrize("cp", [1, pytest.param(2, marks=slow)])
+def test_without_a_trainer_each_layout_names_those_that_run_it_within_its_figure(cp):
+    job = JOB | {"batch_size": 1, "tp": 1, "pp": 1, "cp": cp, "optimizer_kernel": "fused"}
     report = census("model", **job, search=True)
-    by_cp = {entry["layout"]["cp"]: entry for entry in report.search}
-    assert "torchrun" in by_cp[1]["trainers"]
-    assert "torchrun" not in by_cp[2]["trainers"]  # It splits only a fused model.
+    assert ("torchrun" in report.search[0]["trainers"]) == (cp == 1)  # It splits only a fused model.
     for entry in report.search:
         for shown in (str(report), report.to_html()):
             assert f"trainers that run it: {', '.join(entry['trainers']) or 'none'}" in shown

@@ -205,6 +205,7 @@ def test_a_record_can_only_describe_the_job(line):
 def test_a_flag_cancels_the_recorded_ones_that_contradict_it():
     Path("job.yaml").write_text("# hp-census: --plan fused --activation-budget auto --memory 9GiB --world-size 2\n")
     assert read_record("job.yaml", {"plan": "none", "device": "910b4"}) == {"world_size": "2"}
+    assert read_record("job.yaml", {"fsdp": 4}) == {"plan": "fused", "activation_budget": "auto", "memory": "9GiB"}
 
 
 def test_no_file_is_saved_if_one_of_them_exists():

@@ -1,7 +1,7 @@
 """A user's own `sitecustomize`. It appends each training run's logs, and its last step's fused operators, to a file.
 
-With PROBE_PEAKS set, it adds the peak of each steady step. PROBE_FSDP lets accelerate use FSDP on the CPU, and
-PROBE_LOOP measures a script that has no `Trainer`.
+With PROBE_PEAKS set, it adds the peak of each steady step. PROBE_FSDP and PROBE_ZERO let accelerate shard on the
+CPU, and PROBE_LOOP measures a script that has no `Trainer`.
 """
 
 import atexit
@@ -76,9 +76,16 @@ def let_ranks_shard():
         allow_fsdp()
 
 
+def let_deepspeed_see_ranks():
+    accelerate = sys.modules["accelerate"]
+    accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
+
+
 if "RANK" in os.environ and os.environ.get("PROBE_LOOP"):
     after_import("hp_modules", lambda: (watch_loop(), let_ranks_shard()))
 if "RANK" in os.environ and os.environ.get("PROBE_FSDP"):
     after_import("transformers.trainer", let_ranks_shard)
+if "RANK" in os.environ and os.environ.get("PROBE_ZERO"):
+    after_import("accelerate", let_deepspeed_see_ranks)
 after_import("hp_ops._core.kernel_op", watch_operators)
 after_import("transformers.trainer_callback", watch_trainers)

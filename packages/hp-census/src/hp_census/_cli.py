@@ -12,6 +12,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from hp_census._census import OPTIONS, census
@@ -110,6 +111,8 @@ def _run(arguments: argparse.Namespace) -> None:
     options["set"] = dict(map(_assignment, options["set"] or ()))
     if page is not None:
         page = page_file.checked(page)
+        if options["write"] and page.resolve() == Path(options["write"]).expanduser().resolve():
+            raise CensusError("--html and --write name the same file")
     with _progress() as progress, _libraries_silenced(), _no_full_collections():
         report = census(**options, progress=progress)
     if page is not None:

@@ -68,9 +68,7 @@ def _written(offers: Offers, found: Job, report: Report, remedy: PricedLayout | 
     job, peak = (found, report.peak_bytes) if remedy is None else (remedy.job, remedy.peak)
     is_in_vain = report.search == [] or (report.fit is not None and report.fit["value"] is None)
     if remedy is None and (is_in_vain or (report.verdict == "does_not_fit" and request.remedy)):
-        raise CensusError(
-            f"--write: nothing was written, since no layout was found to fit; the least needs {size(peak)}"
-        )
+        raise CensusError(f"--write: nothing was written, since nothing was found to fit in {size(job.capacity or 0)}")
     draft = offers.draft(job)
     if not offers.stands(job):
         raise CensusError(f"--write: {offers.drafts.writer.title} would not run this layout as it was priced")

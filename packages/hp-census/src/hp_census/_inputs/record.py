@@ -52,7 +52,7 @@ def read_record(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
         else:
             record[_NAMES[flag]] = value
     cancelled = {name for flag in given for name in _CANCELS.get(flag, ())}
-    if str(given.get("plan")).lower() in ("none", "vendor"):
+    if str(given.get("plan", "")).lower() in ("none", "vendor"):
         cancelled |= {"activation_budget", "backend"}
     if str(given.get("device")).lower() == record.get("device", "910b3"):
         cancelled -= set(_CANCELS["device"])
@@ -66,7 +66,10 @@ def as_line(record: Mapping[str, Any]) -> str:
     words = []
     for name, value in record.items():
         if isinstance(value, Mapping):
-            value = [f"{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in value.items()]
+            value = [
+                f"{key}={each if isinstance(each, str) else json.dumps(each, default=str)}"
+                for key, each in value.items()
+            ]
         words += [
             word for each in (value if isinstance(value, list) else [value]) for word in (flag_of(name), str(each))
         ]

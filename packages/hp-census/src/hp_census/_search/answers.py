@@ -120,7 +120,9 @@ class _Ways:
         return None
 
     def with_budget(self, found: _Found) -> tuple[PricedLayout, Report | None]:
-        layout, report = with_budget(self.pricer, found.search, self.offers.own, found.layout)
+        layout, report = with_budget(
+            self.pricer, found.search, self.offers.own, found.layout, is_launched=self.offers.is_named
+        )
         return (layout, report) if layout is found.layout or self.offers.stands(layout.job) else (found.layout, None)
 
 

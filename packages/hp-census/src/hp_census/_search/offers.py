@@ -133,9 +133,9 @@ class Offers:
             return []
         ways = [] if shards_most else [Sharding(stage, False, True, ()) for stage in (0, 1, 2)]
         if job.quantize == "none":  # To shard quantized weights takes settings of their own.
-            ways.append(Sharding(3, False, True, ()))
-            if job.device.type != "cpu":  # accelerate turns FSDP on only among accelerators.
-                ways += [Sharding(0, True, reshards, ()) for reshards in (True, False)[: 1 if shards_most else 2]]
+            ways += [Sharding(3, False, True, ()), Sharding(0, True, True, ())]
+            ways += [] if shards_most else [Sharding(0, True, False, ())]
+        ways = [way for way in ways if way.runs_on(job.device)]
         own, fields = Sharding.of(job, {}), {"zero": "zero", "fsdp": "is_fsdp", "reshard_after_forward": "reshards"}
         fixed = [field for name, field in fields.items() if name in self.given]
         return [

@@ -12,6 +12,7 @@ from hp_census._search.layouts import PricedLayout
 from hp_census._search.profiles import Pricer
 from hp_census._write.drafts import WRITERS, Drafts, Origin
 from hp_census._write.settings import in_effect
+from hp_census._write.trainer_jobs import Sharding, TrainerWriter
 
 _MARGIN = 1.01  # A trainer's own details, such as its batch's mask, may add this much.
 # The settings for which a trainer has a default of its own. A layout's flags have to state them.
@@ -43,8 +44,8 @@ class Trainers:
             theirs = self.finish(draft.job)
             if len(theirs.unpriced) > len(job.unpriced) or (theirs.vision, theirs.dtype) != (job.vision, job.dtype):
                 return False
-            if theirs.trainer and theirs.trainer.is_data_parallel and theirs.uses_fsdp and job.device.type == "cpu":
-                return False  # accelerate turns FSDP on only among accelerators.
+            if isinstance(WRITERS[name], TrainerWriter) and not Sharding.of(theirs, {}).runs_on(job.device):
+                return False
             differing = {key for key, value in in_effect(theirs).items() if value != in_effect(job)[key]}
             if name == "torchrun" and differing <= _WITHOUT_MEMORY and job.ep == 1:
                 return True

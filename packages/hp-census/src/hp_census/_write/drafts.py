@@ -25,7 +25,7 @@ from hp_census._write.settings import as_flags, unmet
 from hp_census._write.swift import Swift
 from hp_census._write.trainer_jobs import TrainerWriter
 from hp_census._write.trl import Trl
-from hp_census._write.writer import Changes, Settings, Writer
+from hp_census._write.writer import Changes, Model, Settings, Writer
 
 WRITERS = {writer.name: writer for writer in (HyperParallel(), LlamaFactory(), Swift(), Trl(), Example())}
 _WEIGHTS = ("*.safetensors", "*.bin")
@@ -66,7 +66,8 @@ class Drafts:
             self._text = formats.own_text(self.source, origin.config.script, writer, self.target)
             self._files: dict[Path, bytes] = {}
         else:
-            keys = writer.new_job(self._model_name(), self._settings, origin.job)
+            model = Model(self._model_name(), str(origin.config.keys.get("model_type")))
+            keys = writer.new_job(model, self._settings, origin.job)
             changes = Changes(self.target, keys, origin.config.keys, is_new=True, is_script=False)
             self._text = formats.new_text(writer, changes, self._settings, self._blanks_in(changes))
             self._files = changes.files
@@ -107,14 +108,22 @@ class Drafts:
     def _as_it_is(self) -> Job:
         described = (*record.FACTS, *self.writer.unkeyed({"objective": self.origin.job.objective, **self._settings}))
         settings = {name: value for name, value in self._settings.items() if name in described}
-        return self._draft(self.changes(), settings, None, is_searched=True).job
+        try:
+            return self._draft(self.changes(), settings, None, is_searched=True).job
+        except CensusError:  # A flag stands for a value that cannot be read, such as a script's unknown variable.
+            flagged = {name: getattr(Job(), name) for name in self.origin.flags if name not in described}
+            if self.is_new or not flagged:
+                raise
+            return dataclasses.replace(self.origin.job, **flagged)
 
     def _draft(self, changes: Changes, settings: Settings, before: Job | None, is_searched: bool) -> Draft:
         writer, origin, text = self.writer, self.origin, self._text
         nodes, fusing = None, {}
         if before is not None:
-            # What the file says of its ranks may have gone with its launcher.
-            is_relaunched = changes.accelerate is not None or {"accelerate_config", "config_file"} & set(changes.keys)
+            # What the job said of its ranks may have gone with its launcher.
+            script = origin.config.script
+            is_relaunched = changes.accelerate != (script and script.accelerate)
+            is_relaunched |= any(key in changes.keys for key in ("accelerate_config", "config_file", "num_processes"))
             if (ranks := settings.get("world_size")) and (ranks != before.world_size or is_relaunched):
                 nodes = Nodes.of(ranks, before)
             wanted = {name: settings.get(name, getattr(before, name)) for name in FUSING}
@@ -141,7 +150,7 @@ class Drafts:
         if job.plan.is_part_of_job:  # Its replacements are read from disk, and are the same in the user's own file.
             entries = self._text.document.get("plan_overrides") or ()
             replaces = not isinstance(entries, list | tuple) or any(map(replacement_of, entries))
-            own = dataclasses.replace(job.plan, name=self.source.name, path=self.source) if self.source else STOCK
+            own = self.origin.job.plan if self.origin.job.plan.is_part_of_job else job.plan
             job = dataclasses.replace(job, plan=own if replaces else STOCK)
         return config, job
 
@@ -169,14 +178,12 @@ class Drafts:
         for name, written in (("device", lambda device: device.name), ("memory", size_text), ("speed", dict)):
             if name in flags:
                 flags[name] = written(flags[name])
-        changed = {
-            key: each for key, each in origin.set.items() if key != "attn_implementation" or not self._attention_keys()
+        keyed = {"attn_implementation"} if self._attention_keys() else set()
+        others = {
+            "set": {key: each for key, each in origin.set.items() if key not in keyed},
+            "config": origin.other_model,
         }
-        return (
-            flags
-            | ({"set": changed} if changed else {})
-            | ({"config": origin.other_model} if origin.other_model else {})
-        )
+        return flags | {name: value for name, value in others.items() if value}
 
     def _attention_keys(self) -> Edits:
         name = self.origin.set.get("attn_implementation")
@@ -220,8 +227,12 @@ class Drafts:
         return str(path) if config.location is not None and path.exists() else config.name
 
     def _blanks_in(self, changes: Changes) -> dict[str, str]:
-        model = self.writer.model_key
-        return {key: what for key, what in self._blanks.items() if key == model or FILL_IN in str(changes.peek(key))}
+        doubtful = (self.writer.model_key, *self.writer.guesses) if self.is_new else ()
+        return {
+            key: what
+            for key, what in self._blanks.items()
+            if FILL_IN in str(changes.peek(key)) or (key in doubtful and changes.peek(key) is not None)
+        }
 
     def _moved_paths(self, source: Path, changes: Changes) -> Edits:
         """The whole path of each file that was found from the job's old folder, and is not from its new one."""

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from hp_census._errors import CensusError
 from hp_census._inputs.job import STOCK, Job
 from hp_census._write.edits import FILL_IN, REMOVED
-from hp_census._write.launch import Nodes, size_text
+from hp_census._write.launch import Nodes
 from hp_census._write.settings import as_text
-from hp_census._write.writer import Changes, Settings, Writer
+from hp_census._write.writer import Changes, Model, Settings, Writer
 
 # The flags that the example has, with the values that it takes if not all.
 _FLAGS: dict[str, tuple[str, ...]] = {"dtype": ("bfloat16", "float32"), "precision": ("mixed", "pure")}
@@ -27,14 +27,13 @@ class Example(Writer):
     endings = ()
     blanks: ClassVar = {"text": "a UTF-8 text file to train on"}
 
-    def new_job(self, model: str, settings: Settings, job: Job) -> dict[str, Any]:
-        return {"model": model, "text": FILL_IN, "seq-len": job.seq_len, "dtype": "bfloat16", "fsdp": 1}
+    def new_job(self, model: Model, settings: Settings, job: Job) -> dict[str, Any]:
+        return {"model": model.name, "text": FILL_IN, "seq-len": job.seq_len, "dtype": "bfloat16", "fsdp": 1}
 
     def change(self, changes: Changes, settings: Settings, job: Job) -> None:
         for name, value in settings.items():
             if name in _FLAGS and value != getattr(job, name) and value in (_FLAGS[name] or [value]):
-                written = size_text(value) if name == "activation_budget" and value else value
-                changes.set({name: as_text(name, list(value)) if isinstance(value, tuple | list) else written})
+                changes.set({name: value if isinstance(value, bool) else as_text(name, value)})
         if "plan" in settings and settings["plan"] != job.plan and settings["plan"].path is None:
             changes.set({"plan": "none" if settings["plan"] == STOCK else REMOVED})
         if changes.peek("world_size") is not None and "world_size" in settings:

@@ -9,7 +9,7 @@ from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.train_yaml import KEYS, MODEL_KEYS, length_keys
 from hp_census._write.edits import FILL_IN, REMOVED, Appended, Edits
 from hp_census._write.launch import Nodes, as_argument, as_options
-from hp_census._write.writer import Changes, Settings, Writer
+from hp_census._write.writer import Changes, Model, Settings, Writer
 
 _WRAPPERS, _RECIPES = "distributed.context_parallel.wrappers", "distributed.expert_parallel.recipes"
 _ADAPTER = "adapter.distributed.expert_parallel"
@@ -35,11 +35,11 @@ class HyperParallel(Writer):
     other_model_keys = MODEL_KEYS[1:]
     blanks: ClassVar = {"dataset.data_path": "a JSONL file whose rows have a `text`, or the id of a data set"}
 
-    def new_job(self, model: str, settings: Settings, job: Job) -> dict[str, Any]:
+    def new_job(self, model: Model, settings: Settings, job: Job) -> dict[str, Any]:
         def built(target: str, **options: Any) -> dict[str, Any]:
             return {"_target_": f"hyper_parallel.{target}", **options}
 
-        named = {"pretrained_model_name_or_path": model}
+        named = {"pretrained_model_name_or_path": model.name}
         loading = {"torch_dtype": "bfloat16", "attn_implementation": "sdpa", "force_hf": True}
         tokenizer = built("data.text.build_tokenizer.AutoTokenizer.from_pretrained", **named)
         text = {"data_type": "plaintext", "text_keys": "text", "max_seq_len": job.seq_len}

@@ -7,7 +7,7 @@ from hp_census._inputs.job import VENDOR, Job
 from hp_census._write.edits import FILL_IN, REMOVED, Edits
 from hp_census._write.launch import Nodes, as_argument, as_options
 from hp_census._write.trainer_jobs import Sharding, TrainerWriter, deepspeed_file, half_keys, under_accelerate
-from hp_census._write.writer import Changes, Settings
+from hp_census._write.writer import Changes, Model, Settings
 from hp_census._write.yaml_text import dumped
 
 PROGRAM, MODULE = r"(llamafactory-cli|lmf)\s+train\b", "llamafactory.launcher"
@@ -28,8 +28,14 @@ class LlamaFactory(TrainerWriter):
         "double_quant": "double_quantization",
     }
 
-    def new_job(self, model: str, settings: Settings, job: Job) -> dict[str, Any]:
-        keys = {self.model_key: model, "dataset": FILL_IN, "stage": "sft", "do_train": True, "finetuning_type": "full"}
+    def new_job(self, model: Model, settings: Settings, job: Job) -> dict[str, Any]:
+        keys = {
+            self.model_key: model.name,
+            "dataset": FILL_IN,
+            "stage": "sft",
+            "do_train": True,
+            "finetuning_type": "full",
+        }
         keys |= {"bf16": True, "cutoff_len": 2048, "disable_gradient_checkpointing": False}
         return keys | {"gradient_accumulation_steps": 1} | self.common_keys(job, settings, usual_batch=8)
 

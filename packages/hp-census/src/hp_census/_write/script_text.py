@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from hp_census._inputs.environment import count_devices, is_device_list
-from hp_census._inputs.scripts.script import Argument, Script
+from hp_census._inputs.scripts.script import Argument, Script, Span
 from hp_census._write.edits import REMOVED, Appended, line_end, spliced
-from hp_census._write.launch import Nodes, Verbatim, as_options, joined, quoted
+from hp_census._write.launch import FUSING, Nodes, Verbatim, as_options, joined, quoted
 
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 _COUNTS = ("nproc_per_node", "nnodes", "num_processes", "num_machines", "num_gpus", "num_nodes")
+_OF_HP_FUSE = (*FUSING, "allow_import", "skip")
 _ENVIRONMENT = "ENV."
 
 
@@ -73,13 +74,17 @@ class ScriptEditor:
         if "hp-fuse" not in places:
             self._launchers += [] if options is None else [joined(["hp-fuse", *as_options(dict(options))])]
             return
-        for name in ("plan", "backend", "activation-budget"):
-            if name in (options or {}):
-                self._set_option("hp-fuse", name, (options or {})[name])
-            elif name.replace("-", "_") in places:
-                self._remove(places[name.replace("-", "_")])
         if options is None:
-            self._remove(places["hp-fuse"])
+            spans = [places[name].whole for name in ("hp-fuse", *_OF_HP_FUSE) if name in places]
+            ends = [span.end for span in spans if span is not None]
+            whole = spans[0] and len(ends) == len(spans) and Span(spans[0].start, max(ends))
+            self._remove(Argument(whole or None, None))
+            return
+        for name in FUSING:
+            if (flag := name.replace("_", "-")) in options:
+                self._set_option("hp-fuse", flag, options[flag])
+            elif name in places:
+                self._remove(places[name])
 
     def set_program(self, pattern: str, words: list[object]) -> None:
         found = re.compile(pattern).search(self._script.text, *self._script.command)

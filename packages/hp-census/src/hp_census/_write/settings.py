@@ -6,6 +6,7 @@ from typing import Any
 
 from hp_census._inputs.job import Job, Plan
 from hp_census._report.wording import runs
+from hp_census._write.launch import size_text
 
 
 def in_effect(job: Job) -> dict[str, Any]:
@@ -63,6 +64,8 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
 
 def as_text(name: str, value: Any) -> str:
     """A flag's value."""
+    if name == "activation_budget" and value:
+        return size_text(value)
     if not isinstance(value, list | tuple):
         return value.name if isinstance(value, Plan) else str(value)
     if name != "recompute_layers":

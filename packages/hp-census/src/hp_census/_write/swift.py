@@ -1,5 +1,7 @@
 """Writes a job for ms-swift."""
 
+import os
+import re
 from typing import Any, ClassVar
 
 from hp_census._errors import CensusError
@@ -17,9 +19,12 @@ from hp_census._write.trainer_jobs import (
     json_file,
     under_accelerate,
 )
-from hp_census._write.writer import Changes, Settings
+from hp_census._write.writer import Changes, Model, Settings
 
 _DEVICE_LISTS = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
+# ms-swift has the same names for these as Transformers.
+_FAMILIES = {"llama", "mistral", "mixtral", "gemma2", "gemma3_text", "deepseek_v3", "glm4_moe", "qwen2", "qwen2_moe"}
+_FAMILIES |= {"qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"}
 _PRESETS = {(2, ("optimizer",)): "zero2_offload", (3, ("parameters",)): "zero3_offload"}
 _PRESETS |= {(stage, ()): f"zero{stage}" for stage in (1, 2, 3)}
 
@@ -30,7 +35,9 @@ class Swift(TrainerWriter):
     blanks: ClassVar = {
         "dataset": "a file, or the id of a data set",
         "reward_funcs": "the names of the reward functions",
+        "template": "the chat template. This one is a guess, as ms-swift knows a local model only by its folder's name",
     }
+    guesses = ("template",)
     plain_keys: ClassVar = {
         "batch_size": "per_device_train_batch_size",
         "cp": "sequence_parallel_size",
@@ -41,8 +48,14 @@ class Swift(TrainerWriter):
         "double_quant": "bnb_4bit_use_double_quant",
     }
 
-    def new_job(self, model: str, settings: Settings, job: Job) -> dict[str, Any]:
-        keys = {"model": model, "dataset": FILL_IN, "tuner_type": "full", "torch_dtype": "bfloat16"}
+    def new_job(self, model: Model, settings: Settings, job: Job) -> dict[str, Any]:
+        keys = {
+            "model": model.name,
+            **_identity(model),
+            "dataset": FILL_IN,
+            "tuner_type": "full",
+            "torch_dtype": "bfloat16",
+        }
         if job.objective != "sft":
             keys["rlhf_type"] = "gkd" if job.objective == "distillation" else job.objective
         if job.objective == "distillation":
@@ -145,6 +158,14 @@ class Swift(TrainerWriter):
 
     def unkeyed(self, settings: Settings) -> tuple[str, ...]:
         return () if OBJECTIVES[settings["objective"]].generates else ("completion_len",)
+
+
+def _identity(model: Model) -> Edits:
+    """ms-swift finds the type and the template from a published name, which nearly always has a size such as 8B."""
+    if not os.path.isabs(model.name) or re.search(r"\d[bm]\b", os.path.basename(model.name), re.IGNORECASE):
+        return {}
+    keys = {"model_type": model.family} if model.family in _FAMILIES else {}
+    return keys | {"template": "qwen3" if model.family in ("qwen3", "qwen3_moe") else "default"}
 
 
 def _check_sequence_parallelism(changes: Changes, job: Job) -> None:

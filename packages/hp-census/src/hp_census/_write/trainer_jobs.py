@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from hp_census._errors import CensusError, LayoutError
+from hp_census._inputs.devices import Device
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import OBJECTIVES, Job
 from hp_census._inputs.launch_files import find_file
@@ -30,6 +31,10 @@ class Sharding(NamedTuple):
             return "FSDP2" if self.reshards else "FSDP2 without resharding"
         return f"ZeRO-{self.zero}" if self.zero else "DDP"
 
+    def runs_on(self, device: Device) -> bool:
+        """accelerate turns DeepSpeed and FSDP on only among accelerators."""
+        return device.type != "cpu" or not (self.zero or self.is_fsdp)
+
     @classmethod
     def of(cls, job: Job, settings: Settings) -> "Sharding":
         """The job's own, as far as the settings do not change it."""
@@ -44,6 +49,7 @@ class Sharding(NamedTuple):
 class TrainerWriter(Writer):
     uses_hp_fuse = True
     plain_keys: ClassVar[Mapping[str, str]]  # The key of each setting whose value is written as it is.
+    cpu_keys: ClassVar[Edits] = {"use_cpu": True, "ddp_backend": "gloo"}
 
     @abc.abstractmethod
     def keys_for(self, name: str, value: Any, changes: Changes, settings: Settings, job: Job) -> Edits:
@@ -63,7 +69,7 @@ class TrainerWriter(Writer):
         """A micro-batch that is not given is the trainer's usual one, if that divides the global batch."""
         share = settings.get("global_batch", 0) // job.dp
         keys: dict[str, Any] = {"per_device_train_batch_size": math.gcd(usual_batch, share), "output_dir": "output"}
-        return keys | ({"use_cpu": True, "ddp_backend": "gloo"} if job.device.type == "cpu" else {})
+        return keys | (self.cpu_keys if job.device.type == "cpu" else {})
 
     def change(self, changes: Changes, settings: Settings, job: Job) -> None:
         for name, value in settings.items():
@@ -98,17 +104,19 @@ class TrainerWriter(Writer):
             _free_the_batch(changes)
         if "batch_size" in settings and any("per_device_eval_batch_size" in each for each in job.unpriced):
             changes.set({"per_device_eval_batch_size": job.batch_size})
-        if job.objective in ("grpo", "rloo") and job.rollout_batch is None:
+        if job.objective in ("grpo", "rloo") and job.rollout_batch is None and (changes.is_new or changes.keys):
             group = int(changes.peek("num_generations") or (8 if job.objective == "grpo" else 2))
-            if whole % group and changes.is_new and math.gcd(whole, group) > 1:
-                changes.set({"num_generations": math.gcd(whole, group)})
-            elif whole % group:
-                raise CensusError(f"{self.title} needs a global batch that num_generations, {group}, divides")
+            # TRL's command checks the arguments in one process first, as if that were the only rank.
+            samples = whole // job.dp if self.name == "trl" and changes.accelerate is None else whole
+            if samples % group and changes.is_new and math.gcd(samples, group) > 1:
+                changes.set({"num_generations": math.gcd(samples, group)})
+            elif samples % group:
+                raise CensusError(f"{self.title} needs num_generations, {group}, to divide the {samples} samples")
 
     def notes(self, job: Job) -> list[str]:
         notes = ["the launch needs DeepSpeed in the trainer's environment"] if job.zero else []
-        if job.uses_fsdp and job.device.type == "cpu":
-            notes.append("accelerate turns FSDP on only among accelerators, so on CPUs this job would run DDP")
+        if not (sharding := Sharding.of(job, {})).runs_on(job.device):
+            notes.append(f"accelerate turns {sharding} on only among accelerators, so this job will not shard on CPUs")
         return notes
 
 

@@ -14,7 +14,7 @@ from hp_census._write.trainer_jobs import (
     json_file,
     under_accelerate,
 )
-from hp_census._write.writer import Changes, Settings
+from hp_census._write.writer import Changes, Model, Settings
 
 _OF_ACCELERATE = ("accelerate_config", "config_file", "num_processes", "num_machines", "mixed_precision")
 
@@ -22,10 +22,8 @@ _OF_ACCELERATE = ("accelerate_config", "config_file", "num_processes", "num_mach
 class Trl(TrainerWriter):
     name, title, model_key = "trl", "TRL", "model_name_or_path"
     endings, variables_key = (".yaml", ".yml", ".json"), "env"
-    blanks: ClassVar = {
-        "dataset_name": "a folder, or the id of a data set",
-        "reward_funcs": "the reward functions' import paths",
-    }
+    blanks: ClassVar = {"dataset_name": "a folder, or the id of a data set", "reward_funcs": "their import paths"}
+    cpu_keys: ClassVar = {"use_cpu": True}  # With `ddp_backend`, its command would fail before it starts the ranks.
     plain_keys: ClassVar = {
         "batch_size": "per_device_train_batch_size",
         "lora_dropout": "lora_dropout",
@@ -33,8 +31,8 @@ class Trl(TrainerWriter):
         "rollout_sleeps": "vllm_enable_sleep_mode",
     }
 
-    def new_job(self, model: str, settings: Settings, job: Job) -> dict[str, Any]:
-        keys: dict[str, Any] = {self.model_key: model, "dataset_name": FILL_IN}
+    def new_job(self, model: Model, settings: Settings, job: Job) -> dict[str, Any]:
+        keys: dict[str, Any] = {self.model_key: model.name, "dataset_name": FILL_IN}
         if generates(settings, job):
             keys |= {"reward_funcs": [FILL_IN], "max_completion_length": job.completion_tokens}
         else:

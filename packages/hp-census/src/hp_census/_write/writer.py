@@ -4,13 +4,18 @@ import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from hp_census._inputs.job import Job
 from hp_census._write.edits import REMOVED, Edits, applied, spelling
 from hp_census._write.launch import Nodes, as_argument
 
 Settings = Mapping[str, Any]  # Values of `Job`'s fields, as flags give them.
+
+
+class Model(NamedTuple):
+    name: str  # As the job is to name it.
+    family: str  # The config's `model_type`.
 
 
 @dataclass
@@ -64,9 +69,10 @@ class Writer(abc.ABC):
     variables_key: str | None = None  # The section for the environment, in which a JSON file holds the record.
     uses_hp_fuse = False
     blanks: ClassVar[Mapping[str, str]]  # What goes in each key that a new job leaves to the user.
+    guesses: tuple[str, ...] = ()  # Those of them that get a value which may do.
 
     @abc.abstractmethod
-    def new_job(self, model: str, settings: Settings, job: Job) -> dict[str, Any]:
+    def new_job(self, model: Model, settings: Settings, job: Job) -> dict[str, Any]:
         """The keys of a job with the trainer's defaults. `job` is the same one with the census's."""
 
     @abc.abstractmethod
