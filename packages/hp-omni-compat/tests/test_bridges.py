@@ -287,7 +287,5 @@ def test_the_sink_bridge_names_a_bad_argument(changes, reason):
         npu_sparse_attention_with_scalar_sink(**sink() | {"rope_head_dim": 64} | changes)
 
 
-def test_mhc_post_without_a_matrix_runs_only_when_named():
-    arguments = post() | {"h_res": None}
-    assert_matches_reference("mhc_post", arguments)
-    assert "identity" in BACKEND.kernels["mhc_post"].avoid(**arguments)
+def test_mhc_post_without_a_matrix():
+    assert_matches_reference("mhc_post", post() | {"h_res": None})

@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from hp_ops.backends import Backend, Kernel, check_backend_name, has_backend, register
+import hp_eager
+import hp_ops
+from hp_ops.backends import Backend, Kernel, check_backend_name, has_backend, register, unregister
 
 TOY = """
 import torch
@@ -100,3 +103,52 @@ def test_which_operators_have_a_back_end():
     assert has_backend("silu_mul", "auto")
     with pytest.raises(ValueError, match="unknown operator"):
         has_backend("silu", "torch")
+
+
+@pytest.fixture
+def older():
+    """Kernels that know only the arguments of hp-ops 0.4, and take them in each way."""
+
+    def ungrouped(x, weight, eps, offset):
+        return hp_eager.rms_norm(x, weight, eps, offset=offset)
+
+    def silu_gated(x, gate, **others):
+        return hp_eager.gated_rms_norm(x, gate, others["weight"], others["eps"])
+
+    def mixing(x, residual, h_post, h_res, num_stream):
+        return hp_eager.mhc_post(x, residual, h_post, h_res.float(), num_stream)
+
+    kernels = {
+        "rms_norm": Kernel(lambda **arguments: ungrouped(**arguments)),
+        "gated_rms_norm": Kernel(silu_gated, lambda chip, x, gate, weight, eps: None),
+        "mhc_post": Kernel(mixing, lambda chip, h_res, **_: None if h_res.dim() == 3 else "it needs one token axis"),
+    }
+    register(Backend("older", kernels, priority={"cpu": 1}))
+    yield "older"
+    unregister("older")
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "option"),
+    [
+        ("rms_norm", 1, {"group_size": 4}),
+        ("gated_rms_norm", 2, {"group_size": 4}),
+        ("gated_rms_norm", 2, {"activation": "sigmoid"}),
+        ("gated_rms_norm", 2, {"norm_before_gate": False}),
+    ],
+    ids=str,
+)
+def test_a_later_option_never_reaches_kwargs(older, operator, inputs, option):
+    ours, operands = getattr(hp_ops, operator), (*torch.randn(inputs, 3, 8), torch.randn(8), 0.1)
+    torch.testing.assert_close(ours(*operands, backend=older), getattr(hp_eager, operator)(*operands))
+    with pytest.raises(ValueError, match=f"its kernel has no option {next(iter(option))}"):
+        ours(*operands, **option, backend=older)
+    assert hp_ops.explain_backend(ours, *operands, **option).backend == "torch"
+
+
+def test_a_plug_in_always_gets_a_mixing_matrix(older):
+    x, streams, gates = torch.randn(3, 8), torch.randn(3, 2, 8), torch.rand(3, 2)
+    arguments = x, streams.flatten(1), gates, None, 2
+    expected = streams + gates[..., None] * x[:, None]
+    torch.testing.assert_close(hp_ops.mhc_post(*arguments, backend=older), expected.flatten(1))
+    assert "identity" in hp_ops.explain_backend(hp_ops.mhc_post, *arguments).passed_over[older]

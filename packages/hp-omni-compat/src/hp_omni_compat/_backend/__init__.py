@@ -25,14 +25,8 @@ def stand_in() -> str | None:
     return "omni_training_custom_ops is hp-omni-compat's shim, which runs hp-ops itself" if is_shim(module) else None
 
 
-def _avoid(**arguments: object) -> str | None:
-    if "h_res" in arguments and arguments["h_res"] is None:
-        return "its kernel would multiply the streams by an identity matrix"
-    return stand_in()
-
-
 _KERNELS = {
-    run.__name__: Kernel(run, refuse, avoid=_avoid)
+    run.__name__: Kernel(run, refuse, avoid=lambda **_: stand_in())
     for run, refuse in (
         (aggregate.aggregate_hidden, limits.refuse_aggregate_hidden),
         (mhc.mhc_pre, limits.refuse_mhc_pre),

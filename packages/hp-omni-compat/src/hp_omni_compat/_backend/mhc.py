@@ -26,10 +26,8 @@ def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
     return matrix.view(logits.shape).to(logits.dtype)
 
 
-def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor | None, num_stream: int) -> Tensor:
+def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:
     n, width = num_stream, x.shape[-1]
-    if h_res is None:
-        h_res = torch.eye(n, dtype=torch.float32, device=x.device).expand(*h_post.shape, n)
     out: Tensor = post_op(
         _by_token(residual, n, width), _by_token(h_res.float(), n, n), _by_token(x, width), _by_token(h_post.float(), n)
     )

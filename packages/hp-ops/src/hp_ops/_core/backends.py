@@ -30,7 +30,7 @@ class Kernel:
     returns why `auto` should pass over a call that would work if the back end were named, or None.
 
     Operators gain options from release to release. One that `run` does not declare is passed to none of the three, and
-    a call that sets it is refused.
+    a call that sets it is refused. A `**kwargs` of `run` declares only the options that hp-ops 0.4 had.
 
     Both answers may depend on the tensors' shapes, strides, dtypes, devices and `requires_grad`, on the other
     arguments, and on the grad, autocast and deterministic modes. When a built-in back end takes a call, hp-ops
@@ -72,6 +72,8 @@ BUILT_IN = (
 OWN_BACKENDS = ("torch", "triton", "ascendc_bundled")
 REGISTRY = {backend.name: backend for backend in BUILT_IN}
 REGISTRATIONS: list[str] = []  # It only grows, so its length tells whether a remembered choice may be out of date.
+# A kernel must name these to get them. An earlier one with `**kwargs` would ignore them or fail on them.
+_LATER_OPTIONS = {"rms_norm": ("group_size",), "gated_rms_norm": ("activation", "group_size", "norm_before_gate")}
 
 
 def register(backend: Backend) -> None:
@@ -96,7 +98,9 @@ def _with_declared_options(operator: str, kernel: Kernel) -> Kernel:
     declared = inspect.signature(kernel.run).parameters
     offered = inspect.signature(getattr(hp_eager, operator)).parameters
     defaults = {name: parameter.default for name, parameter in offered.items() if name not in declared}
-    if not defaults or any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values()):
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values()):
+        defaults = {name: default for name, default in defaults.items() if name in _LATER_OPTIONS.get(operator, ())}
+    if not defaults:
         return kernel
     if required := [name for name, default in defaults.items() if default is inspect.Parameter.empty]:
         raise ValueError(f"the kernel for {operator} must take {', '.join(required)}")

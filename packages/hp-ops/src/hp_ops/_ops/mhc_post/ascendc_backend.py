@@ -6,14 +6,13 @@ from torch import Tensor
 
 from hp_ops._core.chips import Chip
 from hp_ops._core.vendor import load_torch_npu, needed_copy, needs_gradient, npu
-from hp_ops._ops.mhc_post.identity import NEEDLESS_MIXING, identity_matrices
 from hp_ops._ops.mhc_pre.ascendc_limits import mhc_refusal, streams_refusal
 
 load = load_torch_npu
 
 
 def refuse_mhc_post(
-    chip: Chip, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor | None, num_stream: int
+    chip: Chip, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int
 ) -> str | None:
     trains = needs_gradient(x, residual, h_post, h_res)
     reason = mhc_refusal(chip, "npu_mhc_post", ("A2", "A3", "950"), num_stream, trains)
@@ -23,13 +22,11 @@ def refuse_mhc_post(
     return reason
 
 
-def avoid_mhc_post(x: Tensor, residual: Tensor, h_res: Tensor | None, **_: Any) -> str | None:
-    return NEEDLESS_MIXING if h_res is None else needed_copy(x=x, residual=residual)
+def avoid_mhc_post(x: Tensor, residual: Tensor, **_: Any) -> str | None:
+    return needed_copy(x=x, residual=residual)
 
 
-def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor | None, num_stream: int) -> Tensor:
-    if h_res is None:
-        h_res = identity_matrices(h_post)
+def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:
     # The vendor's `x` is the residual streams, and its `h_out` the block's output.
     out: Tensor = npu().npu_mhc_post(
         residual.contiguous().view(-1, num_stream, x.shape[-1]),

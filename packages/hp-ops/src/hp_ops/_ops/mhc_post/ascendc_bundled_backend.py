@@ -7,7 +7,6 @@ from hp_ops._core.chips import Chip
 from hp_ops._core.layout import unit_stride
 from hp_ops._core.simulation import chip_of
 from hp_ops._core.tiling import grid
-from hp_ops._ops.mhc_post.identity import NEEDLESS_MIXING
 
 _launch = Launcher("mhc_post")
 load = _launch.load
@@ -18,10 +17,6 @@ def refuse_mhc_post(chip: Chip, num_stream: int, **_: object) -> str | None:
     if num_stream > _MAX_STREAMS:
         return f"num_stream is {num_stream}, and the kernels take {_MAX_STREAMS}"
     return chip_refusal(chip)
-
-
-def avoid_mhc_post(h_res: Tensor | None, **_: object) -> str | None:
-    return NEEDLESS_MIXING if h_res is None else None
 
 
 def _inputs(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor) -> list[Tensor]:

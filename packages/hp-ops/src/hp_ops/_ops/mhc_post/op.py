@@ -6,7 +6,8 @@ from torch import Tensor
 import hp_eager
 from hp_ops._core.kernel_op import KernelOp, contiguous_like
 from hp_ops._core.operator import Operator
-from hp_ops._ops.mhc_post.identity import identity_matrices
+
+_TAKE_NO_MATRIX = ("eager", "torch", "triton")
 
 
 def mhc_post(
@@ -66,13 +67,35 @@ def _add_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
 
 
 def _fused(backend: str, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor | None, num_stream: int) -> Tensor:
-    if h_res is None and backend != "ascendc_bundled":
-        return mhc_add_forward(x, residual, h_post, backend)
     if h_res is None:
-        h_res = identity_matrices(h_post)
+        return mhc_add_forward(x, residual, h_post, backend)
     return mhc_post_forward(x, residual, h_post, h_res, backend)
+
+
+class _PostOperator(Operator[Tensor]):
+    """The kernels of vendors and plug-ins always mix the streams, so for `h_res=None` they get identity matrices."""
+
+    def run(self, backend: str, arguments: dict[str, Any]) -> Tensor:
+        return super().run(backend, _given_to(backend, arguments))
+
+    def _objection(self, backend: str, arguments: dict[str, Any], automatic: bool) -> str | None:
+        reason = super()._objection(backend, _given_to(backend, arguments), automatic)
+        if reason is None and automatic and _needs_identity(backend, arguments):
+            return "its kernels would multiply the streams by an identity matrix, and copy their gradient"
+        return reason
+
+
+def _needs_identity(backend: str, arguments: dict[str, Any]) -> bool:
+    return arguments["h_res"] is None and backend not in _TAKE_NO_MATRIX
+
+
+def _given_to(backend: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    if not _needs_identity(backend, arguments):
+        return arguments
+    h_post, n = arguments["h_post"], arguments["num_stream"]
+    return {**arguments, "h_res": torch.eye(n, dtype=torch.float32, device=h_post.device).expand(*h_post.shape, n)}
 
 
 mhc_post_forward.differentiate(_save, _backward)
 mhc_add_forward.differentiate(_save_add, _add_backward)
-_OPERATOR = Operator(hp_eager.mhc_post, _fused)
+_OPERATOR = _PostOperator(hp_eager.mhc_post, _fused)
