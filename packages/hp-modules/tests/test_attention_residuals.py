@@ -17,6 +17,7 @@ from modules_support import (
 )
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from transformers.models.inkling2_loop import modeling_inkling2_loop
 
 import hp_modules
@@ -244,6 +245,78 @@ def test_a_model_saves_each_block_once():
     assert large == [x.nbytes] * 32  # Each sublayer has a prefix and a result, and each block is some prefix.
     ours, theirs = (torch.autograd.grad(each.sin().sum(), x)[0] for each in (out, stock(x)))
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
+def add_in_place(mixer, x):
+    running = x.sin()
+    for _ in range(2):
+        running += mixer([x], running).tanh()
+    return mixer([x], running).cos()
+
+
+def fill_a_buffer(mixer, x):
+    buffer = x.new_zeros(len(x), 3, WIDTH)
+    for count in range(1, 4):
+        buffer[:, count - 1] = x.sin()
+        x = mixer(x, buffer[:, :count])
+    return x.cos()
+
+
+def change_a_block(mixer, x):
+    block = x.sin()
+    block += mixer([block], x)
+    return block.cos()
+
+
+def change_the_result(mixer, x):
+    return mixer([x.sin()], x).mul_(2).cos()
+
+
+def gradient_through(model, mixer, is_checkpointed):
+    x = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    out = checkpoint(model, mixer, x, use_reentrant=False) if is_checkpointed else model(mixer, x)
+    return torch.autograd.grad(out.sum(), x)[0]
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize(("kind", "model"), [(FromList, add_in_place), (Mixer, fill_a_buffer)])
+def test_a_model_may_go_on_writing_to_its_running_block_or_its_buffer(kind, model, is_checkpointed):
+    stock = kind()
+    fused = fused_copy(stock)
+    ours, theirs = (gradient_through(model, each, is_checkpointed) for each in (fused, stock))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert fused_calls(model, fused, torch.randn(4, WIDTH)) == ["torch"] * 3
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("model", [change_a_block, change_the_result])
+def test_other_changes_in_place_raise_with_advice(model, is_checkpointed):
+    with pytest.raises(RuntimeError, match="--skip AttentionResiduals"):
+        gradient_through(model, fused_copy(FromList()), is_checkpointed)
+
+
+class Particular(FromList):
+    def forward(self, finished, running):
+        if len(finished) > 12:
+            raise LookupError("too many blocks")
+        return super().forward([block for block in finished if block is not None], running)
+
+
+def test_a_mixer_may_refuse_long_histories_and_pass_over_gaps():
+    stock, (x, block) = Particular(), torch.randn(2, 4, WIDTH)
+    fused = fused_copy(stock)
+    assert fused_calls(fused, [block], x)
+    torch.testing.assert_close(fused([None, block], x), stock([block], x))
+    with pytest.raises(LookupError):
+        fused([block] * 13, x)
+
+
+def test_the_reason_for_a_mixer_of_lists_comes_from_a_trial_with_a_list():
+    class Doubled(FromList):
+        def forward(self, finished, running):
+            return 2 * super().forward(finished, running)
+
+    assert "does not compute that mixture" in hp_modules.fuse(Doubled(), quiet=True).skipped[""]
 
 
 def test_a_list_of_blocks_compiles():

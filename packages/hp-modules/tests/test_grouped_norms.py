@@ -6,6 +6,7 @@ import pytest
 import torch
 from modules_support import fused_copy, kernel_calls
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import hp_modules
 
@@ -35,6 +36,21 @@ def test_it_is_fused_and_equals_stock(model_type, name, options, count):
     fused, inputs = fused_copy(stock), [torch.randn(2, 5, 24, requires_grad=True) for _ in range(count)]
     assert kernel_calls(fused, *inputs) == [("rms_norm_forward", "torch")]
     torch.testing.assert_close(results(fused, inputs), results(stock, inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("norm", "factory"), [(NORMS[1], "GatedDeltaNet"), (NORMS[2], "RMSNorm")])
+def test_only_a_delta_nets_gated_norm_goes_by_that_name(norm, factory):
+    fused = stock_norm(*norm[:3])
+    assert hp_modules.fuse(fused, quiet=True).replaced == {"": factory}
+
+    def change_the_input(x):
+        y = x.sin()
+        y += fused(y, x)
+        return y.cos()
+
+    out = checkpoint(change_the_input, torch.randn(5, 24, requires_grad=True), use_reentrant=False)
+    with pytest.raises(RuntimeError, match=f"--skip {factory}"):
+        out.sum().backward()
 
 
 def test_a_new_group_size_is_noticed():

@@ -43,7 +43,6 @@ def note_norm(
     module: nn.Module, out: Tensor, function: Callable[..., Tensor], x: Tensor, weight: Tensor | None
 ) -> None:
     """Record that `out` is `function(x, weight)`, and that the norm `module` has saved `x`."""
-    saved_tensors.require_unchanged(x, out)
     if not _is_worthwhile(out) or not out.requires_grad or has_hooks(module):
         return
     if _current.scope is not None:

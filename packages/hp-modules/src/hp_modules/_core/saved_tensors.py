@@ -7,7 +7,7 @@ tensors on to the hooks around it (an offload, a profiler), or else check the ve
 import functools
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -92,26 +92,29 @@ def _unchanged(tensor: Tensor, version: int) -> Tensor:
     return tensor
 
 
-def require_unchanged(x: Tensor, out: Tensor) -> None:
-    """Make the backward of a norm's result `out` raise, with advice, if its input `x` has been changed in place.
+def require_unchanged(saved: Sequence[Tensor], out: Tensor, message: str) -> None:
+    """Make the backward of `out` raise `message` if a tensor that it has saved has been changed in place.
 
-    A stock norm often saves an fp32 copy, and so allows that. Autograd's own error would not say what to do, and under
-    a checkpoint autograd would not notice.
+    Stock code often saves a copy, and so allows that. Autograd's own error would not say what to do, and under a
+    checkpoint autograd would not notice.
     """
-    if torch.compiler.is_compiling() or out.grad_fn is None or type(x) is not Tensor:
+    if torch.compiler.is_compiling() or out.grad_fn is None:
         return
-    counter = x.detach()
-    counter.data = x.new_empty(0)  # It still shares the version counter, but keeps no memory from a checkpoint.
-    out.grad_fn.register_prehook(functools.partial(_refuse_changed_input, counter, x._version))
+    counters = [(_counter_of(each), each._version) for each in saved if type(each) is Tensor]
+    if counters:
+        out.grad_fn.register_prehook(functools.partial(_refuse_changed, counters, message))
 
 
-def _refuse_changed_input(counter: Tensor, version: int, gradients: object) -> None:
-    if counter._version != version:
-        raise RuntimeError(
-            "the input of a fused norm has been modified by an inplace operation, and backward needs it. Write "
-            "`x = x + f(norm(x))` for `x += f(norm(x))`, or leave the norms alone with fuse(model, skip=['RMSNorm']) "
-            "or hp-fuse --skip RMSNorm"
-        )
+def _counter_of(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares the version counter, and so keeps no memory from a checkpoint."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
+def _refuse_changed(counters: Sequence[tuple[Tensor, int]], message: str, gradients: object) -> None:
+    if any(counter._version != version for counter, version in counters):
+        raise RuntimeError(message)
 
 
 class _Holder(torch.autograd.Function):

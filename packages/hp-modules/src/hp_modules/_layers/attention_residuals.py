@@ -123,4 +123,21 @@ def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     weights = _plain_weights(module, arguments) if complete and all(value is not None for value in arguments) else None
     if weights is None or not settings.form.was_tried(arguments, weights):
         return call_stock(module, *args, **kwargs)
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # The compiler chooses what to save.
+        arguments = _with_copies(settings.form, arguments)
     return settings.form.mix(arguments, [weights], fusion_of(module).backends[_OPERATOR])[0]
+
+
+def _with_copies(form: Form, arguments: Sequence[Any]) -> tuple[Any, Any]:
+    """The arguments, with copies of those that a model may go on writing to, because the operator saves its inputs.
+
+    A stock mixer saves only its stack. So `running += branch(x)` works there, and so does filling a buffer of blocks.
+    """
+    prefix, history = arguments[::-1] if form.history_first else arguments
+    if isinstance(history, Tensor):
+        prefix = prefix.clone()
+        if history._base is not None and history._base.numel() > history.numel():
+            history = history.clone()
+    elif not any(block is prefix for block in history):  # A finished block is saved itself, and must not change.
+        prefix = prefix.clone()
+    return (history, prefix) if form.history_first else (prefix, history)

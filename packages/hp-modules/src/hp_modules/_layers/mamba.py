@@ -16,10 +16,10 @@ from hp_modules._core.fusion import is_training_call, replace_children, replacem
 from hp_modules._core.guards import are_plain
 from hp_modules._core.recompute import recomputing
 from hp_modules._layers.delta_net.fragments import refuse_fragments
-from hp_modules._layers.delta_net.gated_delta_net import GatedDeltaNet
 from hp_modules._layers.delta_net.helpers import LayerGlobals
 from hp_modules._layers.packing.samples import SAMPLES, UNREAD, has_boundaries, refuse
 from hp_modules._layers.packing.settings import MixerSettings
+from hp_modules._layers.rms_norm import RMSNorm
 from hp_modules._parallel.splittable import Splittable
 from hp_modules._recognition.mamba import (
     CALLER,
@@ -52,7 +52,7 @@ def Mamba2(*, module: nn.Module, module_fqn: str = "", context: Context = None) 
     settings = MambaSettings(form.convolution.child, reads_samples=form.reads_samples)
     fused = replacement(module, context, _forward, overrides=_Globals(form), settings=settings)
     norms = [name for name, child in children_of(module).items() if may_be_norm(child, 2)]
-    replace_children(fused, norms, GatedDeltaNet, context)
+    replace_children(fused, norms, RMSNorm, context)
     return fused
 
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import hp_ops
 from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.function_copy import names_in
+from hp_modules._core.saved_tensors import require_unchanged
 from hp_modules._recognition.dtypes import Mix, each_mix
 from hp_modules._recognition.memo import reachable_functions, remembered
 from hp_modules._recognition.probe import Outcome, TrialFailed, Watch, is_close, on_the_host, random, trial_copy
@@ -42,8 +43,11 @@ _RESULT_DTYPES: dict[str, Callable[[torch.dtype, torch.dtype], torch.dtype]] = {
     "prefix": lambda prefix, history: prefix,
     "float32": lambda prefix, history: torch.float32,
 }
-# A forward raises one of these when it is given arguments that it was not written for.
-_WRONG_ARGUMENT_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError)
+_CHANGED = (
+    "a finished block or the result of a fused mixer of attention residuals has been modified by an inplace operation, "
+    "and backward needs it. Write `x = x + y` for `x += y`, or leave the mixers alone with "
+    "fuse(model, skip=['AttentionResiduals']) or hp-fuse --skip AttentionResiduals"
+)
 
 
 class Form(NamedTuple):
@@ -68,10 +72,11 @@ class Form(NamedTuple):
             fits = shape == list(prefix.shape)
         else:
             count, blocks = len(history), history
-            fits = all(block.shape == prefix.shape for block in blocks)
-        counts = self.tried.get((not isinstance(history, Tensor), prefix.dim() - 1), ())
+            fits = all(isinstance(block, Tensor) and block.shape == prefix.shape for block in blocks)
+        if not fits or count not in self.tried.get((not isinstance(history, Tensor), prefix.dim() - 1), ()):
+            return False
         mixes = [(prefix.dtype, block.dtype, weight.dtype) for block in blocks or [prefix] for weight in weights]
-        return fits and count in counts and not any(mix in self.unequal for mix in mixes)
+        return not any(mix in self.unequal for mix in mixes)
 
     def mix(self, arguments: Sequence[Any], queries: Sequence[Sequence[Tensor]], backend: str) -> list[Tensor]:
         """One result for each query, which is one weight of H values or the product of two."""
@@ -96,6 +101,8 @@ class Form(NamedTuple):
                 rows, blocks, projection.flatten(), gain,
                 norm_eps=self.eps, normalize_values=self.normalize_values, backend=backend,
             )  # fmt: skip
+            if backend != "eager":
+                require_unchanged([mixed, *([blocks] if isinstance(blocks, Tensor) else blocks)], mixed, _CHANGED)
             results.append(mixed.view(prefix.shape).to(dtype))
         return results
 
@@ -142,7 +149,8 @@ def _try_forms(module: nn.Module, width: int, norm_eps: float | None) -> Form:
             except TrialFailed:
                 continue
             except LeftAlone as refusal:
-                reasons.append(f": {refusal}")
+                # A forward that is written for a list also runs on a tensor, where it is refused for a lesser reason.
+                reasons.insert(0 if call.layout == "list" else len(reasons), f": {refusal}")
         if not found:
             raise LeftAlone(f"on trial inputs its forward is not block_attention_residuals{''.join(reasons[:1])}")
         form = found[0][0]
@@ -208,7 +216,7 @@ def _block_counts(trial: nn.Module, form: Form, call: _Call, width: int) -> tupl
         arguments = call.arguments(prefix, *blocks[:count])
         try:
             return is_close(_run(trial, arguments), _reference(trial, form, arguments), 1e-4)
-        except _WRONG_ARGUMENT_ERRORS:
+        except Exception:  # A forward may refuse a history in any way.
             return False
 
     counts = tuple(filter(holds, range(_SHORT + 1)))

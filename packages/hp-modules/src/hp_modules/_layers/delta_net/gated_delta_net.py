@@ -1,4 +1,3 @@
-import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,36 +5,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import hp_ops
 from hp_modules._core.dependencies import depend_on
 from hp_modules._core.errors import LeftAlone, NothingToReplace
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import names_in, unwrap
-from hp_modules._core.fusion import find_fusion, fusion_of, replace_children, replacement, settings_of
-from hp_modules._core.guards import are_plain, has_hooks
-from hp_modules._core.recompute import note_result
+from hp_modules._core.fusion import find_fusion, replace_children, replacement
 from hp_modules._layers.delta_net.forget_gate import forget_gate_forward
 from hp_modules._layers.delta_net.helpers import stock_rule_attribute, without_unused_rules
 from hp_modules._layers.delta_net.layer import replace_layer
 from hp_modules._layers.packing.leaks import reads_samples
 from hp_modules._layers.packing.samples import SAMPLES, Samples, has_boundaries, restarts
-from hp_modules._layers.rms_norm import spans_rows
+from hp_modules._layers.rms_norm import replace_gated_norm
 from hp_modules._parallel.split import SPLIT
 from hp_modules._recognition.delta_nets import RULE_GLOBALS, RULES, SILU, may_be_delta_net, recognise_delta_net
 from hp_modules._recognition.forget_gates import may_be_forget_gate, recognise_forget_gate
 from hp_modules._recognition.hyper_connections import may_be_hyper_connection
-from hp_modules._recognition.norms import NormForm, may_be_norm, recognise_norm
+from hp_modules._recognition.norms import may_be_norm
 from hp_modules._recognition.source import given_keywords
 from hp_modules._recognition.structure import children_of
 
 _NOT_TOLD = "this model's code does not tell its gated delta nets where packed samples begin, so they are refused"
-
-
-@dataclass(frozen=True)
-class GatedNormSettings:
-    form: NormForm
-    gate_name: str  # of the forward's second argument
 
 
 @dataclass(frozen=True)
@@ -78,27 +68,8 @@ def GatedDeltaNet(*, module: nn.Module, module_fqn: str = "", context: Context =
         form = recognise_forget_gate(module)
         return replacement(module, {**context, "backends": {}}, forget_gate_forward, settings=form)
     if may_be_norm(module, 2):
-        context = without_unused_rules(context, module)
-        gate_name = list(inspect.signature(type(module).forward).parameters)[2]
-        return replacement(
-            module, context, _norm_forward, settings=GatedNormSettings(recognise_norm(module), gate_name)
-        )
+        return replace_gated_norm(module, context)
     return _fused_block(module, context)
-
-
-def _norm_forward(norm: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    fusion, settings = fusion_of(norm), settings_of(norm, GatedNormSettings)
-    form = settings.form
-    gate = args[0] if args else kwargs.get(settings.gate_name)
-    weight = None if form.weight is None else getattr(norm, form.weight)
-    is_ordinary = len(args) + len(kwargs) == 1 and are_plain(x, gate, weight) and spans_rows(weight, x)
-    if not is_ordinary or gate is None or gate.shape != x.shape or form.result_dtype(x, weight, gate) is None:
-        return call_stock(norm, x, *args, **kwargs)
-    options = {"eps": form.eps, **form.gate_options(), "backend": fusion.backends["gated_rms_norm"]}
-    out = hp_ops.gated_rms_norm(x, gate, weight, **options)
-    if not has_hooks(norm):
-        note_result(out, functools.partial(hp_ops.gated_rms_norm, **options), x, gate, weight)
-    return out
 
 
 def _fused_layer(layer: nn.Module, context: Mapping[str, Any]) -> nn.Module:
