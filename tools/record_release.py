@@ -36,7 +36,7 @@ REAL[0, :5] = REAL[1, -6:] = REAL[2, 9:12] = 0
 TOP_KS = (4, 28, 64)
 _SPARSE_OPS = ("sparse_attention_forward", "lightning_indexer")
 _RESIDUAL_OPS = ("gated_mean_forward", "mhc_add_forward")
-_MASKED_OPS = ("attention_forward", "lightning_indexer")
+_MASKED_OPS = ("attention_forward",)
 # Packed samples stay apart in a hybrid model only if its linear attention is fused too.
 _HELPED_BY = {"SparseAttention": ("GatedDeltaNet",)}
 
@@ -64,6 +64,8 @@ CASES = (
     Case("SparseAttention", "qwen4_moe_text", ("TextAttention", "TextModel"), _MASKED_OPS, "5.26"),
     Case("HyperConnections", "deepseek_v4", ("DecoderLayer",), ("mhc_post_forward",)),
     Case("HyperConnections", "glm5_next", ("DecoderLayer",), ("mhc_post_forward",), "5.24"),
+    Case("HyperConnections", "hy_v4", ("DecoderLayer",), ("mhc_add_forward",), "5.26"),
+    Case("HyperConnections", "hy_v4_vl", ("DecoderLayer",), ("mhc_add_forward",), "5.26"),
     *(
         Case("GatedResiduals", model_type, ("GatedResidual", "DecoderLayer", "PLELayer"), _RESIDUAL_OPS, "5.26")
         for model_type in ("qwen4_text", "qwen4_exp_text", "qwen4_moe_text")

@@ -264,3 +264,13 @@ def test_other_families(family, name):
     fused = hp_modules.HyperConnections(module=stock)
     assert kernel_calls(fused, x)[0][0] == "mhc_pre_forward"
     torch.testing.assert_close(fused(x), stock(x))
+
+
+@pytest.mark.parametrize("reentrant", [None, False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_hy_v4s_layers_add_to_their_streams_with_our_operator(reentrant):
+    stock = tiny_model("hy_v4")
+    fused = fused_copy(stock)
+    assert Counter(name for name, _ in kernel_calls(fused, **batch()))["mhc_add_forward"] == 4
+    if reentrant is not None:
+        fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_training(stock, fused)

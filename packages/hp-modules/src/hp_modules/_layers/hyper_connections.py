@@ -76,9 +76,14 @@ def _connection_forward(module: nn.Module, streams: Tensor, /, *args: Any, **kwa
     return settings.form.compute(module, streams, hp_ops, fusion_of(module).backends)
 
 
-def _write_back(layer: nn.Module, update: Tensor, streams: Tensor, h_post: Tensor, h_res: Tensor) -> Tensor:
+def _write_back(
+    layer: nn.Module, update: Tensor, streams: Tensor, h_post: Tensor, h_res: Tensor | None = None
+) -> Tensor:
+    """HY-V4's hyper-connections have no matrix, and its streams keep their dtype."""
     backend = fusion_of(layer).backends["mhc_post"] if are_plain(update, streams, h_post, h_res) else "eager"
     written: Tensor = hp_ops.mhc_post(update, streams.flatten(-2), h_post, h_res, streams.shape[-2], backend=backend)
+    if h_res is None:
+        written = written.to(streams.dtype)
     # An ordinary view would lose FSDP's backward hook if the caller changed it in place. Nothing else holds `written`.
     return torch.ops.aten._unsafe_view(written, streams.shape)  # type: ignore[no-any-return]
 
@@ -120,27 +125,31 @@ def _hybrid_forward(
     prev_topk_indices: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    """GLM-5-next's layer holds a delta net, or attention that hands its selection of keys on to the next layer."""
+    """The layer of GLM-5-next or HY-V4. Its attention hands its selection of keys on to the next layer."""
     old_name = kwargs.pop("past_key_values", None)
     is_checkpointed, cache = recomputes(layer), old_name if cache is None else cache
     if is_checkpointed:
         cache, use_cache = None, False  # Recomputation would write to a cache twice.
     kwargs.update(attention_mask=attention_mask, cache=cache)
-    if layer.block_type != "linear_attention":
+    if not _holds_delta_net(layer):
         kwargs.update(position_ids=position_ids, use_cache=use_cache, position_embeddings=position_embeddings)
         kwargs.update(prev_topk_indices=prev_topk_indices)
     sublayers = functools.partial(_hybrid_sublayers, layer, **kwargs)
     return layer._gradient_checkpointing_func(sublayers, streams) if is_checkpointed else sublayers(streams)
 
 
+def _holds_delta_net(layer: nn.Module) -> bool:
+    return getattr(layer, "block_type", None) == "linear_attention"
+
+
 def _hybrid_sublayers(layer: Any, streams: Tensor, /, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    h_post, h_res, h_in = layer.attn_hc(streams)
+    *gates, h_in = layer.attn_hc(streams)
     mixed, selection = layer.self_attn(hidden_states=layer.input_layernorm(h_in), **kwargs), None
-    if layer.block_type != "linear_attention":
+    if not _holds_delta_net(layer):
         mixed, _, selection = mixed
-    streams = _write_back(layer, mixed, streams, h_post, h_res)
-    h_post, h_res, h_in = layer.ffn_hc(streams)
-    return _write_back(layer, layer.mlp(layer.post_attention_layernorm(h_in)), streams, h_post, h_res), selection
+    streams = _write_back(layer, mixed, streams, *gates)
+    *gates, h_in = layer.ffn_hc(streams)
+    return _write_back(layer, layer.mlp(layer.post_attention_layernorm(h_in)), streams, *gates), selection
 
 
 def _sublayers(layer: Any, input_ids: Tensor | None, streams: Tensor, /, **kwargs: Any) -> Tensor:
