@@ -73,15 +73,16 @@ def hybrid(batch, family="qwen3_next", prepare=remembering, **options):
 
 
 def operands(length, dtype):
-    """Of the rule and the convolution, for three rows. Samples begin on, just before and just after some cuts."""
+    """Of both rules and the convolution, for three rows. Samples begin on, just before and just after some cuts."""
     generator = torch.Generator().manual_seed(0)
     shapes = {"q": (2, 8), "k": (2, 8), "v": (4, 6), "g": (4,), "beta": (4,), "x": (5,)}
     tensors = {name: torch.randn(3, length, *shape, generator=generator) for name, shape in shapes.items()}
     tensors |= {"g": -0.02 * tensors["g"].abs(), "beta": 0.3 * tensors["beta"].sigmoid()}
     tensors |= {"weight": torch.randn(4, 5, generator=generator), "bias": torch.randn(5, generator=generator)}
+    tensors |= {"feature_g": -0.02 * torch.randn(3, length, 4, 8, generator=generator).abs()}
     starts = torch.zeros(3, length, dtype=torch.bool)
     starts[:, 0] = starts[1, length // 2] = starts[2, [length // 2 - 1, min(length // 2 + 1, length - 1)]] = True
-    return {name: each if name == "g" else each.to(dtype) for name, each in tensors.items()}, starts
+    return {name: each if name.endswith("g") else each.to(dtype) for name, each in tensors.items()}, starts
 
 
 def operator_step(length, dtype, group, backend="auto"):
@@ -91,19 +92,23 @@ def operator_step(length, dtype, group, backend="auto"):
     own = slice(None) if group is None else slice(group.rank() * stretch, (group.rank() + 1) * stretch)
     tensors = {name: each[:, own] if each.dim() > 2 else each for name, each in tensors.items()}
     leaves = {name: (each.double() if group is None else each).requires_grad_() for name, each in tensors.items()}
-    q, k, v, g, beta, x, weight, bias = leaves.values()
+    q, k, v, g, beta, x, weight, bias, feature_g = leaves.values()
+    kimi = (q, k, v, feature_g.masked_fill(starts[:, own, None, None], -math.inf), beta)
     g = g.masked_fill(starts[:, own, None], -math.inf)
     options = {"activation": "silu", "cu_seqlens": functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]}
     if group is None:
         out = hp_eager.chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)[0]
+        kda = hp_eager.chunk_kimi_delta_attention(*kimi, use_qk_l2norm_in_kernel=True)[0]
         filtered = hp_eager.causal_conv1d(x.flatten(0, 1)[None], weight, bias, **options).view(x.shape)
     else:
         out = parallel.chunk_gated_delta_rule(q, k, v, g, beta, group, use_qk_l2norm_in_kernel=True, backend=backend)
+        kda = parallel.chunk_kimi_delta_attention(*kimi, group, use_qk_l2norm_in_kernel=True, backend=backend)
         filtered = parallel.causal_conv1d(x, weight, bias, group, **options, backend=backend)
     generator = torch.Generator().manual_seed(1)
-    for each in (out, filtered):
+    for each in (out, filtered, kda):
         each.backward(torch.randn(3, length, *each.shape[2:], generator=generator).to(dtype)[:, own].to(each.dtype))
-    return {"out": out.detach(), "filtered": filtered.detach()} | {name: each.grad for name, each in leaves.items()}
+    results = {"out": out.detach(), "filtered": filtered.detach(), "kda": kda.detach()}
+    return results | {name: each.grad for name, each in leaves.items()}
 
 
 class Watch(TorchDispatchMode):

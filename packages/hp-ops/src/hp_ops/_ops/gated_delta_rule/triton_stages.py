@@ -24,7 +24,8 @@ NARROW = 64
 # A scan's block of a state is a whole tile wide at up to this many rows, and narrower at more.
 _STATE_ROWS = 128
 # A GPU has more cores to fill than Ascend has, and a wider block does not fit in its registers.
-_GPU_STATE_COLUMNS = 32
+# Nor does it fit beside decayed keys on the 950, under CANN 9.0.
+_FEW_STATE_COLUMNS = 32
 
 
 def refuse_wide_keys(chip: Chip, q: Tensor, **_: Any) -> str | None:
@@ -127,8 +128,8 @@ class Stages:
         q, k, gates, decayed = inputs
         keys, sequences = block_size(self.key_size, _MAX_KEY_SIZE), len(self.firsts) - 1
         values = min(self.values, _STATE_ROWS * self.side // keys)
-        if self.chip.generation == "gpu":
-            values = min(values, _GPU_STATE_COLUMNS)
+        if self.chip.generation == "gpu" or (self.chip.generation == "950" and decayed):
+            values = min(values, _FEW_STATE_COLUMNS)
         # A GPU fetches the next chunks' q and k early, if its shared memory has room for them.
         stages = 3 if keys * k.element_size() <= 256 and not decayed else 1
         _scans(

@@ -49,8 +49,8 @@ class _Stages(Stages):
         width = self.heads * self.key_size
         columns = block_size(width, 2 * NARROW)
         _matrices(
-            "raise_gates", grid(self.chip, self.chunks * ceil_div(width, columns)),
-            self.given_g, self.g, self.given_g.stride(0), self.table, self.chunks, width, COLUMNS=columns,
+            "raise_gates", grid(self.chip, ceil_div(self.tokens, CHUNK) * ceil_div(width, columns)),
+            self.given_g, self.g, self.given_g.stride(0), self.tokens, width, COLUMNS=columns,
         )  # fmt: skip
 
     def chunk_pairs(self) -> None:
@@ -102,24 +102,26 @@ class _Stages(Stages):
         )  # fmt: skip
         return d_keep
 
-    def through_states(self, d_out: Tensor, sources: tuple[Tensor, ...], d_beta: Tensor) -> list[Tensor]:
+    def through_pairs(self, d_pairs: list[Tensor]) -> list[Tensor]:
         terms = [torch.empty_like(self.g) for _ in range(3)]
         _gradients(
-            "through_states", self._programs(self.heads * self.key_blocks),
-            *self.inputs, d_out, *sources, self.q_factors, self.k_factors, self.beta, *terms, d_beta,
-            *self.strides, d_out.stride(0), *self.geometry, self.key_size, self.value_size,
-            KEYS=self.keys, VALUES=self.values, PARTS=self.parts, **self.fp32,
+            "through_pairs", self._programs(self.heads * self.key_blocks),
+            *self.inputs, *d_pairs, *terms, *self.strides, *self.geometry, self.key_size,
+            KEYS=self.keys, UNROLL=self.unroll, **self.fp32,
         )  # fmt: skip
         return terms
 
-    def through_pairs(self, d_pairs: list[Tensor], terms: list[Tensor], d_g: Tensor) -> tuple[Tensor, Tensor]:
+    def through_states(
+        self, d_out: Tensor, sources: tuple[Tensor, ...], d_g: Tensor, d_beta: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The gradients of q and k for each value head, in fp32, with the norms' factors taken for constants."""
         d_q, d_k = torch.empty_like(self.g), torch.empty_like(self.g)
         _gradients(
-            "through_pairs", self._programs(self.heads * self.key_blocks),
-            *self.inputs, *d_pairs, *terms, self.given_g, d_q, d_k, d_g,
-            *self.strides, self.given_g.stride(0), *self.geometry, self.key_size,
-            KEYS=self.keys, UNROLL=self.unroll, **self.fp32,
+            "through_states", self._programs(self.heads * self.key_blocks),
+            *self.inputs, d_out, *sources, self.q_factors, self.k_factors, self.beta, self.given_g,
+            d_q, d_k, d_g, d_beta, *self.strides, d_out.stride(0), self.given_g.stride(0),
+            *self.geometry, self.key_size, self.value_size,
+            KEYS=self.keys, VALUES=self.values, PARTS=self.parts, **self.fp32,
         )  # fmt: skip
         return d_q, d_k
 
@@ -150,12 +152,10 @@ def kimi_delta_attention_backward(
     beta_terms = stages.beta.new_empty(2 + stages.key_blocks, *stages.beta.shape)
     d_keep = stages.value_and_keep_gradients((d_errors, states, d_states), decayed.gates, d_v, beta_terms[0])
     del inverse, decayed
-    terms = stages.through_states(d_out, (d_errors, updates, states, d_states, d_keep), beta_terms[2:])
-    del states, d_states
-    d_pairs = stages.pair_gradients(d_out, d_errors, updates, beta_terms[1])
-    del d_errors, updates
-    d_queries, d_keys = stages.through_pairs(d_pairs, terms, d_g)
-    del d_pairs, terms
+    terms = stages.through_pairs(stages.pair_gradients(d_out, d_errors, updates, beta_terms[1]))
+    sources = (d_errors, updates, states, d_states, d_keep, *terms)
+    d_queries, d_keys = stages.through_states(d_out, sources, d_g, beta_terms[2:])
+    del sources, d_errors, updates, states, d_states, terms
 
     for x, d_direct, d_x in ((stages.q, d_queries, d_q), (stages.k, d_keys, d_k)):
         if stages.group > 1:

@@ -104,68 +104,17 @@ def value_and_keep_gradients(
 
 
 @kernel
-def through_states(
-    q: tl.tensor, k: tl.tensor, g: tl.tensor, spans: tl.tensor, d_out: tl.tensor, d_errors: tl.tensor,
-    updates: tl.tensor, states: tl.tensor, d_states: tl.tensor, d_keep: tl.tensor,
-    q_factors: tl.tensor, k_factors: tl.tensor, beta: tl.tensor,
-    d_q: tl.tensor, d_k: tl.tensor, d_g: tl.tensor, d_beta: tl.tensor,
-    q_stride: tl.tensor, k_stride: tl.tensor, d_out_stride: tl.tensor,
-    table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
-    key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
-    """A task is one block of a value head's key features in one chunk. `d_beta` has a term for each block."""
-    blocks, heads = tl.cdiv(key_size, KEYS), key_heads * group
-    width, parts_width = heads * key_size, heads * PARTS * value_size
-    for task in range(tl.program_id(0), chunks * heads * blocks, tl.num_programs(0)):
-        number, block = task // blocks, task % blocks
-        head, column = number % heads, block * KEYS
-        start, count = locate(table, number // heads)
-        feature, own, key_at = head // group * key_size, head * key_size, place(head // group, tokens, start)
-        key_factors = read_scalars(k_factors + key_at, count)[:, None]
-
-        read = decays(spans, READ, g + own, width, start, count, column, key_size, KEYS, PRECISION)
-        d_queries = times_state(
-            d_out + head * value_size, d_out_stride, start, count, states, number,
-            column, key_size, value_size, KEYS, VALUES, 1, PARTS,
-        )  # fmt: skip
-        d_queries *= read * read_scalars(q_factors + key_at, count)[:, None]
-        write_tokens(d_q + own, width, start, count, column, key_size, d_queries)
-        d_read = d_queries * widen(read_tokens(q + feature, q_stride, start, count, column, key_size, KEYS))
-
-        d_keys = times_state(
-            d_errors + head * PARTS * value_size, parts_width, start, count, states, number,
-            column, key_size, value_size, KEYS, VALUES, PARTS, PARTS,
-        )  # fmt: skip
-        d_keys *= read * -key_factors
-        keys = widen(read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS))
-        write_scalars(d_beta + place(block * heads + head, tokens, start), count, tl.sum(d_keys * keys, 1))
-        d_keys *= read_scalars(beta + place(head, tokens, start), count)[:, None]
-        d_read += d_keys * keys
-
-        d_written = times_state(
-            updates + head * PARTS * value_size, parts_width, start, count, d_states, number,
-            column, key_size, value_size, KEYS, VALUES, PARTS, PARTS,
-        )  # fmt: skip
-        d_written *= decays(spans, WRITE, g + own, width, start, count, column, key_size, KEYS, PRECISION) * key_factors
-        write_tokens(d_k + own, width, start, count, column, key_size, d_keys + d_written)
-
-        d_gates = product(tl.trans(read_spans(spans, READ)), d_read, PRECISION)
-        d_gates += product(tl.trans(read_spans(spans, WRITE)), d_written * keys, PRECISION)
-        d_gates += read_features(d_keep, number, column, key_size, KEYS)[None, :]
-        write_tokens(d_g + own, width, start, count, column, key_size, d_gates)
-
-
-@kernel
 def through_pairs(
     q: tl.tensor, k: tl.tensor, g: tl.tensor, spans: tl.tensor, d_pairs: tl.tensor, d_diagonal: tl.tensor,
-    q_term: tl.tensor, k_term: tl.tensor, g_term: tl.tensor, given_g: tl.tensor,
-    d_q: tl.tensor, d_k: tl.tensor, d_g: tl.tensor, q_stride: tl.tensor, k_stride: tl.tensor, g_stride: tl.tensor,
-    table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
+    q_term: tl.tensor, k_term: tl.tensor, gate_term: tl.tensor,
+    q_stride: tl.tensor, k_stride: tl.tensor, table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
     key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor,
     KEYS: tl.constexpr, UNROLL: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Back through the products of `chunk_pairs`. It adds the terms that `through_states` wrote, and has its tasks."""
+    """Back through the products of `chunk_pairs`, to terms of the gradients of q, k and the cumulated gates.
+
+    A task is one block of a value head's key features in one chunk.
+    """
     blocks, heads = tl.cdiv(key_size, KEYS), key_heads * group
     width = heads * key_size
     for task in range(tl.program_id(0), chunks * heads * blocks, tl.num_programs(0)):
@@ -190,15 +139,67 @@ def through_pairs(
                 d_later += tl.where(later, d_columns, 0.0)
                 d_earlier += tl.where(later, 0.0, d_columns)
         d_cumulated = queries * d_queries + keys * (d_later - d_earlier)
+        write_tokens(gate_term + own, width, start, count, column, key_size, d_cumulated)
 
         # A token's score with itself spans no decay.
         d_own = read_scalars(d_diagonal + place(head, tokens, start), count)[:, None]
-        d_queries += d_own * keys + read_tokens(q_term + own, width, start, count, column, key_size, KEYS)
+        write_tokens(q_term + own, width, start, count, column, key_size, d_queries + d_own * keys)
+        write_tokens(k_term + own, width, start, count, column, key_size, d_later + d_earlier + d_own * queries)
+
+
+@kernel
+def through_states(
+    q: tl.tensor, k: tl.tensor, g: tl.tensor, spans: tl.tensor, d_out: tl.tensor, d_errors: tl.tensor,
+    updates: tl.tensor, states: tl.tensor, d_states: tl.tensor, d_keep: tl.tensor,
+    q_term: tl.tensor, k_term: tl.tensor, gate_term: tl.tensor,
+    q_factors: tl.tensor, k_factors: tl.tensor, beta: tl.tensor, given_g: tl.tensor,
+    d_q: tl.tensor, d_k: tl.tensor, d_g: tl.tensor, d_beta: tl.tensor,
+    q_stride: tl.tensor, k_stride: tl.tensor, d_out_stride: tl.tensor, g_stride: tl.tensor,
+    table: tl.tensor, chunks: tl.tensor, tokens: tl.tensor,
+    key_heads: tl.tensor, group: tl.tensor, key_size: tl.tensor, value_size: tl.tensor,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """It has the tasks of `through_pairs`, and adds that kernel's terms. `d_beta` has a term for each block."""
+    blocks, heads = tl.cdiv(key_size, KEYS), key_heads * group
+    width, parts_width = heads * key_size, heads * PARTS * value_size
+    for task in range(tl.program_id(0), chunks * heads * blocks, tl.num_programs(0)):
+        number, block = task // blocks, task % blocks
+        head, column = number % heads, block * KEYS
+        start, count = locate(table, number // heads)
+        feature, own, key_at = head // group * key_size, head * key_size, place(head // group, tokens, start)
+        key_factors = read_scalars(k_factors + key_at, count)[:, None]
+
+        read = decays(spans, READ, g + own, width, start, count, column, key_size, KEYS, PRECISION)
+        d_queries = times_state(
+            d_out + head * value_size, d_out_stride, start, count, states, number,
+            column, key_size, value_size, KEYS, VALUES, 1, PARTS,
+        )  # fmt: skip
+        d_queries *= read * read_scalars(q_factors + key_at, count)[:, None]
+        d_read = d_queries * widen(read_tokens(q + feature, q_stride, start, count, column, key_size, KEYS))
+        d_read += read_tokens(gate_term + own, width, start, count, column, key_size, KEYS)
+        d_queries += read_tokens(q_term + own, width, start, count, column, key_size, KEYS)
         write_tokens(d_q + own, width, start, count, column, key_size, d_queries)
-        d_keys = d_later + d_earlier + d_own * queries
+
+        d_keys = times_state(
+            d_errors + head * PARTS * value_size, parts_width, start, count, states, number,
+            column, key_size, value_size, KEYS, VALUES, PARTS, PARTS,
+        )  # fmt: skip
+        d_keys *= read * -key_factors
+        keys = widen(read_tokens(k + feature, k_stride, start, count, column, key_size, KEYS))
+        write_scalars(d_beta + place(block * heads + head, tokens, start), count, tl.sum(d_keys * keys, 1))
+        d_keys *= read_scalars(beta + place(head, tokens, start), count)[:, None]
+        d_read += d_keys * keys
         d_keys += read_tokens(k_term + own, width, start, count, column, key_size, KEYS)
-        write_tokens(d_k + own, width, start, count, column, key_size, d_keys)
-        d_gates = product(tl.trans(read_spans(spans, READ)), d_cumulated, PRECISION)
-        d_gates += read_tokens(g_term + own, width, start, count, column, key_size, KEYS)
+
+        d_written = times_state(
+            updates + head * PARTS * value_size, parts_width, start, count, d_states, number,
+            column, key_size, value_size, KEYS, VALUES, PARTS, PARTS,
+        )  # fmt: skip
+        d_written *= decays(spans, WRITE, g + own, width, start, count, column, key_size, KEYS, PRECISION) * key_factors
+        write_tokens(d_k + own, width, start, count, column, key_size, d_keys + d_written)
+
+        d_gates = product(tl.trans(read_spans(spans, READ)), d_read, PRECISION)
+        d_gates += product(tl.trans(read_spans(spans, WRITE)), d_written * keys, PRECISION)
+        d_gates += read_features(d_keep, number, column, key_size, KEYS)[None, :]
         raised = widen(read_tokens(given_g + own, g_stride, start, count, column, key_size, KEYS)) < MIN_LOG_DECAY
         write_tokens(d_g + own, width, start, count, column, key_size, tl.where(raised, 0.0, d_gates))

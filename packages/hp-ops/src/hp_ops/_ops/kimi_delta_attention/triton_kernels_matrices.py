@@ -34,14 +34,13 @@ from hp_ops._ops.kimi_delta_attention.triton_decays import (
 
 @kernel
 def raise_gates(
-    given: tl.tensor, g: tl.tensor, stride: tl.tensor, table: tl.tensor, chunks: tl.tensor, width: tl.tensor,
-    COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    given: tl.tensor, g: tl.tensor, stride: tl.tensor, tokens: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
     """g in fp32 and finite, since `spans` multiplies it by zeros."""
     blocks = tl.cdiv(width, COLUMNS)
-    for task in range(tl.program_id(0), chunks * blocks, tl.num_programs(0)):
-        start, count = locate(table, task // blocks)
-        column = task % blocks * COLUMNS
+    for task in range(tl.program_id(0), tl.cdiv(tokens, CHUNK) * blocks, tl.num_programs(0)):
+        start, column = task // blocks * CHUNK, task % blocks * COLUMNS
+        count = tokens - start
         gates = widen(read_tokens(given, stride, start, count, column, width, COLUMNS))
         write_tokens(g, width, start, count, column, width, tl.where(gates < MIN_LOG_DECAY, MIN_LOG_DECAY, gates))
 
