@@ -28,10 +28,10 @@ from hp_census._inputs.options import flag_of
 FAMILIES = {
     r"qwen3\.\d.*-a\d+b": "qwen3_5_moe",
     r"qwen3\.\d": "qwen3_5",
-    r"(vl|omni|gemma).*-a\d+b": "qwen3_vl_moe",
+    r"(vl|omni|gemma).*-a\d+b|glm-4\.6v$|llama-4": "qwen3_vl_moe",
     r"qwen3-vl": "qwen3_vl",
     r"qwen3-next": "qwen3_next",
-    r"-vl|vl\d|vl-|omni|ocr|audio|tts|multimodal|gemma-4|llama-4|\dv\b|cpm-v|ovis|emu3|m0": "qwen2_5_vl",
+    r"-vl|vl\d|vl-|omni|ocr|audio|tts|multimodal|gemma-4|\dv\b|cpm-v|ovis|emu3|m0": "qwen2_5_vl",
     r"-a\d|moe|gpt-oss|deepseek-v|-air": "qwen3_moe",
     r"qwen3": "qwen3",
     r"qwen|qwq": "qwen2",

@@ -45,7 +45,7 @@ def priced(model_type="llama", **options):
         (VLLM | {"vllm_gpu_memory_utilization": 0.4}, {}, {"rollout_share": 0.4}),
         (VLLM | {"sleep_level": 1}, {}, {"rollout_sleeps": True}),
         (VLLM | {"vllm_mode": "server", "vllm_server_port": 1}, {}, {"rollout": "server", "rollout_share": None}),
-        (VLLM | {"offload_model": True}, {}, {"unpriced": ("offload_model: true",)}),
+        (VLLM | {"offload_model": True}, {}, {"rollout_offloads": ("model",)}),
         (GRPO | {"truncation_strategy": "left"}, {}, {"unpriced": (LONG_PROMPTS,)}),
         (GRPO | {"reward_model": "other"}, {}, {"unpriced": ("the reward model",)}),
         (GKD | {"lmbda": 0}, {}, {"objective": "distillation", "rollout": None, "seq_len": 64}),

@@ -191,6 +191,8 @@ def test_overrides_become_nested_keys_and_a_script_finds_the_job_s_device(write)
     assert (script.trainer, script.task, script.unpriced) == ("verl", "main_ppo", ())
     assert script.document == {"a": {"files": "$HOME/x", "n": 2, "b": [1, 2]}, "c": "npu"}
     assert read_script(path, on_npu=False).document["c"] == "gpu"
+    chooses = read_script(write("torchrun -m verl.trainer.sft_trainer engine=megatron engine.x=1"))
+    assert chooses.document == {"defaults": [{"engine": "megatron"}], "engine": {"x": 1}}
 
 
 @pytest.mark.parametrize(
@@ -242,6 +244,8 @@ def test_nothing_is_run_and_the_reader_s_environment_stays_out(write, tmp_path, 
         (f"R=4; read R; {SWIFT} --lora_rank $R", "`read R`", {"lora": 8}),
         (f"R=4; f() {{ ls && return; R=8; }}; f; {SWIFT} --lora_rank $R", "`ls`", {"lora": 8}),
         (f"R=4; while ls; do {SWIFT} --lora_rank $R; R=8; done", "`while ls", {"lora": 8}),
+        (f"if [ $# -lt 1 ]; then exit 1; fi; {SWIFT} --lora_rank $1", r"lora_rank depends on `\$1`", {"lora": 8}),
+        (f'[ -z "$R" ] && exit 2; {SWIFT} --lora_rank $R', r"lora_rank depends on `\$R`", {"lora": 8}),
         (f"{SWIFT} --tuner_type $1", r"tuner_type depends on `\$1`", None),
         (f"{SWIFT} --model $MODEL", r"the model depends on `\$MODEL` on line 1.*--config", None),
         (f"{SWIFT}\nswift infer\nlmf train lf.yaml", "line 3: 'lmf train' is a second training command.*line 1", None),

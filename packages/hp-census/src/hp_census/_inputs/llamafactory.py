@@ -85,11 +85,12 @@ def read_data(file: JobFile) -> None:
     file.read("seq_len", "cutoff_len")
 
 
-def read_encoders(file: JobFile) -> None:
+def read_encoders(file: JobFile, *, prices_images: bool = True) -> None:
     pixels = file.parse("image_pixels", "image_max_pixels") or 768 * 768
     file.ignore(*_FREEZES.values())
     if file.checkpoint.has_vision:
-        trainer_yaml.read_encoders(file, _FREEZES, pixels, _has_images(file))
+        has_images = _has_images(file)
+        trainer_yaml.read_encoders(file, _FREEZES, pixels, None if has_images and not prices_images else has_images)
 
 
 def _read_objective(file: JobFile) -> None:

@@ -98,8 +98,9 @@ def read_llamafactory_megatron(file: JobFile) -> None:
         read_lora(file, "lora_target", dropout=0.0)
     else:
         file.ignore("lora_*")
-    llamafactory.read_encoders(file)
     read_layout(file, default_recompute="none")
+    settings = {**file.settings, **file.overridden}
+    llamafactory.read_encoders(file, prices_images=settings.get("pp", 1) == settings.get("cp", 1) == 1)
     _finish(file, "model_name_or_path", "per_device_train_batch_size")
 
 

@@ -68,7 +68,8 @@ def read_script(path: Path, *, on_npu: bool = True) -> Script:
         raise CensusError(f"{path} is nested too deeply") from None
     command, launched, program, task, words = _training_command(source, commands)
     job_file, found, key_format = _read_arguments(source, program, words, command.folder)
-    document = with_keys({} if job_file is None else read_mapping(job_file), found.values)
+    values = _with_hydra_s_choices(found.values) if program.trainer == "verl" else found.values
+    document = with_keys({} if job_file is None else read_mapping(job_file), values)
 
     unpriced = [*launched.unpriced, *_left_out(commands, command)]
     for word in found.others:
@@ -172,6 +173,14 @@ def _read_arguments(
     if name is not None and job_file is None:
         raise CensusError(f"{source.path} names the job {parsing.shown(name)}, and there is no such file")
     return job_file, found, key_format or "--{key} {value}"
+
+
+def _with_hydra_s_choices(values: dict[str, Any]) -> dict[str, Any]:
+    """`engine=megatron` chooses a section's config, which a YAML does in its `defaults`."""
+    sections = {"engine", "optim", *(key.partition(".")[0] for key in values if "." in key)}
+    chosen = [key for key, value in values.items() if key in sections and isinstance(value, str)]
+    rest = {key: value for key, value in values.items() if key not in chosen}
+    return rest | {"defaults": [{key: values[key]} for key in chosen]} if chosen else rest
 
 
 def _left_out(commands: Sequence[Command], training: Command) -> list[str]:

@@ -39,8 +39,14 @@ class _Leaves(Exception):
 def commands_of(source: Source, *, on_npu: bool) -> list[Command]:
     """`on_npu` answers a script that looks for the NPU by importing torch_npu."""
     shell = _Shell(source, on_npu)
-    with contextlib.suppress(_Leaves):
+    try:
         shell.follow(source.root)
+    except _Leaves:
+        if shell.has_failed:  # It checks for arguments or variables, so whoever runs it must give some.
+            shell = _Shell(source, on_npu)
+            shell.has_inputs = True
+            with contextlib.suppress(_Leaves):
+                shell.follow(source.root)
     return shell.commands
 
 
@@ -48,6 +54,7 @@ class _Shell(Expander):
     def __init__(self, source: Source, on_npu: bool) -> None:
         super().__init__(source, self._output)
         self.commands: list[Command] = []
+        self.has_failed = False  # Whether the last `exit` had a status of failure.
         self._on_npu = on_npu
         self._exported: set[str] = set()
         self._exports_all = False
@@ -195,6 +202,7 @@ class _Shell(Expander):
         arguments = joined(words[1:], " ")
         match name:
             case "exit" | "return" | "break" | "continue":
+                self.has_failed = name == "exit" and rest not in ([], ["0"])
                 raise _Leaves(name)
             case "true" | "false" | ":":
                 return name != "false"
@@ -351,7 +359,7 @@ class _Shell(Expander):
 
         words = list(tokens(node))[1:-1]
         # `[ -z "$X" ]` is the long way to give a default, so there too a variable that is not set counts as empty.
-        if len(words) == 2 and words[0].text in ("-z", "-n"):
+        if len(words) == 2 and words[0].text in ("-z", "-n") and not self.has_inputs:
             name = re.fullmatch(r'\[+ +-[zn] +"?\$\{?(\w+)\}?"? +\]+', self.source.of(node))
             if name and name[1] not in self.variables and (not name[1].isdecimal() or not self.variables["@"]):
                 words[1] = Word("")

@@ -47,6 +47,7 @@ class Expander:
         self.variables: Variables = {"@": ()} | dict.fromkeys(
             ("0", "BASH_SOURCE"), (Word(str(source.path.absolute())),)
         )
+        self.has_inputs = False  # Whether the script is known to be given arguments or variables.
         self._work = 0
 
     def charge(self, node: Node, work: int) -> None:
@@ -145,7 +146,7 @@ class Expander:
         if name in ("@", "*"):
             name, index = "@", name
         elif name == "#":
-            return [Word(str(len(self.variables["@"])))]
+            return [self.unknown(node) if self.has_inputs else Word(str(len(self.variables["@"])))]
         elif name.isdecimal() and name != "0":
             name, index = "@", str(int(name[:6]) - 1)
         items = self.variables.get(name)
