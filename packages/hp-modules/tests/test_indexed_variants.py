@@ -19,6 +19,7 @@ from modules_support import (
     tiny_model,
     training_step,
 )
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hp_modules
@@ -34,22 +35,26 @@ FEW, MANY, ALL = 3, 18, 27
 
 
 def models(family, budget=FEW, **settings):
-    """Groups hold three tokens. With few heads many scores would tie at zero, where top-k chooses as it likes."""
+    """Groups hold three tokens. Qwen4 keeps its four indexer heads, so many of its scores tie at zero."""
     own = {
         HY: {"index_topk": budget},
         GLM: {"index_topk": budget, "index_kpool": 3},
-        QWEN: {"indexer_budget": budget, "indexer_compress_ratio": 3, "indexer_n_heads": 24},
+        QWEN: {"indexer_budget": budget, "indexer_compress_ratio": 3},
     }
     stock = tiny_model(family, **own[family] | settings)
     with torch.no_grad():
         for name, weight in stock.named_parameters():
             if "kpool" in name:
                 weight.normal_(std=0.2, generator=torch.Generator().manual_seed(0))
-            elif name.endswith(
-                "linear_attn.A_log"
-            ):  # A state that decays at once leaves this a gradient of mere rounding.
-                weight.fill_(-2)
+    if family == QWEN:  # A state that decays at once leaves its rate a gradient of mere rounding.
+        slow_decays(stock)
     return stock, fused_copy(stock)
+
+
+def slow_decays(model):
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            torch.nn.init.constant_(weight, -2)
 
 
 def cases(*quick):
@@ -74,10 +79,79 @@ def test_each_route_trains_as_stock(family, budget):
     stock, fused = models(family, budget)
     ran = {name for name, _ in kernel_calls(fused, **batch(length=LENGTH))}
     assert ("sparse_attention_forward" in ran) == (budget == FEW and family != QWEN)
-    assert ("lightning_indexer" in ran) == (budget != ALL)
+    assert ("lightning_indexer" in ran) == (budget != ALL and family != QWEN)
     for inputs in (batch(length=LENGTH), scattered()):
         assert_same_training(stock, fused, inputs)
     assert not [name for name in training_step(fused) if "indexer" in name]
+
+
+class Float64(TorchFunctionMode):
+    """Models cast to fp32 in many places, whatever their dtype."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def wide(value):
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
+
+
+@cases((GLM, FEW))
+def test_with_slow_decays_only_rounding_differs(family, budget):
+    """In fp32 stock's own gradient of GLM's `attn_hc.scale`, a sum that nearly cancels, is then 1.4e-4 off."""
+    stock = models(family, budget)[0].double()
+    stock.set_experts_implementation("eager")
+    slow_decays(stock)
+    fused = fused_copy(stock)
+    for inputs in (batch(length=LENGTH), scattered()):
+        with Float64():
+            assert_same_training(stock, fused, inputs, tolerance=1e-10)
+
+
+@pytest.mark.parametrize("queries", [1, pytest.param(2048, marks=exhaustive)])
+def test_equal_scores_are_chosen_among_as_stock_does(queries, monkeypatch):
+    monkeypatch.setattr("hp_modules._layers.indexed_attention.unweighted._FEWEST_QUERIES", queries)
+    stock, fused = models(QWEN, 33)
+    for inputs in (batch(length=70), scattered(70)):
+        assert_same_training(stock, fused, inputs)
+    actual, expected = (continued_logits(model, [40, 30]) for model in (fused, stock))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+    tokens, sizes = batch(2, 100)["input_ids"], [7, 93, 55, 45]
+    alone = torch.cat([stock(sample[None], use_cache=False).logits[0] for sample in tokens.flatten().split(sizes)])
+    positions = torch.cat([torch.arange(size) for size in sizes]).view(2, -1)
+    packed = fused(tokens, position_ids=positions, use_cache=False).logits
+    torch.testing.assert_close(packed.flatten(0, 1), alone, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize(("family", "part", "has_graph"), [(QWEN, "index_qk_proj", True), (HY, "wq_b", False)])
+def test_a_hook_inside_an_indexer_gets_a_graph_where_stock_records_one(family, part, has_graph):
+    seen = []
+    for model in models(family):
+        (projection,) = (module for name, module in model.named_modules() if name.endswith(f"indexer.{part}"))
+        projection.register_forward_hook(lambda module, args, out: seen.append(out.requires_grad))
+        training_step(model, batch(length=LENGTH))
+    assert seen == [has_graph, has_graph]
+
+
+@exhaustive
+@pytest.mark.usefixtures("quick_checks")
+@pytest.mark.parametrize("budget", [FEW, ALL])
+def test_a_check_takes_the_route_that_training_takes(budget):
+    with mock.patch.object(hp_ops, "attention", wraps=hp_ops.attention) as operator:
+        result = hp_modules.check(models(QWEN, budget)[0], batch(length=LENGTH))
+    assert result.ok
+    assert {call.kwargs.get("mask") is None for call in operator.call_args_list} == {budget == ALL}
+
+
+@exhaustive
+@pytest.mark.parametrize("budget", [FEW, MANY, ALL])
+def test_a_layer_may_share_an_earlier_choice_of_groups(budget):
+    layers = {"layer_types": ["indexed_attention"] * 2, "indexer_types": ["full", "shared"]}
+    stock, fused = models(GLM, budget, **layers)
+    assert last_layer(fused).indexer is None
+    for inputs in (batch(length=LENGTH), scattered()):
+        assert_same_training(stock, fused, inputs)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -34,7 +34,7 @@ class Choices:
                 if "experts" in module._modules or "router" in module._modules:
                     self._pin_top_k(name, module, stack.enter_context(ExitStack()))
                 # An indexer that picks every key gets no hook, which would turn off the layer's dense path.
-                elif name.endswith("indexer") and length > getattr(module, "index_topk", 0):
+                elif name.endswith("indexer") and length > _budget(module):
                     module.register_forward_hook(functools.partial(self._pin_indexer, name, differing))
             yield differing
 
@@ -64,6 +64,11 @@ class Choices:
             return own
         candidates = [each for each in self._kept[name] if each.shape == own.shape]
         return min(candidates, key=functools.partial(_share_differing, own), default=own).to(own.dtype, copy=True)
+
+
+def _budget(indexer: nn.Module) -> int:
+    """How many tokens a query may pick, or 0 if that is not known."""
+    return getattr(indexer, "index_topk", getattr(indexer, "token_budget", 0))
 
 
 def _share_differing(own: Tensor, kept: Tensor) -> float:

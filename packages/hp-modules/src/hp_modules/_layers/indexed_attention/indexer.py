@@ -110,15 +110,12 @@ def _forward(indexer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _are_plain(call):
         refuse_samples(samples)
         return call_stock(indexer, *args, **kwargs)
-    with torch.no_grad():
-        pooled = selection.counts_to_pool(counts, samples, rule.group)
-        scorer = _scorer(indexer, {**call, MASK: pooled})
-        if is_plain_batch(call):
-            places = selection.select_causally(scorer, rule, 0)
-        else:
-            places = selection.select(
-                scorer, rule, torch.atleast_2d(counts), None if pooled is counts else pooled, samples
-            )
+    pooled = selection.counts_to_pool(counts, samples, rule.group)
+    scorer = _scorer(indexer, {**call, MASK: pooled})
+    if is_plain_batch(call):
+        places = selection.select_causally(scorer, rule, 0)
+    else:
+        places = selection.select(scorer, rule, torch.atleast_2d(counts), None if pooled is counts else pooled, samples)
     return selection.padded_to(places, rule.budget)
 
 
@@ -128,15 +125,14 @@ def _select_on_stretch(indexer: Any, call: Mapping[str, Any], told: SplitCounts)
         raise cannot_split(indexer, "its inputs are not ordinary tensors")
     split, samples, rule = told.split, told.split.samples, rule_of(indexer)
     rows, length = call["hidden_states"].shape[:2]
-    with torch.no_grad():
-        # The padding stays among the keys until they are gathered.
-        scorer = _scorer(indexer, {**call, MASK: torch.arange(length + 1, device=split.device).expand(rows, -1)})
-        key = all_gather(scorer.key, 1, split.group)[:, : split.stop]
-        if told.is_plain:
-            return selection.select_causally(scorer._replace(key=key), rule, split.stop - length)
-        scorer = scorer._replace(key=selection.without_padding(key, told.counts))
-        samples = None if samples is None else Samples(samples.starts[:, : split.stop])
-        return selection.select(scorer, rule, told.counts, None, samples)
+    # The padding stays among the keys until they are gathered.
+    scorer = _scorer(indexer, {**call, MASK: torch.arange(length + 1, device=split.device).expand(rows, -1)})
+    key = all_gather(scorer.key, 1, split.group)[:, : split.stop]
+    if told.is_plain:
+        return selection.select_causally(scorer._replace(key=key), rule, split.stop - length)
+    scorer = scorer._replace(key=selection.without_padding(key, told.counts))
+    samples = None if samples is None else Samples(samples.starts[:, : split.stop])
+    return selection.select(scorer, rule, told.counts, None, samples)
 
 
 def _forward_with_mask(indexer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -154,16 +150,15 @@ def _forward_with_mask(indexer: Any, /, *args: Any, **kwargs: Any) -> Any:
         indices = call_stock(indexer, **{**call, MASK: visible})
         return indices.masked_fill(~visible.gather(2, indices.long()), -1)
     rows, length = hidden.shape[:2]
-    with torch.no_grad():
-        scorer = _scorer(indexer, call)
-        if keys.is_plain:
-            return selection.select_causally(scorer, rule, 0)
-        if real is None:
-            counts = torch.arange(length + 1, dtype=torch.int32, device=scorer.key.device).expand(rows, -1)
-        else:
-            counts = functional.pad(real[:, 0, 0].to(scorer.key.device).cumsum(1, dtype=torch.int32), (1, 0))
-            scorer = scorer._replace(key=selection.without_padding(scorer.key, counts))
-        return selection.select(scorer, rule, counts, None, keys.samples, padding_attends=True)
+    scorer = _scorer(indexer, call)
+    if keys.is_plain:
+        return selection.select_causally(scorer, rule, 0)
+    if real is None:
+        counts = torch.arange(length + 1, dtype=torch.int32, device=scorer.key.device).expand(rows, -1)
+    else:
+        counts = functional.pad(real[:, 0, 0].to(scorer.key.device).cumsum(1, dtype=torch.int32), (1, 0))
+        scorer = scorer._replace(key=selection.without_padding(scorer.key, counts))
+    return selection.select(scorer, rule, counts, None, keys.samples, padding_attends=True)
 
 
 def _are_plain(call: Mapping[str, Any]) -> bool:
@@ -172,10 +167,13 @@ def _are_plain(call: Mapping[str, Any]) -> bool:
 
 def _scorer(indexer: Any, call: Mapping[str, Any]) -> Scorer:
     settings, backend = settings_of(indexer, IndexerSettings), fusion_of(indexer).backends["compressed_causal_topk"]
-    query, key = settings.operands.compute(indexer, **call)
-    if "weights_proj" not in settings.reads:
-        return Scorer(query, key, query.new_ones(query.shape[:3], dtype=torch.float32), backend)
-    weight = indexer.weights_proj(call["hidden_states"].to(indexer.weights_proj.weight.dtype)).float()
+    # The selection has no gradient, but a hook on a part of the indexer may give it a loss of its own.
+    needs_graph = settings.operands.records_graph and any(has_hooks(part) for part in indexer.modules())
+    with torch.set_grad_enabled(needs_graph and torch.is_grad_enabled()):
+        query, key = (each.detach() for each in settings.operands.compute(indexer, **call))
+        if "weights_proj" not in settings.reads:
+            return Scorer(query, key, None, backend)
+        weight = indexer.weights_proj(call["hidden_states"].to(indexer.weights_proj.weight.dtype)).detach().float()
     scale = indexer.softmax_scale
     if scale < 0 and not settings.operands.scales_after_relu:  # Only the scale's size can move past the ReLU.
         query, scale = -query, -scale

@@ -18,10 +18,10 @@ from hp_modules._recognition.source import syntax_of, undecorated
 
 
 class Operands(NamedTuple):
-    compute: Callable[
-        ..., tuple[Tensor, Tensor]
-    ]  # takes the forward's arguments, and returns `[B,S,H,D]` and `[B,C,D]`
+    # This takes the forward's arguments, and returns the query, `[B,S,H,D]`, and the keys, `[B,C,D]`.
+    compute: Callable[..., tuple[Tensor, Tensor]]
     scales_after_relu: bool
+    records_graph: bool  # the stock forward does not turn gradients off
 
 
 def operands_of(forward: Any) -> Operands:
@@ -43,12 +43,14 @@ def _operands_of(function: FunctionType, code: CodeType) -> Operands:
     factors = [next(node for node in ast.walk(each) if isinstance(node, ast.Name)) for each in product.args]
     tree.body[end:] = [ast.copy_location(ast.Return(ast.Tuple([*factors], ast.Load())), tree.body[end])]
     first_line = min([tree.lineno, *(each.lineno for each in tree.decorator_list)])
+    records_graph = not any(_calls(each, "torch.no_grad") for each in tree.decorator_list)
     tree.decorator_list = []
     module = ast.fix_missing_locations(ast.Module([tree], []))
     compiled = compile(ast.increment_lineno(module, code.co_firstlineno - first_line), code.co_filename, "exec")
     cut = next(each for each in compiled.co_consts if isinstance(each, CodeType) and each.co_name == tree.name)
-    return Operands(FunctionType(cut, function.__globals__, function.__name__, function.__defaults__), not scales_first)
+    compute = FunctionType(cut, function.__globals__, function.__name__, function.__defaults__)
+    return Operands(compute, not scales_first, records_graph)
 
 
-def _calls(line: ast.stmt, callee: str) -> list[ast.Call]:
-    return [node for node in ast.walk(line) if isinstance(node, ast.Call) and ast.unparse(node.func) == callee]
+def _calls(code: ast.AST, callee: str) -> list[ast.Call]:
+    return [node for node in ast.walk(code) if isinstance(node, ast.Call) and ast.unparse(node.func) == callee]

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import hp_ops
+from hp_modules._layers.indexed_attention import unweighted
 from hp_modules._layers.packing.samples import Samples
 
 
@@ -38,29 +39,39 @@ class Scorer(NamedTuple):
 
     query: Tensor  # [B,S,H,D]
     key: Tensor  # [B,C,D]
-    weight: Tensor  # [B,S,H]
+    weight: Tensor | None  # [B,S,H], or None if the heads count alike
     backend: str
 
-    def best(self, rule: Rule, offset: int, first: Tensor | None = None, end: Tensor | None = None) -> Tensor:
-        return hp_ops.compressed_causal_topk(
-            self.query, self.key, self.weight, compress_ratio=rule.group, sparse_count=rule.groups,
-            query_offset=offset, minimum_key_indices=first, visible_key_counts=end, backend=self.backend,
-        )  # fmt: skip
+    def best(
+        self, rule: Rule, offset: int, first: Tensor | None = None, end: Tensor | None = None,
+        samples: Samples | None = None,
+    ) -> Tensor:  # fmt: skip
+        """int32 `[B,S,K]`: each query's best keys from `first` to before `end`, by default of all that it can see."""
+        (rows, length), keys = self.query.shape[:2], self.key.shape[1]
+        needs_scores = keys > rule.groups > 0
+        if needs_scores and self.weight is not None:
+            return hp_ops.compressed_causal_topk(
+                self.query, self.key, self.weight, compress_ratio=rule.group, sparse_count=rule.groups,
+                query_offset=offset, minimum_key_indices=first, visible_key_counts=end, backend=self.backend,
+            )  # fmt: skip
+        if first is None or end is None:
+            end = ((_range(length, self.key) + (offset + 1)) // rule.group).expand(rows, -1)
+            first = torch.zeros_like(end)
+        groups = first[..., None] + _range(min(keys, rule.groups), first)
+        groups.masked_fill_(groups >= end[..., None], -1)
+        if needs_scores:
+            boundaries = None if samples is None else samples.boundaries
+            unweighted.choose(groups, self.query, self.key, first, end, rule.group, offset, boundaries)
+        return groups
 
 
 def select_causally(scorer: Scorer, rule: Rule, offset: int) -> Tensor:
     """The selection in a plain batch, where ranks are places. `offset` is the place of the first query."""
-    (batch, keys, _), length = scorer.key.shape, scorer.query.shape[1]
-    through = _range(length, scorer.key)[None] + (offset + 1)
-    if keys <= rule.groups or not rule.groups:  # No score is needed to choose all or none.
-        groups = _range(min(keys, rule.groups), scorer.key)
-        groups = torch.where(groups < through[..., None] // rule.group, groups, -1).repeat(batch, 1, 1)
-    else:
-        groups = scorer.best(rule, offset)
-    places = _members(groups, rule)
+    places = _members(scorer.best(rule, offset), rule)
     if not rule.has_tail:
         return places
-    return torch.cat((padded_to(places, rule.budget), _tail(through, through, rule).expand(batch, -1, -1)), 2)
+    through = _range(places.shape[1], places)[None] + (offset + 1)
+    return torch.cat((padded_to(places, rule.budget), _tail(through, through, rule).expand(len(places), -1, -1)), 2)
 
 
 def select(
@@ -78,13 +89,8 @@ def select(
     start = _sample_start(counts, samples, length)
     seen = through - start if padding_attends else torch.where(through > before, through - start, 0)
     first = (start if is_whole else _sample_start(pooled, samples, length)) // rule.group
-    end = first + seen // rule.group
-    if scorer.key.shape[1] <= rule.groups or not rule.groups:  # No score is needed to choose all or none.
-        groups = first[..., None] + _range(min(scorer.key.shape[1], rule.groups), first)
-        groups = groups.masked_fill_(groups >= end[..., None], -1)
-    else:
-        # This offset is an upper bound that needs no value from the device.
-        groups = scorer.best(rule, counts.shape[1] - 1 - length, first, end)
+    offset = counts.shape[1] - 1 - length  # This upper bound needs no value from the device.
+    groups = scorer.best(rule, offset, first, first + seen // rule.group, samples)
     places = _places(_members(groups, rule), pooled)
     if not rule.has_tail:
         return places
