@@ -33,6 +33,8 @@ def write(tmp_path):
     [
         (SWIFT | {"sequence_parallel_size": 2}, {"cp": 2, "head_groups": 2, "dp": 4, "micro_batches": 2}),
         (SWIFT | {"sequence_parallel_size": 4, "deepspeed": "zero3"}, {"cp": 4, "replicas": 8, "zero": 3}),
+        (SWIFT | {"sequence_parallel_size": 2, "max_length": 255}, {"seq_len": 256}),
+        (MEGATRON | {TP: 2, CP: 2, "sequence_parallel": True, "max_length": 253}, {"seq_len": 256}),
         (SWIFT | {"rlhf_type": "cpo"}, {"dpo": True, "reference": False}),
         (SWIFT | {"rlhf_type": "rm"}, {"classes": 1, "has_pairs": True, "dpo": False}),
         (SWIFT | {"loss_scale": "hermes", "ENV": {"NPROC_PER_NODE": 2, "FPS_MAX_FRAMES": 4}}, {"ranks": 2}),

@@ -81,6 +81,8 @@ def read_megatron_swift(file: JobFile) -> None:
     swift.read_encoders(file)
     read_layout(file, default_recompute="selective")
     _read_objective(file)
+    settings = {**file.settings, **file.overridden}
+    swift.pad_length(file, settings.get("cp", 1) * (settings.get("tp", 1) if settings["sequence_parallel"] else 1))
     _finish(file, "model", "micro_batch_size")
 
 

@@ -106,6 +106,12 @@ def read_data(file: JobFile, *, padding_free: bool) -> None:
         file.unpriced.append(f"{UNKNOWN_LENGTH}, which the file does not give (--seq-len)")
 
 
+def pad_length(file: JobFile, degree: int) -> None:
+    """A batch is padded, so that this many ranks can divide its tokens."""
+    if "seq_len" in file.settings:
+        file.settings["seq_len"] += -file.settings["seq_len"] % degree
+
+
 def read_task(file: JobFile) -> None:
     """A sample of an embedding or a reranker has several texts, which the file does not count, so those stay listed."""
     file.assume("task_type", ["causal_lm", "seq_cls"])
@@ -168,6 +174,7 @@ def _read_sequence_parallelism(file: JobFile) -> None:
         file.search_keys["cp"] = key
     if degree == 1:
         return
+    pad_length(file, degree)
     if "accumulation" not in file.settings:  # Its default counts every rank as having samples of its own.
         file.settings["global_batch"] = -(-16 // degree)
     heads, key_heads = file.checkpoint.heads, file.checkpoint.key_heads or file.checkpoint.heads
