@@ -31,7 +31,7 @@ WIDTH = 5 * 32  # of all the streams
 def stock():
     model = tiny_model("qwen4_moe", **NGRAMS)
     nn.init.normal_(model.model.layers[0].ple.conv1d.weight)  # It starts at zero, and would then mix no tokens.
-    # Under the initial decay, which is strong, the gradients of the decay are little more than rounding errors.
+    # Under the initial decay, which is strong, stock's gradients of the decay are largely rounding errors.
     nn.init.constant_(model.model.layers[0].linear_attn.A_log, -2.0)
     return model
 

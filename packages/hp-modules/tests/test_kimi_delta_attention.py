@@ -121,6 +121,22 @@ def test_packed_with_stated_boundaries_and_checkpoints(family, how, options):
     assert_same_results(training_step(fused, packed), expected)
 
 
+def test_a_model_cut_to_its_delta_nets_keeps_samples_apart():
+    stock = slow_to_forget(
+        "glm5_next", num_hidden_layers=1, layer_types=["linear_attention"], mlp_layer_types=["dense"]
+    )
+    packed, expected = packed_and_apart(stock)
+    assert_same_results(training_step(fused_copy(stock), packed), expected)
+
+
+def test_the_report_names_a_decoder_that_cannot_keep_samples_apart(monkeypatch):
+    notes = hp_modules.fuse(tiny_model("glm5_next"), skip="SparseAttention", quiet=True).notes
+    assert "the decoder model.language_model cannot tell its attention layers where packed samples begin" in notes
+    monkeypatch.setattr("hp_modules._recognition.versions.is_recorded", lambda part, digest: False)
+    report = hp_modules.fuse(tiny_model("glm5_next"), quiet=True)
+    assert "packed samples may mix" in report.skipped["model.language_model"]
+
+
 def test_a_stock_layer_is_never_trusted_with_boundaries():
     """It gives its rule none, so FLA's would carry the state across them without a word."""
     model, tokens = tiny_model("kimi_linear"), batch(rows=1, length=6)["input_ids"]

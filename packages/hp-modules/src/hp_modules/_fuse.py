@@ -34,7 +34,7 @@ from hp_modules._core.zero3 import with_torch_linear
 from hp_modules._layers.delta_net.layer import DeltaNetSettings
 from hp_modules._plans.load import Plan
 from hp_modules._plans.matching import match_rules, modules_by_name
-from hp_modules._recognition.attention import may_be_decoder, overrides_decoder
+from hp_modules._recognition.attention import makes_masks_for_blocks, may_be_decoder, overrides_decoder
 from hp_modules._recognition.structure import qualified_name
 from hp_modules._report import Report, list_as_partly, list_as_skipped, strike
 from hp_ops.backends import check_backend_text
@@ -78,6 +78,8 @@ def fuse(
                 _replace(model, name, module, factory, {}, context, report)
             elif overrides_decoder(module):
                 report.skipped[name] = "it overrides its decoder's forward, so packed samples may mix as in stock"
+            elif makes_masks_for_blocks(module) and _holds_fused_delta_net(module):
+                report.skipped[name] = "no factory knows this decoder, so packed samples may mix as in stock"
             elif _was_expected(module):
                 unclaimed[name] = module
         for name, module in unclaimed.items():
@@ -193,15 +195,19 @@ def _fuse_decoders_around_delta_nets(model: nn.Module, backend: str, report: Rep
     """A fused delta net takes packed samples that stock refuses, so the attention beside it must be told of them."""
     decoders = builtins()["GQAAttention"]
     for name, module in model.named_modules():
-        if find_fusion(module) is None and may_be_decoder(module):
-            fusions = [find_fusion(part) for part in module.modules()]
-            if any(fusion is not None and isinstance(fusion.settings, DeltaNetSettings) for fusion in fusions):
-                outcome = Report()
+        if find_fusion(module) is None and makes_masks_for_blocks(module) and _holds_fused_delta_net(module):
+            outcome = Report()
+            if may_be_decoder(module):
                 _replace(model, name, module, decoders.factory, {}, {"backend": backend}, outcome)
-                if outcome.replaced and report.skipped.pop(name, None) is not None:
-                    report.replaced |= outcome.replaced
-                what = "tells every layer" if outcome.replaced else "cannot tell its attention layers"
-                report.notes.append(f"the decoder {name} {what} where packed samples begin".replace("  ", " "))
+            if outcome.replaced and report.skipped.pop(name, None) is not None:
+                report.replaced |= outcome.replaced
+            what = "tells every layer" if outcome.replaced else "cannot tell its attention layers"
+            report.notes.append(f"the decoder {name} {what} where packed samples begin".replace("  ", " "))
+
+
+def _holds_fused_delta_net(module: nn.Module) -> bool:
+    fusions = map(find_fusion, module.modules())
+    return any(fusion is not None and isinstance(fusion.settings, DeltaNetSettings) for fusion in fusions)
 
 
 def _replace(

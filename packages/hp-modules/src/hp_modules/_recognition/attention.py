@@ -147,6 +147,11 @@ def mask_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:
     return {name: value for name, value in found.items() if name.startswith("create_") and hasattr(library, name)}
 
 
+def makes_masks_for_blocks(module: nn.Module) -> bool:
+    """Whether the module is a decoder, even one whose masks no factory can describe."""
+    return bool(mask_functions(module)) and _stack_name(module) is not None
+
+
 def may_be_decoder(module: nn.Module) -> bool:
     return any(name in DESCRIBED_MASKS for name in mask_functions(module)) and _stack_name(module) is not None
 

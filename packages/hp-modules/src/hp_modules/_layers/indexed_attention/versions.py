@@ -38,8 +38,9 @@ def is_indexed_decoder(module: nn.Module) -> bool:
     blocks = module._modules.get("layers")
     return (
         isinstance(blocks, nn.ModuleList)
-        and "create_sliding_window_causal_mask" not in used_globals(type(module).forward)
-        and any(map(_may_be_layer, blocks.modules()))
+        and "create_sliding_window_causal_mask" not in (names := used_globals(type(module).forward))
+        # A hybrid model that is cut to its first layers has only delta nets, which must still be told of samples.
+        and ("create_compression_mask" in names or any(map(_may_be_layer, blocks.modules())))
         and is_tested("SparseAttention.indexed.decoder", type(module).forward, helpers=_HELPERS)
         and all(
             is_tested("SparseAttention.indexed.block", kind.forward)
