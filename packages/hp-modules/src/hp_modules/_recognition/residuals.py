@@ -142,7 +142,8 @@ def _try_forms(module: nn.Module, width: int, norm_eps: float | None) -> Form:
         trial = trial_copy(module)
         for weight in trial.parameters():  # This gives scores of about 1, at which a wrong formula shows most.
             weight.data *= 2 * width**-0.25
-        found, reasons = [], []
+        found = []
+        reasons: list[str] = []
         for call in starmap(_Call, product((False, True), _LAYOUTS, _TOKENS)):
             try:
                 found.append((_form_for(trial, call, width, norm_eps), call))
