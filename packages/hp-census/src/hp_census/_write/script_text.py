@@ -50,13 +50,13 @@ class ScriptEditor:
     def set_ranks(self, nodes: Nodes) -> None:
         """For a script whose own launcher starts them."""
         assert self.launcher is not None
-        options = {
-            "torchrun": {"nnodes": 1} | nodes.for_torchrun(),
-            "accelerate": {"num_machines": 1} | nodes.for_accelerate(),
+        by_launcher: dict[str, Mapping[str, object]] = {
+            "torchrun": {"nnodes": 1, **nodes.for_torchrun()},
+            "accelerate": {"num_machines": 1, **nodes.for_accelerate()},
             "deepspeed": {"num_gpus": nodes.ranks_each, "num_nodes": nodes.number},
-        }[self.launcher]
+        }
         places = self._script.launcher_arguments
-        for name, value in options.items():
+        for name, value in by_launcher[self.launcher].items():
             is_usual = name not in places and name in ("nnodes", "num_machines", "num_nodes") and value == 1
             if not is_usual and (name in _COUNTS or name not in places):
                 self._set_option(self.launcher, name, value)

@@ -39,7 +39,9 @@ def in_effect(job: Job) -> dict[str, Any]:
 
 def unmet(job: Job, settings: Mapping[str, Any]) -> list[str]:
     """The names of the settings that the job does not have."""
-    wanted = {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+    wanted: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()
+    }
     if wanted.get("optimizer_kernel") == "auto":
         del wanted["optimizer_kernel"]
     own = in_effect(job)

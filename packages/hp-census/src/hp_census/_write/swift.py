@@ -25,7 +25,10 @@ _DEVICE_LISTS = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVIC
 # ms-swift has the same names for these as Transformers.
 _FAMILIES = {"llama", "mistral", "mixtral", "gemma2", "gemma3_text", "deepseek_v3", "glm4_moe", "qwen2", "qwen2_moe"}
 _FAMILIES |= {"qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"}
-_PRESETS = {(2, ("optimizer",)): "zero2_offload", (3, ("parameters",)): "zero3_offload"}
+_PRESETS: dict[tuple[int, tuple[str, ...]], str] = {
+    (2, ("optimizer",)): "zero2_offload",
+    (3, ("parameters",)): "zero3_offload",
+}
 _PRESETS |= {(stage, ()): f"zero{stage}" for stage in (1, 2, 3)}
 
 
