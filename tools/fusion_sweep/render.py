@@ -11,7 +11,7 @@ _MARKS = {"wholly": "yes", "partly": "partly", "not": "no"}
 _GAPS = 15
 _UNPRICED = {
     "does not build": "Transformers cannot build the default config",
-    "refused": "the census refuses the stock model, whose forward fails on that config or branches on its weights",
+    "refused": "the stock model fails on that config, branches on its weights, or is no causal one to the census",
     "REFUSED IF FUSED": "the census refuses the fused model",
     "too slow": "the census takes longer than the sweep allows",
 }
