@@ -48,7 +48,8 @@ class Window:
             self._as_tiles(target[:, self._span]).copy_(tiles)
 
     def _as_tiles(self, part: Tensor) -> Tensor:
-        return part.unflatten(2, (self._groups, -1)).unflatten(1, (-1, self._chunk)).permute(1, 0, 3, 4, 5, 2)
+        by_group = torch.unflatten(part, 2, (self._groups, -1))
+        return torch.unflatten(by_group, 1, (-1, self._chunk)).permute(1, 0, 3, 4, 5, 2)
 
 
 def _stacked(tiles: Tensor) -> Tensor:
@@ -78,9 +79,9 @@ class Chunks:
         self._written = self._values * self._write
 
     def _between(self, difference: Callable[[Tensor], Tensor]) -> Tensor:
-        total, *others = map(difference, self._terms)
-        for other in others:
-            total += other
+        total = difference(self._terms[0])
+        for term in self._terms[1:]:
+            total += difference(term)
         return total
 
     def scan(self, state: Tensor) -> Tensor:
