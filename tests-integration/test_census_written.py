@@ -58,3 +58,10 @@ def test_a_job_that_fits_in_no_other_way_gets_hp_fuse_before_more_devices():
     assert " hp-fuse " in report.written["command"]
     assert "launch with hp-fuse" in str(report)
     assert census("new.yaml").peak_bytes == report.remedy["peak_bytes"]
+
+
+def test_the_example_that_is_written_is_the_one_in_the_docs():
+    """The package holds a copy, since its source archive can hold no file from outside its folder."""
+    report = census("model", trainer="torchrun", seq_len=8, plan="none", write="job.sh")
+    example = Path(__file__).parents[1] / "docs" / "examples" / "fsdp2.py"
+    assert Path(report.written["files"][1]).read_text() == example.read_text(), "copy it to hp_census/_write/templates"

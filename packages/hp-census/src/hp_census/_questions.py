@@ -34,18 +34,21 @@ def answer(runner: Runner, reading: Reading, request: Request, given: Collection
     elif request.fit is not None:
         found, report = _fit(runner, job, request.fit, given)
     else:
-        found, report = job, runner.price(job, _label(job.plan))
+        found, report = runner.price_for_any_images(job, _label(job.plan))
         if request.remedy and report.verdict in ("does_not_fit", "tight"):
             remedy = find_remedy(pricer, offers(), report)
     if report.verdict == "unknown":  # The job may need no remedy, or another one.
         remedy = None
     if remedy is not None and request.write:  # A search's figure may come from parts of two traces.
-        remedy = remedy._replace(peak=runner.price(remedy.job, "the remedy", timed=False).peak_bytes)
+        remedy = remedy._replace(peak=runner.price_for_any_images(remedy.job, "the remedy")[1].peak_bytes)
     if remedy is not None:
         report = dataclasses.replace(report, remedy=offers().describe(remedy, is_remedy=True))
     if request.compare:
         report = _compared(runner, job, found, report, request, given)
-    return report if request.write is None else _written(offers(), found, report, remedy, request)
+    if request.write is None:
+        return report
+    found = dataclasses.replace(found, images=job.images, image_pixels=job.image_pixels)  # A worst case is no setting.
+    return _written(offers(), found, report, remedy, request)
 
 
 def _offers(pricer: SharingPricer, reading: Reading, given: Collection[str]) -> Offers:
@@ -74,6 +77,8 @@ def _written(offers: Offers, found: Job, report: Report, remedy: PricedLayout | 
         raise CensusError(f"--write: {offers.drafts.writer.title} would not run this layout as it was priced")
     save(draft.files, request.overwrite, like=offers.drafts.source)
     notes = [*draft.notes, *(["the job is written for one rank (--world-size sets it)"] if job.ranks == 1 else [])]
+    if set(request.set or ()) - {"attn_implementation"}:
+        notes.append("the trainer does not make the changes of --set, so the model's own config must have them")
     written = {"trainer": offers.drafts.writer.name, "files": list(map(str, draft.files)), "peak_bytes": peak}
     written |= {"fill_in": draft.blanks, "command": draft.command, "nodes": draft.nodes}
     return dataclasses.replace(report, written=written, notes=[*notes, *report.notes])

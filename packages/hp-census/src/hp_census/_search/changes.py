@@ -33,7 +33,8 @@ def changed_settings(own: Job, job: Job, depth: int) -> dict[str, Any]:
     if (stages := job.stage_layers(depth)) != inherited.stage_layers(depth):
         changes["pp_split"] = [layers.start for layers in stages[1:]]
     has_grown = own.global_batch is not None and job.global_batch != own.global_batch and job.ranks != own.ranks
-    if has_grown or job.micro_batches != inheriting("global_batch").micro_batches:
+    same_steps = dataclasses.replace(job, global_batch=own.global_batch, accumulation=own.accumulation)
+    if has_grown or job.micro_batches != same_steps.micro_batches:
         changes["global_batch"] = job.global_batch
     is_trainers = own.trainer is not None and own.trainer.is_data_parallel  # It settles the rest of FSDP itself.
     changes |= differing(*(("reshard_after_forward",) if is_trainers else _DETAILS), "recompute")
