@@ -20,6 +20,7 @@ SWIFT = "swift sft --model model --dataset chat.jsonl --max_length 64"
 SWIFT_YAML = {"model": "model", "dataset": ["chat.jsonl"], "max_length": 64}
 FACTORY_YAML = {"model_name_or_path": "model", "dataset": "chat", "bf16": True, "cutoff_len": 64}
 FSDP2 = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+FSDP_IS_WRITTEN = "what line 1 writes to 'fsdp.yaml'"
 HYPERPARALLEL_YAML = {"model": {"pretrained_model_name_or_path": "model"}, "dataset": {"seq_length": 64}}
 WHOLE = """#!/usr/bin/env bash
 # Größe: 两张卡
@@ -40,11 +41,11 @@ swift sft \\
     "${LORA[@]}" \\
     --gradient_accumulation_steps $(expr 16 / $ranks) \\
     --output_dir out/$(date +%F) \\
-    --use_liger_kernel True \\
+    --use_dora True \\
     --deepspeed zero2 2>&1 | tee log.txt
 """
 TWIN = SWIFT_YAML | {"lora_rank": 16, "target_modules": ["q_proj", "v_proj"], "gradient_accumulation_steps": 8}
-TWIN |= {"use_liger_kernel": True, "deepspeed": "zero2"}
+TWIN |= {"use_dora": True, "deepspeed": "zero2"}
 TWIN |= {"ENV": {"NPROC_PER_NODE": 2, "ASCEND_RT_VISIBLE_DEVICES": "0,1"}}
 
 
@@ -92,6 +93,13 @@ def job_of(path, accelerate=None, **flags):
         'D="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"; show "$D/a" $(dirname $0)',
         "C='show --a 1'; $C 2>/dev/null --b 2 | cat",
         "cat >/dev/null <<EOF\nshow no\nEOF\nshow yes; exit; show no",
+        "A=1 \\\nB=2\n\n# no\nshow ${A:-3} ${B:-4}",
+        "A=0; true || A=1 B=2\nif false; then A=3 B=4\nelse B=5; fi; A=6 show $A $B",
+        "A=1; export A=2 B=$A \\\n\ntrue\n\\\nshow $A $B",
+        "show a \\\n `# 学习率` \\\n b `# no` $(: no) $(false && echo no) $(echo no >&2; echo c)",
+        "G=0,1,2; IFS=,; R=($G); J=\"${R[*]}\"; IFS=$' \\n'; show ${#R[@]} $J $(seq -s, 0 $((1 + 2))) n",
+        'R=4; while getopts r: o; do R=$OPTARG; done; E=1+2; S="X=5 Y=6"; export $S; show $R $((E * 2)) $Y',
+        "A=1; A=2 && true 2>&1 | cat; cat <<E >/dev/null && show $A\nno\nE",
     ],
 )
 def test_a_command_gets_the_words_that_bash_gives_it(write, text):
@@ -106,7 +114,7 @@ def test_a_command_gets_the_words_that_bash_gives_it(write, text):
 def test_a_script_and_its_yaml_twin_give_the_same_json(write):
     script, twin = (census(path, remedy=False).to_dict() for path in (write(WHOLE), write(TWIN, "job.yaml")))
     assert script == twin
-    assert script["unpriced"] == ["use_liger_kernel: true"]
+    assert script["unpriced"] == ["use_dora: true"]
     assert [script["settings"][name] for name in ("world_size", "zero", "lora", "seq_len")] == [2, 2, 16, 64]
 
 
@@ -122,6 +130,19 @@ def test_a_script_and_its_yaml_twin_give_the_same_json(write):
         ("NPROC_PER_NODE=2 swift pt swift.yaml --max-length 32", SWIFT_YAML | {"max_length": 32}, {"world_size": 2}),
         (f"NPROC_PER_NODE=2\n{SWIFT}", SWIFT_YAML, {}),
         (f"set -a; NPROC_PER_NODE=2; NNODES=3\n{SWIFT}", SWIFT_YAML, {"world_size": 6}),
+        (f"NPROC_PER_NODE=2 \\\nNNODES=2\n{SWIFT}", SWIFT_YAML, {}),
+        (f"export NNODES=2; unset NNODES; NNODES=3; (set -a); NPROC_PER_NODE=2\n{SWIFT}", SWIFT_YAML, {}),
+        (f"export NPROC_PER_NODE=2; env -u NPROC_PER_NODE $CONDA_PREFIX/bin/{SWIFT}", SWIFT_YAML, {}),
+        (f'eval "$(conda shell.bash hook)"; conda run -n swift {SWIFT}', SWIFT_YAML, {}),
+        (f"{SWIFT} --lora_dropout 1e-1", SWIFT_YAML | {"lora_dropout": 0.1}, {}),
+        ("torchrun --nproc 4 --nnode=2 src/train.py lf.yaml", FACTORY_YAML, {"world_size": 8}),
+        ("cat lf.yaml; cp lf.yaml out/lf.yaml; lmf train lf.yaml >log; rm lf.yaml", FACTORY_YAML, {}),
+        (
+            "#!/bin/bash\n#SBATCH -J a -N 3\n#SBATCH --gres=gpu:a100:2  # --nodes=9\n##SBATCH --nodes=5\n"
+            f"NNODES=${{SLURM_NNODES:-1}} NPROC_PER_NODE=${{SLURM_GPUS_ON_NODE:-8}} srun {SWIFT}",
+            SWIFT_YAML,
+            {"world_size": 6},
+        ),
         (f"nohup env NPROC_PER_NODE=2 {SWIFT} >log 2>&1 &", SWIFT_YAML, {"world_size": 2}),
         (f"CUDA_VISIBLE_DEVICES=3 {SWIFT} --tuner_type full", SWIFT_YAML | {"tuner_type": "full"}, {"world_size": 1}),
         (
@@ -174,6 +195,17 @@ def test_paths_start_where_the_script_goes_and_beside_its_job(write, tmp_path):
     write({"zero_optimization": {"stage": 2}}, "repository/jobs/zero.yaml")
     write(FACTORY_YAML | {"deepspeed": "zero.yaml"}, "repository/jobs/a.yaml")
     assert job_of(write("cd repository && lmf train jobs/a.yaml"))[0].zero == 2
+
+
+@pytest.mark.parametrize("goes", ["cd other", "pushd other; pushd /tmp; popd"])
+def test_after_cd_a_file_of_the_same_name_in_the_reader_s_folder_is_not_taken(write, tmp_path, monkeypatch, goes):
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    write(FACTORY_YAML | {"cutoff_len": 32, "deepspeed": "zero.yaml"}, "other/lf.yaml")
+    for name, stage in (("zero.yaml", 1), ("other/zero.yaml", 3)):
+        write({"zero_optimization": {"stage": stage}}, name)
+    job = job_of(write(f"{goes}\nlmf train lf.yaml"))[0]
+    assert (job.seq_len, job.zero) == (32, 3)
 
 
 def test_our_example_s_flags_are_the_census_s(write):
@@ -231,6 +263,21 @@ def test_nothing_is_run_and_the_reader_s_environment_stays_out(write, tmp_path, 
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        f"export TOKEN=hush DATABASE=postgres://me:hush@host MINE=hush\n{SWIFT} --api_key hush --notify https://a/hush",
+        f"""{SWIFT} --judge '[{{"api_key": "hush"}}, 1]'\n  --hub_token=hush""",
+        "MINE=hush lmf train lf.yaml --hub_token hush wandb_api_key=hush",
+        f'hf auth login --token hush || MORE="--a 1"; {SWIFT} $MORE',
+    ],
+)
+def test_a_script_s_secrets_stay_out_of_what_is_reported(write, text):
+    job, notes, unpriced, _ = job_of(write(text))
+    assert "***" in str(unpriced)
+    assert "hush" not in str((job, notes, unpriced))
+
+
+@pytest.mark.parametrize(
     ("text", "words", "flags"),
     [
         (
@@ -246,6 +293,13 @@ def test_nothing_is_run_and_the_reader_s_environment_stays_out(write, tmp_path, 
         (f"R=4; while ls; do {SWIFT} --lora_rank $R; R=8; done", "`while ls", {"lora": 8}),
         (f"if [ $# -lt 1 ]; then exit 1; fi; {SWIFT} --lora_rank $1", r"lora_rank depends on `\$1`", {"lora": 8}),
         (f'[ -z "$R" ] && exit 2; {SWIFT} --lora_rank $R', r"lora_rank depends on `\$R`", {"lora": 8}),
+        (f"{SWIFT} --lora_rank $([ -f x ] && echo 4)", r"lora_rank depends on `\$\(\[ -f x", {"lora": 8}),
+        (f"CUDA_VISIBLE_DEVICES=$1 {SWIFT}", r"--device-map depends on `\$1`", {"device_map": 1}),
+        (f"#SBATCH --time 1\nNNODES=${{SLURM_NNODES:-1}} {SWIFT}", "depends on Slurm's", {"world_size": 2}),
+        ("cat >new.yaml <<E\nstage: sft\nE\nlmf train new.yaml", "the job is what line 1 writes to 'new.yaml'", None),
+        (f'python prepare.py\nsrun -N 2 bash -c "{SWIFT}"', "line 2: what 'bash' runs is not read", None),
+        (f"docker run --rm image {SWIFT}", "line 1: what 'docker' runs is not read", None),
+        ("R=4 ./jobs/train.sh", "line 1: what 'train.sh' runs is not read", None),
         (f"{SWIFT} --tuner_type $1", r"tuner_type depends on `\$1`", None),
         (f"{SWIFT} --model $MODEL", r"the model depends on `\$MODEL` on line 1.*--config", None),
         (f"{SWIFT}\nswift infer\nlmf train lf.yaml", "line 3: 'lmf train' is a second training command.*line 1", None),
@@ -278,6 +332,14 @@ def test_what_cannot_be_read_gets_one_line_that_names_it(write, text, words, fla
         (f". ./settings.sh\n{SWIFT}", "what './settings.sh' sets, which line 1 sources"),
         (f"export M=model NEW=1 MY_API_KEY=x\n{SWIFT} --model $M", "ENV.NEW: 1"),
         ("HCCL_BUFFSIZE=1024 lmf train lf.yaml", "HCCL_BUFFSIZE=1024 in the environment"),
+        (f"export ACCELERATE_USE_FSDP=true; echo $ACCELERATE_USE_FSDP; {SWIFT}", "ENV.ACCELERATE_USE_FSDP: true"),
+        (f"export $(xargs <.env)\n{SWIFT}", "what '$(xargs <.env)' sets, on line 1"),
+        (f"$START {SWIFT}", "the launcher '$START', which depends on `$START` on line 1"),
+        (f"{SWIFT} --output_dir o $(cat a)", "the argument '$(cat a)', which depends on `$(cat a)` on line 1"),
+        (f"{SWIFT} --output_dir o \u2014tuner_type full", "the arguments '\u2014tuner_type full'"),
+        ("sed -i s/64/4096/ ./lf.yaml\nlmf train lf.yaml", "what line 1 writes to 'lf.yaml'"),
+        ("cat <<E | tee lf.yaml\nstage: sft\nE\nlmf train lf.yaml", "what line 1 writes to 'lf.yaml'"),
+        ("echo a >>fsdp.yaml\naccelerate launch --config_file fsdp.yaml src/train.py lf.yaml", FSDP_IS_WRITTEN),
         (f"hp-fuse --skip '*.mlp' {SWIFT}", "hp-fuse --skip '*.mlp'"),
     ],
 )
@@ -294,9 +356,19 @@ def test_what_is_not_priced_is_listed(write, text, item):
         ("A=ab\n" + "A=$A$A\n" * 60, "expands too much"),
         ("A=(a)\n" + 'A+=("${A[@]}")\n' * 60, "expands too much"),
         ("for a in 1 2 3 4 5 6 7 8; do " * 9 + ":" + "; done" * 9, "repeats or expands"),
+        ("A=(" + "a " * 3000 + ")\n" + "B=${#A[@]}\n" * 3000, "repeats or expands"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_huge_script_is_refused(write, text, words):
     with pytest.raises(CensusError, match=words):
         read_script(write(text))
+
+
+def test_a_script_that_spreads_its_model_is_offered_only_what_goes_with_that(write):
+    path = write(f"CUDA_VISIBLE_DEVICES=0,1 {SWIFT} --tuner_type full --max_length 2")
+    text = " ".join(str(census(path, device="cpu", memory="8KiB", remedy=False)).split())
+    with pytest.raises(CensusError, match="raise --device-map"):
+        census(path, memory="8KiB", fit="devices")
+    assert "a larger --device-map" in text
+    assert not [flag for flag in ("--fsdp", "--zero", "--offload") if flag in text]

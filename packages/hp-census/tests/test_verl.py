@@ -169,3 +169,9 @@ def test_a_remedy_names_verl_s_keys_and_gives_a_job_that_fits(write):
     remedy = census(write(keys), memory=memory).remedy
     assert remedy["keys"]
     assert census(write(keys | remedy["keys"]), memory=memory).peak_bytes == remedy["peak_bytes"] < memory
+
+
+@pytest.mark.parametrize(("name", "is_listed"), [("ppo_trainer", False), ("dpo_mine", True), ("my_megatron", True)])
+def test_only_verl_s_own_configs_are_taken_for_its_defaults(write, name, is_listed):
+    unpriced = locate(write(GRPO | {"config_name": name}), {})[1].unpriced
+    assert any(item.startswith(f"the config {name},") for item in unpriced) == is_listed

@@ -68,7 +68,8 @@ def is_for_launcher(name: str) -> bool:
 
 def is_for_trainer(name: str) -> bool:
     """Whether a trainer or its libraries read a variable of this name, even if the script has its own use for it."""
-    read = r"\w*(PIXELS|_TOKEN_NUM|FRAMES|BUFFSIZE)|MAX_NUM|USE_(MCA|V1|KT|MEGATRON_BRIDGE)|(HP|SWIFT|CELOSS|FSDP)_\w+"
+    read = r"\w*(PIXELS|_TOKEN_NUM|FRAMES|BUFFSIZE)|MAX_NUM|USE_(MCA|V1|KT|MEGATRON_BRIDGE)|"
+    read += r"(HP|SWIFT|CELOSS|FSDP|ACCELERATE|DEEPSPEED|PET)_\w+"
     return is_for_launcher(name) or re.fullmatch(read, name) is not None
 
 

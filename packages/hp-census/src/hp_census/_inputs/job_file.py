@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.job import read_setting
+from hp_census._inputs.redaction import variable_value, without_secrets
 from hp_census._inputs.scripts.script import Script, Unknown, known
 
 OFF = ("false", "off", "none", "0")
@@ -147,8 +148,9 @@ class JobFile:
 
     def finish(self) -> dict[str, Any]:
         """The fields of `Job` that the file gives."""
-        unpriced = [*self.unpriced, *(f"{key}: {_written(value)}" for key, value in self.leaves())]
-        unpriced += self.script.unpriced if self.script else ()
+        items = [*self.unpriced, *(f"{key}: {_written(key, value)}" for key, value in self.leaves())]
+        items += self.script.unpriced if self.script else ()
+        unpriced = (type(item)(without_secrets(item)) for item in items)
         return {**self.settings, "notes": tuple(self.notes), "unpriced": tuple(unpriced)}
 
 
@@ -163,7 +165,9 @@ def _leaves(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]
             yield f"{prefix}{name}", value
 
 
-def _written(value: object) -> str:
+def _written(key: str, value: object) -> str:
+    if key.lower().startswith("env."):
+        return variable_value(value)
     if isinstance(value, list) and len(value) == 1:  # A command line cannot tell a list of one from its item.
-        return _written(value[0])
+        return _written(key, value[0])
     return str(value).lower() if isinstance(value, bool) else parsing.shown(value).strip("'")

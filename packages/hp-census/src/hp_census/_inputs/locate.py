@@ -158,7 +158,7 @@ def _with_launchers(script: Script, given: Mapping[str, Any], launch: Launch) ->
     """A script's launchers stand for flags, which those that are given override."""
     flags = {name: value for name, value in script.flags.items() if name not in given}
     if given.get("plan") in (STOCK, VENDOR):
-        flags = {name: value for name, value in flags.items() if name == "world_size"}
+        flags = {name: value for name, value in flags.items() if name in ("world_size", "device_map")}
     for name, value in flags.items():
         origin = f"{script.path}: {flag_of(name)}"
         flags[name] = read_setting(name, known(value, origin), origin)

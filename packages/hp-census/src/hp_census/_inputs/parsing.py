@@ -32,9 +32,10 @@ def count(name: str, value: object, *, least: int = 1, most: int) -> int:
 
 def number(name: str, value: object, *, least: float, most: float) -> float:
     match = re.fullmatch(_NUMBER, str(value).strip())
-    if match is None or not least <= _decimal(match) <= most:
+    found = literal(str(value)) if match is None else float(_decimal(match))  # Such as 5e-2 or .05.
+    if found is None or isinstance(found, bool) or not least <= found <= most:
         raise CensusError(f"{name} must be a number from {least:,} to {most:,}, not {shown(value)}")
-    return float(_decimal(match))
+    return float(found)
 
 
 def boolean(name: str, value: object) -> bool:

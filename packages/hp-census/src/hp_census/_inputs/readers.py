@@ -101,7 +101,8 @@ def reader_of(path: str, document: Mapping[str, Any]) -> Reader | None:
         if recognises(keys):
             return reader
     raise CensusError(
-        f"{path} has neither a config's model_type nor the keys of a job of HyperParallel, LLaMA-Factory or ms-swift"
+        f"{path} has neither a config's model_type nor the keys of a job of "
+        "HyperParallel, LLaMA-Factory, ms-swift, TRL or verl"
     )
 
 

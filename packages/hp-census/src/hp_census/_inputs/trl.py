@@ -120,7 +120,7 @@ def _read_launcher(file: JobFile) -> None:
     ranks = count("num_processes") or (per_node and per_node * nodes)
     name = file.take("accelerate_config", "config_file")
     name = file.launch.accelerate or name
-    if name in _PRESETS and launch_files.find_file(name, file.path) is None:
+    if name in _PRESETS and launch_files.find_file(name, *file.places) is None:
         _read_preset(file, name)
         name = None
     file.launch = file.launch._replace(accelerate=name and str(name))
@@ -153,7 +153,7 @@ def _read_fsdp(file: JobFile) -> None:
         launch_files.read_fsdp(file, default_version=2)
         return
     file.ignore("fsdp_config")
-    if (path := launch_files.find_file(name, file.path)) is None:
+    if (path := launch_files.find_file(name, *file.places)) is None:
         raise CensusError(f"{file.path}: fsdp_config: there is no file {parsing.shown(name)}")
     with launch_files.part_of(file, path, {"fsdp_config": read_mapping(path)}) as part:
         launch_files.read_fsdp(part, default_version=2)

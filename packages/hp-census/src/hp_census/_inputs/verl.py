@@ -9,6 +9,7 @@ from hp_census._inputs import hydra, parsing, verl_engines
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Trainer
 from hp_census._inputs.job_file import NO_FILES, JobFile
 from hp_census._inputs.layout import MOST_RANKS
+from hp_census._inputs.scripts.script import known
 from hp_census._inputs.unpriced import UNKNOWN_RANKS, Adds
 from hp_census._inputs.verl_options import VerlOptions
 
@@ -34,6 +35,8 @@ _HARMLESS_IN_REFERENCE = (
 )
 _OWN_CONFIGS = re.compile(r"ppo_(megatron_)?trainer|sft_trainer\w*|hf_model|profiler|legacy_\w+|rollout\w*|reward")
 _ENGINES = re.compile(r"megatron|veomni|torchtitan|automodel|mindspeed|mlite|fsdp_turbo")
+
+_OWN_SECTIONS = re.compile(rf"({_ENGINES.pattern}|(fs)?dp)(_(actor|ref|critic|reward_model))?|\$.*|\w+_queue")
 
 
 class _Batching(NamedTuple):
@@ -102,7 +105,7 @@ def _engine(file: JobFile, owner: str) -> str:
     """A config that the job builds on may choose it, as may `model_engine` and the strategy."""
     names = hydra.chosen_configs(file.take("defaults")) + hydra.chosen_configs(file.take("config_name"))
     for name in names:
-        if not (_OWN_CONFIGS.fullmatch(name) or _ENGINES.search(name) or re.search(r"^(fs)?dp|^\$|^\w+_queue", name)):
+        if not (_OWN_CONFIGS.fullmatch(name) or _OWN_SECTIONS.fullmatch(name)):
             file.unpriced.append(f"the config {name}, on which the job builds; verl's defaults are priced")
     file.ignore("config_path")
     for key, value in list(file.document.items()):  # As a word, such a key chooses a config.
@@ -123,6 +126,8 @@ def _read_model(file: JobFile, model: str) -> None:
             f"{file.path}: {model}.path must name a model, not {parsing.shown(file.peek(f'{model}.path'))}"
         )
     changes = {key.partition("override_config.")[2]: value for key, value in file.leaves(f"{model}.override_config")}
+    for key, value in changes.items():
+        known(value, f"{file.path}: {model}.override_config.{key}")
     file.ignore(f"{model}.override_config")
     file.config_changes = {"attn_implementation": "flash_attention_2", **changes}
     if file.checkpoint.has_vision:

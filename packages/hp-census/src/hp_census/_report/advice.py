@@ -33,6 +33,7 @@ def _for_spare_memory(report: Figures) -> Iterator[str]:
     settings = report.settings
     is_ours = settings["plan"] not in ("none", "vendor") and settings["trainer"] != "hyperparallel"
     is_open = settings.get("activation_budget") is None and not {"activations", "attention"} & set(settings["offload"])
+    is_open &= settings.get("device_map", 1) == 1
     if report.verdict != "fits" or report.search is not None or report.fit is not None or not is_ours or not is_open:
         return
     spare = (report.headroom_bytes or 0) - report.reserve_bytes[1] - report.imbalance_bytes
@@ -46,8 +47,11 @@ def _for_state(report: Figures) -> Iterator[str]:
     is_plain = not (settings["dpo"] or settings.get("head") or settings["images"])  # Older releases' JSON has no head.
     has_degrees = settings["trainer"] in (None, "hyperparallel") and is_plain
     splits_experts = report.experts if has_degrees else None
+    is_mapped = settings.get("device_map", 1) > 1
     if state > report.peak_bytes / 5:
-        if settings["trainer"] == "megatron":
+        if is_mapped:
+            how = "a larger --device-map spreads them over more devices"
+        elif settings["trainer"] == "megatron":
             how = "--tp, --pp and --ep split them, and more ranks share the optimizer's state"
         elif settings["zero"]:
             how = "--zero 3 shards them all" if settings["zero"] < 3 else "--fit devices finds enough ranks"
@@ -66,7 +70,7 @@ def _for_state(report: Figures) -> Iterator[str]:
             how = "--fsdp N shards them, and --fit devices finds N"
         yield f"Weights, gradients and optimizer state take {size(state)}: {how}."
     is_adam = settings["optimizer"] == "adamw" and not settings["offload"]
-    if is_adam and report.optimizer_bytes > report.peak_bytes / 5:
+    if is_adam and not is_mapped and report.optimizer_bytes > report.peak_bytes / 5:
         yield "--offload optimizer keeps AdamW's moments on the host."
     if settings["fsdp"] > 1 and not settings["reshard_after_forward"]:
         yield "--reshard-after-forward frees each layer's gathered weights."

@@ -37,6 +37,8 @@ def find_fit(
         raise CensusError("--fit needs --memory, since this device's memory is not known")
     axis = _AXES[what]
     if what == "devices":
+        if job.device_map > 1:
+            raise CensusError("--fit devices adds ranks that shard, which a device map has not: raise --device-map")
         if job.trainer is not None and job.trainer.is_data_parallel and not (job.zero or job.defers_reduction):
             raise CensusError("--fit devices needs a job that shards: give --accelerate, --deepspeed, --zero or --fsdp")
         job = dataclasses.replace(job, world_size=job.ranks if job.zero else None)

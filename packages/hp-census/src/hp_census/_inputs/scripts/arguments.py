@@ -12,6 +12,9 @@ from hp_census._inputs.scripts.words import Word, joined
 _FLAG = re.compile(r"--?([A-Za-z_][\w.-]*)(=|$)")
 _OVERRIDE = re.compile(r"(?:--|\+{0,2})([A-Za-z_][\w.@/-]*)(=)")
 
+_MISTYPED_FLAG = re.compile(r"[-\u2010-\u2015\u2212\uff0d]{1,3}[A-Za-z_][\w.-]*(=.*)?")  # As word processors leave one.
+_EXPANSION = re.compile(r"(?s)\$(\w+|@|\{[^}]*\}|\(.*\))|`.*`")
+
 
 class Arguments(NamedTuple):
     values: dict[str, Any]  # By dotted key. Of a key that is given twice, the last counts.
@@ -46,8 +49,11 @@ def flags(words: Sequence[Word], text: str) -> Arguments:
         if word.text.startswith("--") and (flag := _FLAG.match(word.text)):
             groups.append((flag, [word]))
             is_open = not flag[2]
-        # After a key's first value, a word that is nothing but an unknown variable may hold more keys.
-        elif is_open and not (len(groups[-1][1]) > 1 and word.cause and re.fullmatch(r"\$\{?[\w@\[\]]+\}?", word.text)):
+        elif _MISTYPED_FLAG.fullmatch(word.text):
+            found.others.append(word)
+            is_open = False
+        # After a key's first value, a word that is wholly unknown may hold more keys.
+        elif is_open and not (len(groups[-1][1]) > 1 and word.cause and _EXPANSION.fullmatch(word.text)):
             groups[-1][1].append(word)
         else:
             found.others.append(word)
@@ -96,7 +102,7 @@ def _add(found: Arguments, flag: re.Match[str], words: Sequence[Word], text: str
 def _typed(word: Word) -> Any:
     """A number, a truth value, a list or a mapping is read as YAML reads it. Anything else stays text."""
     is_typed = re.fullmatch(
-        r"(?s)-?(0|[1-9]\d{0,17})(\.\d+)?|(?i:true|false)|null|\[.*\]|\{.*\}|'.*'|\".*\"", word.text
+        r"(?s)-?(0|[1-9]\d{0,17})(\.\d*)?|\.\d+|(?i:true|false)|null|\[.*\]|\{.*\}|'.*'|\".*\"", word.text
     )
     if is_typed and word.cause is None:
         with contextlib.suppress(ValueError):

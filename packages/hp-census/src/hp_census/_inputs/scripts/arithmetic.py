@@ -55,6 +55,12 @@ def calculate(text: str) -> int | None:
         return None
 
 
+def sequence(arguments: Sequence[str]) -> str | None:
+    """What `seq -s, FIRST LAST` prints, which is how scripts list their devices. None for any other use."""
+    found = re.fullmatch(r"-s ?, (\d{1,2}) (\d{1,2})", " ".join(arguments))
+    return ",".join(map(str, range(int(found[1]), int(found[2]) + 1))) if found else None
+
+
 def holds(words: Sequence[str], *, has_patterns: bool) -> bool | None:
     """The result of `test WORDS`. None for a test of anything but its words, such as a file."""
     for joins, combine in ((("||", "-o"), any), (("&&", "-a"), all)):

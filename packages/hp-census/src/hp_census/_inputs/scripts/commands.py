@@ -1,5 +1,6 @@
 """Finds the training command of a script, and writes down the job as the trainer's YAML would."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,10 +8,11 @@ from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError
 from hp_census._inputs import environment, parsing
-from hp_census._inputs.files import read_mapping, with_keys
+from hp_census._inputs.files import is_file, read_mapping, with_keys
 from hp_census._inputs.launch_files import find_file
 from hp_census._inputs.layout import MOST_RANKS
-from hp_census._inputs.scripts import arguments
+from hp_census._inputs.redaction import variable_value
+from hp_census._inputs.scripts import arguments, unread
 from hp_census._inputs.scripts.arguments import Arguments
 from hp_census._inputs.scripts.launchers import Launched, take_off_launchers
 from hp_census._inputs.scripts.script import Script, Unknown, known, places_of
@@ -20,7 +22,10 @@ from hp_census._inputs.scripts.words import Word
 
 _INSTEAD = "give its model, with the job's settings as flags (see --help)"
 _JOB_FILE = (".yaml", ".yml", ".json")
-_SETS_UP_TOOLS = r".*(set_?env\.(sh|bash)|activate|conda\.sh|bashrc|profile)"
+_CONFIG_KEYS = ("deepspeed", "fsdp", "fsdp_config", "accelerate_config", "config_file")
+_RUNS_OTHERS = (
+    r"(ba|z)?sh|.+\.(ba)?sh|eval|ssh|pdsh|sbatch|mpirun|xargs|tmux|screen|docker|podman|singularity|apptainer"
+)
 
 
 class _Program(NamedTuple):
@@ -67,29 +72,27 @@ def read_script(path: Path, *, on_npu: bool = True) -> Script:
     except RecursionError:
         raise CensusError(f"{path} is nested too deeply") from None
     command, launched, program, task, words = _training_command(source, commands)
-    job_file, found, key_format = _read_arguments(source, program, words, command.folder)
+    at = next(at for at, each in enumerate(commands) if each is command)
+    before, after = commands[:at], commands[at + 1 :]
+    name, found, key_format = _read_arguments(source, program, words)
+    job_file, changed = _find_job(path, name, command.folder, before)
     values = _with_hydra_s_choices(found.values) if program.trainer == "verl" else found.values
     document = with_keys({} if job_file is None else read_mapping(job_file), values)
+    changed += _read_config_names(path, document, launched, command.folder, before)
 
-    unpriced = [*launched.unpriced, *_left_out(commands, command)]
-    for word in found.others:
-        given = parsing.shown(word.text)
-        unpriced.append(
-            f"the argument {given}, which depends on {word.cause}" if word.cause else f"the argument {given}"
-        )
+    unpriced = [*launched.unpriced, *changed, *unread.around(before, after), *unread.stray_arguments(found.others)]
     variables = _variables_for_trainer(source, command, launched)
-    flags = dict(launched.flags)
     if program.trainer in ("ms-swift", "megatron-swift"):
-        document = _with_swift_s_command(document, task, launched, variables)
+        document = _with_swift_s_command(document, task, launched, variables, program.trainer == "ms-swift")
     else:
         if program.trainer == "llamafactory":
             _read_llamafactory_s_variables(path, document, launched, variables)
         if not launched.spawns and program.trainer == "trl" and not {"num_processes", "nproc_per_node"} & set(document):
             launched.per_node = None if "accelerate_config" in document else launched.visible_devices()
         listed = {name: value for name, value in variables.items() if not environment.is_for_launcher(name)}
-        unpriced += [f"{name}={value[:60]} in the environment" for name, value in listed.items()]
+        unpriced += [f"{name}={variable_value(value)} in the environment" for name, value in listed.items()]
     if launched.per_node is not None and launched.nodes is not None:
-        flags["world_size"] = _product(path, launched.per_node, launched.nodes)
+        launched.flags["world_size"] = _product(path, launched.per_node, launched.nodes)
     return Script(
         path=path,
         text=source.text,
@@ -98,7 +101,7 @@ def read_script(path: Path, *, on_npu: bool = True) -> Script:
         task=task,
         document=document,
         job_file=job_file,
-        flags=flags,
+        flags=launched.flags,
         accelerate=launched.accelerate,
         accelerate_keys=launched.accelerate_keys,
         unpriced=tuple(unpriced),
@@ -129,14 +132,21 @@ def _training_command(source: Source, commands: Sequence[Command]) -> _Found:
     for trainer, pattern in _OTHER_TRAINERS.items():
         if any(re.search(pattern, " ".join(word.text for word in each.words)) for each in commands):
             raise CensusError(f"{path} is a shell script for {trainer}, which is not read: {_INSTEAD}")
-    pairs = sorted(zip(commands, launches, strict=True), key=lambda pair: not pair[1].spawns)
-    for command, launched in pairs:
+    # A script prepares first and trains last, so the last command that may train is named.
+    pairs = sorted(zip(commands, launches, strict=True), key=lambda pair: pair[1].spawns)
+    for command, launched in reversed(pairs):
+        where, first = f"{path}, line {command.line}", command.words[0]
+        names = (word.text.rpartition("/")[2] for word in (command.words if not launched.words else launched.words[:1]))
+        if runner := next((name for name in names if re.fullmatch(_RUNS_OTHERS, name)), None):
+            raise CensusError(
+                f"{where}: what {parsing.shown(runner)} runs is not read; "
+                "give a script that holds the training command itself"
+            )
         if launched.is_python and launched.words:
             name = parsing.shown(launched.program)
-            raise CensusError(f"{path}, line {command.line}: {name} is no trainer that the census reads: {_INSTEAD}")
-        if command.words[0].cause or command.words[0].text == "eval":
-            cause = command.words[0].cause or "`eval`"
-            raise CensusError(f"{path}, line {command.line}: the command depends on {cause}, which is never run")
+            raise CensusError(f"{where}: {name} is no trainer that the census reads: {_INSTEAD}")
+        if first.cause:
+            raise CensusError(f"{where}: the command depends on {first.cause}, which is never run")
     raise CensusError(
         f"{path} is a shell script with no training command of ms-swift, LLaMA-Factory, TRL, verl or HyperParallel"
     )
@@ -156,9 +166,8 @@ def _recognise(command: Command, launched: Launched) -> _Found | None:
     return None
 
 
-def _read_arguments(
-    source: Source, program: _Program, words: list[Word], folder: str
-) -> tuple[Path | None, Arguments, str]:
+def _read_arguments(source: Source, program: _Program, words: list[Word]) -> tuple[Any, Arguments, str]:
+    """The name of the job's file, if any, the keys that follow it, and the form of a key."""
     name: Any = None
     is_bare = bool(words) and not re.match(r"-|[^/]*=", words[0].text)
     if is_bare and (words[0].text.lower().endswith(_JOB_FILE) or (words[0].cause and program.takes_flags)):
@@ -168,11 +177,20 @@ def _read_arguments(
     found = read(words, source.text)
     if program.trainer in ("trl", "ms-swift", "megatron-swift"):
         name = found.values.pop("config", name)
-    known(name, f"{source.path}: the job's file")
-    job_file = None if name is None else find_file(name, *places_of(source.path, folder))
-    if name is not None and job_file is None:
-        raise CensusError(f"{source.path} names the job {parsing.shown(name)}, and there is no such file")
-    return job_file, found, key_format or "--{key} {value}"
+    return known(name, f"{source.path}: the job's file"), found, key_format or "--{key} {value}"
+
+
+def _find_job(path: Path, name: Any, folder: str, before: Sequence[Command]) -> tuple[Path | None, list[str]]:
+    """The job's file, and what earlier commands do to it."""
+    if name is None:
+        return None, []
+    found = find_file(_from_folder(name, path, folder), *places_of(path, folder))
+    changed = _changed(name, folder, before)
+    if found is None and changed:
+        raise CensusError(f"{path}: the job is {changed}, which only running the script could give")
+    if found is None:
+        raise CensusError(f"{path} names the job {parsing.shown(name)}, and there is no such file")
+    return found, [changed] if changed else []
 
 
 def _with_hydra_s_choices(values: dict[str, Any]) -> dict[str, Any]:
@@ -183,17 +201,29 @@ def _with_hydra_s_choices(values: dict[str, Any]) -> dict[str, Any]:
     return rest | {"defaults": [{key: values[key]} for key in chosen]} if chosen else rest
 
 
-def _left_out(commands: Sequence[Command], training: Command) -> list[str]:
-    """What the script's author may count as part of the job, and the reading has not seen."""
-    at, found = next(at for at, each in enumerate(commands) if each is training), []
-    for each in commands[:at]:
-        name, *rest = (word.text for word in each.words)
-        if name in ("source", ".") and rest and not re.fullmatch(_SETS_UP_TOOLS, rest[0]):
-            found.append(f"what {parsing.shown(rest[0])} sets, which line {each.line} sources")
-    for each in commands[at + 1 : at + 2]:
-        if re.match(r"--\w|\+*\w+\.[\w.]+=", name := each.words[0].text):
-            found.append(f"{parsing.shown(name)} on line {each.line}, which the line before does not continue to")
-    return found
+def _read_config_names(
+    path: Path, document: dict[str, Any], launched: Launched, folder: str, before: Sequence[Command]
+) -> list[str]:
+    """Make the launcher's files start where the script has changed to. Returns what earlier commands do to them."""
+    names = {key: document[key] for key in _CONFIG_KEYS if isinstance(document.get(key), str)}
+    changed = [_changed(name, folder, before) for name in (*names.values(), launched.accelerate) if name]
+    document |= {key: _from_folder(name, path, folder) for key, name in names.items()}
+    launched.accelerate = launched.accelerate and _from_folder(launched.accelerate, path, folder)
+    return list(filter(None, changed))
+
+
+def _changed(name: Any, folder: str, before: Sequence[Command]) -> str | None:
+    line = unread.line_that_writes(name, folder, before) if str(name).lower().endswith(_JOB_FILE) else None
+    return None if line is None else f"what line {line} writes to {parsing.shown(name)}"
+
+
+def _from_folder(name: Any, path: Path, folder: str) -> Any:
+    """A search for a file begins in the reader's own folder, so after `cd` a name found in both is written out."""
+    if folder and type(name) is str and is_file(name):
+        for start in (Path(), path.parent):
+            if is_file(found := start / os.path.expanduser(folder) / name):
+                return str(found)
+    return name
 
 
 def _variables_for_trainer(source: Source, command: Command, launched: Launched) -> dict[str, str]:
@@ -211,7 +241,7 @@ def _variables_for_trainer(source: Source, command: Command, launched: Launched)
 
 
 def _with_swift_s_command(
-    document: dict[str, Any], task: str, launched: Launched, variables: dict[str, Any]
+    document: dict[str, Any], task: str, launched: Launched, variables: dict[str, Any], maps_devices: bool
 ) -> dict[str, Any]:
     """ms-swift starts its own ranks, from variables that its YAML can give too."""
     own = document["ENV"] if isinstance(document.get("ENV"), dict) else {}
@@ -222,6 +252,12 @@ def _with_swift_s_command(
         launched.per_node, launched.nodes = variables.get("NPROC_PER_NODE", 1), variables.get("NNODES", 1)
     # What is not known of the ranks is asked for as --world-size.
     ranks = {name: None for name in ("NPROC_PER_NODE", "NNODES") if isinstance(variables.get(name), Unknown)}
+    lists = {name: value for name, value in variables.items() if environment.is_device_list(name)}
+    unknown = {name: value for name, value in lists.items() if isinstance(value, Unknown)}
+    # A count of ranks that is not known either is taken to be that of the devices.
+    if unknown and maps_devices and not ranks and not (document.get("deepspeed") or document.get("fsdp")):
+        launched.flags["device_map"] = next(iter(unknown.values()))
+    variables |= dict.fromkeys(unknown)
     return ({"rlhf_type": "dpo"} if task == "rlhf" else {}) | document | {"ENV": variables | ranks}
 
 

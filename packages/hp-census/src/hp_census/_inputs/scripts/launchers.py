@@ -1,5 +1,6 @@
 """Takes off what stands before a trainer's command, such as `torchrun` or `hp-fuse`, and keeps what it says."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,13 @@ _WRAPPERS = (
     r"env|exec|nohup|time|timeout|nice|setsid|stdbuf|sudo|taskset|numactl|srun|ray|uv|poetry|conda|(micro)?mamba"
 )
 _COMMANDS = rf"{_PYTHON}|torchrun|accelerate|deepspeed|hp-fuse|swift|megatron|llamafactory-cli|lmf|trl|{_WRAPPERS}"
+# What follows these options of the wrappers is the name of an environment, an extra or a job, even if it is `swift`.
+_TAKE_A_NAME = ("--extra", "--group", "--with", "-n", "--name", "-p", "--prefix", "--partition", "-J", "--job-name")
+_MOST_LAUNCHERS = 16
+_ABBREVIATED = {
+    "torchrun": ("nproc_per_node", "nnodes"),
+    "deepspeed": ("num_gpus", "num_accelerators", "num_nodes", "include", "exclude", "hostfile"),
+}
 _MODULES = {"torch.distributed.run": "torchrun", "torch.distributed.launch": "torchrun"}
 _MODULES |= {"accelerate.commands.launch": "accelerate"}
 # The options that take no value.
@@ -61,7 +69,9 @@ class Launched:
 
 def take_off_launchers(words: Sequence[Word], environment: Mapping[str, Word], text: str, path: Path) -> Launched:
     job = Launched(list(words), {name: word.value for name, word in environment.items()})
-    while job.words:
+    for _ in range(_MOST_LAUNCHERS):
+        if not job.words:
+            break
         name, rest = _MODULES.get(job.program, job.program.rpartition("/")[2]), job.words[1:]
         if name == "accelerate" and job.program not in _MODULES:
             if not rest or rest[0].text != "launch":
@@ -70,6 +80,7 @@ def take_off_launchers(words: Sequence[Word], environment: Mapping[str, Word], t
         if name in _LAUNCHERS:
             job.places[name] = Argument(job.words[0].span, None)
             options, job.words = leading_options(rest, text, _SWITCHES)
+            options = _written_out(options, _ABBREVIATED.get(name, ()))
             job.places |= options.places
             job.unpriced += [f"the options of {name} that {word.cause} gives" for word in options.others]
             job.is_python = name != "hp-fuse" and "python" not in options.values
@@ -79,17 +90,37 @@ def take_off_launchers(words: Sequence[Word], environment: Mapping[str, Word], t
             job.words = rest
         elif re.fullmatch(_PYTHON, name) or (job.words[0].cause and rest and rest[0].text in ("-m", "-u")):
             job.words, job.is_python = leading_options(rest, text, ("m", "u", "B", "E", "I", "O", "s"))[1], True
-        elif re.fullmatch(_WRAPPERS, name) or (job.words[0].cause and not job.is_python):
-            is_command = (re.fullmatch(_COMMANDS, word.text.rpartition("/")[2]) for word in rest)
-            named = {at + 1 for at, word in enumerate(rest) if word.text in ("--extra", "--group", "--with")}  # By uv.
-            at = next((at for at, found in enumerate(is_command) if found and at not in named), len(rest))
-            for word in rest[:at]:
-                if found := re.fullmatch(r"(?s)([A-Za-z_]\w*)=(.*)", word.text):
-                    job.environment[found[1]] = Word(found[2], word.cause).value
-            job.words = rest[at:]
+        elif re.fullmatch(_WRAPPERS, name):
+            _unwrap(job)
+        elif job.words[0].cause and not job.is_python and not re.fullmatch(_COMMANDS, name):
+            job.unpriced.append(f"the launcher {parsing.shown(job.program)}, which depends on {job.words[0].cause}")
+            _unwrap(job)
         else:
             break
     return job
+
+
+def _unwrap(job: Launched) -> None:
+    """Go on to the first word that is a command. Assignments before it join the environment."""
+    words, job.words = job.words, []
+    for at, (before, word) in enumerate(itertools.pairwise(words), 1):
+        if re.fullmatch(_COMMANDS, word.text.rpartition("/")[2]) and before.text not in _TAKE_A_NAME:
+            job.words = words[at:]
+            return
+        if before.text in ("-u", "--unset") and words[0].text == "env":
+            job.environment.pop(word.text, None)
+        elif found := re.fullmatch(r"(?s)([A-Za-z_]\w*)=(.*)", word.text):
+            job.environment[found[1]] = Word(found[2], word.cause).value
+
+
+def _written_out(options: Arguments, names: Sequence[str]) -> Arguments:
+    """argparse takes the start of an option's name for the option, as in `--nproc 8`."""
+
+    def full(key: str) -> str:
+        return next((name for name in names if name.startswith(key) and len(key) > 2), key)
+
+    values = {full(key): value for key, value in options.values.items()}
+    return Arguments(values, {full(key): place for key, place in options.places.items()}, options.others)
 
 
 def _torchrun(job: Launched, options: Arguments, path: Path) -> None:

@@ -4,7 +4,6 @@ Where a condition is not known, both branches are followed, and a variable on wh
 """
 
 import contextlib
-import itertools
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,14 +11,15 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from hp_census._inputs.scripts.arithmetic import calculate, holds, matches
+from hp_census._inputs.scripts.arithmetic import calculate, holds, matches, sequence
+from hp_census._inputs.scripts.scope import Scope, merged
 from hp_census._inputs.scripts.script import Argument, Span
 from hp_census._inputs.scripts.source import Source
-from hp_census._inputs.scripts.words import STEP, Expander, Variables, Word, joined
+from hp_census._inputs.scripts.words import STEP, Word, joined
 
 Status = bool | str  # Whether a statement succeeds, or what keeps that from being known.
 _SETS_VARIABLES = ("read", "readarray", "mapfile", "let", "getopts", "eval")
-_FOLDER = "/"  # The key under which the variables hold where `cd` has led, which may be a relative path.
+REDIRECTION = Word(">")  # Output to a file is listed as a command of this name, before the command that writes it.
 _NAME = r"[A-Za-z_]\w*"
 
 
@@ -50,18 +50,14 @@ def commands_of(source: Source, *, on_npu: bool) -> list[Command]:
     return shell.commands
 
 
-class _Shell(Expander):
+class _Shell(Scope):
     def __init__(self, source: Source, on_npu: bool) -> None:
         super().__init__(source, self._output)
         self.commands: list[Command] = []
         self.has_failed = False  # Whether the last `exit` had a status of failure.
         self._on_npu = on_npu
-        self._exported: set[str] = set()
-        self._exports_all = False
-        self._assignments: dict[str, Argument] = {}
         self._functions: dict[str, Node] = {}
         self._printed: list[Word] = []
-        self._doubt: str | None = None  # Why the rest of a function or a loop may be skipped.
 
     def follow(self, node: Node, more: Sequence[Node] = ()) -> Status:
         """`more` are the arguments that follow a redirection."""
@@ -71,16 +67,18 @@ class _Shell(Expander):
             case "command":
                 return self._command(node, more)
             case "variable_assignment":
-                self._assign(node)
+                self.assign(node)
             case "declaration_command":
-                self._declare(node)
+                for word in self.declare(node):
+                    self._note(node, [Word("eval"), word])
             case "unset_command":
-                self.variables = {k: v for k, v in self.variables.items() if k not in map(self.source.of, parts)}
+                self.unset(node)
             case "function_definition":
                 self._functions[self.source.of(parts[0])] = node.child_by_field_name("body") or parts[-1]
             case "redirected_statement":
-                targets = (each.children_by_field_name("destination") for each in parts[1:])
-                return self.follow(parts[0], [word for words in targets for word in words[1:]])
+                return self._redirected(parts[0], parts[1:])
+            case "file_redirect":  # As in `$(<file)`.
+                self._printed.append(self.unknown(node))
             case "list":
                 return self._list(node, more)
             case "negated_command":
@@ -97,11 +95,17 @@ class _Shell(Expander):
             case "compound_statement" | "subshell" if self.source.of(node).startswith("(("):
                 result = self.arithmetic(node)
                 if re.search(r"\+\+|--|[^=!<>]=(?!=)", self.source.of(node)):
-                    self._forget(re.findall(_NAME, self.source.of(node)), node)
+                    self.forget(re.findall(_NAME, self.source.of(node)), node)
                 return result.cause or result.text != "0"
-            case "subshell" | "pipeline":
-                with self._subshell():
-                    for part in parts:
+            case "subshell":
+                with self._subshell(node):
+                    self._all(parts)
+                return self.source.named(node)
+            case "pipeline":
+                for part in parts:
+                    # The grammar takes `a && b >log | c` for a pipe from the whole list, but `a` is not in the pipe.
+                    is_list = part.type == "redirected_statement" and part.children[0].type == "list"
+                    with contextlib.nullcontext() if is_list else self._subshell(node):
                         self.follow(part, more if part == parts[-1] else ())
                 return self.source.named(node)
             case _:
@@ -113,81 +117,54 @@ class _Shell(Expander):
         return statuses[-1] if statuses else True
 
     @contextlib.contextmanager
-    def _subshell(self) -> Iterator[None]:
-        before = dict(self.variables), set(self._exported), dict(self._assignments)
-        with contextlib.suppress(_Leaves):
+    def _subshell(self, node: Node) -> Iterator[None]:
+        with self.restored(node), contextlib.suppress(_Leaves):
             yield
-        self.variables, self._exported, self._assignments = before
 
     def _output(self, node: Node) -> Word:
         """What `$(...)` prints, if it only echoes, or works with numbers and the script's own path."""
         printed, self._printed = self._printed, []
-        with self._subshell():
+        with self._subshell(node):
             self._all(node.named_children)
         printed, self._printed = self._printed, printed
-        if len(printed) == 1 and printed[0].cause is None:
-            return printed[0]
-        return self.unknown(node)
+        return joined(printed) if len(printed) <= 1 and not joined(printed).cause else self.unknown(node)
 
-    def _set(self, name: str, items: Sequence[Word]) -> None:
-        self.variables[name] = (Word(f"${name}", self._doubt),) if self._doubt else tuple(items)
-        if self._exports_all:
-            self._exported.add(name)
+    def _redirected(self, body: Node, redirections: Sequence[Node]) -> Status:
+        """The grammar puts the rest of a here-document's first line inside its redirection."""
+        rest = [part for each in redirections if each.type == "heredoc_redirect" for part in each.named_children]
+        files = [each for each in (*redirections, *rest) if each.type == "file_redirect"]
+        more = [word for each in files for word in each.children_by_field_name("destination")[1:]]
+        more += [word for each in redirections for word in each.children_by_field_name("argument")]
+        outputs = [each for each in files if re.match(r"[1&]?>", self.source.of(each))]
+        for each in outputs:
+            self._note(each, [REDIRECTION, *self.words(each.children_by_field_name("destination")[:1])])
+        printed = len(self._printed)
+        status = self.follow(body, more)
+        if outputs and body.type != "list":
+            del self._printed[printed:]
+        self._all([part for part in rest if part.type in ("pipeline", "command", "list", "redirected_statement")])
+        return status
 
-    def _forget(self, names: Sequence[str], node: Node) -> None:
-        for name in names:
-            self._set(name, [Word(f"${name}", self.source.named(node))])
-
-    def _assign(self, node: Node) -> str:
-        target, sign, value = node.children[0], node.children[1], node.child_by_field_name("value")
-        name = self.source.of(target).partition("[")[0]
-        before = self.variables.get(name, ()) if sign.type == "+=" else ()
-        if target.type == "subscript":
-            self._forget([name], node)
-        elif value is not None and value.type == "array":
-            self.charge(node, len(before))
-            self._set(name, [*before, *self.words(value.named_children)])
-        else:
-            word = joined([*before[:1], None if value is None else self.word(value)])
-            self.charge(node, len(word.text))
-            self._set(name, [word])
-        place = None if value is None or before else self.source.span(value)
-        self._assignments[name] = Argument(self.source.span(node), place)
-        return name
-
-    def _declare(self, node: Node) -> None:
-        options = [self.source.of(part) for part in node.named_children if part.type == "word"]
-        exports = node.children[0].type == "export" or any(re.fullmatch(r"-\w*x\w*", each) for each in options)
-        for part in node.named_children:
-            if part.type == "variable_assignment":
-                name = self._assign(part)
-            else:
-                name, sign, value = (word := self.word(part)).text.partition("=")
-                if sign:
-                    self._set(name, [Word(value, word.cause)])
-            if exports:
-                self._exported.add(name)
+    def _note(self, node: Node, words: list[Word]) -> None:
+        """List a statement as the command that would have the same effect."""
+        self.commands.append(Command(words, {}, {}, self.source.span(node), self.source.line(node), self.folder))
 
     def _command(self, node: Node, more: Sequence[Node]) -> Status:
         name = node.child_by_field_name("name")
         nodes = [*(name.children if name else ()), *node.children_by_field_name("argument"), *more]
         words = self.words(nodes)
-        with self._subshell() if words else contextlib.nullcontext():
-            own = [self._assign(part) for part in node.children if part.type == "variable_assignment"]
-            self.charge(node, len(self.variables))
-            names = [name for name in self.variables if name in self._exported or name in own]
+        with self._subshell(node) if words else contextlib.nullcontext():
+            own = {self.assign(part) for part in node.children if part.type == "variable_assignment"}
+            names = [name for name in self.variables if name in self.exported or name in own]
             environment = {name: joined(self.variables[name][:1]) for name in names}
             span = self.source.span(nodes[0], nodes[-1]) if nodes else self.source.span(node)
-            folder = joined(self.variables.get(_FOLDER, ()))
-            command = Command(
-                words, environment, self._assignments, span, self.source.line(node), "" if folder.cause else folder.text
-            )
+            command = Command(words, environment, self.assignments, span, self.source.line(node), self.folder)
         if not words:
             return True
         if words[0].text in self._functions:
-            with self._subshell() if own else contextlib.nullcontext():
+            with self._subshell(node) if own else contextlib.nullcontext():
                 self.variables |= {name: (environment[name],) for name in own}
-                self._exported |= set(own)
+                self.exported |= own
                 return self._call(node, self._functions[words[0].text], words[1:])
         status = self._builtin(node, words)
         if status is not None:
@@ -206,13 +183,8 @@ class _Shell(Expander):
                 raise _Leaves(name)
             case "true" | "false" | ":":
                 return name != "false"
-            case "cd":
-                steps = [*self.variables.get(_FOLDER, ()), joined(words[1:][-1:])]
-                steps = steps[-1:] if steps[-1].text.startswith(("/", "~")) else steps
-                folder = Word(posixpath.normpath(joined(steps, "/").text), joined(steps).cause)
-                self.charge(node, len(folder.text))
-                self.variables[_FOLDER] = (folder,)
-                self.variables["PWD"] = (folder if folder.text.startswith("/") else self.unknown(node),)
+            case "cd" | "pushd" | "popd":
+                self.change_folder(node, name, joined(words[1:][-1:]))
             case "pwd":
                 self._printed += self.variables.get("PWD", [self.unknown(node)])
             case "dirname" | "realpath" | "readlink" if rest and rest[-1].startswith("/") and arguments.cause is None:
@@ -222,6 +194,10 @@ class _Shell(Expander):
             case "expr":
                 result = None if arguments.cause else calculate(arguments.text)
                 self._printed.append(self.unknown(node) if result is None else Word(str(result)))
+            case "seq" if (numbers := sequence(rest)) and arguments.cause is None:
+                self._printed.append(Word(numbers))
+            case "getopts" if len(rest) == 2 and not self.variables["@"] and not self.has_inputs:
+                return False
             case "test":
                 return self._holds(node, words[1:], has_patterns=False)
             case "shift":
@@ -230,18 +206,18 @@ class _Shell(Expander):
                 self.variables["@"] = tuple(words[rest.index("--") + 2 :])
             case "set":
                 for sign in re.findall(r"([-+])(?:[a-z]*a[a-z]*|o allexport)\b", arguments.text[:200]):
-                    self._exports_all = sign == "-"
+                    self.exports_all = sign == "-"
             case "python" | "python3" if rest == ["-c", "import torch_npu"]:
                 return self._on_npu
             case _:
                 if name in _SETS_VARIABLES or [name, *rest[:1]] == ["printf", "-v"]:
-                    self._forget([found[0] for text in rest if (found := re.match(_NAME, text))], node)
+                    self.forget([found[0] for text in rest if (found := re.match(_NAME, text))], node)
                 return None
         return True
 
     def _call(self, node: Node, body: Node, arguments: list[Word]) -> Status:
         self.charge(node, 10 * STEP)
-        before, doubt = dict(self.variables), self._doubt
+        before, doubt = dict(self.variables), self.doubt
         self.variables["@"] = tuple(arguments)
         status: Status = self.source.named(node)
         try:
@@ -252,7 +228,7 @@ class _Shell(Expander):
         for name in ("@", *self._locals(body)):
             self.variables.pop(name, None)
             self.variables |= {name: before[name]} if name in before else {}
-        status, self._doubt = self._doubt or status, doubt
+        status, self.doubt = self.doubt or status, doubt
         return status
 
     def _locals(self, node: Node) -> Iterator[str]:
@@ -268,7 +244,7 @@ class _Shell(Expander):
             (then if status else otherwise)()
             return
         self.charge(self.source.root, len(self.variables))
-        before, ends = self.variables, []
+        before, printed, ends = self.variables, len(self._printed), []
         for branch in (then, otherwise):
             self.variables = dict(before)
             try:
@@ -276,11 +252,13 @@ class _Shell(Expander):
             except _Leaves as leaves:
                 if leaves.args == ("exit",):
                     continue
-                self._doubt = status
+                self.doubt = status
             ends.append(self.variables)
+        if self._printed[printed:]:
+            self._printed.append(Word("", status))
         if not ends:
             raise _Leaves("exit")
-        self.variables = _merged(ends[0], ends[-1], status)
+        self.variables = merged(ends[0], ends[-1], status)
 
     def _list(self, node: Node, more: Sequence[Node]) -> Status:
         left, *_, right = node.named_children
@@ -317,7 +295,7 @@ class _Shell(Expander):
         self._either(status, lambda: self._all(body), lambda: self._case(subject, items[1:]))
 
     def _loop(self, node: Node) -> None:
-        body, variable, doubt = node.named_children[-1], node.child_by_field_name("variable"), self._doubt
+        body, variable, doubt = node.named_children[-1], node.child_by_field_name("variable"), self.doubt
 
         def goes_on() -> bool:
             try:
@@ -332,7 +310,7 @@ class _Shell(Expander):
             values = node.children_by_field_name("value")
             for word in self.words(values) if values else self.variables["@"]:
                 is_pattern = re.search(r"[*?{]", word.text) and not word.cause
-                self._set(
+                self.store(
                     self.source.of(variable), [word._replace(cause=self.source.named(node)) if is_pattern else word]
                 )
                 if not goes_on():
@@ -341,13 +319,13 @@ class _Shell(Expander):
             node.children[0].type == "until"
         ):
             if node.type != "while_statement":
-                self._forget(re.findall(_NAME, self.source.between(node.start_byte, body.start_byte)), node)
+                self.forget(re.findall(_NAME, self.source.between(node.start_byte, body.start_byte)), node)
             # The first pass only finds the variables that change from turn to turn.
             found = len(self.commands)
             for _ in range(2):
                 del self.commands[found:]
                 self._either(self.source.named(node), goes_on, lambda: None)
-        self._doubt = doubt
+        self.doubt = doubt
 
     def _test(self, node: Node) -> Status:
         def tokens(part: Node) -> Iterator[Word]:
@@ -376,16 +354,3 @@ def _asks(node: Node, source: Source) -> bool:
     """Whether a statement is there for its status alone."""
     is_step = node.type == "command" and re.match(r"(source|\.|mkdir|rm|cp|pip3?|conda|ulimit|ray) ", source.of(node))
     return any(_asks(part, source) for part in node.named_children) if node.type == "list" else not is_step
-
-
-def _merged(one: Variables, other: Variables, cause: str) -> Variables:
-    """The variables after either of two branches. An array keeps the items with which both begin."""
-    merged = {}
-    for name in {**one, **other}:
-        first, second = one.get(name), other.get(name)
-        if first is not None and second is not None and [w[:2] for w in first] == [w[:2] for w in second]:
-            merged[name] = first
-        else:
-            pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first or (), second or (), strict=False))
-            merged[name] = (*(word for word, _ in pairs), Word(f"${name}", cause))
-    return merged

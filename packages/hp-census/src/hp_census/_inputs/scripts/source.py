@@ -3,6 +3,7 @@
 import bisect
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import tree_sitter
@@ -12,6 +13,7 @@ from tree_sitter import Node
 from hp_census._errors import CensusError
 from hp_census._inputs import parsing
 from hp_census._inputs.files import read_bytes
+from hp_census._inputs.redaction import without_secrets
 from hp_census._inputs.scripts.script import Span
 
 _MOST_BYTES = 256 << 10
@@ -20,8 +22,12 @@ _MOST_STEPS = 200_000  # Of the parser's reads. Its recovery from errors can tak
 _READ = 256
 # What editors and web pages add to a script, and what is parsed in its place.
 _REPAIRS = re.compile(r"(?P<drop>\ufeff|\x1a|(?<=\\)[ \t\xa0]+(?=[\r\n])|\r(?=\n))|\r|\xa0")
+_LINE_END = re.compile(rb"[ \t]*\n|[ \t]+#")
 # The grammar misreads some sums with brackets. It is shown them without, since they are worked out from the text.
 _BRACKETED_SUM = re.compile(r"(?<=\$\(\()(?:[^()\n]|(?<!\$)\((?:[^()\n]|\([^()\n]{0,200}\)){0,200}\)){1,200}(?=\)\))")
+
+# The grammar misreads these too, so it is shown spaces: a comment in backticks, and continuations that join nothing.
+_BLANK = re.compile(r"(?<=\s)`#[^`\n]*`|(?<=[^\\]\n)(?:\\\n)+|(?<=[ \t])\\\n(?=[ \t]*[\n#])")
 
 
 class Source:
@@ -38,6 +44,7 @@ class Source:
         # From each of `_starts` on, a place in the repaired text is that many of `_shifts` later in the file.
         self._starts, self._shifts = [0], [0]
         self._repaired = re.sub("[\ud800-\udfff]", "\ufffd", _REPAIRS.sub(self._repair, self.text)) + "\n\n"
+        self._line_ends = [match.start() for match in re.finditer("\n", self._repaired)]
         self.root = self._parse()
 
     def _repair(self, match: re.Match[str]) -> str:
@@ -49,26 +56,42 @@ class Source:
     def _parse(self) -> Node:
         # With one byte for each character, the tree's offsets are those of the text.
         text = re.sub(r"[^\x01-\x7f]", "x", self._repaired)
-        content = _BRACKETED_SUM.sub(lambda match: re.sub("[()]", " ", match[0]), text).encode()
-        reads = iter(range(_MOST_STEPS, -1, -1))
-        parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
-        root = parser.parse(lambda start, _: content[start : start + _READ] if next(reads, 0) else b"").root_node
-        if not next(reads, 0):
-            raise CensusError(f"{self.path} is too tangled to be read as a shell script")
-        nodes = [(root, 0)]
-        while nodes:
-            node, level = nodes.pop()
-            if level > _MOST_LEVELS:
-                raise CensusError(f"{self.path} is nested too deeply")
+        text = _BLANK.sub(lambda match: re.sub(".", " ", match[0]), text)
+        content = bytearray(_BRACKETED_SUM.sub(lambda match: re.sub("[()]", " ", match[0]), text).encode())
+        root = self._tree_of(bytes(content))
+        # The grammar takes a line of several assignments for the start of the next command, so it is shown a `;`.
+        assignments = (node for node in self._nodes(root) if node.type == "variable_assignment")
+        lines = (node for node in assignments if node.parent is not None and node.parent.type in ("command", "ERROR"))
+        if ends := [node.end_byte for node in lines if _LINE_END.match(content, node.end_byte)]:
+            for end in ends:
+                content[end] = ord(";")
+            root = self._tree_of(bytes(content))
+        for node in self._nodes(root):
             # The shell takes `<name>` for two redirections, but people mean a blank to fill in.
             blank = re.match(r"<[\w./-]+>", self._repaired[node.start_byte : node.start_byte + 60])
             if blank and node.type in ("file_redirect", "ERROR"):
                 raise self.error(node, f"{blank[0]} has to be filled in")
             if node.is_error or node.is_missing:
-                near = self._repaired[node.start_byte :].lstrip().partition("\n")[0]
+                near = without_secrets(self._repaired[node.start_byte :].lstrip().partition("\n")[0][:200])
                 raise self.error(node, f"this is not valid shell{f', at {parsing.shown(near)}' if near else ''}")
-            nodes += [(child, level + 1) for child in reversed(node.children)]
         return root
+
+    def _tree_of(self, content: bytes) -> Node:
+        reads = iter(range(_MOST_STEPS, -1, -1))
+        parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
+        root = parser.parse(lambda start, _: content[start : start + _READ] if next(reads, 0) else b"").root_node
+        if not next(reads, 0):
+            raise CensusError(f"{self.path} is too tangled to be read as a shell script")
+        return root
+
+    def _nodes(self, root: Node) -> Iterator[Node]:
+        nodes = [(root, 0)]
+        while nodes:
+            node, level = nodes.pop()
+            if level > _MOST_LEVELS:
+                raise CensusError(f"{self.path} is nested too deeply")
+            yield node
+            nodes += [(child, level + 1) for child in reversed(node.children)]
 
     def between(self, start: int, end: int) -> str:
         return self._repaired[start:end]
@@ -85,11 +108,11 @@ class Source:
         return offset + self._shifts[max(bisect.bisect_right(self._starts, offset) - 1, 0)]
 
     def line(self, node: Node) -> int:
-        return int(node.start_point[0]) + 1
+        return bisect.bisect_left(self._line_ends, node.start_byte) + 1
 
     def named(self, node: Node) -> str:
         """The node's text and line, for a message."""
-        text = " ".join(self.of(node)[:200].split())
+        text = without_secrets(" ".join(self.of(node)[:200].split()))
         return f"`{text if len(text) <= 60 else f'{text[:57]}...'}` on line {self.line(node)}"
 
     def error(self, node: Node, reason: str) -> CensusError:

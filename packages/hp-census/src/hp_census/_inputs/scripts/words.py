@@ -14,6 +14,7 @@ from hp_census._inputs.scripts.source import Source
 _MOST_WORK = 1_000_000  # Characters that are expanded, with a charge for each word and each statement.
 STEP = 40
 _EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", "command_substitution")
+_ESCAPES = {"n": "\n", "t": "\t"}
 _PARAMETER = re.compile(
     r"\$\{?(?P<length>#(?=\w))?(?P<name>\w+|[@*#])(\[(?P<index>[@*]|\d{1,6})\])?(?P<sign>:?[-=+?])?"
 )
@@ -88,7 +89,7 @@ class Expander:
         if node.type == "raw_string":
             parts = [Word(text[1:-1])]
         elif node.type == "ansi_c_string":
-            parts = [Word(text[2:-1])]
+            parts = [Word(re.sub(r"\\([nt'\\])", lambda match: _ESCAPES.get(match[1], match[1]), text[2:-1]))]
         elif node.type == "string":
             start = node.start_byte + text.index('"') + 1
             parts = self._interpolated(node, start, node.end_byte - 1) or ([] if "@" in text else [Word("")])
@@ -124,15 +125,16 @@ class Expander:
             items = [self._output_of(node)]
         else:
             return [*spaces, *self._parameter(node, text.lstrip(), is_quoted)]
-        return [*spaces, *_split(items, is_quoted)]
+        return [*spaces, *self._split(items, is_quoted)]
 
     def arithmetic(self, node: Node) -> Word:
         """The value of `$((...))` or `((...))`."""
         start = node.start_byte + self.source.of(node).index("((") + 2
         inside = joined(self._interpolated(node, start, node.end_byte - 2))
         names = re.split(r"([A-Za-z_]\w*)", inside.text[:1000])
-        parts = [self.variables.get(text, ())[:1] if at % 2 else (Word(text),) for at, text in enumerate(names)]
-        filled = joined(part[0] if part else self.unknown(node) for part in parts)
+        values = {name: (self.variables.get(name) or [self.unknown(node)])[0] for name in names[1::2]}
+        bracketed = {name: word._replace(text=f"({word.text[:1000]})") for name, word in values.items()}
+        filled = joined(bracketed.get(text, Word(text)) for text in names)
         result = None if inside.cause or filled.cause else calculate(filled.text)
         if result is None:
             return Word(self.source.of(node), inside.cause or filled.cause or self.source.named(node))
@@ -150,6 +152,7 @@ class Expander:
         elif name.isdecimal() and name != "0":
             name, index = "@", str(int(name[:6]) - 1)
         items = self.variables.get(name)
+        self.charge(node, len(items or ()))
         if items is not None and index not in ("@", "*"):
             hidden = tuple(item for item in items[: int(index or 0)] if item.cause)  # It may stand for several.
             items = (hidden or items[int(index or 0) :])[:1] or None
@@ -164,7 +167,7 @@ class Expander:
             return [self._transformed(node, match, items)]
         if items is None:
             return [self.unknown(node)]
-        return _split([joined(items, " ")] if index == "*" else items, is_quoted)
+        return self._split([joined(items, self._separators[:1])] if index == "*" else items, is_quoted)
 
     def _alternative(self, node: Node, name: str, sign: str, is_quoted: bool) -> list[Word | None]:
         """What follows the sign in `${name:-...}` and its kin."""
@@ -175,7 +178,7 @@ class Expander:
             if before is not None and before.end_byte < inner.start_byte:
                 parts.append(Word(" ") if is_quoted else None)
             found = self._parts(inner, is_quoted=is_quoted)
-            parts += _split([joined(found)], is_quoted) if inner.type == "word" else found
+            parts += self._split([joined(found)], is_quoted) if inner.type == "word" else found
         if sign[-1] == "=":
             self.variables[name] = (joined(Word(" ") if part is None else part for part in parts),)
         return parts
@@ -190,18 +193,23 @@ class Expander:
                 return Word(value.text.lower() if rest == ",,}" else value.text.upper())
         return Word(match.string, value.cause or self.source.named(node))
 
+    @property
+    def _separators(self) -> str:
+        return joined(self.variables.get("IFS", [Word(" \t\n")])).text[:20]
 
-def _split(items: Iterable[Word], is_quoted: bool) -> list[Word | None]:
-    parts: list[Word | None] = []
-    for number, item in enumerate(items):
-        parts += [None] if number else []
-        if is_quoted or re.fullmatch(r"\S+", item.text):
-            parts.append(item)
-            continue
-        # Only the words that hold what is not known stay unknown.
-        for text in re.findall(r"\s+|(?:\$\(\(.{0,200}?\)\)|\$\([^)]{0,200}\)|\S)+", item.text):
-            parts.append(None if text.isspace() else Word(text, item.cause if re.search("[$`]", text) else None))
-    return parts
+    def _split(self, items: Iterable[Word], is_quoted: bool) -> list[Word | None]:
+        gap = f"[{re.escape(self._separators)}]" if self._separators and not is_quoted else "(?!)"
+        parts: list[Word | None] = []
+        for number, item in enumerate(items):
+            parts += [None] if number else []
+            if is_quoted or (item.text and not re.search(gap, item.text)):
+                parts.append(item)
+                continue
+            # Only the words that hold what is not known stay unknown.
+            pattern = rf"(?s){gap}+|((?:\$\(\(.{{0,200}}?\)\)|\$\([^)]{{0,200}}\)|(?!{gap}).)+)"
+            for text in re.findall(pattern, item.text):
+                parts.append(Word(text, item.cause if re.search("[$`]", text) else None) if text else None)
+        return parts
 
 
 def _leaves(node: Node) -> list[Node]:
