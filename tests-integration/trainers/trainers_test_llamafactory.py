@@ -60,6 +60,8 @@ PRICED = {
     "qlora-8-fused": ({"quantization_bit": 8}, "fused", 1),
     "full-fused": (FULL, "fused", 1),
     "no-checkpoints": (FULL | {"disable_gradient_checkpointing": True}, "none", 1),
+    "copies": ({"additional_target": "embed_tokens,lm_head"}, "none", 1),
+    "reward": (PAIRS | {"stage": "rm"}, "none", 1),
     "dpo": (FULL | PAIRS, "none", 1),
     "dpo-lora-fused": (PAIRS, "fused", 1),
     "simpo": (FULL | PAIRS | {"pref_loss": "simpo"}, "none", 1),

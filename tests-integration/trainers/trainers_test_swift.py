@@ -36,11 +36,15 @@ def test_sft_keeps_its_token_accuracy_and_the_fused_loss(tmp_path, job):
 
 GRPO = {"rlhf_type": "grpo", "reward_funcs": ["format"], "num_generations": 2, "per_device_train_batch_size": 4}
 GRPO |= {"max_length": 128, "max_completion_length": 128, "truncation_strategy": "delete"}
+RERANKER = {"tuner_type": "full", "loss_type": "pointwise_reranker"}
 PRICED = {
     "lora": ("sft", {"per_device_train_batch_size": 2}, "none"),
     "qlora": ("sft", {"per_device_train_batch_size": 2, "quant_method": "bnb", "quant_bits": 4}, "none"),
     "full": ("sft", {"tuner_type": "full", "gradient_accumulation_steps": 2}, "none"),
     "full-fused": ("sft", {"tuner_type": "full", "per_device_train_batch_size": 4}, "fused"),
+    "copies": ("sft", {"modules_to_save": ["embed_tokens", "lm_head"]}, "none"),
+    "reranker": ("sft", RERANKER | {"task_type": "reranker"}, "none"),
+    "reranker-generative": ("sft", RERANKER | {"task_type": "generative_reranker"}, "none"),
     "dpo": ("rlhf", {"tuner_type": "full", "beta": 0.1}, "none"),
     "dpo-lora-fused": ("rlhf", {"rlhf_type": "dpo"}, "fused"),
     "kto": ("rlhf", {"rlhf_type": "kto", "per_device_train_batch_size": 2}, "none"),
@@ -53,6 +57,10 @@ def sample(name, number, texts):
     question, answer, worse = texts
     if name.startswith("grpo"):
         return {"query": answer[: 108 + number % 2]}  # The template adds 19 tokens.
+    if name.startswith("reranker"):  # It has more negative documents than a batch takes, and a short positive one.
+        query = [{"role": "user", "content": question}]
+        positive, negative = ([{"role": "assistant", "content": text}] for text in (answer[:9], worse))
+        return {"messages": query, "positive_messages": [positive], "negative_messages": [negative] * 9}
     others = {"dpo": {"rejected_response": worse}, "kto": {"label": number % 2 == 0}}
     return {"query": question, "response": answer} | others.get(name[:3], {})
 
@@ -66,6 +74,7 @@ def test_the_census_of_the_same_file_gives_its_peak(tmp_path, name):
     del job["torch_dtype"]
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     command = [*["hp-fuse"] * (plan == "fused"), "swift", action, "job.yaml"]
-    real = support.run(command, tmp_path, "probe", PROBE_PEAKS="1")
+    answers = {"GENERATIVE_RERANKER_POSITIVE_TOKEN": "y", "GENERATIVE_RERANKER_NEGATIVE_TOKEN": "n"}
+    real = support.run(command, tmp_path, "probe", PROBE_PEAKS="1", **answers)
     report = census(tmp_path / "job.yaml", device="cpu", plan=plan, world_size=1)
     support.assert_same_peak(report, real.ranks[0], name)

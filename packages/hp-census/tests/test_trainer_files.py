@@ -116,7 +116,7 @@ def test_keys_and_defaults_that_are_priced(read, job, others, expected):
     [
         (FACTORY | {"a_key_of_next_year": 1}, {}, "a_key_of_next_year: 1"),
         (FACTORY | {"quantization_bit": 4, "quantization_method": "hqq"}, {}, "quantization_method: hqq"),
-        (FACTORY | {"enable_liger_kernel": True}, {}, "enable_liger_kernel: true"),
+        (SWIFT | {"use_liger_kernel": True, "loss_scale": "my_plugin"}, {}, "use_liger_kernel: true"),
         (FACTORY | {"stage": "ppo"}, {}, "stage: ppo"),
         (FACTORY | {"neat_packing": True}, {}, "neat_packing: true"),
         (FACTORY | {"optim": "adafactor"}, {}, "optim: adafactor"),
@@ -135,7 +135,7 @@ def test_keys_and_defaults_that_are_priced(read, job, others, expected):
         (SWIFT, {"config": VISION, "images": 1}, "the size of an image"),
         (SWIFT | {"max_length": None}, {}, "the sequence length"),
         (SWIFT | {"rlhf_type": "ppo"}, {}, "rlhf_type: ppo"),
-        (SWIFT | {"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
+        (SWIFT | {"new_special_tokens": ["<a>"]}, {}, "new_special_tokens"),
         (SWIFT | {"sequence_parallel_size": 2, "rlhf_type": "dpo"}, {}, "sequence_parallel_size: 2"),
     ],
 )

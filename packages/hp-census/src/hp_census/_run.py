@@ -22,7 +22,7 @@ from hp_census._inputs.job import STOCK, Job, Plan
 from hp_census._inputs.layout import Layout
 from hp_census._report import Report
 from hp_census._report.cost import describe_cost
-from hp_census._report.summary import summarize
+from hp_census._report.summary import summarize, verdict_of
 from hp_census._schedule import activation_budget
 from hp_census._schedule.compose import compose, needs_composing
 from hp_census._schedule.full_trace import read_full_trace
@@ -32,6 +32,7 @@ from hp_census._setup import device_map, hp_packages, multi_token, preparing, tr
 from hp_census._setup.axes import traced_degrees
 from hp_census._setup.axes.expert import routing_of
 from hp_census._setup.device_kernels import kernels_of
+from hp_census._setup.images import filled_with_images
 from hp_census._setup.models import FromConfig, ModelSource, example_inputs, takes_tokens
 from hp_census._setup.objectives import objective_of, rollout
 from hp_census._setup.objectives.frozen import Models, teacher_dtype
@@ -94,6 +95,16 @@ class Runner:
         return dataclasses.replace(
             report, cost=describe_cost(report, job, profile, ranks or compose(profile, job), time)
         )
+
+    def price_for_any_images(self, job: Job, label: str, *, timed: bool = True) -> tuple[Job, Report]:
+        """Where a file does not count its images: the worst case if that fits, and else the job as it is."""
+        worst = filled_with_images(job, self._source.spec) if isinstance(self._source, FromConfig) else None
+        if worst is not None and job.capacity is not None:
+            with contextlib.suppress(CensusError):  # Images are not priced for every model and layout.
+                report = self.price(worst, f"{label}, all images", timed=timed)
+                if verdict_of(worst, report.peak_bytes, [], report.imbalance_bytes) == "fits":
+                    return worst, report
+        return job, self.price(job, label, timed=timed)
 
     def _with_budget_shared(self, job: Job, label: str) -> Job:
         """The job with what its activation budget decides for each layer."""

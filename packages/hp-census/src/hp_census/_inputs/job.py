@@ -84,6 +84,13 @@ class MegatronOptimizer(NamedTuple):
     offloaded_share: float = 1.0  # Of the state, under --offload optimizer.
 
 
+class WeightSync(NamedTuple):
+    """How ms-swift gathers ZeRO-3's weights for a rollout engine."""
+
+    batches: int | None = None  # The parts into which the layers are divided. By default all weights come at once.
+    engine_ranks: int = 1  # The devices that share one copy of the engine's own weights.
+
+
 class KeptLayer(NamedTuple):
     """What an activation budget decides for one layer: it keeps "nothing", its "attention" or the whole "layer"."""
 
@@ -212,6 +219,12 @@ class Job(Layout):
     megatron: MegatronOptimizer | None = None
     rollout_offloads: tuple[str, ...] = ()  # The "model" and the "optimizer" may wait on the host while an engine runs.
     classes: int = 0  # The outputs of a classifier's layer, which replaces the model's head.
+    # The scores may instead be the logits of two of the head's "tokens", or come from a "value" head beside it.
+    classifier: str = "layer"
+    documents: int = 1  # The sequences of a reranker's sample.
+    modules_to_save: tuple[str, ...] = ()  # Under LoRA, a copy of each of these modules trains whole.
+    weight_sync: WeightSync | None = None
+    liger: str | None = None  # Liger's kernels replace the "layers", or those and the "loss".
     has_pairs: bool = False  # Whether a sample is two sequences, under an objective other than DPO.
     splits_half_loss: bool = False  # Whether, under CP, the trainer takes the cross-entropy of unwidened logits.
     accumulation: int | None = None  # The micro-batches of a step, where a file gives those and no global batch.

@@ -22,7 +22,7 @@ _HARMLESS = (
     *("pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "kto_*_weight"),
 )
 _OFF_BY_DEFAULT = (
-    *("enable_liger_kernel", "use_unsloth", "use_unsloth_gc", "shift_attn", "resize_vocab", "fp8"),
+    *("use_unsloth", "use_unsloth_gc", "shift_attn", "resize_vocab", "fp8"),
     *("upcast_layernorm", "upcast_lmhead_output", "use_badam", "use_apollo", "use_muon", "use_adam_mini"),
     *("use_llama_pro", "use_dft_loss", "use_asft_loss", "use_eaft_loss", "neat_packing"),
 )
@@ -45,6 +45,8 @@ def read_llamafactory(file: JobFile) -> None:
     read_data(file)
     if file.is_on("use_v1_kernels"):
         file.settings["plan"] = VENDOR
+    if file.is_on("enable_liger_kernel") | file.is_on("use_liger_kernel"):
+        file.settings["liger"] = "loss"
     for key in _OFF_BY_DEFAULT:
         file.assume(key)
     # Its collator pads to a multiple of 8, so even a batch of one has padding.
@@ -61,8 +63,9 @@ def read_llamafactory(file: JobFile) -> None:
     is_lora = str(file.peek("finetuning_type") or "lora").lower() == "lora"
     if is_lora:
         trainer_yaml.read_lora(file, "lora_target", dropout=0.0)
+        file.settings["modules_to_save"] = file.parse("lora_targets", "additional_target") or ()
     else:
-        file.ignore("lora_*")
+        file.ignore("lora_*", "additional_target")
     _read_objective(file)
     _read_precision(file, file.checkpoint.dtype, is_lora)
 
@@ -94,11 +97,13 @@ def read_encoders(file: JobFile, *, prices_images: bool = True) -> None:
 
 
 def _read_objective(file: JobFile) -> None:
-    file.assume("stage", ["sft", "pt", "dpo", "kto"])
+    file.assume("stage", ["sft", "pt", "dpo", "kto", "rm"])
     file.assume("pref_loss", ["sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"])
     stage = str(file.peek("stage")).lower()
     file.settings |= {"objective": stage if stage in ("dpo", "kto") else "sft", "head": "llamafactory"}
     file.settings["reference"] = stage == "kto" or str(file.peek("pref_loss")).lower() not in ("orpo", "simpo")
+    if stage == "rm":
+        file.settings |= {"classes": 1, "classifier": "value", "has_pairs": True}
     if stage in ("dpo", "kto"):  # These trainers switch dropout off.
         file.settings["lora_dropout"] = 0.0
     # With LoRA, naming any reference makes it load a second model.
@@ -126,6 +131,9 @@ def _has_images(file: JobFile) -> bool | None:
     columns = [entry.get("columns") or {} for entry in entries if isinstance(entry, Mapping)]
     if not entries or len(columns) < len(entries) or not all(isinstance(each, Mapping) for each in columns):
         return None
-    kinds = (kind for kind in ("videos", "audios") if any(kind in each for each in columns))
-    file.unpriced += [Adds(f"the data's {kind}") for kind in kinds]
-    return any("images" in each for each in columns)
+    kinds = {kind for each in columns for kind in each}
+    if "audios" in kinds:
+        file.unpriced.append(Adds("the data's audios"))
+    if "videos" in kinds and "images" in file.overridden:  # Until then, its frames count as images.
+        file.unpriced.append(Adds("the data's videos"))
+    return bool(kinds & {"images", "videos"})

@@ -7,7 +7,7 @@ from typing import Any
 from hp_census._errors import CensusError
 from hp_census._inputs import environment, launch_files, parsing, quantization_keys, trainer_yaml
 from hp_census._inputs.files import read_mapping
-from hp_census._inputs.job import VENDOR, Job, read_setting
+from hp_census._inputs.job import MOST_ROWS, VENDOR, Job, read_setting
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.parsing import count, shown
@@ -27,7 +27,10 @@ _HARMLESS = (
     *("loss_scale", "enable_dft_loss", "enable_channel_loss"),
     *(f"env.{key}" for key in environment.HARMLESS),
 )
-# Whether the data has videos does not follow from these, and videos are never priced.
+# The first values of `loss_scale` only mask labels. The others give weights besides 0 and 1.
+_MASKING_SCALES = ("default", "last_round", "all", "ignore_empty_think", "ignore_think_prefix")
+_WEIGHING_SCALES = ("react", "hermes", "qwen", "agentflan", "alpha_umi")
+# Whether the data has videos does not follow from these, and the sequence's length limits their frames anyway.
 _VIDEO_LIMITS = ("video_*", "fps", "fps_*")
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2"}
 _ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
@@ -52,6 +55,7 @@ def read_swift(file: JobFile) -> None:
     file.assume("loss_type", ["cross_entropy"])
     read_data(file, padding_free=False)
     read_task(file)
+    _read_reranker(file)
     has_data = bool(file.peek("val_dataset") or file.peek("cached_val_dataset"))
     has_data |= str(file.peek("split_dataset_ratio") or 0) not in ("0", "0.0")
     trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=1)
@@ -65,8 +69,9 @@ def read_swift(file: JobFile) -> None:
     is_lora = str(file.peek("tuner_type") or file.peek("train_type") or "lora").lower() == "lora"
     if is_lora:
         trainer_yaml.read_lora(file, "target_modules", dropout=0.05)
+        file.settings["modules_to_save"] = file.parse("lora_targets", "modules_to_save") or ()
     else:
-        file.ignore("lora_*", "target_modules")
+        file.ignore("lora_*", "target_modules", "modules_to_save")
     _read_precision(file, file.checkpoint.dtype, is_lora)
 
     read_encoders(file)
@@ -77,6 +82,7 @@ def read_swift(file: JobFile) -> None:
     quantization_keys.read_swift(file)
     read_objective(file)
     _read_sequence_parallelism(file)
+    _read_liger(file)
     file.assume("attn_impl", _ATTENTION)
     file.config_changes["attn_implementation"] = _ATTENTION.get(str(file.peek("attn_impl")).lower())
     file.config_changes["experts_implementation"] = file.take("experts_impl")
@@ -113,7 +119,7 @@ def pad_length(file: JobFile, degree: int) -> None:
 
 
 def read_task(file: JobFile) -> None:
-    """A sample of an embedding or a reranker has several texts, which the file does not count, so those stay listed."""
+    """An embedding's sample has as many texts as the data gives it, so that task stays listed."""
     file.assume("task_type", ["causal_lm", "seq_cls"])
     task, labels = str(file.peek("task_type")).lower(), file.parse("batch_size", "num_labels")
     if str(file.peek("rlhf_type")).lower() == "rm":
@@ -122,6 +128,24 @@ def read_task(file: JobFile) -> None:
     elif task in ("seq_cls", "embedding", "reranker", "generative_reranker") or (task == "none" and labels):
         file.ignore("problem_type")
         file.settings["classes"] = labels or 1
+
+
+def _read_reranker(file: JobFile) -> None:
+    """The collator takes so many positive documents of a sample at most, and so many negative ones for each."""
+    task = str(file.peek("task_type")).lower()
+    if task not in ("reranker", "generative_reranker"):
+        return
+    file.ignore("task_type")
+    file.assume("loss_type", ["pointwise_reranker", "listwise_reranker"])
+    file.ignore("env.listwise_reranker_*", "env.generative_reranker_*")
+    limits = {"env.max_positive_samples": 1, "env.max_negative_samples": 7}
+    positives, negatives = (
+        default if (value := file.take(key)) is None else count(f"{file.path}: {key}", value, least=0, most=MOST_ROWS)
+        for key, default in limits.items()
+    )
+    file.settings["documents"] = documents = max(positives, 1) * (1 + negatives)
+    file.settings["classifier"] = "tokens" if task == "generative_reranker" else "layer"
+    file.notes.append(f"a sample is priced with {documents} documents, the most that MAX_NEGATIVE_SAMPLES allows")
 
 
 def read_encoders(file: JobFile) -> None:
@@ -185,6 +209,15 @@ def _read_sequence_parallelism(file: JobFile) -> None:
     else:
         file.settings["ulysses_degree"] = math.gcd(key_heads, degree)
         file.unpriced.append(f"the ring attention of {key}: {degree}, for which gathered keys and a mask are priced")
+
+
+def _read_liger(file: JobFile) -> None:
+    """Where ms-swift needs each token's loss, it takes the labels from the model, which then builds the logits."""
+    scales = set(str(file.peek("loss_scale") or "default").lower().split("+"))
+    if not scales <= {*_MASKING_SCALES, *_WEIGHING_SCALES} or not file.is_on("use_liger_kernel"):
+        return
+    needs_logits = file.is_on("enable_dft_loss") or file.is_on("enable_channel_loss") or file.peek("loss_type")
+    file.settings["liger"] = "layers" if needs_logits or scales & set(_WEIGHING_SCALES) else "loss"
 
 
 def _read_precision(file: JobFile, checkpoint_dtype: str, is_lora: bool) -> None:

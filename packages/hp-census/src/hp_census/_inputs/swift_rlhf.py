@@ -1,10 +1,10 @@
 """The keys of ms-swift's `swift rlhf`, with the defaults of release 4.6."""
 
 from hp_census._inputs import trainer_yaml
-from hp_census._inputs.job import OBJECTIVES
+from hp_census._inputs.job import OBJECTIVES, WeightSync
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.objective import objective_in
-from hp_census._inputs.unpriced import Adds
+from hp_census._inputs.unpriced import UNKNOWN_LENGTH, Adds
 
 _TYPES = {"dpo": "dpo", "simpo": "dpo", "cpo": "dpo", "kto": "kto", "grpo": "grpo", "gkd": "distillation"}
 _HARMLESS = (
@@ -31,7 +31,7 @@ _PAIR_LOSSES = (
 )
 _HARMLESS_IN_ROLLOUTS = (
     *("tau_*", "fipo_*", "real_tau", "rollout_importance_sampling_*", "off_policy_sequence_mask_delta"),
-    "move_model_batches",  # It parts the gathering of a sharded model's weights, which is listed in any case.
+    "move_model_batches",  # `_read_rollout` reads it where it matters.
     *("temperature", "top_k", "top_p", "min_p", "repetition_*", "stop_words", "num_generations*", "num_iterations"),
     *("reward_funcs", "reward_weights", "external_plugins", "cosine_*", "soft_*_length", "overlong_filter"),
     *("epsilon*", "delta", "scale_rewards", "importance_sampling_level", "advantage_estimator", "kl_in_reward"),
@@ -63,7 +63,8 @@ def read_objective(file: JobFile) -> None:
     if file.peek("ref_model") == file.peek("model"):
         file.ignore("ref_model")
     is_limited = str(file.peek("truncation_strategy")).lower() == "delete" or "seq_len" in file.overridden
-    if OBJECTIVES[name].generates and not is_limited:  # These trainers encode a sample again, with no limit.
+    # These trainers cut a prompt only for the engine. To train, they encode the sample again with no limit.
+    if OBJECTIVES[name].generates and not is_limited and not _engine_limit(file):
         file.unpriced.append(Adds("samples beyond max_length (truncation_strategy: delete, or --seq-len, limits them)"))
     if name == "distillation":
         file.settings["teacher"] = file.find_model("teacher_model")
@@ -88,6 +89,14 @@ def _is_zero(value: object) -> bool:
     return str(value) in ("0", "0.0")
 
 
+def _engine_limit(file: JobFile) -> int | None:
+    """A colocated engine refuses longer samples than this. That is no limit if their prompts are cut for it."""
+    if not file.is_on("use_vllm") or str(file.peek("vllm_mode")).lower() == "server":
+        return None
+    limit: int | None = file.parse("seq_len", "vllm_max_model_len")
+    return limit if limit and limit <= (file.parse("seq_len", "max_length") or limit) else None
+
+
 def _read_grpo(file: JobFile) -> None:
     file.settings["reference"] = not _is_zero(file.peek("beta"))
     if "accumulation" not in file.settings:
@@ -104,7 +113,10 @@ def _read_rollout(file: JobFile) -> None:
     file.ignore(*_HARMLESS_IN_ROLLOUTS)
     completion = file.parse("completion_len", "max_completion_length", "max_new_tokens") or 512
     file.settings["completion_len"] = completion = file.overridden.get("completion_len", completion)
-    if "seq_len" in file.settings:  # Here `max_length` limits the prompt alone.
+    if "seq_len" not in file.overridden and (limit := _engine_limit(file)):
+        file.settings |= {"seq_len": limit, "completion_len": min(completion, max(limit - 1, 1))}
+        file.unpriced[:] = [item for item in file.unpriced if not item.startswith(UNKNOWN_LENGTH)]
+    elif "seq_len" in file.settings:  # Here `max_length` limits the prompt alone.
         file.settings["seq_len"] += completion
     if "seq_len" in file.overridden:  # It then limits all the turns together.
         file.ignore("multi_turn_scheduler", "max_turns", "*gym_env", "completion_length_limit_scope")
@@ -113,6 +125,10 @@ def _read_rollout(file: JobFile) -> None:
     trainer_yaml.read_rollout_batch(file)
     if not file.is_on("use_vllm"):
         return
+    # Stacked experts are converted on their way, into copies that are not known.
+    if {**file.settings, **file.overridden}.get("zero") == 3 and not file.checkpoint.has_experts:
+        batches, ranks = (file.parse("pp", key) for key in ("move_model_batches", "vllm_tensor_parallel_size"))
+        file.settings["weight_sync"] = WeightSync(batches, ranks or 1)
     if str(file.peek("vllm_mode")).lower() == "server":
         file.settings["rollout"] = "server"
     else:

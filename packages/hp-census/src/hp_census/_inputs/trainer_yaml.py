@@ -8,7 +8,7 @@ from hp_census._inputs import launch_files, parsing
 from hp_census._inputs.job import STOCK, Job, Trainer
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import AXIS_NAMES
-from hp_census._inputs.unpriced import Adds
+from hp_census._inputs.unpriced import UNKNOWN_IMAGES, Adds
 
 # These keys leave the memory of a steady training step as it is. `read_evaluation` looks at those of evaluation.
 HARMLESS = (
@@ -92,8 +92,10 @@ def read_encoders(file: JobFile, frozen: Mapping[str, str], pixels: int | None, 
     file.settings |= {"vision": True, "freeze": tuple(parts), "image_pixels": pixels or 512 * 512}
     if "images" not in file.overridden and has_images is not False:
         file.settings["images"] = 1 if has_images else 0
-        images = "the images in a sample, which the file does not count (--images N)"
-        file.unpriced.append(f"{images}; one is priced" if has_images else Adds(f"{images}; text alone is priced"))
+        # ms-swift's truncation spares the tokens of images, so they can overrun the length.
+        is_limited = str(file.peek("truncation_strategy")).lower() not in ("left", "right")
+        item = UNKNOWN_IMAGES if is_limited else "the images in a sample, which truncation does not cut (--images N); "
+        file.unpriced.append(f"{item}one is priced" if has_images else Adds(f"{item}text alone is priced"))
     elif file.overridden.get("images") and pixels is None and "image_pixels" not in file.overridden:
         file.unpriced.append(
             "the size of an image, which the file does not limit (--image-pixels); 512 x 512 is priced"

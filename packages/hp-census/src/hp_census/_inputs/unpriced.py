@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 # Items that a file leaves out begin so. `--fit` drops the one that it answers.
 UNKNOWN_RANKS, UNKNOWN_LENGTH = "the number of ranks", "the sequence length"
+# The sequence's length limits what these add, so the item goes if the job fits with samples that are all image.
+UNKNOWN_IMAGES = "the images in a sample, which the file does not count (--images N); "
 
 
 class Adds(str):

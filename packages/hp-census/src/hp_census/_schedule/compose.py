@@ -106,6 +106,8 @@ class RankStep:
         job, ledger = self._job, Ledger()
         gathered = rollout.gathered_bytes(job, self._strategy.weights) if job.rollout == "model" else 0
         engine = rollout.engine_bytes(job)
+        if syncing := rollout.sync_bytes(job, self._strategy.weights):
+            ledger.observe(TEMPORARY, syncing, None, ("", "sync weights"))
         parts = {"model": Category.PARAMETER, "optimizer": Category.OPTIMIZER}
         away = {parts[name]: self._held[parts[name]] for name in job.rollout_offloads if job.rollout_sleeps}
         for category, nbytes in away.items():

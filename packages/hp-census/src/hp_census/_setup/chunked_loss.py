@@ -1,5 +1,6 @@
 """A language model's loss that builds the logits of only some positions at a time, as HyperParallel's does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from hp_census._setup.structure import unwrapped
 
 
 def chunk_loss(model: Any, positions: int) -> None:
-    """Make the output head return the loss, and the model's loss function pass that on."""
+    replace_loss(model, lambda hidden, weight: _ChunkedLoss.apply(hidden, weight, positions))  # type: ignore[no-untyped-call]
+
+
+def replace_loss(model: Any, loss: Callable[[Tensor, Tensor], Any]) -> None:
+    """Make the output head return `loss` of its input and its weight, and the model's loss function pass that on."""
     head = model.get_output_embeddings() if hasattr(model, "loss_function") else None
     if not isinstance(head, nn.Linear):
         raise CensusError(f"--loss-chunk needs a language model with a linear output head, not {type(model).__name__}")
-    vars(head)["forward"] = lambda hidden: _ChunkedLoss.apply(hidden, head.weight, positions)  # type: ignore[no-untyped-call]
+    vars(head)["forward"] = lambda hidden: loss(hidden, head.weight)
     unwrapped(model).loss_function = lambda logits, *args, **kwargs: logits
 
 

@@ -1,15 +1,20 @@
 """Vision-language models: which of their parts train, and a made-up batch with images."""
 
+import dataclasses
 import inspect
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
+from hp_census._inputs.unpriced import UNKNOWN_IMAGES
+
+if TYPE_CHECKING:
+    from hp_census._inputs.config import ModelSpec
 
 _PROJECTOR = re.compile(r"(^|\.)(merger|\w*projector|connector|embed_vision|embed_audio)(\.|$)")
 _TOWER = re.compile(r"vis(ion|ual)|audio")
@@ -28,6 +33,35 @@ def freeze_parts(model: nn.Module, parts: tuple[str, ...]) -> None:
         raise CensusError(f"--freeze {','.join(parts)} leaves nothing to train")
 
 
+def filled_with_images(job: Job, spec: "ModelSpec") -> Job | None:
+    """The worst case of a job whose images are not counted: its samples are all image. None if there is no such bound.
+
+    A video's frames pass the same tower, and take as many tokens. Eager attention grows with the square of one
+    image's size, and an audio encoder has inputs of its own.
+    """
+    others = tuple(item for item in job.unpriced if not item.startswith(UNKNOWN_IMAGES))
+    vision: Any = getattr(spec.config, "vision_config", None)
+    if others == job.unpriced or not hasattr(vision, "spatial_merge_size") or hasattr(spec.config, "audio_config"):
+        return None
+    if spec.options.get("attn_implementation") == "eager":
+        return None
+    token_pixels, room = (vision.patch_size * vision.spatial_merge_size) ** 2, job.seq_len - 1
+    fewest = max(-(-room // (job.image_pixels // token_pixels + 2)), 1)
+    # Of a few counts, one leaves almost nothing of the room.
+    sizes = {count: math.prod(_grid(max(room // count - 2, 1))) for count in range(fewest, fewest + 4)}
+    count = max(sizes, key=lambda count: count * sizes[count])
+    note = "the images are not counted, so the worst case is priced: samples that are all image or video (--images N)"
+    return dataclasses.replace(
+        job, images=count, image_pixels=sizes[count] * token_pixels, unpriced=others, notes=(*job.notes, note)
+    )
+
+
+def _grid(most: int) -> tuple[int, int]:
+    """The height and width, in tokens, of a nearly square image with at most so many."""
+    height = math.isqrt(most)
+    return height, most // height
+
+
 def add_images(model: Any, tokens: Tensor, job: Job) -> dict[str, Tensor]:
     """Put each image's placeholders into `tokens`, `[B, S]`. Returns the other inputs that a processor would make.
 
@@ -41,9 +75,7 @@ def add_images(model: Any, tokens: Tensor, job: Job) -> dict[str, Tensor]:
         )
     vision = config.vision_config
     patch, merge = vision.patch_size, vision.spatial_merge_size
-    most = max(job.image_pixels // (patch * merge) ** 2, 1)
-    height = math.isqrt(most)
-    width = most // height
+    height, width = _grid(max(job.image_pixels // (patch * merge) ** 2, 1))
     stride = height * width + 2  # A token before and one after mark each image.
     if job.images * stride >= tokens.shape[1]:
         raise CensusError(

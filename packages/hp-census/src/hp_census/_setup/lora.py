@@ -120,6 +120,27 @@ def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
             adapter.data = adapter.data.to(torch.bfloat16 if job.has_half_adapters else torch.float32)
 
 
+def train_copies(model: nn.Module, job: Job, outcome: PlanResult) -> None:
+    """PEFT trains a copy of each of `modules_to_save`, and keeps the original. So a tied weight is copied twice."""
+    originals = nn.ParameterList()
+    # Of the two trainers, only ms-swift trains weights in bf16 as they are.
+    is_widened = job.autocasts and not (job.dtype == "bfloat16" and job.trainer and job.trainer.name == "ms-swift")
+    for target in job.modules_to_save:
+        found = [module for name, module in model.named_modules() if name.endswith(target)]
+        if not found or any(next(module.children(), None) for module in found) or job.quantize != "none":
+            outcome.unpriced.append(Adds(f"the trained copy of {target}"))
+            continue
+        if outcome.has_fused_loss and embedding_and_head(model)[1] in found:
+            outcome.unpriced.append(Adds(f"the logits of the trained copy of {target}, which the fused loss may need"))
+        for module in found:
+            for name, original in list(module.named_parameters()):
+                originals.append(original.requires_grad_(False))
+                setattr(
+                    module, name, nn.Parameter(original.to(torch.float32 if is_widened else original.dtype, copy=True))
+                )
+    model.add_module("original_modules", originals)
+
+
 def _is_grouped(module: nn.Module) -> bool:
     """Whether a subclass of `nn.Linear` does not map `in_features` to `out_features`, as DeepSeek-V4 has one."""
     if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:

@@ -18,7 +18,8 @@ from hp_census._setup.axes import axes_of
 from hp_census._setup.chunked_loss import chunk_loss
 from hp_census._setup.hp_packages import PlanResult, pin_layers
 from hp_census._setup.images import freeze_parts
-from hp_census._setup.lora import add_adapters
+from hp_census._setup.liger import patch_as_liger
+from hp_census._setup.lora import add_adapters, train_copies
 from hp_census._setup.multi_token import language_models, run_predictors
 from hp_census._setup.objectives.classification import replace_head
 from hp_census._setup.quantizing import quantize, widen_norms
@@ -31,7 +32,7 @@ from hp_census._setup.zero_modules import hook_as_zero_3
 def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
     """The steps that come before the trace, on the meta device. Returns the number of parameters on all ranks."""
     notes = outcome.notes
-    if job.classes:
+    if job.classes and job.classifier == "layer":
         replace_head(model, job.classes)
     if job.lora:
         add_adapters(model, job, outcome)
@@ -44,11 +45,15 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
     if job.precision == "mixed" and not job.fp32_frozen:
         for frozen in (parameter for parameter in model.parameters() if not parameter.requires_grad):
             frozen.data = frozen.data.to(getattr(torch, job.dtype))
+    if job.modules_to_save:
+        train_copies(model, job, outcome)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     if job.fp32_norms:
         widen_norms(model)
     if job.quantize != "none":
         quantize(model, job, outcome)
+    if job.liger:
+        patch_as_liger(model, job, outcome)
     if job.zero == 3:
         hook_as_zero_3(model)
     if job.recompute != "none":

@@ -39,11 +39,17 @@ def _patch_for(module: Any) -> tuple[str, Callable[..., Any]] | None:
         return "npu_grouped_matmul", _experts
     forward = inspect.unwrap(type(module).forward)
     if kind.endswith("Attention") and _ROPE in forward.__code__.co_names and _rotates_halves(forward.__globals__):
-        names = {**forward.__globals__, _ROPE: _rope}
-        copy = types.FunctionType(forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__)
-        copy.__kwdefaults__ = forward.__kwdefaults__
-        return "npu_rotary_mul", copy
+        return "npu_rotary_mul", forward_with_rope(module, _rope)
     return None
+
+
+def forward_with_rope(attention: Any, rope: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of the class's forward that calls `rope` in place of its file's function."""
+    forward = inspect.unwrap(type(attention).forward)
+    names = {**forward.__globals__, _ROPE: rope}
+    copy = types.FunctionType(forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
 
 
 def _rotates_halves(names: dict[str, Any]) -> bool:

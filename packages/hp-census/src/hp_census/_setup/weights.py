@@ -58,6 +58,8 @@ def describe_weights(model: nn.Module, job: Job) -> list[Weight]:
     experts |= expert_adapter_weights(model)
     matrices = muon_parameters(model)
     embedding, head = (getattr(end, "weight", None) for end in embedding_and_head(model))
+    # Under autocast, a weight that trains in half precision has been left so on purpose.
+    trains_halves = job.has_half_adapters or (job.autocasts and bool(job.modules_to_save))
     return [
         Weight(
             name,
@@ -70,7 +72,7 @@ def describe_weights(model: nn.Module, job: Job) -> list[Weight]:
             unit=layers.get(tensor) or units.get(tensor, ""),
             is_embedding=tensor is embedding,
             is_head=tensor is head,
-            keeps_dtype=not tensor.is_floating_point() or (tensor.requires_grad and job.has_half_adapters),
+            keeps_dtype=not tensor.is_floating_point() or (tensor.requires_grad and trains_halves),
         )
         for name, tensor in model.named_parameters()
     ]

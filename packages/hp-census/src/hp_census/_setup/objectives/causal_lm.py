@@ -30,7 +30,7 @@ class CausalLM:
     @property
     def sequences_per_sample(self) -> int:
         """A batch of pairs has the chosen sequences and then the rejected ones."""
-        return 2 if self.job.dpo or self.job.has_pairs else 1
+        return 2 if self.job.dpo or self.job.has_pairs else self.job.documents
 
     @property
     def frozen_forwards(self) -> int:
@@ -43,8 +43,8 @@ class CausalLM:
         if not hasattr(model, "config"):
             raise CensusError(f"{type(model).__name__} is not a Transformers model, so the census needs example inputs")
         length = job.seq_len if splits_itself(model, job) else job.seq_len // job.cp
-        if job.batch_size * length > MOST_BATCH_TOKENS:
-            raise CensusError(f"{job.batch_size:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
+        if (rows := job.batch_size * job.documents) * length > MOST_BATCH_TOKENS:
+            raise CensusError(f"{rows:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
         tokens = torch.full((job.batch_size * self.sequences_per_sample, length), ordinary_token(model), device="cpu")
         batch = {"input_ids": tokens, "labels": tokens, **(add_images(model, tokens, job) if job.images else {})}
         if job.head is not None:
@@ -96,5 +96,5 @@ class CausalLM:
         job = self.job
         if job.head == "trl" and job.uses_fsdp and (job.teacher or (job.reference and not job.lora)):
             yield Adds(f"TRL's gathering of the whole {'teacher' if job.teacher else 'reference'} as one FSDP unit")
-        if job.rollout in ("colocate", "server") and (job.uses_fsdp or job.zero == 3):
+        if job.rollout in ("colocate", "server") and (job.uses_fsdp or (job.zero == 3 and not job.weight_sync)):
             yield Adds("the gathering of the weights that are sent to the rollout engine")

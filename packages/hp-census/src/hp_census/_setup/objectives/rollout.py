@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from hp_census._errors import LayoutError
 from hp_census._inputs.devices import GIB
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
+from hp_census._setup.images import part_of
 from hp_census._setup.models import keeping_logits, ordinary_token
 from hp_census._setup.objectives.frozen import without_gradients
 from hp_census._setup.weights import Weight
 
 _PROCESSOR_COPIES = 3  # Of the scores, alive together in the chain of logits processors.
+_BUCKET_BYTES = 512 << 20
 _CACHES = ("cache", "past_key_values", "cache_params")  # The name depends on the model and the release.
 
 
@@ -55,6 +57,30 @@ def engine_bytes(job: Job) -> int:
         return 0
     whole = job.memory or (job.capacity if job.device.total is None else job.device.total * GIB)
     return int(job.rollout_share * (whole or 0))
+
+
+def sync_bytes(job: Job, weights: Sequence[Weight]) -> int:
+    """What ms-swift adds while it hands ZeRO-3's weights to an engine. Nothing has been offloaded by then."""
+    if job.weight_sync is None or job.zero != 3 or job.rollout not in ("colocate", "server"):
+        return 0
+    sizes = {weight: weight.numel * weight.itemsize for weight in weights}
+    layers = list(dict.fromkeys(w.layer for w in weights if w.layer and part_of(w.name) == "language"))
+    batches = job.weight_sync.batches
+    groups: collections.Counter[object] = collections.Counter()
+    for weight, nbytes in sizes.items():
+        if batches is None:
+            groups["all"] += nbytes
+        elif weight.layer in layers:
+            groups[layers.index(weight.layer) // -(-len(layers) // batches)] += nbytes
+        else:
+            groups[part_of(weight.name) == "language"] += nbytes
+    # Merging an adapter builds its product, and scales that.
+    merging = 2 * max((nbytes for weight, nbytes in sizes.items() if weight.layer), default=0) if job.lora else 0
+    if job.rollout == "server":  # The weights go in flat buckets.
+        return max(groups.values()) + max(merging, min(_BUCKET_BYTES, max(groups.values())), *sizes.values())
+    # Of an engine that sleeps, only the weights are awake.
+    engine = sum(sizes.values()) // job.weight_sync.engine_ranks if job.rollout_sleeps else engine_bytes(job)
+    return max(groups.values()) + merging + engine
 
 
 def gathered_bytes(job: Job, weights: Sequence[Weight]) -> int:
