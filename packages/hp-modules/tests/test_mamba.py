@@ -55,6 +55,19 @@ def bamba(**settings):
     return model.train()
 
 
+def mamba2():
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 8, "chunk_size": 16}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.Mamba2Config(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes)
+        return transformers.Mamba2ForCausalLM(config).train()
+
+
+def cache_keyword(model):
+    names = inspect.signature(model.forward).parameters
+    return next(name for name in ("cache", "cache_params", "past_key_values") if name in names)
+
+
 def runs_scan(model):
     return any(name == "mamba_scan_forward" for name, _ in kernel_calls(model, **batch()))
 
@@ -79,9 +92,10 @@ def test_saves_a_fraction_of_what_stock_does():
     assert saved_bytes(layers[0], inputs) < 0.25 * saved_bytes(layers[1], inputs)
 
 
+@pytest.mark.parametrize("build", [bamba, mamba2])
 @pytest.mark.parametrize("marks", ["position_ids", "seq_idx"])
-def test_packed_samples_stay_apart(marks):
-    stock = bamba()
+def test_packed_samples_stay_apart(marks, build):
+    stock = build()
     fused, row = fused_copy(stock), batch(1, sum(LENGTHS))["input_ids"]
     marking = {"position_ids": torch.cat([torch.arange(length) for length in LENGTHS])[None]}
     if marks == "seq_idx":
@@ -93,6 +107,11 @@ def test_packed_samples_stay_apart(marks):
 
     alone = torch.cat([stock(sample, use_cache=False).logits for sample in row.split(LENGTHS, 1)], 1)
     assert_same_results(results(fused, fused(row, use_cache=False, **marking).logits), results(stock, alone))
+
+
+def test_a_model_without_attention_generates_as_stock():
+    stock = mamba2()
+    assert_same_text(stock, fused_copy(stock))
 
 
 def test_without_a_fused_decoder_boundaries_go_to_stock_which_refuses_them():
@@ -125,6 +144,13 @@ def test_half_precision_is_as_near_to_fp32_as_stock_is(autocasts):
     assert ours < 1.5 * theirs
 
 
+def test_the_scan_may_exceed_the_range_of_fp16():
+    stock, tokens = bamba().half(), batch(length=70)["input_ids"]
+    with torch.no_grad():
+        stock.get_submodule(MIXER).conv1d.weight.mul_(30)
+    torch.testing.assert_close(fused_copy(stock)(tokens).logits, stock(tokens).logits, atol=0.02, rtol=0)
+
+
 def test_pickles_and_unfuses():
     stock, file = bamba(), io.BytesIO()
     torch.save(fused_copy(stock), file)
@@ -154,13 +180,30 @@ def test_mamba_ssm_keeps_its_layers(monkeypatch):
 def test_a_prompt_fed_to_the_cache_in_pieces():
     stock, tokens = bamba().eval(), batch(length=40)["input_ids"]
     fused, cache = fused_copy(stock), transformers.DynamicCache(config=stock.config)
-    name = "cache" if "cache" in inspect.signature(stock.forward).parameters else "past_key_values"
+    name = cache_keyword(stock)
     with torch.no_grad():
         pieces = [
             fused(tokens[:, start:end], position_ids=torch.arange(start, end)[None], **{name: cache}).logits
             for start, end in ((0, 22), (22, 39), (39, 40))
         ]
         assert_same_results({"logits": torch.cat(pieces, 1)}, {"logits": stock(tokens).logits})
+
+
+def test_training_goes_on_from_a_cached_prompt():
+    stock, tokens = mamba2(), batch(length=20)["input_ids"]
+
+    def step(model):
+        cache = {cache_keyword(model): transformers.DynamicCache(config=model.config), "use_cache": True}
+        with torch.no_grad():
+            model(tokens[:, :9], **cache)
+        return training_step(model, {"input_ids": tokens[:, 9:], "labels": tokens[:, 9:], **cache})
+
+    assert_same_results(step(fused_copy(stock)), step(stock))
+
+
+def test_another_librarys_fragments_are_refused_with_advice_that_works():
+    with pytest.raises(ValueError, match="Train this model without context parallelism"):
+        fused_copy(bamba()).get_submodule(MIXER)(torch.randn(1, 4, 32), cp_context=object())
 
 
 def test_context_parallelism_refuses_it_by_name():

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 _FEW_TOKENS = 512
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _is_decoding: ContextVar[bool] = ContextVar("is_decoding", default=False)
 
 
@@ -29,7 +29,7 @@ def starts_decoding(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether this call of a whole model adds one token to a cache. Compiled code has no host's time to save."""
     if is_compiling() or torch.is_grad_enabled():
         return False
-    if all(kwargs.get(name) is None for name in _CACHE_NAMES):
+    if all(kwargs.get(name) is None for name in CACHE_NAMES):
         return False
     tokens = args[0] if args else kwargs.get("input_ids")
     tokens = kwargs.get("inputs_embeds") if tokens is None else tokens

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import hp_ops
@@ -27,6 +28,7 @@ from hp_modules._recognition.mamba import (
     SHORTCUT,
     MambaForm,
     may_be_mamba,
+    may_be_mamba_decoder,
     recognise_mamba,
     scan_operands,
 )
@@ -45,9 +47,20 @@ class MambaSettings(MixerSettings, Splittable):
         return "its scan does not carry a state from rank to rank"
 
 
-@builtin(claims=may_be_mamba, named="Mamba2?(Mixer|Layer)$", operators=[_OPERATOR, "causal_conv1d"])
+@builtin(
+    claims=lambda module: may_be_mamba(module) or may_be_mamba_decoder(module),
+    named="Mamba2?(Mixer|Layer)$",
+    operators=[_OPERATOR, "causal_conv1d"],
+)
 def Mamba2(*, module: nn.Module, module_fqn: str = "", context: Context = None) -> nn.Module:
-    """A Mamba-2 mixer with its convolution, scan and gated norm fused. It saves no matrix of decays, and no state."""
+    """A Mamba-2 mixer with its convolution, scan and gated norm fused. It saves no matrix of decays, and no state.
+
+    It also takes a decoder that has no attention, which then tells its mixers where packed samples begin.
+    """
+    if may_be_mamba_decoder(module):
+        from hp_modules._layers.attention.decoder import replace_decoder  # It imports Transformers, and this file.
+
+        return replace_decoder(module, context)
     form = recognise_mamba(module)
     settings = MambaSettings(form.convolution.child, reads_samples=form.reads_samples)
     fused = replacement(module, context, _forward, overrides=_Globals(form), settings=settings)
@@ -69,7 +82,7 @@ class _Globals:
 
 def _forward(own: Callable[..., Any], layer: nn.Module, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Only a fused decoder can promise that attention keeps samples apart too. Any other boundaries go to stock."""
-    refuse_fragments(layer, kwargs)
+    refuse_fragments(layer, kwargs, advice="Train this model without context parallelism.")
     settings, is_unread = settings_of(layer, MambaSettings), kwargs.pop(UNREAD, False)
     is_told = settings.reads_samples and SAMPLES in kwargs and not is_unread
     convolution = layer.get_submodule(settings.convolution)
@@ -88,8 +101,12 @@ def _forward(own: Callable[..., Any], layer: nn.Module, hidden_states: Tensor, /
 
 
 def _scan(backend: str, /, *args: Any, **options: Any) -> Any:
-    """Our scan, with the arguments of Transformers' function. Its result has x's dtype, as mamba_ssm's does."""
+    """Our scan, with the arguments of Transformers' function."""
     operands = scan_operands(*args, **options)
+    if operands["x"].dtype == torch.float16:  # Until it is normalised, the result may be beyond fp16's range.
+        operands["x"] = operands["x"].float()
+    if operands["initial_state"] is not None and torch.is_grad_enabled():  # The cache overwrites it before backward.
+        operands["initial_state"] = operands["initial_state"].clone()
     if (samples := options.get(SAMPLES)) is not None:
         # A decay to zero starts the state afresh. With speculative decoding the last few tokens come separately.
         g = operands["g"]

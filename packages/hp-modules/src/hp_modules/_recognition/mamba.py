@@ -17,6 +17,7 @@ import hp_eager
 from hp_modules._core.dependencies import depend_on_code
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.function_copy import used_globals
+from hp_modules._recognition.attention import makes_masks_for_blocks, mask_functions
 from hp_modules._recognition.delta_nets import Convolution, calls_of, convolution_of
 from hp_modules._recognition.memo import remembered
 from hp_modules._recognition.probe import Outcome, Watch, on_the_host, random
@@ -40,6 +41,15 @@ class MambaForm(NamedTuple):
 
 def may_be_mamba(module: nn.Module) -> bool:
     return "A_log" in module._parameters and bool(used_globals(class_forward(module)).keys() & {SCAN, CALLER})
+
+
+def may_be_mamba_decoder(module: nn.Module) -> bool:
+    """Whether this is a decoder of such mixers with no attention. That of a hybrid is GQAAttention's."""
+    return (
+        makes_masks_for_blocks(module)
+        and mask_functions(module).keys() == {"create_recurrent_attention_mask"}
+        and any(map(may_be_mamba, module.modules()))
+    )
 
 
 def recognise_mamba(layer: nn.Module) -> MambaForm:
@@ -80,7 +90,7 @@ def scan_operands(
     dt = dt if dt_bias is None else dt + dt_bias
     dt = (nn.functional.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     operands = {"x": hidden_states, "dt": dt, "g": A * dt, "b": B, "c": C, "skip": D}
-    return operands | {"initial_state": initial_states, "output_final_state": return_final_states}
+    return {**operands, "initial_state": initial_states, "output_final_state": return_final_states}
 
 
 @remembered

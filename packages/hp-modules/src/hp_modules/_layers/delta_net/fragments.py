@@ -21,9 +21,10 @@ _ULYSSES = {
     "verl.utils.ulysses": "verl's Ulysses",
     "llamafactory.v1.plugins.model_plugins.parallelization.ulysses": "LLaMA-Factory's Ulysses",
 }
+_USE_OURS = "Use hp_modules.context_parallel instead, or Trainer with accelerate's cp_size under hp-fuse."
 
 
-def refuse_fragments(layer: nn.Module, keywords: Mapping[str, Any]) -> None:
+def refuse_fragments(layer: nn.Module, keywords: Mapping[str, Any], advice: str = _USE_OURS) -> None:
     """Raise if someone else has cut the rows that this layer is called with."""
     cutter = "FLA's cp_context" if keywords.get("cp_context") is not None else _library_at_work()
     if cutter is None and keywords.get(FRAGMENT):
@@ -31,8 +32,7 @@ def refuse_fragments(layer: nn.Module, keywords: Mapping[str, Any]) -> None:
     if cutter is not None:
         raise ValueError(
             f"{type(layer).__name__} carries a state from token to token, but {cutter} gives it only this rank's part "
-            "of each row, so its results and gradients would be wrong. Use hp_modules.context_parallel instead, or "
-            "Trainer with accelerate's cp_size under hp-fuse."
+            f"of each row, so its results and gradients would be wrong. {advice}"
         )
 
 

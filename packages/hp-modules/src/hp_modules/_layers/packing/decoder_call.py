@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicCache
 from hp_modules._core.forwards import by_name, call_stock
 from hp_modules._core.fusion import settings_of
 from hp_modules._core.guards import are_plain, unwrapped
-from hp_modules._core.stock_calls import decode, is_short_prompt
+from hp_modules._core.stock_calls import CACHE_NAMES, decode, is_short_prompt
 from hp_modules._layers.delta_net.fragments import FRAGMENT, looks_cut
 from hp_modules._layers.packing.implementations import reads_boundaries, reads_masks
 from hp_modules._layers.packing.leaks import Mixers, compresses, leak_through, mixers_in, reads_samples, token_mixers
@@ -81,7 +81,12 @@ class StepMask(NamedTuple):
 
 
 def is_empty(cache: Any) -> bool:
-    return cache is None or (type(cache) is DynamicCache and cache.get_seq_length() == 0)
+    if type(cache) is not DynamicCache:
+        return cache is None
+    try:
+        return bool(cache.get_seq_length() == 0)
+    except ValueError:  # Before Transformers 5.25, a cache with no attention layer has no length.
+        return not cache.has_previous_state()
 
 
 def run_decoder(
@@ -180,7 +185,8 @@ def _is_padding(mask: object) -> bool:
 
 
 def _cache(call: Mapping[str, Any]) -> Any:
-    return call.get("past_key_values") if call.get("cache") is None else call["cache"]
+    caches = [call[name] for name in CACHE_NAMES if call.get(name) is not None]
+    return caches[0] if caches else None
 
 
 def _may_keep_cache(model: Any, call: Mapping[str, Any]) -> bool:
