@@ -314,6 +314,15 @@ def test_a_plan_that_matches_nothing_is_an_error(tmp_path):
         small_census("llama", plan=tmp_path / "plan.yaml")
 
 
+def test_a_plan_that_only_partly_fuses_still_counts(tmp_path):
+    entry = {"match": "*.self_attn", "replace_module": {"_target_": "hp_modules.GQAAttention"}}
+    (tmp_path / "plan.yaml").write_text(yaml.safe_dump({"plan_overrides": [entry]}))
+    settings = SMALL_MODELS["llama"] | {"attention_dropout": 0.1}
+    report = census("llama", set=settings, seq_len=16, plan=tmp_path / "plan.yaml", backend="torch")
+    assert any("only its RoPE is fused" in note for note in report.notes)
+    assert not any("replaces nothing" in note or "there are none" in note for note in report.notes)
+
+
 def test_fit_beside_stock():
     report = small_census("llama", seq_len=16, plan="fused", compare=True, fit="batch-size", memory="8MiB")
     assert report.fit["value"] > report.stock.fit["value"]

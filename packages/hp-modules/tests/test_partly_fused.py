@@ -12,6 +12,7 @@ from modules_support import (
     assert_same_training,
     batch,
     capped_config,
+    fused_copy,
     tiny_model,
     training_step,
 )
@@ -84,6 +85,24 @@ def test_the_report_follows_the_implementation():
     assert (report.replaced, report.partly, report.notes) == (replaced, {}, notes)
 
 
+def test_flash_attention_is_no_cause_for_alarm():
+    model = tiny_model()
+    model.config._attn_implementation_internal = "flash_attention_2"
+    report = hp_modules.fuse(model, quiet=True)
+    reason = "flash_attention_2 stays, since it builds no square scores; its RoPE is fused"
+    assert (report.partly, report.replaced["model"]) == (dict.fromkeys(LAYERS, reason), "GQAAttention")
+
+
+def test_the_journal_tells_what_turns_out_to_be_partly_fused(capsys):
+    with hp_modules.fuse_on_load():
+        model = model_of("llama")
+    assert "computes its logits only if the trainer reads them" in capsys.readouterr().err
+    model(batch(length=LENGTH)["input_ids"], attention_mask=torch.randn(2, 1, LENGTH, LENGTH))
+    printed = capsys.readouterr().err
+    assert printed.count("because it is given an additive mask") == 1
+    assert "returns no logits" not in printed
+
+
 def test_an_additive_mask_shows_in_the_report_and_generation_does_not():
     model = tiny_model()
     report = hp_modules.fuse(model, quiet=True)
@@ -139,6 +158,33 @@ def test_llama_4s_experts_run_only_on_their_own_tokens(top_k):
     assert (4 * 2 * LENGTH, 32) not in shapes.seen
     assert_same_training(stock, fused)
     assert_same_text(stock, fused)
+
+
+def test_recording_outputs_leaves_llama_4s_experts_on_their_routes():
+    stock, inputs = llama4(), batch() | {"output_hidden_states": True, "output_router_logits": True}
+    fused = copy.deepcopy(stock)
+    report = hp_modules.fuse(fused, quiet=True)
+    ours, theirs = (model(**inputs) for model in (fused, stock))
+    torch.testing.assert_close(ours.get("router_logits"), theirs.get("router_logits"))
+    assert "grouped_matmul" in operators_of(fused)
+    assert not report.partly
+
+
+def test_llama_4s_block_has_stocks_dtype_under_autocast():
+    stock, x = llama4().model.layers[0].feed_forward, torch.randn(2, 3, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert fused_copy(stock)(x)[0].dtype == stock(x)[0].dtype == torch.bfloat16
+
+
+def test_llama_4s_experts_of_a_tensor_subclass_run_stock():
+    class Quantised(torch.Tensor):
+        pass
+
+    block = fused_copy(llama4().model.layers[0].feed_forward)
+    block.experts.down_proj = torch.nn.Parameter(block.experts.down_proj.detach().as_subclass(Quantised))
+    with record_backends() as ran:
+        block(torch.randn(2, 3, 32))
+    assert "grouped_matmul" not in ran
 
 
 def test_a_hook_that_changes_llama_4s_scores_is_obeyed_and_reported():

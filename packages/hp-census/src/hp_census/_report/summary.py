@@ -188,9 +188,10 @@ def _settings(source: ModelSource, job: Job) -> dict[str, Any]:
 def _notes(source: ModelSource, job: Job, run: TracedRun) -> list[str]:
     model, details = run.model, run.outcome
     notes = [*job.notes, *(source.spec.notes if isinstance(source, FromConfig) else ()), *details.notes]
-    if job.plan != STOCK and not details.replaced:
+    is_changed = details.replaced or details.partly
+    if job.plan != STOCK and not is_changed:
         notes.append("the plan replaces nothing in this model")
-    if job.backend != "auto" and not details.replaced:
+    if job.backend != "auto" and not is_changed:
         notes.append("--backend is for the modules that a plan replaces, and there are none")
     if job.recompute == "none" and any(getattr(part, "gradient_checkpointing", False) for part in model.modules()):
         notes.append("the model has gradient checkpointing switched on, and is priced with it")

@@ -26,6 +26,7 @@ class PlanResult:
 
     replaced: dict[str, str] = field(default_factory=dict)  # The factory that replaced each module.
     left_alone: dict[str, str] = field(default_factory=dict)  # Why each other candidate was not replaced.
+    partly: dict[str, str] = field(default_factory=dict)  # Why the main work of each other fused module runs stock.
     notes: list[str] = field(default_factory=list)
     unpriced: list[str] = field(default_factory=list)
     pinned: dict[str, Any] = field(default_factory=dict)  # Under a budget, each layer's `PinnedCheckpoint`.
@@ -37,6 +38,7 @@ class PlanResult:
     def add(self, report: Any) -> "PlanResult":
         self.replaced |= report.replaced
         self.left_alone |= report.skipped
+        self.partly |= report.partly
         self.notes += report.notes
         return self
 

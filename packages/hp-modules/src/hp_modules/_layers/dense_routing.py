@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from hp_modules._core.errors import LeftAlone
 from hp_modules._core.forwards import call_stock, has_known_forward, runs_fused_forward
 from hp_modules._core.fusion import is_in_effect, is_training_call, replacement, set_partly, settings_of
-from hp_modules._core.guards import are_plain, belongs_to_fsdp, hooks_of, own_class
+from hp_modules._core.guards import are_plain, belongs_to_fsdp, has_hooks, hooks_of, own_class
 from hp_modules._core.zero3 import is_zero3_hook
 from hp_modules._recognition.experts import may_be_experts
 from hp_modules._recognition.versions import require_tested
 
 # The keyword under which the fused block tells its experts each row's expert.
 ROUTES = "hp_routes"
-_UNUSUAL = "every token goes to every expert while those or their router are hooked, wrapped, adapted or split"
+_UNUSUAL = "every token goes to every expert while those or their router are hooked, wrapped, quantised or split"
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ def _forward(block: Any, hidden_states: Tensor, /, *args: Any, **kwargs: Any) ->
     scores, logits = block.router(tokens)
     weights, routes = scores.topk(block.router.top_k)
     routed = block.experts((tokens[:, None] * weights[..., None]).flatten(0, 1), **{ROUTES: routes.reshape(-1, 1)})
-    return block.shared_expert(tokens) + routed.view(*routes.shape, block.hidden_dim).sum(1), logits
+    shared = block.shared_expert(tokens)  # Under autocast its dtype is not the tokens'.
+    return shared + routed.view(*routes.shape, block.hidden_dim).sum(1).to(shared.dtype), logits
 
 
 def _can_route(block: Any, hidden_states: Tensor) -> bool:
@@ -63,8 +64,19 @@ def _can_route(block: Any, hidden_states: Tensor) -> bool:
     return (
         own_class(router) is settings_of(block, _BlockSettings).router
         and has_known_forward(router)
-        and all(belongs_to_fsdp(hook) or is_zero3_hook(hook) for hook in (*hooks_of(router), *hooks_of(experts)))
+        and all(_gathers(hook) or _records(hook) for hook in hooks_of(router))
+        and all(map(_gathers, hooks_of(experts)))
+        and (has_hooks(experts) or are_plain(*experts.parameters()))  # Those hooks have yet to gather the weights.
         and runs_fused_forward(experts)
         and is_in_effect(experts)
         and experts._hp_fusion.settings.takes(experts, hidden_states)
     )
+
+
+def _gathers(hook: object) -> bool:
+    return belongs_to_fsdp(hook) or is_zero3_hook(hook)
+
+
+def _records(hook: object) -> bool:
+    """Transformers hooks the router for good once any call has asked for hidden states or the router's logits."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

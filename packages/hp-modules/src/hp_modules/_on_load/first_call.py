@@ -11,7 +11,7 @@ from torch import nn
 from hp_modules._core.forwards import holds_fused_forward
 from hp_modules._core.fusion import find_fusion, fusion_of
 from hp_modules._layers.loss.factory import why_not_fused
-from hp_modules._layers.loss.lazy import has_fused_loss_trained
+from hp_modules._layers.loss.lazy import NO_LOGITS, has_fused_loss_trained
 from hp_modules._on_load.journal import Journal
 from hp_modules._trainers.replacing import is_trainer_loaded
 from hp_modules._trainers.service import service_of
@@ -28,8 +28,12 @@ def _note(journal: Journal, module: nn.Module, reason: str | None) -> None:
     if reason is not None:  # FSDP2 gives a module a subclass of its class.
         journal.note(f"{type(module).__name__.removeprefix('FSDP')} is not fused after all: {reason}")
         return
-    for note in fusion_of(module).notes:
-        journal.note(note)
+    fusion = fusion_of(module)
+    for note in fusion.notes:
+        if note != NO_LOGITS:  # The report has said what becomes of the logits here.
+            journal.note(note)
+    if fusion.partly is not None and fusion.factory != "CausalLMLoss":  # A trainer's own head may yet be replaced.
+        journal.note(fusion.partly)
 
 
 def _fused_modules(model: nn.Module) -> list[nn.Module]:

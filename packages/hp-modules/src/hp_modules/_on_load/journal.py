@@ -21,12 +21,13 @@ class Journal:
         """The first model gets the whole report. A reference or reward model gets one line, and whatever is new."""
         name = type(model).__name__
         if self._has_report:
-            _print(f"hp-fuse: {name} too: {len(report.replaced)} replaced, {len(report.skipped)} left alone")
+            partly = f"{len(report.partly)} partly fused, " if report.partly else ""
+            _print(f"hp-fuse: {name} too: {len(report.replaced)} replaced, {partly}{len(report.skipped)} left alone")
             for text in (*(f"left alone: {reason}" for reason in report.skipped.values()), *report.notes):
                 self.note(text)
             return
         _print(f"hp-fuse: {name}", *str(report).splitlines())
-        self._has_report = bool(report.replaced)
+        self._has_report = bool(report.replaced or report.partly)
         self._said |= {*(f"left alone: {reason}" for reason in report.skipped.values()), *report.notes}
 
     def ran(self, report: Report) -> None:

@@ -17,7 +17,7 @@ from hp_modules._layers.attention.mask_description import MaskDescription
 from hp_modules._layers.delta_net.layer import DeltaNetSettings
 from hp_modules._layers.mamba import MambaSettings
 from hp_modules._layers.packing.decoder_call import DecoderSettings, StepMask, decoder_settings, is_empty, run_decoder
-from hp_modules._layers.packing.implementations import reads_masks
+from hp_modules._layers.packing.implementations import reads_boundaries, reads_masks
 from hp_modules._layers.packing.samples import is_readable
 from hp_modules._layers.packing.settings import find_settings
 from hp_modules._recognition.attention import DESCRIBED_MASKS, PLAIN_MASK_ARGUMENTS, DecoderForm, mask_functions
@@ -30,7 +30,7 @@ def replace_decoder(decoder: nn.Module, context: Context) -> nn.Module:
     functions, is_foreign = tuple(mask_functions(decoder).items()), not is_transformers_code(type(decoder).forward)
     overrides = tuple(_MaskOverrides(functions, compact, is_foreign) for compact in (True, False))
     settings = decoder_settings(decoder)
-    partly = None if _can_describe(decoder, settings.form) else _STOCK_MASKS
+    partly = _stock_work(decoder, _can_describe(decoder, settings.form))
     return replacement(decoder, context, _forward, overrides=overrides, partly=partly, settings=settings)
 
 
@@ -38,8 +38,13 @@ def _forward(compact: Callable[..., Any], dense: Callable[..., Any], model: Any,
     """`compact` and `dense` are the decoder's own forward, with mask functions that give descriptions or tensors."""
     can_describe = _can_describe(model, settings_of(model, DecoderSettings).form)
     if is_training_call(model):
-        set_partly(model, None if can_describe else _STOCK_MASKS)
+        set_partly(model, _stock_work(model, can_describe))
     return run_decoder(compact if can_describe else dense, dense, model, args, kwargs)
+
+
+def _stock_work(model: Any, can_describe: bool) -> str | None:
+    """Flash attention takes no square mask, so there the samples are all of the decoder's work."""
+    return None if can_describe or reads_boundaries(model.config._attn_implementation) else _STOCK_MASKS
 
 
 def _can_describe(model: Any, form: DecoderForm) -> bool:

@@ -24,6 +24,8 @@ class StockWork:
         """`of_call` is why this one call goes to the stock function, if it does."""
         implementation = getattr(getattr(layer, "config", None), "_attn_implementation", None)
         rest = "; only its RoPE is fused" if self.has_rope else ""
+        if "flash" in str(implementation):
+            return f"{implementation} stays, since it builds no square scores" + "; its RoPE is fused" * self.has_rope
         if not is_stock_sdpa(implementation) and not (self.serves_eager and implementation == "eager"):
             return f"attention keeps the {implementation} implementation{rest}"
         if cause := self._unserved_option(layer) or of_call:
