@@ -52,6 +52,17 @@ def test_uncounted_images_get_a_firm_verdict_only_where_their_count_cannot_chang
     assert price(path, memory=text.peak_bytes).verdict == "does_not_fit"
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("keys", [{}, {"gradient_checkpointing": False}], ids=str)
+def test_many_images_in_one_call_of_attention_cost_what_they_do_apart(write, monkeypatch, keys):
+    path = write(PICTURES | {"tuner_type": "full", "freeze_vit": False} | keys, VISION)
+    together = price(path, images=9, device="cpu")
+    monkeypatch.setattr("hp_census._setup.images._MOST_WINDOWS", 9)
+    apart = price(path, images=9, device="cpu")
+    assert together.saved_bytes == pytest.approx(apart.saved_bytes, rel=0.01)
+    assert together.peak_bytes == pytest.approx(apart.peak_bytes, rel=0.01)
+
+
 @pytest.mark.parametrize("keys", [{"truncation_strategy": "left"}, {"attn_impl": "eager"}], ids=str)
 def test_images_that_the_length_does_not_bound_stay_listed(write, keys):
     report = price(write(PICTURES | keys, VISION))
@@ -74,6 +85,7 @@ def test_liger_takes_the_loss_unless_the_trainer_does(write, job, parts):
     assert (read.liger, read.unpriced) == (parts, ())
 
 
+@pytest.mark.exhaustive
 def test_liger_is_priced_on_an_npu_and_listed_on_a_gpu(write):
     plain = price(write(SWIFT))
     liger = price(path := write(SWIFT | {"use_liger_kernel": True}))
@@ -90,6 +102,7 @@ def test_a_rerankers_sample_has_the_documents_that_its_collator_takes(write):
     assert (ranked.unpriced, ranked.saved_bytes) == ([], classified.saved_bytes)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("job", "key", "itemsize"), [(SWIFT, "modules_to_save", 2), (FACTORY, "additional_target", 4)])
 def test_a_trained_copy_stands_beside_its_original(write, job, key, itemsize):
     plain, copied = price(write(job)), price(write(job | {key: "lm_head"}))

@@ -137,6 +137,11 @@ def transformers_attention_on(device_type: str) -> contextlib.AbstractContextMan
     return replacing(module, {"_is_torch_npu_available": device_type == "npu", **others})
 
 
+def attention_of(module: nn.Module) -> str | None:
+    """The name of the attention that a Transformers module calls."""
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+
+
 def keep_hub_kernels_as_they_are(model: nn.Module) -> None:
     """A loaded Transformers model would choose its Hub kernels again in `train()`, and fail on the meta device."""
     for module in model.modules():

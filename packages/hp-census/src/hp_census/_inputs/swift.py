@@ -158,7 +158,8 @@ def read_encoders(file: JobFile) -> None:
         pixels = tokens * (28 if file.checkpoint.model_type.startswith("qwen2") else 32) ** 2
     if file.checkpoint.has_vision:
         trainer_yaml.read_encoders(file, _FREEZES, pixels, has_images=None)
-    is_frozen = "tower" in file.overridden.get("freeze", file.settings.get("freeze", ["tower"]))
+    # The projector is part of the tower's module, which runs without gradients only if all of it is frozen.
+    is_frozen = {"tower", "projector"} <= set(file.overridden.get("freeze", file.settings.get("freeze", _FREEZES)))
     checkpoints = file.peek("gradient_checkpointing") is not False and file.peek("recompute_granularity") in (
         None,
         "full",

@@ -1,14 +1,17 @@
 """Vision-language models: which of their parts train, and a made-up batch with images."""
 
 import dataclasses
+import functools
 import inspect
 import math
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from hp_census import _internals
 from hp_census._errors import CensusError
 from hp_census._inputs.job import Job
 from hp_census._inputs.unpriced import UNKNOWN_IMAGES
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from hp_census._inputs.config import ModelSpec
 
 _PROJECTOR = re.compile(r"(^|\.)(merger|\w*projector|connector|embed_vision|embed_audio)(\.|$)")
+_MOST_WINDOWS = 8
 _TOWER = re.compile(r"vis(ion|ual)|audio")
 
 
@@ -31,6 +35,40 @@ def freeze_parts(model: nn.Module, parts: tuple[str, ...]) -> None:
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise CensusError(f"--freeze {','.join(parts)} leaves nothing to train")
+
+
+def prepare_tower(model: nn.Module, job: Job) -> None:
+    """Set the vision tower up for a batch with images."""
+    for name, module in model.named_modules():
+        if part_of(name) != "tower":
+            continue
+        is_attention = type(module).__name__.endswith("Attention") and _internals.attention_of(module) == "sdpa"
+        if is_attention and "cu_seqlens" in inspect.signature(module.forward).parameters:
+            vars(module)["forward"] = functools.partial(_attend_in_one_call, module.forward)
+        # Checkpointing makes a frozen tower's input need a gradient, and ms-swift prevents that.
+        is_whole_tower = part_of(name.rpartition(".")[0]) != "tower"
+        is_swift = job.trainer is not None and job.trainer.name == "ms-swift"
+        if is_whole_tower and is_swift and not any(parameter.requires_grad for parameter in module.parameters()):
+            vars(module)["forward"] = torch.no_grad()(module.forward)
+
+
+def _attend_in_one_call(forward: Callable[..., Any], x: Tensor, cu_seqlens: Tensor, **kwargs: Any) -> Any:
+    """A tower calls attention for each image or window of `x`, `[T, H]`, and thousands of calls trace slowly.
+
+    So many are traced as one call on a batch of equal windows, which allocates as much.
+    """
+    windows, functional = len(cu_seqlens) - 1, torch.nn.functional
+    if windows <= _MOST_WINDOWS:
+        return forward(x, cu_seqlens, **kwargs)
+    rows = next(count for count in range(windows, 0, -1) if len(x) % count == 0)
+    attention = functional.scaled_dot_product_attention
+
+    def on_batch(*operands: Tensor, **options: Any) -> Tensor:
+        query, key, value = (each[0].unflatten(1, (rows, -1)).transpose(0, 1) for each in operands)
+        return attention(query, key, value, **options).transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)
+
+    with _internals.replacing(functional, {"scaled_dot_product_attention": on_batch}):
+        return forward(x, cu_seqlens[::windows], **kwargs)
 
 
 def filled_with_images(job: Job, spec: "ModelSpec") -> Job | None:

@@ -17,7 +17,7 @@ from hp_census._inputs.job import Job
 from hp_census._setup.axes import axes_of
 from hp_census._setup.chunked_loss import chunk_loss
 from hp_census._setup.hp_packages import PlanResult, pin_layers
-from hp_census._setup.images import freeze_parts
+from hp_census._setup.images import freeze_parts, prepare_tower
 from hp_census._setup.liger import patch_as_liger
 from hp_census._setup.lora import add_adapters, train_copies
 from hp_census._setup.multi_token import language_models, run_predictors
@@ -52,6 +52,8 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
         widen_norms(model)
     if job.quantize != "none":
         quantize(model, job, outcome)
+    if job.images:
+        prepare_tower(model, job)
     if job.liger:
         patch_as_liger(model, job, outcome)
     if job.zero == 3:
