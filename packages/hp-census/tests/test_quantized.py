@@ -172,3 +172,8 @@ def test_trl_trains_a_quantized_base_s_adapters_in_bf16(write, dtype):
     adapters = 4 * (64 + 64) + 4 * (64 + 32)  # Of q_proj and v_proj.
     assert (report.settings["quantize"], report.settings["double_quant"], report.unpriced) == ("nf4", False, [])
     assert (report.gradient_bytes, report.optimizer_bytes) == (2 * adapters, 4 * adapters)
+
+
+def test_a_search_does_not_shard_weights_whose_sharding_is_not_priced():
+    report = priced(quantize="awq", device="910b3", world_size=2, search=True, batch_size=1, pp=1, cp=1)
+    assert (report.verdict, {each["layout"]["fsdp"] for each in report.tried}) == ("fits", {1})

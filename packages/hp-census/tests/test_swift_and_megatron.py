@@ -85,6 +85,8 @@ def test_keys_are_listed(write, keys, words):
     [
         ({}, {"plan": "fused"}, "hp-fuse cannot fuse"),
         ({}, {"zero": 3}, "neither DeepSpeed"),
+        ({}, {"lora": 8, "quantize": "nf4"}, "neither --quantize"),
+        ({}, {"device_map": 2}, "nor --device-map"),
         ({"use_ray": True}, {}, "under Ray"),
         ({PP: 2, "decoder_first_pipeline_num_layers": 4}, {}, "4 layers do not divide"),
     ],
@@ -92,6 +94,11 @@ def test_keys_are_listed(write, keys, words):
 def test_what_megatron_cannot_run_is_refused(write, keys, flags, words):
     with pytest.raises(CensusError, match=words):
         locate(write(MEGATRON | keys), flags)
+
+
+def test_the_fewest_devices_are_not_sought_by_a_sharding_that_megatron_lacks(write):
+    with pytest.raises(CensusError, match="which Megatron lacks"):
+        census(write(MEGATRON), fit="devices")
 
 
 def test_llamafactory_s_megatron_back_end_is_read(write):

@@ -111,6 +111,8 @@ def start(file: JobFile) -> None:
         raise CensusError(f"{file.path} is a job of Megatron, which runs with neither DeepSpeed, accelerate nor FSDP")
     if file.overridden.get("plan", STOCK) not in (STOCK, VENDOR) or file.overridden.get("activation_budget"):
         raise CensusError(f"{file.path} is a job of Megatron, whose models hp-fuse cannot fuse")
+    if file.overridden.get("quantize", "none") != "none" or file.overridden.get("device_map", 1) > 1:
+        raise CensusError(f"{file.path} is a job of Megatron, which takes neither --quantize nor --device-map")
     file.ignore(*trainer_yaml.HARMLESS, *_HARMLESS, *_KERNELS, "do_train")
     for key, values in _USUAL.items():
         file.assume(key, values)

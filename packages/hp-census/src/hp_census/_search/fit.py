@@ -38,7 +38,9 @@ def find_fit(
     axis = _AXES[what]
     if what == "devices":
         if job.device_map > 1:
-            raise CensusError("--fit devices adds ranks that shard, which a device map has not: raise --device-map")
+            raise CensusError("--fit devices raises FSDP, which does not go with a device map: raise --device-map")
+        if job.megatron is not None:
+            raise CensusError("--fit devices raises FSDP, which Megatron lacks: try its degrees with --world-size N")
         if job.trainer is not None and job.trainer.is_data_parallel and not (job.zero or job.defers_reduction):
             raise CensusError("--fit devices needs a job that shards: give --accelerate, --deepspeed, --zero or --fsdp")
         job = dataclasses.replace(job, world_size=job.ranks if job.zero else None)

@@ -10,6 +10,7 @@ from hp_census._errors import LayoutError
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
 from hp_census._setup.axes import AXES, Axis
 from hp_census._setup.axes.axis import divisors
+from hp_census._setup.quantized_layers import can_be_sharded
 from hp_census._setup.structure import Outline
 
 SYNCING = ("grad_sync", "reshard_after_forward", "reshard_after_backward")
@@ -49,6 +50,8 @@ class Space:
         self.free = {name for name in free if name in offered and possible.get(name, True)}
         if job.device_map > 1:  # It goes with replicas alone.
             self.free -= DEGREES
+        if job.quantize != "none" and not can_be_sharded(job) and not outline.experts and not job.uses_fsdp:
+            self.free.discard("fsdp")  # Such weights stay whole, and their sharding is not priced.
         if job.zero:  # It shards over all the replicas, and only its first stage goes with other degrees.
             own = {"cp"} if job.trainer is not None and job.trainer.is_data_parallel else set()
             self.free -= DEGREES - own - (_WITH_ZERO_1 if job.zero == 1 else set())
