@@ -135,7 +135,7 @@ def _training_command(source: Source, commands: Sequence[Command]) -> _Found:
     # A script prepares first and trains last, so the last command that may train is named.
     pairs = sorted(zip(commands, launches, strict=True), key=lambda pair: pair[1].spawns)
     for command, launched in reversed(pairs):
-        where, first = f"{path}, line {command.line}", command.words[0]
+        where = f"{path}, line {command.line}"
         names = (word.text.rpartition("/")[2] for word in (command.words if not launched.words else launched.words[:1]))
         if runner := next((name for name in names if re.fullmatch(_RUNS_OTHERS, name)), None):
             raise CensusError(
@@ -145,8 +145,8 @@ def _training_command(source: Source, commands: Sequence[Command]) -> _Found:
         if launched.is_python and launched.words:
             name = parsing.shown(launched.program)
             raise CensusError(f"{where}: {name} is no trainer that the census reads: {_INSTEAD}")
-        if first.cause:
-            raise CensusError(f"{where}: the command depends on {first.cause}, which is never run")
+        if cause := command.words[0].cause:
+            raise CensusError(f"{where}: the command depends on {cause}, which is never run")
     raise CensusError(
         f"{path} is a shell script with no training command of ms-swift, LLaMA-Factory, TRL, verl or HyperParallel"
     )

@@ -65,7 +65,7 @@ class Scope(Expander):
         options = "".join(text for text in map(self.source.of, node.named_children) if text.startswith("-"))
         is_export, unknown = node.children[0].type == "export", []
         # These are commands, so every value is expanded before any variable changes.
-        before, changes = self.variables, {}
+        before, changes = self.variables, Variables()
         for part in node.named_children:
             self.charge(node, len(before))
             self.variables = dict(before)
@@ -112,7 +112,7 @@ class Scope(Expander):
 
 def merged(one: Variables, other: Variables, cause: str) -> Variables:
     """The variables after either of two branches. An array keeps the items with which both begin."""
-    both = {}
+    both: Variables = {}
     for name in {**one, **other}:
         first, second = one.get(name), other.get(name)
         if first is None or second is None:
