@@ -80,6 +80,7 @@ def test_keys_and_defaults_that_are_priced(read, keys, expected):
         ({"padding_free": True}, "padding_free"),
         ({"eval_strategy": "steps", "per_device_train_batch_size": 1}, "per_device_eval_batch_size"),
         ({"nproc_per_node": ...}, "the number of ranks"),
+        ({"nproc_per_node": "auto"}, "the number of ranks"),
     ],
 )
 def test_what_is_not_priced_is_listed(read, keys, entry):
@@ -90,6 +91,7 @@ def test_what_is_not_priced_is_listed(read, keys, entry):
 def test_the_command_comes_from_a_flag_or_the_name_of_the_file(read):
     assert read({}, "dpo_config.yaml").objective == "dpo"
     assert read({}, "dpo_config.yaml", objective="kto").objective == "kto"
+    assert read({"loss_type": "chunked_nll"}).objective == "sft"
     with pytest.raises(CensusError, match="only sft, dpo"):
         read({}, objective="distillation")
 

@@ -115,6 +115,10 @@ def test_without_a_trainer_each_layout_names_those_that_run_it_within_its_figure
         (["job.yaml", "--trainer", "trl"], "is a job of llamafactory"),
         (["job.yaml", "--write", "new.yaml", "--memory", "8KiB", "--fit", "seq-len"], "nothing was written"),
         (["model", "--plan", "none", "--write", "new.yaml"], "needs --trainer"),
+        (["job.yaml", "--write", ""], "needs the name of a file"),
+        (["job.yaml", "--overwrite"], "goes with --write"),
+        (["job.yaml", "--write", "a.yaml", "--html", "a.deepspeed.json"], "named as a launcher file"),
+        (["job.yaml", "--write", "~no-such-user/a.yaml", "--html", "a.html"], "no folder"),
     ],
 )
 def test_a_refusal_is_one_line_and_leaves_the_folder_as_it_was(arguments, message, capsys):
@@ -132,6 +136,27 @@ def test_overwrite_replaces_the_file_and_keeps_its_permissions():
     census("job.yaml", batch_size=2, world_size=2, write=Path("job.yaml"), overwrite=True)
     assert Path("job.yaml").read_text().endswith(FACTORY.replace("size: 1", "size: 2"))
     assert Path("job.yaml").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_global_batch_that_changes_is_stated():
+    Path("job.yaml").write_text(f"# hp-census: --world-size 2\n{FACTORY}")
+    assert census("job.yaml", world_size=4, write="new.yaml").notes[0].startswith("the global batch was 2 and is now 4")
+
+
+@slow
+def test_a_train_yaml_gets_the_global_batch_that_was_priced():
+    Path("train.yaml").write_text("model: {config_path: model}\ntraining: {global_batch_size: 3}\ndata: {seq_len: 8}\n")
+    report = census("train.yaml", world_size=2, write="new.yaml")
+    assert "global_batch_size: 4" in Path("new.yaml").read_text()
+    assert report.notes[0].startswith("the global batch was 3 and is now 4")
+
+
+@slow
+def test_a_job_with_an_unpriced_key_that_is_too_large_is_written_only_on_request():
+    Path("job.yaml").write_text(f"{FACTORY}use_unsloth: true\n")
+    with pytest.raises(CensusError, match="gets no remedy"):
+        census("job.yaml", memory="8KiB", write="new.yaml")
+    assert census("job.yaml", memory="8KiB", write="new.yaml", remedy=False).written["files"] == ["new.yaml"]
 
 
 def test_a_module_has_no_trainer():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from census_support import SMALL_MODELS
 
 from hp_census import CensusError
+from hp_census._inputs.job_file import Launch
 from hp_census._inputs.locate import locate, read_flags
 from hp_census._inputs.record import read_record
 from hp_census._write.drafts import WRITERS, Drafts, Origin
@@ -226,3 +228,118 @@ def test_a_failure_puts_back_what_was_replaced(monkeypatch):
     with pytest.raises(CensusError, match="cannot write c: No space"):
         save({Path("a"): b"1", Path("b"): b"2", Path("c"): b"3"}, True, like=None)
     assert (sorted(os.listdir()), Path("a").read_text()) == (["a", "model"], "mine")
+
+
+FACTORY = "model_name_or_path: model\ndataset: d\nper_device_train_batch_size: 1\n"
+ON_EACH_NODE = '"${NODE_RANK:?}"', '"${MASTER_ADDR:?}"'
+
+
+def test_another_stage_of_zero_keeps_the_rest_of_the_users_config():
+    own = {"bf16": {"enabled": True}, "gradient_clipping": 0.3, "scheduler": {"type": "WarmupLR"}}
+    Path("ds.json").write_text(json.dumps(own | {"gradient_accumulation_steps": 4, "zero_optimization": {"stage": 1}}))
+    Path("job.yaml").write_text(f"{FACTORY}deepspeed: ds.json\n")
+    found = draft("job.yaml", "new.yaml", flags={"world_size": 2}, zero=3)
+    assert json.loads(found.files[Path("new.deepspeed.json")]).items() >= own.items()
+    assert (found.job.zero, found.job.dtype, found.job.micro_batches) == (3, "bfloat16", 4)
+    with pytest.raises(CensusError, match="would lose the scheduler"):
+        draft("job.yaml", "new.yaml", flags={"world_size": 2}, fsdp=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "sharding"), [("job.yaml", {"zero": 3}), ("job.yaml", {"zero": 0}), ("run.sh", {"fsdp": 4})]
+)
+def test_what_an_accelerate_config_said_of_the_training_outlives_it(name, sharding):
+    config = "distributed_type: DEEPSPEED\nnum_processes: 4\nmixed_precision: bf16\n"
+    Path("a.yaml").write_text(config + "deepspeed_config: {zero_stage: 1, gradient_accumulation_steps: 4}\n")
+    Path("job.yaml").write_text(FACTORY)
+    Path("run.sh").write_text("accelerate launch --config_file a.yaml src/train.py job.yaml\n")
+    launch = Launch(accelerate="a.yaml" if name == "job.yaml" else None)
+    origin = Origin(name, *locate(name, {}, None, launch), {}, {}, None, launch)
+    job = Drafts(WRITERS["llamafactory"], origin, Path(f"new-{name}")).make(sharding).job
+    assert {key: getattr(job, key) for key in sharding} == sharding
+    assert (job.ranks, job.dtype, job.micro_batches) == (4, "bfloat16", 4)
+    assert job.precision != "pure"
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("NODE_RANK=0 MASTER_ADDR=127.0.0.1 NPROC_PER_NODE=8 swift sft --model model --dataset d", ON_EACH_NODE),
+        ("NODE_RANK=$1 MASTER_ADDR=head NPROC_PER_NODE=8 swift sft --model model --dataset d", ("=$1 ", "=head ")),
+        ("R=0\ntorchrun --standalone --nproc_per_node 8 --node_rank $R src/train.py job.yaml", ON_EACH_NODE),
+        ("torchrun --nproc_per_node 8 --rdzv_endpoint localhost:0 src/train.py job.yaml", ON_EACH_NODE[1:]),
+    ],
+)
+def test_a_script_for_more_nodes_loses_what_suits_only_one(script, expected):
+    Path("job.yaml").write_text(FACTORY)
+    Path("run.sh").write_text(f"{script}\n")
+    found = draft("run.sh", "new.sh", world_size=16)
+    assert (found.nodes, found.job.ranks) == (2, 16)
+    assert all(each in text_of(found) for each in expected)
+    assert not re.search(r"standalone|localhost|127\.0|=0\s", text_of(found))
+
+
+@pytest.mark.parametrize(
+    ("job", "rank"),
+    [
+        ("model: model\ndataset: d\nENV: {NODE_RANK: 0}", "NODE_RANK="),
+        ("model_name_or_path: model\ndataset_name: d\nnode_rank: 0", "--node_rank "),
+    ],
+)
+def test_the_command_overrides_a_files_fixed_rank_of_a_node(job, rank):
+    Path("job.yaml").write_text(job)
+    assert rank + ON_EACH_NODE[0] in draft("job.yaml", "new.yaml", world_size=16).command
+
+
+@pytest.mark.parametrize(
+    ("launcher", "command", "note"),
+    [
+        ("#SBATCH -N 1\nsrun torchrun --nproc_per_node 8", "sbatch", "#SBATCH"),
+        ("deepspeed --num_gpus 8", "bash", "hostfile"),
+    ],
+)
+def test_a_script_that_starts_its_own_nodes_is_launched_once(launcher, command, note):
+    Path("job.yaml").write_text(FACTORY)
+    Path("run.sh").write_text(f"{launcher} src/train.py job.yaml\n")
+    found = draft("run.sh", "new.sh", world_size=16)
+    assert (found.command, found.nodes) == (f"{command} new.sh", 1)
+    assert note in found.notes[0]
+
+
+def test_a_launcher_file_gets_its_whole_path_where_a_relative_one_would_not_hold():
+    Path("sub").mkdir()
+    Path("sub/run.sh").write_text(f'cd "$(dirname "$0")"\nswift sft --model {Path("model").absolute()} --dataset d\n')
+    assert draft("sub/run.sh", "sub/new.sh", fsdp=2, world_size=2).keys["fsdp"] == os.path.abspath("sub/new.fsdp2.json")
+    with pytest.raises(CensusError, match="from its own folder"):
+        draft("sub/run.sh", "new.sh")
+    for target, expected in (("../job.yaml", os.path.abspath("../job")), ("sub/job.yaml", "sub/job")):
+        assert draft("model", target, "trl", {"zero": 2}).keys["deepspeed"] == f"{expected}.deepspeed.json"
+
+
+def test_llamafactorys_command_is_given_no_argument_with_a_space():
+    Path("model").rename("my model")
+    assert "llamafactory-cli" not in text_of(draft("my model", "job.sh", "llamafactory", {"world_size": 2}))
+    Path("run.sh").write_text("NPROC_PER_NODE=2 llamafactory-cli train --model_name_or_path llama --dataset d\n")
+    with pytest.raises(CensusError, match="at each space"):
+        draft("run.sh", "my run.sh", zero=2)
+
+
+def test_a_new_job_has_what_its_trainer_needs_to_start_and_to_save():
+    assert draft("model", "job.yaml", "trl", {"lora": 4}).job.lora_dropout == 0  # PEFT refuses any on experts.
+    assert "--output output" in text_of(draft("model", "job.sh", "torchrun"))
+    assert "template" in draft("qwen3_vl", "job.yaml", "llamafactory", {"images": 1}).blanks
+
+
+@pytest.mark.parametrize(
+    ("keys", "command"),
+    [("model_name_or_path: model\ndataset_name: d", "`trl sft`"), ("model: model\ndataset: d", "`swift pt`")],
+)
+def test_a_guess_at_the_command_is_stated(keys, command):
+    Path("job.yaml").write_text(keys)
+    assert command in draft("job.yaml", "new.yaml").notes[0]
+
+
+def test_a_recorded_config_that_is_not_on_this_machine_gives_way_to_the_jobs_own_model():
+    for folder, expected in (("model", True), ("gone", False)):
+        Path("job.yaml").write_text(f"# hp-census: --config {os.path.abspath(folder)}\nmodel: model\n")
+        assert ("config" in read_record("job.yaml", {})) == expected

@@ -56,6 +56,8 @@ def census(
     request = Request(**{name: OPTIONS[name].kind.read(flag_of(name), value) for name, value in asked.items()})
     if request.search and request.fit:
         raise CensusError("--search and --fit ask different questions: give one of them")
+    if request.overwrite and request.write is None:
+        raise CensusError("--overwrite goes with --write FILE")
     global_batch, progress = None, progress or (lambda stage: None)
     if request.search and "global_batch" in flags:  # It has to divide in the layouts that are searched, not this one.
         global_batch = read_setting("global_batch", flags.pop("global_batch"))

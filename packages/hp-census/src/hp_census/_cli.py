@@ -111,8 +111,11 @@ def _run(arguments: argparse.Namespace) -> None:
     options["set"] = dict(map(_assignment, options["set"] or ()))
     if page is not None:
         page = page_file.checked(page)
-        if options["write"] and page.resolve() == Path(options["write"]).expanduser().resolve():
+        job = options["write"] and Path(os.path.expanduser(options["write"]))
+        if job and os.path.realpath(page) == os.path.realpath(job):
             raise CensusError("--html and --write name the same file")
+        if job and page.name.startswith(f"{job.stem}.") and page.suffix in (".json", ".yaml", ".py"):
+            raise CensusError(f"--html: {page} is named as a launcher file of --write, so end it in .html")
     with _progress() as progress, _libraries_silenced(), _no_full_collections():
         report = census(**options, progress=progress)
     if page is not None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Collection
 
 from hp_census._errors import CensusError
@@ -72,11 +73,22 @@ def _written(offers: Offers, found: Job, report: Report, remedy: PricedLayout | 
     is_in_vain = report.search == [] or (report.fit is not None and report.fit["value"] is None)
     if remedy is None and (is_in_vain or (report.verdict == "does_not_fit" and request.remedy)):
         raise CensusError(f"--write: nothing was written, since nothing was found to fit in {size(job.capacity or 0)}")
+    if report.verdict == "unknown" and peak >= (job.capacity or math.inf) and request.remedy:
+        raise CensusError(
+            f"--write: nothing was written, since what is priced needs {size(peak)}, and a job with unpriced settings "
+            "gets no remedy. --search answers for what is priced, and --no-remedy writes the job as it is"
+        )
     draft = offers.draft(job)
     if not offers.stands(job):
         raise CensusError(f"--write: {offers.drafts.writer.title} would not run this layout as it was priced")
     save(draft.files, request.overwrite, like=offers.drafts.source)
-    notes = [*draft.notes, *(["the job is written for one rank (--world-size sets it)"] if job.ranks == 1 else [])]
+    notes = [*offers.drafts.differences(draft.job), *draft.notes]
+    if job.ranks == 1:
+        notes.append("the job is written for one rank (--world-size sets it)")
+    if request.trust_remote_code and offers.drafts.is_new:
+        notes.append(
+            "the job does not trust the model's own code: add the trainer's trust_remote_code if it needs that"
+        )
     if set(request.set or ()) - {"attn_implementation"}:
         notes.append("the trainer does not make the changes of --set, so the model's own config must have them")
     written = {"trainer": offers.drafts.writer.name, "files": list(map(str, draft.files)), "peak_bytes": peak}

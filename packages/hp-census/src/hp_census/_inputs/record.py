@@ -49,6 +49,8 @@ def read_record(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
             record.setdefault("speed", []).append(value)
         elif flag == "--accelerate" or (flag == "--plan" and value not in ("fused", "vendor", "none")):
             record[_NAMES[flag]] = str(find_file(value, path) or value)
+        elif flag == "--config" and os.path.isabs(value) and not os.path.exists(value):
+            continue  # The file has moved to the cluster, where its own model is.
         else:
             record[_NAMES[flag]] = value
     cancelled = {name for flag in given for name in _CANCELS.get(flag, ())}

@@ -24,6 +24,16 @@ def _changes(name: str, value: object) -> Mapping[str, Any]:
     return value
 
 
+def _target(name: str, value: Any) -> str:
+    """An empty name comes from a shell variable that is not set, and must not pass for success."""
+    if not os.fspath(value):
+        raise CensusError(f"{name} needs the name of a file")
+    return str(os.fspath(value))
+
+
+_TARGET = Kind(_target, "FILE")
+
+
 @dataclass(frozen=True)
 class Request:
     set: Mapping[str, Any] | None = _source(
@@ -39,6 +49,6 @@ class Request:
     search: bool = _answer(False, _FLAG, "find the fastest layouts that fit on --world-size ranks")
     remedy: bool = _answer(True, SWITCH, "find the cheapest change for a job that does not fit")
     trainer: str | None = _answer(None, _TRAINER, "price and search with this trainer's defaults and limits")
-    write: str | None = _answer(None, _FILE, "write the job, with its best layout or its remedy, for its trainer")
+    write: str | None = _answer(None, _TARGET, "write the job, with its best layout or its remedy, for its trainer")
     overwrite: bool = _answer(False, _FLAG, "let --write replace files that exist")
     measured_step: float | None = _answer(None, _SECONDS, "scale all times so that the job as given takes this long")

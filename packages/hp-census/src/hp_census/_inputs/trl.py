@@ -48,6 +48,7 @@ _TELLING_KEYS = (
     ("sft", r"packing|dataset_text_field|(completion|assistant)_only_loss"),
     ("dpo", r"beta|loss_weights|ld_alpha|label_smoothing|precompute_ref_\w+|use_weighting|f_divergence_type"),
 )
+_SFT_LOSSES = ("nll", "chunked_nll", "dft")
 _ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
 # The accelerate configs that TRL ships. All have bf16, and all but the first have eight processes.
 _PRESETS = ("single_gpu", "multi_gpu", "zero1", "zero2", "zero3", "fsdp1", "fsdp2")
@@ -112,7 +113,9 @@ def _read_launcher(file: JobFile) -> None:
 
     def count(key: str) -> int | None:
         value = file.take(key)
-        return None if value is None else parsing.count(f"{file.path}: {key}", value, most=MOST_RANKS)
+        if value in (None, "auto", "gpu", "npu"):  # With these, torchrun counts the machine's devices.
+            return None
+        return parsing.count(f"{file.path}: {key}", value, most=MOST_RANKS)
 
     file.assume("mixed_precision", [{"bfloat16": "bf16", "float16": "fp16"}.get(file.settings["dtype"], "no")])
     file.ignore("num_machines")
@@ -168,7 +171,7 @@ def _command(file: JobFile) -> str:
     words = re.split(r"[\W_]+", f"{file.path.name} {file.peek('output_dir')}".lower())
     named = next((word for word in words if word in COMMANDS), None)
     if told is None or (told, named) in (("grpo", "rloo"), ("dpo", "kto"), ("dpo", "grpo"), ("dpo", "rloo")):
-        return named or ("sft" if str(file.peek("loss_type")).lower() in ("none", "nll", "dft") else "dpo")
+        return named or ("sft" if str(file.peek("loss_type")).lower() in ("none", *_SFT_LOSSES) else "dpo")
     return told
 
 
@@ -193,7 +196,7 @@ def _read_objective(file: JobFile, *, is_flash: bool) -> None:
         file.ignore(*_HARMLESS_IN_PREFERENCES)
         file.assume("padding_free")
         return
-    file.assume("loss_type", ["nll", "chunked_nll", "dft"])
+    file.assume("loss_type", _SFT_LOSSES)
     packs, flattens = file.is_on("packing"), file.is_on("padding_free")
     if packs or flattens:  # Without flash attention, a mask keeps the samples of a row apart.
         file.settings["padded_from"] = 1

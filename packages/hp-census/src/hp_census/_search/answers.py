@@ -17,7 +17,7 @@ from hp_census._search.offers import Offers
 from hp_census._search.profiles import Pricer, SharingPricer
 from hp_census._search.space import DEGREES, SEARCHED, SYNCING, Space
 from hp_census._setup.axes import AXES
-from hp_census._write.trainer_jobs import Sharding
+from hp_census._write.sharding import Sharding
 
 _LISTED, _SLOWEST_LISTED = 5, 2  # How many layouts are listed, and at most how many times slower than the best.
 _REDUCING_MEMORY = {"recompute", "recompute_layers", "batch_size", "fsdp", "expert_fsdp", "pp_split", *SYNCING}

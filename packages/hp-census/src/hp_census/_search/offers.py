@@ -16,7 +16,8 @@ from hp_census._write import hyperparallel
 from hp_census._write.drafts import Draft, Drafts
 from hp_census._write.edits import REMOVED, Appended
 from hp_census._write.settings import as_flags, in_effect
-from hp_census._write.trainer_jobs import Sharding, TrainerWriter
+from hp_census._write.sharding import Sharding
+from hp_census._write.trainer_jobs import TrainerWriter
 
 _LOSS_CHUNK = 1024  # As in HyperParallel's recipes.
 
@@ -105,8 +106,14 @@ class Offers:
         return entry
 
     def _settings(self, job: Job) -> dict[str, Any]:
-        """A search's --global-batch is no flag of the drafts, since it need not divide in the job as it is."""
+        """The global batch is stated where the job's own keys may not give it.
+
+        A search's --global-batch is no flag of the drafts. A DeepSpeed config that the layout replaces may have set
+        the batch. And a train.yaml's is priced rounded up, where it does not divide among the ranks.
+        """
         total = {"global_batch": self.own.global_batch} if "global_batch" in self.given else {}
+        if job.dp and (self.own.zero or (job.global_batch or 0) % (job.batch_size * job.dp)):
+            total = {"global_batch": in_effect(job)["global_batch"]}
         return total | changed_settings(self.own, job, self.depth)
 
     def _job_of(self, settings: dict[str, Any]) -> Job | None:

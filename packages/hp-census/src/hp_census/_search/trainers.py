@@ -12,7 +12,8 @@ from hp_census._search.layouts import PricedLayout
 from hp_census._search.profiles import Pricer
 from hp_census._write.drafts import WRITERS, Drafts, Origin
 from hp_census._write.settings import in_effect
-from hp_census._write.trainer_jobs import Sharding, TrainerWriter
+from hp_census._write.sharding import Sharding
+from hp_census._write.trainer_jobs import TrainerWriter
 
 _MARGIN = 1.01  # A trainer's own details, such as its batch's mask, may add this much.
 # The settings for which a trainer has a default of its own. A layout's flags have to state them.

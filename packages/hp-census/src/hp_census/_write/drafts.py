@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from hp_census._write.example import Example
 from hp_census._write.hyperparallel import HyperParallel
 from hp_census._write.launch import FUSING, Nodes, as_assignments, as_options, fusing_options, joined, size_text
 from hp_census._write.llamafactory import LlamaFactory
-from hp_census._write.settings import as_flags, unmet
+from hp_census._write.settings import as_flags, in_effect, unmet
 from hp_census._write.swift import Swift
 from hp_census._write.trainer_jobs import TrainerWriter
 from hp_census._write.trl import Trl
@@ -46,7 +47,7 @@ class Origin(NamedTuple):
 class Draft(NamedTuple):
     files: dict[Path, bytes]  # The job's own comes first.
     command: str
-    nodes: int
+    nodes: int  # On how many the command is to be run.
     config: RawConfig
     job: Job
     keys: Edits
@@ -68,18 +69,18 @@ class Drafts:
         else:
             model = Model(self._model_name(), str(origin.config.keys.get("model_type")))
             keys = writer.new_job(model, self._settings, origin.job)
-            changes = Changes(self.target, keys, origin.config.keys, is_new=True, is_script=False)
+            changes = Changes(self.target, keys, origin.config.keys, is_new=True)
             self._text = formats.new_text(writer, changes, self._settings, self._blanks_in(changes))
             self._files = changes.files
 
     def changes(self) -> Changes:
         """Those that the job needs whatever its settings are."""
         origin, script = self.origin, getattr(self._text, "script", None)
-        changes = Changes(self.target, self._text.document, origin.config.keys, self.is_new, script is not None)
+        changes = Changes(self.target, self._text.document, origin.config.keys, self.is_new, script)
         changes.files |= self._files
-        changes.accelerate = origin.launch.accelerate or (script and script.accelerate)
+        changes.accelerate = self._named(origin.launch.accelerate, changes) or (script and script.accelerate)
         if origin.launch.deepspeed:
-            changes.set({"deepspeed": origin.launch.deepspeed})
+            changes.set({"deepspeed": self._named(origin.launch.deepspeed, changes)})
         changes.set(self._attention_keys())
         if self.source is not None and self.source.parent != self.target.parent:
             changes.set(self._moved_paths(self.source, changes))
@@ -96,13 +97,35 @@ class Drafts:
         writer.change(changes, {name: each for name, each in settings.items() if name not in unkeyed}, before)
         draft = self._draft(changes, settings, before, is_searched)
         keys = dict(changes.keys)
-        writer.adjust(changes, settings, draft.job)
+        writer.adjust(changes, self._kept(settings, draft.job) | settings, draft.job)
         if changes.keys != keys:
             draft = self._draft(changes, settings, before, is_searched)
         if draft.job.dp and (missed := unmet(draft.job, settings)):
             flags = " ".join(as_flags({name: settings[name] for name in missed}))
             raise CensusError(f"{writer.title} cannot run this job with {flags}")
         return draft
+
+    def differences(self, job: Job) -> list[str]:
+        """Notes on what the written job trains otherwise than the user's, and no flag has asked for."""
+        if self.is_new:
+            return []
+        ranks = record.read_record(self.origin.model, {}).get("world_size") or self._as_it_is.world_size
+        own = dataclasses.replace(self._as_it_is, world_size=int(ranks)) if str(ranks).isdigit() else self.origin.job
+        old, new = (each.global_batch or each.micro_batches * each.batch_size * each.dp for each in (own, job))
+        if old == new or "global_batch" in self.origin.flags:
+            return []
+        return [f"the global batch was {old:,} and is now {new:,}; --global-batch sets it"]
+
+    def _kept(self, settings: Settings, job: Job) -> dict[str, Any]:
+        """What the user's launcher files said of the training, and the draft, `job`, has lost with them."""
+        own, kept = self.origin.job, dict[str, Any]()
+        if self.is_new:
+            return kept
+        if job.dtype != own.dtype or (job.precision == "pure" and own.precision != "pure"):
+            kept |= {"dtype": own.dtype, "precision": own.precision}
+        if own.dp and (job.dp, job.batch_size) == (own.dp, own.batch_size):
+            kept["global_batch"] = in_effect(own)["global_batch"]
+        return kept
 
     @functools.cached_property
     def _as_it_is(self) -> Job:
@@ -122,7 +145,7 @@ class Drafts:
         if before is not None:
             # What the job said of its ranks may have gone with its launcher.
             script = origin.config.script
-            is_relaunched = changes.accelerate != (script and script.accelerate)
+            is_relaunched = bool(origin.launch.accelerate) or changes.accelerate != (script and script.accelerate)
             is_relaunched |= any(key in changes.keys for key in ("accelerate_config", "config_file", "num_processes"))
             if (ranks := settings.get("world_size")) and (ranks != before.world_size or is_relaunched):
                 nodes = Nodes.of(ranks, before)
@@ -134,12 +157,15 @@ class Drafts:
         except ValueError as error:
             raise CensusError(f"--write cannot change {origin.model}: {error}") from None
         config, job = self._read({self.target: text.encoded(content, flags, None), **changes.files}, is_searched)
+        has_new_ranks = before is not None and job.ranks != before.ranks
         nodes = nodes or self._own_nodes(changes, job)
-        command = formats.script_command(self.target) if changes.is_script else self._command(changes, job, nodes)
+        if changes.script is not None:
+            command, starts, notes = formats.script_launch(changes.script, self.target, nodes, has_new_ranks)
+        else:
+            command, starts, notes = self._command(changes, job, nodes), nodes.number, []
         files = {self.target: text.encoded(content, flags, None if changes.is_script else command), **changes.files}
-        return Draft(
-            files, command, nodes.number, config, job, changes.keys, self._blanks_in(changes), writer.notes(job)
-        )
+        notes += writer.notes(changes, job)
+        return Draft(files, command, starts, config, job, changes.keys, self._blanks_in(changes), notes)
 
     def _read(self, files: Mapping[Path, bytes], is_searched: bool) -> tuple[RawConfig, Job]:
         with as_if_written(files):
@@ -179,11 +205,19 @@ class Drafts:
             if name in flags:
                 flags[name] = written(flags[name])
         keyed = {"attn_implementation"} if self._attention_keys() else set()
+        other = origin.other_model and os.path.expanduser(origin.other_model)
         others = {
             "set": {key: each for key, each in origin.set.items() if key not in keyed},
-            "config": origin.other_model,
+            "config": os.path.abspath(other) if other and os.path.exists(other) else other,
         }
         return flags | {name: value for name, value in others.items() if value}
+
+    def _named(self, name: str | None, changes: Changes) -> str | None:
+        """A flag's file, as the trainer finds it. The census looks in more folders than that does."""
+        path = name and find_file(name, *filter(None, [self.source]))
+        if not path:
+            return name
+        return changes.name_of(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
     def _attention_keys(self) -> Edits:
         name = self.origin.set.get("attn_implementation")
@@ -197,7 +231,7 @@ class Drafts:
 
     def _usual_settings(self, pins_ranks: bool) -> dict[str, Any]:
         """The flags, with what follows from them."""
-        job, settings = self.origin.job, dict(self.origin.flags)
+        config, job, settings = self.origin.config, self.origin.job, dict(self.origin.flags)
         if self.is_new or pins_ranks or job.world_size or job.ranks > 1:
             settings["world_size"] = job.ranks
         if settings.pop("dpo", None) is not None or (self.is_new and job.objective != "sft"):
@@ -210,6 +244,8 @@ class Drafts:
             settings["recompute"] = job.recompute
         if self.is_new and job.precision == "master" and isinstance(self.writer, TrainerWriter):
             settings.setdefault("zero", 3)  # These trainers have an fp32 main copy only from DeepSpeed.
+        if self.is_new and job.lora and self.writer.name == "trl" and re.search("moe|expert", str(config.keys)):
+            settings.setdefault("lora_dropout", 0.0)  # PEFT refuses TRL's default on stacked experts.
         return settings
 
     def _model_name(self) -> str:

@@ -25,10 +25,12 @@ _FLAGS |= dict.fromkeys(
 class Example(Writer):
     name, title, model_key = "torchrun", "our example script", "model"
     endings = ()
-    blanks: ClassVar = {"text": "a UTF-8 text file to train on"}
+    blanks: ClassVar = {"text": "a UTF-8 text file to train on", "steps": "how many to train. This is a guess"}
+    guesses = ("steps",)
 
     def new_job(self, model: Model, settings: Settings, job: Job) -> dict[str, Any]:
-        return {"model": model.name, "text": FILL_IN, "seq-len": job.seq_len, "dtype": "bfloat16", "fsdp": 1}
+        keys = {"model": model.name, "steps": 1000, "output": "output", "text": FILL_IN}
+        return keys | {"seq-len": job.seq_len, "dtype": "bfloat16", "fsdp": 1}
 
     def change(self, changes: Changes, settings: Settings, job: Job) -> None:
         for name, value in settings.items():

@@ -14,12 +14,13 @@ from hp_census._inputs.scripts.script import Script
 from hp_census._write import llamafactory
 from hp_census._write.edits import REMOVED, line_end
 from hp_census._write.launch import Nodes, as_argument, as_options, fusing_options, joined
-from hp_census._write.script_text import ScriptEditor, as_words
+from hp_census._write.script_text import ScriptEditor, as_words, launcher_of
 from hp_census._write.writer import Changes, Settings, Writer
 from hp_census._write.yaml_text import dumped, edited
 
 _LAUNCH = "# launch: "
 _OWN_LINES = re.compile(rf"(?<![^\r\n\ufeff]){record.PREFIX}--[^\r\n]*(\r\n|\r|\n)({_LAUNCH}[^\r\n]*(\r\n|\r|\n))?")
+_OWN_FOLDER = re.compile(r"(dirname|realpath|readlink)\b.*\$\{?(0|BASH_SOURCE)|\$\{(0|BASH_SOURCE\S*)%")
 _DOCUMENTS = (".yaml", ".yml", ".json")
 
 
@@ -74,7 +75,12 @@ class ScriptText(Text):
         self, writer: Writer, changes: Changes, flags: dict[str, Any], nodes: Nodes | None, fusing: Settings
     ) -> tuple[str, dict[str, Any]]:
         editor = ScriptEditor(self.script)
-        if changes.accelerate != self.script.accelerate:
+        is_relaunched = changes.accelerate != self.script.accelerate
+        if is_relaunched and changes.accelerate and editor.launcher == "accelerate":
+            editor.set_option("accelerate", "config_file", changes.accelerate)
+            if nodes is not None:
+                editor.set_ranks(nodes)
+        elif is_relaunched:
             if writer.name != "llamafactory" or changes.accelerate is None:
                 raise ValueError("its launcher cannot be replaced")
             options = {"config_file": changes.accelerate, **(nodes.for_accelerate() if nodes else {})}
@@ -107,6 +113,8 @@ def own_text(path: Path, script: Script | None, writer: Writer, target: Path) ->
     if script is not None:
         if ending in _DOCUMENTS:
             raise CensusError(f"--write: {path} is a shell script, so give its copy a name such as {target.stem}.sh")
+        if _OWN_FOLDER.search(script.text) and path.parent.resolve() != target.parent.resolve():
+            raise CensusError(f"--write: {path} finds files from its own folder, so put its copy in that folder")
         return ScriptText(script)
     _check_ending(writer, target)
     is_json, content = path.suffix.lower() == ".json", read_bytes(path)
@@ -137,8 +145,16 @@ def new_text(writer: Writer, changes: Changes, settings: Settings, blanks: Mappi
         return ScriptText(read_script(target))
 
 
-def script_command(target: Path) -> str:
-    return joined(["bash", as_argument(target)])
+def script_launch(script: Script, target: Path, nodes: Nodes, has_new_ranks: bool) -> tuple[str, int, list[str]]:
+    """The command, the number of nodes on which to run it, and what is left to the user."""
+    wanted = f"{nodes.number} x {nodes.ranks_each} devices"
+    if re.search(r"(?m)^#SBATCH\s", script.text):
+        notes = [f"make the script's #SBATCH lines ask for {wanted}, and give each node its rank"]
+        return joined(["sbatch", as_argument(target)]), 1, notes if has_new_ranks else []
+    command = joined(["bash", as_argument(target)])
+    if launcher_of(script) == "deepspeed" and nodes.number > 1:
+        return command, 1, [f"DeepSpeed starts the other nodes itself, so its hostfile has to list {wanted}"]
+    return command, nodes.number, []
 
 
 def _check_ending(writer: Writer, target: Path) -> None:

@@ -88,7 +88,7 @@ class HyperParallel(Writer):
         script = "scripts/train_vl.py" if job.vision else "scripts/train_lm.py"
         return {}, ["torchrun", *as_options(nodes.for_torchrun()), script, as_argument(changes.target.absolute())]
 
-    def notes(self, job: Job) -> list[str]:
+    def notes(self, changes: Changes, job: Job) -> list[str]:
         return [
             "the command runs in HyperParallel's checkout. Its keys follow that project's recipes, and were not run"
         ]

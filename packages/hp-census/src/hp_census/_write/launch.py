@@ -1,6 +1,7 @@
 """The parts of a command that launches a job."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -50,6 +51,13 @@ class Nodes(NamedTuple):
     def as_variables(self) -> dict[str, object]:
         """As LLaMA-Factory and ms-swift take them."""
         return {name.upper(): value for name, value in self.for_torchrun().items()}
+
+
+def holds_on_every_node(name: str, value: object) -> bool:
+    """Whether a fixed value will do for a node's rank, or for the first node's address or port."""
+    if value is None or name.lower().endswith("rank"):
+        return False
+    return not re.match(r"localhost|127\.|0\.0\.0\.0", str(value))
 
 
 def quoted(word: object) -> str:

@@ -6,7 +6,9 @@ from hp_census._errors import CensusError
 from hp_census._inputs.job import VENDOR, Job
 from hp_census._write.edits import FILL_IN, REMOVED, Edits
 from hp_census._write.launch import Nodes, as_argument, as_options
-from hp_census._write.trainer_jobs import Sharding, TrainerWriter, deepspeed_file, half_keys, under_accelerate
+from hp_census._write.script_text import launcher_of
+from hp_census._write.sharding import Sharding
+from hp_census._write.trainer_jobs import TrainerWriter, half_keys, under_accelerate
 from hp_census._write.writer import Changes, Model, Settings
 from hp_census._write.yaml_text import dumped
 
@@ -18,7 +20,10 @@ _NOT_WITH_ZERO_3 = ("pure_bf16", "predict_with_generate", "pissa_init", "use_uns
 class LlamaFactory(TrainerWriter):
     name, title, model_key = "llamafactory", "LLaMA-Factory", "model_name_or_path"
     # Release 0.9.5 fails on a JSON job, so `endings` has none.
-    blanks: ClassVar = {"dataset": "a name from dataset_info.json, which is in data/ unless dataset_dir says otherwise"}
+    blanks: ClassVar = {
+        "dataset": "a name from dataset_info.json, which is in data/ unless dataset_dir says otherwise",
+        "template": "the model's chat template, such as qwen3_vl. The tokenizer's own takes no images",
+    }
     plain_keys: ClassVar = {
         "seq_len": "cutoff_len",
         "batch_size": "per_device_train_batch_size",
@@ -32,6 +37,7 @@ class LlamaFactory(TrainerWriter):
         keys = {
             self.model_key: model.name,
             "dataset": FILL_IN,
+            **({"template": FILL_IN} if job.images else {}),
             "stage": "sft",
             "do_train": True,
             "finetuning_type": "full",
@@ -68,9 +74,7 @@ class LlamaFactory(TrainerWriter):
         return {"flash_attn": _ATTENTION[implementation]} if implementation in _ATTENTION else {}
 
     def shard(self, changes: Changes, sharding: Sharding, ranks: int, dtype: str) -> None:
-        if sharding.zero:
-            changes.set({"deepspeed": deepspeed_file(changes, sharding)})
-        elif sharding.is_fsdp:
+        if sharding.is_fsdp:
             fsdp = {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "state_dict_type": "FULL_STATE_DICT"}
             fsdp |= {"reshard_after_forward": sharding.reshards, "offload_params": "parameters" in sharding.offload}
             config = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "FSDP", "num_processes": ranks}
@@ -83,6 +87,9 @@ class LlamaFactory(TrainerWriter):
         for key in _NOT_WITH_ZERO_3 if job.zero == 3 else ():
             if str(changes.peek(key)).lower() == "true":
                 raise CensusError(f"LLaMA-Factory refuses {key} under ZeRO-3")
+        path = next(filter(_is_split, map(changes.name_of, changes.files)), None)
+        if path and changes.script and not changes.accelerate and not launcher_of(changes.script):
+            raise CensusError(f"llamafactory-cli splits its arguments at each space, so it cannot be given {path}")
 
     def set_ranks(self, changes: Changes, nodes: Nodes) -> bool:
         if changes.is_script and changes.accelerate is None:
@@ -94,12 +101,19 @@ class LlamaFactory(TrainerWriter):
         path = as_argument(changes.target)
         if changes.accelerate is not None:
             return under_accelerate(changes, nodes, MODULE)
-        if path.split() != [path]:  # Its own command splits the path at each space.
+        if _is_split(path):
             return {}, ["torchrun", *as_options(nodes.for_torchrun()), "-m", MODULE, path]
         return {"FORCE_TORCHRUN": 1, **nodes.as_variables()}, ["llamafactory-cli", "train", path]
 
     def program(self, changes: Changes, settings: Settings) -> list[object] | None:
+        if _is_split(changes.peek(self.model_key)) or _is_split(changes.name_of(changes.target)):
+            return ["torchrun", "--nproc_per_node", 1, "-m", MODULE]
         return ["llamafactory-cli", "train"]
 
     def unkeyed(self, settings: Settings) -> tuple[str, ...]:
         return ("completion_len",)
+
+
+def _is_split(word: str) -> bool:
+    """Its own command splits each argument at its spaces before it hands them to torchrun."""
+    return word.split() != [word]

@@ -8,12 +8,26 @@ from typing import Any
 from hp_census._inputs.environment import count_devices, is_device_list
 from hp_census._inputs.scripts.script import Argument, Script, Span
 from hp_census._write.edits import REMOVED, Appended, line_end, spliced
-from hp_census._write.launch import FUSING, Nodes, Verbatim, as_options, joined, quoted
+from hp_census._write.launch import (
+    FUSING,
+    MASTER_ADDR,
+    MASTER_PORT,
+    Nodes,
+    Verbatim,
+    as_options,
+    holds_on_every_node,
+    joined,
+    quoted,
+)
 
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
-_COUNTS = ("nproc_per_node", "nnodes", "num_processes", "num_machines", "num_gpus", "num_nodes")
 _OF_HP_FUSE = (*FUSING, "allow_import", "skip")
 _ENVIRONMENT = "ENV."
+
+
+def launcher_of(script: Script) -> str | None:
+    """The program that starts the ranks, unless the trainer's own command does."""
+    return next((name for name in _LAUNCHERS if name in script.launcher_arguments), None)
 
 
 class ScriptEditor:
@@ -23,7 +37,7 @@ class ScriptEditor:
         self._script, self._changes = script, list[tuple[int, int, str]]()
         self._assignments: list[str] = []
         self._launchers: list[str] = []
-        self.launcher = next((name for name in _LAUNCHERS if name in script.launcher_arguments), None)
+        self.launcher = launcher_of(script)
 
     def text(self) -> str:
         start = self._script.command.start
@@ -58,8 +72,14 @@ class ScriptEditor:
         places = self._script.launcher_arguments
         for name, value in by_launcher[self.launcher].items():
             is_usual = name not in places and name in ("nnodes", "num_machines", "num_nodes") and value == 1
-            if not is_usual and (name in _COUNTS or name not in places):
-                self._set_option(self.launcher, name, value)
+            if isinstance(value, Verbatim) and name in places:
+                self._unfix(name, places[name], value)
+            elif not is_usual and not (isinstance(value, Verbatim) and "rdzv_endpoint" in places):
+                self.set_option(self.launcher, name, value)
+        if nodes.number > 1 and "standalone" in places:
+            self._remove(places["standalone"])
+        if nodes.number > 1 and "rdzv_endpoint" in places:
+            self._unfix("rdzv_endpoint", places["rdzv_endpoint"], Verbatim(f"{MASTER_ADDR}:{MASTER_PORT}"))
 
     def show_devices(self, number: int) -> None:
         """Make each list of visible devices that the script has as long as its ranks need."""
@@ -82,7 +102,7 @@ class ScriptEditor:
             return
         for name in FUSING:
             if (flag := name.replace("_", "-")) in options:
-                self._set_option("hp-fuse", flag, options[flag])
+                self.set_option("hp-fuse", flag, options[flag])
             elif name in places:
                 self._remove(places[name])
 
@@ -92,7 +112,7 @@ class ScriptEditor:
             raise ValueError("its launcher cannot be replaced")
         self._changes.append((found.start(), found.end(), joined(words)))
 
-    def _set_option(self, launcher: str, name: str, value: object) -> None:
+    def set_option(self, launcher: str, name: str, value: object) -> None:
         places, whole = self._script.launcher_arguments, joined([f"--{name}", value])
         place = places.get(name.replace("-", "_"))
         if self._replace(place, quoted(value), whole):
@@ -106,10 +126,21 @@ class ScriptEditor:
 
     def _set_variable(self, name: str, value: Any) -> None:
         place = self._script.variables.get(name)
-        if isinstance(value, Verbatim) and place is not None:  # The script has its own way to find the other nodes.
-            return
-        if not self._replace(place and place._replace(whole=None), quoted(value), ""):
+        if isinstance(value, Verbatim) and place is not None:
+            self._unfix(name, place, value)
+        elif not self._replace(place and place._replace(whole=None), quoted(value), ""):
             self._assignments.append(f"{name}={quoted(value)}")
+
+    def _unfix(self, name: str, place: Argument, value: Verbatim) -> None:
+        """Replace a value that suits only one node. One that the script works out for itself stays."""
+
+        def text_at(place: Argument) -> str:
+            return self._script.text[slice(*place.value)].strip("'\"") if place.value else "$"
+
+        if variable := re.fullmatch(r"\$\{?(\w+)\}?", text_at(place)):
+            place = self._script.variables.get(variable[1], place)
+        if not re.search("[$`]", text_at(place)) and not holds_on_every_node(name, text_at(place)):
+            self._replace(place, value, "")
 
     def _replace(self, place: Argument | None, value: str, whole: str) -> bool:
         """Returns whether the script has a place of its own for the value."""

@@ -8,17 +8,10 @@ from hp_census._errors import CensusError
 from hp_census._inputs.environment import count_devices, is_device_list
 from hp_census._inputs.job import OBJECTIVES, VENDOR, Job
 from hp_census._write.edits import FILL_IN, REMOVED, Edits
-from hp_census._write.launch import Nodes, Verbatim, as_argument
+from hp_census._write.launch import Nodes, Verbatim, as_argument, holds_on_every_node
 from hp_census._write.script_text import devices_for
-from hp_census._write.trainer_jobs import (
-    Sharding,
-    TrainerWriter,
-    deepspeed_file,
-    generates,
-    half_keys,
-    json_file,
-    under_accelerate,
-)
+from hp_census._write.sharding import Sharding
+from hp_census._write.trainer_jobs import TrainerWriter, generates, half_keys, under_accelerate
 from hp_census._write.writer import Changes, Model, Settings
 
 _DEVICE_LISTS = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
@@ -41,6 +34,7 @@ class Swift(TrainerWriter):
         "template": "the chat template. This one is a guess, as ms-swift knows a local model only by its folder's name",
     }
     guesses = ("template",)
+    deepspeed_presets = _PRESETS
     plain_keys: ClassVar = {
         "batch_size": "per_device_train_batch_size",
         "cp": "sequence_parallel_size",
@@ -113,15 +107,11 @@ class Swift(TrainerWriter):
         return {"attn_impl": implementation}
 
     def shard(self, changes: Changes, sharding: Sharding, ranks: int, dtype: str) -> None:
-        if sharding.zero:
-            changes.set(
-                {"deepspeed": _PRESETS.get((sharding.zero, sharding.offload)) or deepspeed_file(changes, sharding)}
-            )
-        elif sharding.is_fsdp:  # Its preset always recomputes, and cannot keep the weights gathered.
+        if sharding.is_fsdp:  # Its preset always recomputes, and cannot keep the weights gathered.
             config = {"fsdp_version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
             config |= {"reshard_after_forward": sharding.reshards, "state_dict_type": "FULL_STATE_DICT"}
             document = {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
-            changes.set({"fsdp": json_file(changes, "fsdp2.json", document)})
+            changes.set({"fsdp": changes.json_beside("fsdp2.json", document)})
             if changes.peek("gradient_checkpointing_kwargs") is None:
                 changes.set({"gradient_checkpointing_kwargs": {"use_reentrant": False}})
 
@@ -150,17 +140,27 @@ class Swift(TrainerWriter):
         action = "sft" if job.objective == "sft" and changes.peek("rlhf_type") is None else "rlhf"
         if changes.accelerate is not None:
             return under_accelerate(changes, nodes, "swift.cli.main", action)
-        variables = {name: value for name, value in nodes.as_variables().items() if isinstance(value, Verbatim)}
-        missing: dict[str, object] = {
-            name: value for name, value in variables.items() if changes.peek(f"ENV.{name}") is None
-        }
-        return missing, ["swift", action, as_argument(changes.target)]
+        return _to_meet(changes, nodes), ["swift", action, as_argument(changes.target)]
 
     def program(self, changes: Changes, settings: Settings) -> list[object] | None:
         return ["swift", "sft" if settings.get("objective", "sft") == "sft" else "rlhf"]
 
+    def notes(self, changes: Changes, job: Job) -> list[str]:
+        may_pretrain = job.objective == "sft" and not (changes.is_new or changes.is_script or changes.peek("rlhf_type"))
+        guess = "the file does not name its command. To pre-train, launch it with `swift pt` in place of `swift sft`"
+        return [*([guess] if may_pretrain else []), *super().notes(changes, job)]
+
     def unkeyed(self, settings: Settings) -> tuple[str, ...]:
         return () if OBJECTIVES[settings["objective"]].generates else ("completion_len",)
+
+
+def _to_meet(changes: Changes, nodes: Nodes) -> dict[str, object]:
+    """The variables by which the nodes find each other. They override the file's."""
+    return {
+        name: value
+        for name, value in nodes.as_variables().items()
+        if isinstance(value, Verbatim) and not holds_on_every_node(name, changes.peek(f"ENV.{name}"))
+    }
 
 
 def _identity(model: Model) -> Edits:

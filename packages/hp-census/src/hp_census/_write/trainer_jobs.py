@@ -1,55 +1,24 @@
-"""What the writers for LLaMA-Factory, ms-swift and TRL share: the arguments of `Trainer`, and DeepSpeed's file."""
+"""What the writers for LLaMA-Factory, ms-swift and TRL share: the arguments of `Trainer`."""
 
 import abc
-import json
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from hp_census._errors import CensusError, LayoutError
-from hp_census._inputs.devices import Device
-from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import OBJECTIVES, Job
-from hp_census._inputs.launch_files import find_file
+from hp_census._write import deepspeed
 from hp_census._write.edits import REMOVED, Edits
 from hp_census._write.launch import Nodes, as_argument, as_options
+from hp_census._write.sharding import Sharding
 from hp_census._write.writer import Changes, Settings, Writer
-
-_BATCH_IN_DEEPSPEED = ("train_micro_batch_size_per_gpu", "train_batch_size", "gradient_accumulation_steps")
-
-
-class Sharding(NamedTuple):
-    """With neither ZeRO nor FSDP, it is DDP."""
-
-    zero: int
-    is_fsdp: bool
-    reshards: bool
-    offload: tuple[str, ...]
-
-    def __str__(self) -> str:
-        if self.is_fsdp:
-            return "FSDP2" if self.reshards else "FSDP2 without resharding"
-        return f"ZeRO-{self.zero}" if self.zero else "DDP"
-
-    def runs_on(self, device: Device) -> bool:
-        """accelerate turns DeepSpeed and FSDP on only among accelerators."""
-        return device.type != "cpu" or not (self.zero or self.is_fsdp)
-
-    @classmethod
-    def of(cls, job: Job, settings: Settings) -> "Sharding":
-        """The job's own, as far as the settings do not change it."""
-        is_fsdp = job.trainer is not None and job.trainer.shards_over_all and not settings.get("zero")
-        is_fsdp = settings["fsdp"] > 1 if "fsdp" in settings else is_fsdp
-        reshards = settings.get("reshard_after_forward", job.reshard_after_forward) or not is_fsdp
-        return cls(
-            0 if is_fsdp else settings.get("zero", job.zero), is_fsdp, reshards, settings.get("offload", job.offload)
-        )
 
 
 class TrainerWriter(Writer):
     uses_hp_fuse = True
     plain_keys: ClassVar[Mapping[str, str]]  # The key of each setting whose value is written as it is.
     cpu_keys: ClassVar[Edits] = {"use_cpu": True, "ddp_backend": "gloo"}
+    deepspeed_presets: ClassVar[Mapping[tuple[int, tuple[str, ...]], str]] = {}  # By stage and offload.
 
     @abc.abstractmethod
     def keys_for(self, name: str, value: Any, changes: Changes, settings: Settings, job: Job) -> Edits:
@@ -60,7 +29,7 @@ class TrainerWriter(Writer):
 
     @abc.abstractmethod
     def shard(self, changes: Changes, sharding: Sharding, ranks: int, dtype: str) -> None:
-        """Replace the job's own sharding."""
+        """Write what a new sharding needs besides DeepSpeed's config."""
 
     @abc.abstractmethod
     def attention_keys(self, implementation: str) -> Edits: ...
@@ -82,11 +51,17 @@ class TrainerWriter(Writer):
             else:
                 changes.set(self.keys_for(name, value, changes, settings, job))
         if (sharding := Sharding.of(job, settings)) != Sharding.of(job, {}):
+            own = deepspeed.own_config(changes)
+            if "scheduler" in own and not sharding.zero:
+                raise CensusError(f"under {sharding} the job would lose the scheduler in its DeepSpeed config")
             changes.accelerate = None
             changes.set(dict.fromkeys(("deepspeed", "fsdp", "fsdp_config"), REMOVED))
+            if sharding.zero:
+                preset = None if own else self.deepspeed_presets.get((sharding.zero, sharding.offload))
+                changes.set({"deepspeed": preset or deepspeed.new_config(changes, sharding, own)})
             self.shard(changes, sharding, settings.get("world_size") or job.ranks, settings.get("dtype", job.dtype))
         if settings.get("batch_size", job.batch_size) != job.batch_size:
-            _free_the_batch(changes)
+            deepspeed.free_the_batch(changes)
 
     def adjust(self, changes: Changes, settings: Settings, job: Job) -> None:
         wanted = {name: settings.get(name, getattr(job, name)) for name in ("dtype", "precision", "fp32_frozen")}
@@ -101,7 +76,7 @@ class TrainerWriter(Writer):
             )
         if whole != rows * job.micro_batches:
             changes.set({"gradient_accumulation_steps": whole // rows})
-            _free_the_batch(changes)
+            deepspeed.free_the_batch(changes)
         if "batch_size" in settings and any("per_device_eval_batch_size" in each for each in job.unpriced):
             changes.set({"per_device_eval_batch_size": job.batch_size})
         if job.objective in ("grpo", "rloo") and job.rollout_batch is None and (changes.is_new or changes.keys):
@@ -113,7 +88,7 @@ class TrainerWriter(Writer):
             elif samples % group:
                 raise CensusError(f"{self.title} needs num_generations, {group}, to divide the {samples} samples")
 
-    def notes(self, job: Job) -> list[str]:
+    def notes(self, changes: Changes, job: Job) -> list[str]:
         notes = ["the launch needs DeepSpeed in the trainer's environment"] if job.zero else []
         if not (sharding := Sharding.of(job, {})).runs_on(job.device):
             notes.append(f"accelerate turns {sharding} on only among accelerators, so this job will not shard on CPUs")
@@ -132,36 +107,3 @@ def half_keys(dtype: str) -> Edits:
 
 def generates(settings: Settings, job: Job) -> bool:
     return OBJECTIVES[settings.get("objective", job.objective)].generates
-
-
-def deepspeed_file(changes: Changes, sharding: Sharding) -> str:
-    """`Trainer` fills in each "auto", from its own arguments and from the model's width."""
-    zero: dict[str, Any] = {"stage": sharding.zero, "reduce_bucket_size": "auto"}
-    if sharding.zero == 3:
-        zero |= dict.fromkeys(("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"), "auto")
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
-    if {"optimizer", "parameters"} & set(sharding.offload):
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
-    if "parameters" in sharding.offload:
-        zero["offload_param"] = {"device": "cpu", "pin_memory": True}
-    document: dict[str, Any] = dict.fromkeys((*_BATCH_IN_DEEPSPEED, "gradient_clipping"), "auto")
-    document |= {"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}, "zero_optimization": zero}
-    return json_file(changes, "deepspeed.json", document)
-
-
-def json_file(changes: Changes, ending: str, document: Mapping[str, Any]) -> str:
-    return changes.beside(ending, f"{json.dumps(document, indent=2)}\n".encode())
-
-
-def _free_the_batch(changes: Changes) -> None:
-    """A DeepSpeed file may fix the batch. Other jobs may use that file, so the job gets a copy that does not."""
-    own = changes.peek("deepspeed")
-    path = find_file(own, changes.target) if isinstance(own, str) else None
-    if path in changes.files or not (path or isinstance(own, Mapping)):
-        return
-    document = read_mapping(path) if path else own
-    fixed = [key for key in _BATCH_IN_DEEPSPEED if document.get(key, "auto") != "auto"]
-    if fixed and path is None:
-        changes.set({f"deepspeed.{key}": "auto" for key in fixed})
-    elif fixed:
-        changes.set({"deepspeed": json_file(changes, "deepspeed.json", document | dict.fromkeys(fixed, "auto"))})

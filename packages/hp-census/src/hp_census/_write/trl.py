@@ -4,16 +4,9 @@ from typing import Any, ClassVar
 
 from hp_census._inputs.job import OBJECTIVES, Job
 from hp_census._write.edits import FILL_IN, REMOVED, Edits
-from hp_census._write.launch import Nodes, Verbatim, as_argument, as_options
-from hp_census._write.trainer_jobs import (
-    Sharding,
-    TrainerWriter,
-    deepspeed_file,
-    generates,
-    half_keys,
-    json_file,
-    under_accelerate,
-)
+from hp_census._write.launch import Nodes, Verbatim, as_argument, as_options, holds_on_every_node
+from hp_census._write.sharding import Sharding
+from hp_census._write.trainer_jobs import TrainerWriter, generates, half_keys, under_accelerate
 from hp_census._write.writer import Changes, Model, Settings
 
 _OF_ACCELERATE = ("accelerate_config", "config_file", "num_processes", "num_machines", "mixed_precision")
@@ -80,11 +73,9 @@ class Trl(TrainerWriter):
     def shard(self, changes: Changes, sharding: Sharding, ranks: int, dtype: str) -> None:
         """TRL is giving accelerate's launcher up, so these are `Trainer`'s own keys."""
         changes.set(dict.fromkeys(_OF_ACCELERATE, REMOVED))
-        if sharding.zero:
-            changes.set({"deepspeed": deepspeed_file(changes, sharding)})
-        elif sharding.is_fsdp:
+        if sharding.is_fsdp:
             config = {"version": 2, "reshard_after_forward": sharding.reshards}
-            changes.set({"fsdp": "full_shard auto_wrap", "fsdp_config": json_file(changes, "fsdp2.json", config)})
+            changes.set({"fsdp": "full_shard auto_wrap", "fsdp_config": changes.json_beside("fsdp2.json", config)})
 
     def set_ranks(self, changes: Changes, nodes: Nodes) -> bool:
         if changes.accelerate is not None:
@@ -99,14 +90,19 @@ class Trl(TrainerWriter):
     def command(self, changes: Changes, job: Job, nodes: Nodes) -> tuple[dict[str, object], list[object]]:
         if changes.accelerate is not None:
             return under_accelerate(changes, nodes, f"trl.scripts.{job.objective}", "--config")
-        options = _launcher_options(changes, nodes)
         missing: dict[str, object] = {
-            key: each for key, each in options.items() if isinstance(each, Verbatim) and changes.peek(key) is None
+            key: each
+            for key, each in _launcher_options(changes, nodes).items()
+            if isinstance(each, Verbatim) and not holds_on_every_node(key, changes.peek(key))
         }
         return {}, ["trl", job.objective, "--config", as_argument(changes.target), *as_options(missing)]
 
     def program(self, changes: Changes, settings: Settings) -> list[object] | None:
         return ["trl", settings["objective"]]
+
+    def notes(self, changes: Changes, job: Job) -> list[str]:
+        guess = f"the file does not name its command. The launch is `trl {job.objective}`, and --objective changes it"
+        return [*([] if changes.is_new or changes.is_script else [guess]), *super().notes(changes, job)]
 
     def unkeyed(self, settings: Settings) -> tuple[str, ...]:
         length = "seq_len" if OBJECTIVES[settings["objective"]].generates else "completion_len"

@@ -1,12 +1,17 @@
 """What a trainer's writer provides, and the changes that it fills in."""
 
 import abc
+import json
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from hp_census._inputs.job import Job
+from hp_census._inputs.launch_files import find_file
+from hp_census._inputs.scripts.script import Script
 from hp_census._write.edits import REMOVED, Edits, applied, spelling
 from hp_census._write.launch import Nodes, as_argument
 
@@ -26,10 +31,14 @@ class Changes:
     original: Mapping[str, Any]  # The job's keys as they were.
     config: Mapping[str, Any]  # The model's config.
     is_new: bool
-    is_script: bool
+    script: Script | None = None
     accelerate: str | None = None  # The config with which `accelerate launch` starts the job.
     keys: Edits = field(default_factory=dict)
     files: dict[Path, bytes] = field(default_factory=dict)  # Those beside the job's own.
+
+    @property
+    def is_script(self) -> bool:
+        return self.script is not None
 
     def peek(self, key: str) -> Any:
         """A key's value with the changes so far."""
@@ -49,7 +58,24 @@ class Changes:
         """Add a file that is named after the job's. Returns its path."""
         path = self.target.with_name(f"{self.target.stem}.{ending}")
         self.files[path] = content
-        return as_argument(path)
+        return self.name_of(path)
+
+    def json_beside(self, ending: str, document: Mapping[str, Any]) -> str:
+        return self.beside(ending, f"{json.dumps(document, indent=2, default=str)}\n".encode())
+
+    def name_of(self, path: Path) -> str:
+        """How the job names a file. A relative path lets the folder move to a cluster, so it is kept where it holds.
+
+        It does not after a script's `cd`. And from another folder, the census looks only in those above the job.
+        """
+        has_moved = self.script and re.search(r"\b(cd|pushd)\s", self.script.text[: self.script.command.start])
+        is_above = Path.cwd() in Path(os.path.abspath(self.target)).parents
+        return as_argument(path) if is_above and not has_moved else os.path.abspath(path)
+
+    def find(self, name: object) -> Path | None:
+        """The file that the job names, if that is one."""
+        places = self.script.places if self.script else ()
+        return find_file(name, *places, self.target) if isinstance(name, str) else None
 
 
 def _value(document: Any, key: str) -> Any:
@@ -98,6 +124,6 @@ class Writer(abc.ABC):
         """The settings that describe the job, but for which this trainer has no key."""
         return ()
 
-    def notes(self, job: Job) -> list[str]:
+    def notes(self, changes: Changes, job: Job) -> list[str]:
         """What the launch needs besides."""
         return []
