@@ -4,6 +4,7 @@ python -m tools.census_examples LLAMAFACTORY_CHECKOUT MS_SWIFT_CHECKOUT [--no-tr
 
 No model is downloaded: a small config of the same family stands in for each, as with --config. A YAML gets the
 accelerate config that its comments name. The last count also gives the flags of `ANSWERS`, where they are asked for.
+An example whose images are not counted has nothing unpriced only if their worst case fits, so it is counted apart.
 """
 
 import argparse
@@ -19,10 +20,11 @@ from typing import Any
 
 import transformers
 
-import hp_census
-from hp_census._inputs.job_file import Launch
-from hp_census._inputs.locate import locate
+from hp_census import CensusError
 from hp_census._inputs.options import flag_of
+from hp_census._inputs.request import Request
+from hp_census._reading import read_named
+from hp_census._run import Runner
 
 # The first pattern that a model's name holds gives its stand-in. Other makers' models get Qwen's or Llama's.
 FAMILIES = {
@@ -33,12 +35,16 @@ FAMILIES = {
     r"qwen3-next": "qwen3_next",
     r"-vl|vl\d|vl-|omni|ocr|audio|tts|multimodal|gemma-4|\dv\b|cpm-v|ovis|emu3|m0": "qwen2_5_vl",
     r"-a\d|moe|gpt-oss|deepseek-v|-air": "qwen3_moe",
+    r"glm-4-": "glm4",
     r"qwen3": "qwen3",
     r"qwen|qwq": "qwen2",
     r"": "llama",
 }
-# What a user knows, and a file may not say.
-ANSWERS = {"world_size": 16, "seq_len": 16384, "images": 0}
+# What a user knows, and a file may not say. A sample has an image if the example's words speak of them.
+ANSWERS = {"world_size": 16, "seq_len": 16384}
+_PICTURES = r"(?i)pixels|image|video|ocr|coco|mllm|clevr|geoqa|multimodal|[-_]vl|omni"
+# The census makes up images for these models. For any other, the stand-in's would prove nothing.
+_KNOWN_TOWERS = r"qwen[\d.]+-vl|qwen3\.\d|glm-4\.\dv"
 _TEXT = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 8, "head_dim": 16, "vocab_size": 160_000}
 _TEXT |= {"num_attention_heads": 16, "num_key_value_heads": 8, "max_position_embeddings": 1 << 20}
 _TEXT |= {"num_experts": 64, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -66,13 +72,22 @@ def examples(checkout: Path) -> Iterator[Path]:
                 yield path
 
 
-def stand_in(path: Path, folder: Path) -> str:
-    """A small config of the family of the first model that the example, or the job that it names, mentions."""
+def words_of(path: Path) -> str:
+    """The example without its comments, and then any job that it names."""
     text = re.sub(r"(?m)^\s*#.*", "", path.read_text(encoding="utf-8"))
     for name in re.findall(r"[\w.-]+\.(?:yaml|json)", text):
         text += (path.parent / name).read_text(encoding="utf-8") if (path.parent / name).is_file() else ""
+    return text
+
+
+def model_in(text: str) -> str:
     names = re.findall(r"""(?im)(?:--|^\s*"?)model(?:_name_or_path|_path)?"?[ =:]+["']?([^\s"']*[/\d][^\s"']*)""", text)
-    family = next(family for words, family in FAMILIES.items() if re.search(words, "".join(names[:1]).lower()))
+    return "".join(names[:1]).lower()
+
+
+def stand_in(text: str, folder: Path) -> str:
+    """A small config of the family of the first model that the text mentions."""
+    family = next(family for words, family in FAMILIES.items() if re.search(words, model_in(text)))
     config = _small(family)
     if "_pipeline_num_layers" in text:  # The example counts on its model's own depth.
         config.get("text_config", config)["num_hidden_layers"] = 48
@@ -94,22 +109,35 @@ def _small(family: str) -> dict[str, Any]:
 def outcomes_of(path: Path, folder: Path, *, traces: bool) -> tuple[list[str], Sequence[str]]:
     """The counts that an example adds to, and the lines that it gets."""
     named = re.search(r"(?m)^#.*--config_file +(\S+)", path.read_text(encoding="utf-8"))
-    accelerate, config = named[1] if named and path.suffix != ".sh" else None, stand_in(path, folder)
+    text = words_of(path)
+    config = stand_in(text, folder)
+    request = Request(config=config, accelerate=named[1] if named and path.suffix != ".sh" else None)
 
-    def price(flags: dict[str, Any], *, traces: bool) -> tuple[bool, Sequence[str]]:
+    def price(flags: dict[str, Any], *, traces: bool) -> Sequence[str]:
         try:
-            job = locate(str(path), flags, config, Launch(accelerate=accelerate))[1]
-            options = {"config": config, "accelerate": accelerate, "teacher": job.teacher and config, **flags}
-            return True, hp_census.census(path, remedy=False, **options).unpriced if traces else job.unpriced
-        except hp_census.CensusError as error:
-            return False, [f"refused: {error}"]
+            source, job = read_named(str(path), flags, request, lambda stage: None)[:2]
+            lines: Sequence[str] = job.unpriced
+            if traces:
+                runner = Runner(source, lambda stage: None, teacher=source if job.teacher else None)
+                lines = runner.price_for_any_images(job, "", timed=False)[1].unpriced
+        except CensusError as error:
+            return [f"refused: {error}"]
+        is_foreign = job.vision and not re.search(_KNOWN_TOWERS, model_in(text))
+        return [*lines, "the encoders of a model that has no stand-in"] if is_foreign else lines
 
-    has_figure, lines = price({}, traces=traces)
-    flags = {name: value for name, value in ANSWERS.items() if flag_of(name) in "".join(lines)}
-    # Reading is much quicker than tracing, and finds most of what is left.
-    is_answered = bool(flags) and not any(price(flags, traces=each)[1] for each in sorted({False, traces}))
-    found = {"examples": True, "with a figure": has_figure, "with nothing unpriced": not lines}
-    found["once answered"] = is_answered or not lines
+    asked = price({}, traces=False)
+    lines = price({}, traces=traces)
+    answers = {**ANSWERS, "images": int(bool(re.search(_PICTURES, text))), "image_pixels": 512 * 512}
+    flags: dict[str, Any] = {}
+    left = asked
+    # An answer can bring a further question. Reading is much quicker than tracing, and finds most of what is left.
+    while more := {name: answers[name] for name in answers.keys() - flags if flag_of(name) in "".join(left)}:
+        flags |= more
+        left = price(flags, traces=False)
+    is_answered = bool(flags) and not left and not price(flags, traces=traces)
+    found = {"examples": True, "with a figure": not any(line.startswith("refused") for line in lines)}
+    found |= {"with nothing unpriced": not lines and not asked, "more if their images fit": bool(asked) and not lines}
+    found["once answered"] = is_answered or found["with nothing unpriced"]
     return [name for name, holds in found.items() if holds], lines
 
 
@@ -127,7 +155,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             for path in examples(checkout):
                 outcomes, lines = outcomes_of(path, Path(folder), traces=not options.no_trace)
                 counts[str(checkout)].update(outcomes)
-                for line in lines if options.verbose else ():
+                for line in [*lines, f"counts: {', '.join(outcomes)}"] if options.verbose else ():
                     print(f"{path}\t{line}", flush=True)
     counts["all"] = sum(counts.values(), collections.Counter())
     for name, found in counts.items():

@@ -47,6 +47,7 @@ PRICED = {
     "reranker-generative": ("sft", RERANKER | {"task_type": "generative_reranker"}, "none"),
     "dpo": ("rlhf", {"tuner_type": "full", "beta": 0.1}, "none"),
     "dpo-lora-fused": ("rlhf", {"rlhf_type": "dpo"}, "fused"),
+    "orpo": ("rlhf", {"rlhf_type": "orpo"}, "none"),
     "kto": ("rlhf", {"rlhf_type": "kto", "per_device_train_batch_size": 2}, "none"),
     "grpo": ("rlhf", GRPO | {"tuner_type": "full"}, "none"),
     "grpo-fused": ("rlhf", GRPO | {"tuner_type": "full"}, "fused"),
@@ -62,7 +63,7 @@ def sample(name, number, texts):
         positive, negative = ([{"role": "assistant", "content": text}] for text in (answer[:9], worse))
         return {"messages": query, "positive_messages": [positive], "negative_messages": [negative] * 9}
     others = {"dpo": {"rejected_response": worse}, "kto": {"label": number % 2 == 0}}
-    return {"query": question, "response": answer} | others.get(name[:3], {})
+    return {"query": question, "response": answer} | others.get("dpo" if name == "orpo" else name[:3], {})
 
 
 @pytest.mark.parametrize("name", PRICED)

@@ -63,6 +63,22 @@ def test_many_images_in_one_call_of_attention_cost_what_they_do_apart(write, mon
     assert together.peak_bytes == pytest.approx(apart.peak_bytes, rel=0.01)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("keys", [{}, GRPO | {"vllm_max_model_len": 256}], ids=["sft", "grpo"])
+def test_the_images_of_a_steps_other_micro_batches_wait_on_the_device(write, keys):
+    two, five = (price(write(PICTURES | keys | {"gradient_accumulation_steps": n}, VISION), images=1) for n in (2, 5))
+    assert two.unpriced == []
+    assert five.peak_bytes - two.peak_bytes == 3 * (400 * 3 * 2 * 16 * 16) * 4  # Each has 400 patches in fp32.
+
+
+@pytest.mark.exhaustive
+def test_lora_llm_trains_the_encoders_whole_and_unwidened(write):
+    adapters, both = (price(write(PICTURES | {"tuner_type": name}, VISION)) for name in ("lora", "lora_llm"))
+    encoders = price(write(PICTURES | {"tuner_type": "full", "freeze_llm": True}, VISION), freeze="language", images=1)
+    assert both.unpriced == []
+    assert both.gradient_bytes == adapters.gradient_bytes + encoders.gradient_bytes
+
+
 @pytest.mark.parametrize("keys", [{"truncation_strategy": "left"}, {"attn_impl": "eager"}], ids=str)
 def test_images_that_the_length_does_not_bound_stay_listed(write, keys):
     report = price(write(PICTURES | keys, VISION))

@@ -223,10 +223,12 @@ class Job(Layout):
     classifier: str = "layer"
     documents: int = 1  # The sequences of a reranker's sample.
     modules_to_save: tuple[str, ...] = ()  # Under LoRA, a copy of each of these modules trains whole.
+    trains_encoders: bool = False  # Whether, beside LoRA on the language model, the tower and projector train whole.
     weight_sync: WeightSync | None = None
     liger: str | None = None  # Liger's kernels replace the "layers", or those and the "loss".
     has_pairs: bool = False  # Whether a sample is two sequences, under an objective other than DPO.
     splits_half_loss: bool = False  # Whether, under CP, the trainer takes the cross-entropy of unwidened logits.
+    split_loss_chunk: int | None = None  # The tokens of which it takes that cross-entropy at once.
     accumulation: int | None = None  # The micro-batches of a step, where a file gives those and no global batch.
     ddp_buckets: bool = False  # Whether replicas sum their gradients in a second copy, as under `Trainer`.
     reshards_root: bool = False  # Whether FSDP frees the root after the forward, as it does the other units.
@@ -241,6 +243,11 @@ class Job(Layout):
         """How many tokens of a sequence are scored. The first never is."""
         usual = self.seq_len // 2 if self.rollout else self.seq_len
         return max(min(self.completion_len or usual, self.seq_len - 1), 1)
+
+    @property
+    def sequences_per_sample(self) -> int:
+        """A batch of pairs has the chosen sequences and then the rejected ones."""
+        return 2 if self.dpo or self.has_pairs else self.documents
 
     @property
     def generated_at_once(self) -> int:
@@ -332,6 +339,7 @@ class Job(Layout):
             if self.flush_size % rounds:
                 must_divide("--pp", self.pp, "the micro-batches of an interleaved step", self.flush_size)
         objective = "--dpo" if self.dpo else f"--objective {self.objective}"
+        has_engine = self.head == "ms-swift" and self.rollout in ("colocate", "server") and self.megatron is None
         for applies, setting, others in (
             (self.head == "trl", "--head trl", ("tp", "cp", "pp", "loss_chunk", "loss_parallel")),
             (self.head is not None, objective, ("pp", "loss_chunk")),
@@ -340,7 +348,7 @@ class Job(Layout):
             (self.head is not None and self.megatron is None, objective, ("loss_parallel",)),
             (self.classes > 0, "a classifier", ("loss_chunk", "loss_parallel", "mtp_layers", "objective")),
             (OBJECTIVES[self.objective].generates, objective, ("tp", "ep", "dense_mask")),
-            (OBJECTIVES[self.objective].generates and self.head != "verl", objective, ("images",)),
+            (OBJECTIVES[self.objective].generates and self.head != "verl" and not has_engine, objective, ("images",)),
             (self.quantize != "none", "--quantize", ("tp",)),
             (self.head is not None, objective, ("mtp_layers",)),
             (self.device_map > 1, "--device-map", ("mtp_layers", "offload", "activation_budget")),

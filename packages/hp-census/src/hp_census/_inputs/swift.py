@@ -65,9 +65,14 @@ def read_swift(file: JobFile) -> None:
     file.search_keys["recompute"] = "gradient_checkpointing"
 
     for key in ("tuner_type", "train_type"):
-        file.assume(key, ["full", "lora"])
-    is_lora = str(file.peek("tuner_type") or file.peek("train_type") or "lora").lower() == "lora"
-    if is_lora:
+        file.assume(key, ["full", "lora", "lora_llm"])
+    tuner = str(file.peek("tuner_type") or file.peek("train_type") or "lora").lower()
+    is_lora = tuner in ("lora", "lora_llm")
+    if tuner == "lora_llm":  # Of LoRA's keys it takes the rank alone, and it overrides those that freeze.
+        file.ignore("lora_dropout", "target_modules", "modules_to_save")
+        file.settings |= {"lora": 8, "trains_encoders": True}
+        file.read("lora", "lora_rank")
+    elif is_lora:
         trainer_yaml.read_lora(file, "target_modules", dropout=0.05)
         file.settings["modules_to_save"] = file.parse("lora_targets", "modules_to_save") or ()
     else:
@@ -158,6 +163,8 @@ def read_encoders(file: JobFile) -> None:
         pixels = tokens * (28 if file.checkpoint.model_type.startswith("qwen2") else 32) ** 2
     if file.checkpoint.has_vision:
         trainer_yaml.read_encoders(file, _FREEZES, pixels, has_images=None)
+    if file.settings.get("trains_encoders"):
+        file.settings["freeze"] = ()
     # The projector is part of the tower's module, which runs without gradients only if all of it is frozen.
     is_frozen = {"tower", "projector"} <= set(file.overridden.get("freeze", file.settings.get("freeze", _FREEZES)))
     checkpoints = file.peek("gradient_checkpointing") is not False and file.peek("recompute_granularity") in (
@@ -186,6 +193,8 @@ def read_ranks(file: JobFile) -> None:
 def _read_sequence_parallelism(file: JobFile) -> None:
     """It is Ulysses over as many ranks as divide the key heads, and ring attention across the rest."""
     key, settings = "sequence_parallel_size", {**file.settings, **file.overridden}
+    if str(file.take("env.celoss_parallel_size")) != "0":
+        file.settings["split_loss_chunk"] = file.parse("seq_len", "env.celoss_parallel_size")
     degree = file.overridden.get("cp") or file.parse("cp", key) or 1
     if settings["objective"] != "sft" or settings.get("images"):
         file.ignore(key)

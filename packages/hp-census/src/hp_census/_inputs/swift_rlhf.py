@@ -6,7 +6,8 @@ from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.objective import objective_in
 from hp_census._inputs.unpriced import UNKNOWN_LENGTH, Adds
 
-_TYPES = {"dpo": "dpo", "simpo": "dpo", "cpo": "dpo", "kto": "kto", "grpo": "grpo", "gkd": "distillation"}
+_WITHOUT_REFERENCE = ("simpo", "cpo", "orpo")
+_TYPES = {"kto": "kto", "grpo": "grpo", "gkd": "distillation"} | dict.fromkeys(("dpo", *_WITHOUT_REFERENCE), "dpo")
 _HARMLESS = (
     "beta",
     "rpo_alpha",
@@ -55,7 +56,7 @@ def read_objective(file: JobFile) -> None:
         file.ignore("rlhf_type")
     file.ignore(*_HARMLESS)
     name = objective_in(file.overridden, _TYPES.get(kind, "sft"))
-    file.settings |= {"objective": name, "head": "ms-swift", "reference": kind not in ("simpo", "cpo")}
+    file.settings |= {"objective": name, "head": "ms-swift", "reference": kind not in _WITHOUT_REFERENCE}
     if name == "dpo":  # Each is a function of the sequences' log-probabilities.
         file.assume("loss_type", _PAIR_LOSSES)
     if name in ("dpo", "kto", "distillation"):  # These trainers switch dropout off.

@@ -77,7 +77,7 @@ def read_rollout_batch(file: JobFile) -> None:
     """How many sequences a rank's own model generates at once. This follows the reading of the batch and the ranks."""
     steps, whole = (file.parse("global_batch", key) for key in ("steps_per_generation", "generation_batch_size"))
     settings = {**file.settings, **file.overridden}
-    if file.is_on("use_vllm"):
+    if file.is_on("use_vllm") and not file.checkpoint.has_vision:  # With an engine, only their images wait here.
         return
     if steps:
         file.settings["rollout_batch"] = steps * settings.get("batch_size", Job.batch_size)

@@ -9,14 +9,13 @@ from hp_census._inputs.job import Job
 from hp_census._report.figures import Figures
 from hp_census._schedule.compose import RankStep
 from hp_census._schedule.profile import Profile
-from hp_census._setup.objectives import objective_of
 
 
 def rates(job: Job, profile: Profile, time: StepTime) -> dict[str, float]:
     """The step's seconds, one device's share of its tokens in a second, and its MFU."""
     speed = job.speeds
     seconds, tokens = time.seconds * speed.scale, job.micro_batches * job.batch_size * job.dp * job.seq_len
-    tokens *= objective_of(job).sequences_per_sample
+    tokens *= job.sequences_per_sample
     devices = job.ranks * job.device_map
     flops = profile.model_flops * job.micro_batches * job.dp / devices
     peak = speed.fp32_tflops if job.dtype == "float32" else speed.tflops

@@ -14,6 +14,7 @@ from hp_census._schedule.pipeline import Stage, enough_micro_batches, order_of_p
 from hp_census._schedule.profile import Profile, Segment, Span
 from hp_census._schedule.rank_memory import RankMemory
 from hp_census._schedule.strategies import strategy_of
+from hp_census._setup.images import waiting_image_bytes
 from hp_census._setup.objectives import rollout
 from hp_census._setup.objectives.frozen import frozen_model_bytes
 from hp_census._setup.weights import Weight
@@ -69,6 +70,7 @@ class RankStep:
             buffers += job.flush_size - played
         self._held[OTHER] += profile.resident + buffers * sum(map(self._crossing, stages))
         self._held[OTHER] += frozen_model_bytes(job, profile.teacher)
+        self._held[OTHER] += waiting_image_bytes(job)
         if job.rollout is not None:
             self._generate()
         if profile.scoring_bytes:

@@ -1,4 +1,4 @@
-"""A language model's loss that builds the logits of only some positions at a time, as HyperParallel's does."""
+"""Losses that take only some positions at a time: HyperParallel's builds the logits so, and ms-swift's the softmax."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,3 +47,29 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if saved is None else saved * scale for saved in ctx.saved_tensors), None
+
+
+def chunked_cross_entropy(logits: Tensor, tokens: int) -> Tensor:
+    """Of `[T, V]` logits, which are all that it saves."""
+    loss: Tensor = _ChunkedSoftmax.apply(logits, tokens)  # type: ignore[no-untyped-call]
+    return loss
+
+
+class _ChunkedSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: int) -> Tensor:
+        ctx.tokens = tokens
+        ctx.save_for_backward(logits)
+        return torch.stack([part.log_softmax(-1).sum() for part in logits.split(tokens)]).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        (logits,) = ctx.saved_tensors
+        grad_logits = torch.empty_like(logits)
+        for part, grad_part in zip(logits.split(ctx.tokens), grad_logits.split(ctx.tokens), strict=True):
+            with torch.enable_grad():
+                leaf = part.detach().requires_grad_()
+                loss = nn.functional.cross_entropy(leaf, torch.empty(len(part), dtype=torch.long))
+            (gradient,) = torch.autograd.grad(loss, leaf)  # It lives on through the next chunk.
+            grad_part.copy_(gradient)
+        return grad_logits, None

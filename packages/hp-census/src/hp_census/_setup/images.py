@@ -83,7 +83,8 @@ def filled_with_images(job: Job, spec: "ModelSpec") -> Job | None:
         return None
     if spec.options.get("attn_implementation") == "eager":
         return None
-    token_pixels, room = (vision.patch_size * vision.spatial_merge_size) ** 2, job.seq_len - 1
+    token_pixels = (vision.patch_size * vision.spatial_merge_size) ** 2
+    room = job.seq_len - 1
     fewest = max(-(-room // (job.image_pixels // token_pixels + 2)), 1)
     # Of a few counts, one leaves almost nothing of the room.
     sizes = {count: math.prod(_grid(max(room // count - 2, 1))) for count in range(fewest, fewest + 4)}
@@ -92,6 +93,17 @@ def filled_with_images(job: Job, spec: "ModelSpec") -> Job | None:
     return dataclasses.replace(
         job, images=count, image_pixels=sizes[count] * token_pixels, unpriced=others, notes=(*job.notes, note)
     )
+
+
+def waiting_image_bytes(job: Job) -> int:
+    """`Trainer` moves all micro-batches of a step to the device at once. These are the pixels of all but one."""
+    if job.trainer is None or job.trainer.name not in ("llamafactory", "ms-swift", "trl"):
+        return 0
+    samples = max(job.rollout_batch or 0, job.micro_batches * job.batch_size) - job.batch_size
+    is_narrowed = job.trainer.name == "llamafactory" and job.objective == "sft" and not job.classes
+    itemsize: int = getattr(torch, job.dtype).itemsize if is_narrowed else 4
+    # A processor repeats each image as two frames, of three colours.
+    return samples * job.sequences_per_sample * job.images * job.image_pixels * 6 * itemsize
 
 
 def _grid(most: int) -> tuple[int, int]:

@@ -77,7 +77,8 @@ def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
     head, names = embedding_and_head(model)[1], set(job.lora_targets or [_ALL])
     # GPT-2 and its kin use Transformers' Conv1D, which is a linear layer with a transposed weight.
     transposed: Any = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
-    excluded = {name for name, _ in model.named_modules() if part_of(name) in job.freeze}
+    unadapted = (*job.freeze, "tower", "projector") if job.trains_encoders else job.freeze
+    excluded = {name for name, _ in model.named_modules() if part_of(name) in unadapted}
     for name, module in model.named_modules():
         if _ALL in names and _is_grouped(module):
             excluded.add(name)
@@ -120,11 +121,22 @@ def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
             adapter.data = adapter.data.to(torch.bfloat16 if job.has_half_adapters else torch.float32)
 
 
+def _trained(weight: Tensor, job: Job) -> nn.Parameter:
+    """A copy that trains whole beside the adapters. Only ms-swift trains weights in bf16 as they are."""
+    is_widened = job.autocasts and not (job.dtype == "bfloat16" and job.trainer and job.trainer.name == "ms-swift")
+    return nn.Parameter(weight.to(torch.float32 if is_widened else weight.dtype, copy=True))
+
+
+def train_encoders(model: nn.Module, job: Job) -> None:
+    for path, module in model.named_modules():
+        if part_of(path) not in ("language", *job.freeze):
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, _trained(weight, job))
+
+
 def train_copies(model: nn.Module, job: Job, outcome: PlanResult) -> None:
     """PEFT trains a copy of each of `modules_to_save`, and keeps the original. So a tied weight is copied twice."""
     originals = nn.ParameterList()
-    # Of the two trainers, only ms-swift trains weights in bf16 as they are.
-    is_widened = job.autocasts and not (job.dtype == "bfloat16" and job.trainer and job.trainer.name == "ms-swift")
     for target in job.modules_to_save:
         found = [module for name, module in model.named_modules() if name.endswith(target)]
         if not found or any(next(module.children(), None) for module in found) or job.quantize != "none":
@@ -135,9 +147,7 @@ def train_copies(model: nn.Module, job: Job, outcome: PlanResult) -> None:
         for module in found:
             for name, original in list(module.named_parameters()):
                 originals.append(original.requires_grad_(False))
-                setattr(
-                    module, name, nn.Parameter(original.to(torch.float32 if is_widened else original.dtype, copy=True))
-                )
+                setattr(module, name, _trained(original, job))
     model.add_module("original_modules", originals)
 
 

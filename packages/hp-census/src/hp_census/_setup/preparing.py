@@ -19,7 +19,7 @@ from hp_census._setup.chunked_loss import chunk_loss
 from hp_census._setup.hp_packages import PlanResult, pin_layers
 from hp_census._setup.images import freeze_parts, prepare_tower
 from hp_census._setup.liger import patch_as_liger
-from hp_census._setup.lora import add_adapters, train_copies
+from hp_census._setup.lora import add_adapters, train_copies, train_encoders
 from hp_census._setup.multi_token import language_models, run_predictors
 from hp_census._setup.objectives.classification import replace_head
 from hp_census._setup.quantizing import quantize, widen_norms
@@ -45,6 +45,8 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
     if job.precision == "mixed" and not job.fp32_frozen:
         for frozen in (parameter for parameter in model.parameters() if not parameter.requires_grad):
             frozen.data = frozen.data.to(getattr(torch, job.dtype))
+    if job.trains_encoders:
+        train_encoders(model, job)
     if job.modules_to_save:
         train_copies(model, job, outcome)
     parameters = sum(parameter.numel() for parameter in model.parameters())

@@ -59,7 +59,7 @@ def describe_weights(model: nn.Module, job: Job) -> list[Weight]:
     matrices = muon_parameters(model)
     embedding, head = (getattr(end, "weight", None) for end in embedding_and_head(model))
     # Under autocast, a weight that trains in half precision has been left so on purpose.
-    trains_halves = job.has_half_adapters or (job.autocasts and bool(job.modules_to_save))
+    trains_halves = job.has_half_adapters or (job.autocasts and bool(job.modules_to_save or job.trains_encoders))
     return [
         Weight(
             name,

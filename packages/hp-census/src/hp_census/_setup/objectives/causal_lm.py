@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hp_census._errors import CensusError
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Job
 from hp_census._inputs.unpriced import Adds
+from hp_census._setup.chunked_loss import chunked_cross_entropy
 from hp_census._setup.hp_packages import splits_itself
 from hp_census._setup.images import add_images
 from hp_census._setup.models import FromModule, Inputs, ordinary_token, takes_tokens
@@ -28,11 +29,6 @@ class CausalLM:
     job: Job
 
     @property
-    def sequences_per_sample(self) -> int:
-        """A batch of pairs has the chosen sequences and then the rejected ones."""
-        return 2 if self.job.dpo or self.job.has_pairs else self.job.documents
-
-    @property
     def frozen_forwards(self) -> int:
         """The passes without gradients in a micro-batch. For each, a sharded model is gathered once more."""
         return 0
@@ -45,7 +41,7 @@ class CausalLM:
         length = job.seq_len if splits_itself(model, job) else job.seq_len // job.cp
         if (rows := job.batch_size * job.documents) * length > MOST_BATCH_TOKENS:
             raise CensusError(f"{rows:,} x {length:,} tokens on one rank is more than {MOST_BATCH_TOKENS:,}")
-        tokens = torch.full((job.batch_size * self.sequences_per_sample, length), ordinary_token(model), device="cpu")
+        tokens = torch.full((job.batch_size * job.sequences_per_sample, length), ordinary_token(model), device="cpu")
         batch = {"input_ids": tokens, "labels": tokens, **(add_images(model, tokens, job) if job.images else {})}
         if job.head is not None:
             batch["labels"] = tokens.masked_fill(
@@ -64,9 +60,8 @@ class CausalLM:
         """Returns the scalar to run the backward from: the caller's loss, the model's own, or its output's sum."""
         if self.job.head is not None or (self.job.megatron and not self.job.mtp_layers):
             return -head_of(self.job, models).score(inputs[1], logged=("entropy", "is_top1")).log_probs.mean()
-        if self.job.splits_half_loss and self.job.cp > 1 and not models.has_fused_loss:
-            logits = Head(self.job, models).logits(models.policy, inputs[1]).flatten(0, 1)
-            return nn.functional.cross_entropy(logits, inputs[1]["labels"].flatten(), reduction="none").sum()
+        if (self.job.splits_half_loss or self.job.split_loss_chunk) and self.job.cp > 1 and not models.has_fused_loss:
+            return self._split_loss(Head(self.job, models).logits(models.policy, inputs[1]), inputs[1]["labels"])
         source = models.source
         with autocast(self.job):
             output = models.policy(*inputs[0], **inputs[1])
@@ -82,6 +77,13 @@ class CausalLM:
             if isinstance(loss, Tensor) and loss.requires_grad:
                 return loss.sum() if loss.dim() else loss
         raise CensusError(f"{source.name} returns nothing that needs a gradient, so there is no backward to price")
+
+    def _split_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """ms-swift's loss on a rank's part of the sequences. In chunks, it saves the logits and no softmax."""
+        logits, labels = (logits if self.job.splits_half_loss else logits.float()).flatten(0, 1), labels.flatten()
+        if self.job.split_loss_chunk is None:
+            return nn.functional.cross_entropy(logits, labels, reduction="none").sum()
+        return chunked_cross_entropy(logits, self.job.split_loss_chunk)
 
     def scoring_calls(self, models: Models) -> Iterator[Callable[[], object]]:
         """The passes without gradients that come before a step, on batches of their own."""

@@ -92,7 +92,9 @@ class Swift(Head):
 
     def score(self, batch: Batch, logged: Sequence[str] = ()) -> Scores:
         kept = keeping_logits(self.model, self.job.completion_tokens + 1)
-        if self.is_fused and self.job.objective != "kto":  # `hp-fuse` has no stand-in for its KTO.
+        # `hp-fuse` has no stand-in for its KTO, or for its pairs without a reference.
+        is_cpo = self.job.dpo and not self.job.reference
+        if self.is_fused and self.job.objective != "kto" and not is_cpo:
             hidden, weight = self.operands(self.model, batch, **kept)
             labels = batch["labels"][:, -hidden.shape[1] :].roll(-1, 1)
             is_lazy = not OBJECTIVES[self.job.objective].generates
@@ -102,11 +104,14 @@ class Swift(Head):
         if OBJECTIVES[self.job.objective].generates:  # It applies the temperature in place, to a view.
             logits, labels = logits[:, :-1].div_(0.9), labels[:, :-1]
         index = labels[..., None].clamp_min(0)
+        chosen_loss, chosen = logits.new_zeros(()), slice(len(logits) // 2)
+        if is_cpo:  # CPO, SimPO and ORPO add the chosen answers' cross-entropy.
+            chosen_loss = nn.functional.cross_entropy(logits[chosen].flatten(0, 1), index[chosen].flatten())
         if logits.dtype == torch.float32:
             log_probs = logits.gather(2, index)[..., 0] - torch.stack([row.logsumexp(-1) for row in logits])
-            return Scores(log_probs * (labels >= 0))
+            return Scores(log_probs * (labels >= 0) - chosen_loss)
         rows = [row.log_softmax(-1).gather(1, each)[:, 0] for row, each in zip(logits, index, strict=True)]
-        return Scores(torch.stack(rows) * (labels >= 0), logits if self.job.dpo else None)
+        return Scores(torch.stack(rows) * (labels >= 0) - chosen_loss, logits if self.job.dpo else None)
 
     def divergence(self, teacher: nn.Module, batch: Batch) -> Tensor:
         """The Jensen-Shannon divergence, which is its default. Autograd saves each chunk's terms, fused or not."""
