@@ -32,6 +32,13 @@ def test_a_script_gains_hp_fuse_in_place_of_the_trainers_patches_and_loses_it_ag
 
 
 @pytest.mark.exhaustive
+def test_hp_fuse_goes_after_a_word_of_the_shell():
+    Path("run.sh").write_text(SCRIPT.format("exec ", ""))
+    census("run.sh", plan="fused", write="fused.sh")
+    assert "exec hp-fuse swift" in Path("fused.sh").read_text()
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("trainer", "name"), [("llamafactory", "job.yaml"), ("ms-swift", "job.json"), ("torchrun", "job.sh")]
 )

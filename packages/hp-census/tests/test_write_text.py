@@ -343,3 +343,21 @@ def test_a_recorded_config_that_is_not_on_this_machine_gives_way_to_the_jobs_own
     for folder, expected in (("model", True), ("gone", False)):
         Path("job.yaml").write_text(f"# hp-census: --config {os.path.abspath(folder)}\nmodel: model\n")
         assert ("config" in read_record("job.yaml", {})) == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("exec swift sft", "exec env NPROC_PER_NODE=8 swift sft"),
+        ('S=(swift sft)\n"${S[@]}"', 'S=(swift sft)\nNPROC_PER_NODE=8 "${S[@]}"'),
+        ("conda run -n swift swift sft", "conda run -n swift env NPROC_PER_NODE=8 swift sft"),
+        ("python3 -u -m swift.cli.sft", "python3 -u -m torch.distributed.run --nproc_per_node 8 -m swift.cli.sft"),
+        (
+            'CUDA_VISIBLE_DEVICES="${CARDS:-0,1}" NPROC_PER_NODE=2 swift sft',
+            'CUDA_VISIBLE_DEVICES="${CARDS:-0,1,2,3,4,5,6,7}" NPROC_PER_NODE=8 swift sft',
+        ),
+    ],
+)
+def test_the_ranks_reach_the_program_that_starts_them(before, after):
+    Path("run.sh").write_text(f"{before} --model model --dataset d\n")
+    assert text_of(draft("run.sh", "new.sh", world_size=8)) == f"{after} --model model --dataset d\n"

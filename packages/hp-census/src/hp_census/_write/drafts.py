@@ -109,8 +109,8 @@ class Drafts:
         """Notes on what the written job trains otherwise than the user's, and no flag has asked for."""
         if self.is_new:
             return []
-        ranks = record.read_record(self.origin.model, {}).get("world_size") or self._as_it_is.world_size
-        own = dataclasses.replace(self._as_it_is, world_size=int(ranks)) if str(ranks).isdigit() else self.origin.job
+        ranks = str(record.read_record(self.origin.model, {}).get("world_size") or self._as_it_is.world_size)
+        own = dataclasses.replace(self._as_it_is, world_size=int(ranks)) if ranks.isdecimal() else self.origin.job
         old, new = (each.global_batch or each.micro_batches * each.batch_size * each.dp for each in (own, job))
         if old == new or "global_batch" in self.origin.flags:
             return []

@@ -88,7 +88,7 @@ class ScriptText(Text):
             editor.set_program(llamafactory.PROGRAM, words)
         elif nodes is not None and editor.launcher is not None:
             editor.set_ranks(nodes)
-        elif nodes is not None and not writer.set_ranks(changes, nodes):
+        elif nodes is not None and not editor.start_by_torchrun(nodes) and not writer.set_ranks(changes, nodes):
             raise ValueError("it has no launcher to which to give the ranks")
         if nodes is not None:
             editor.show_devices(nodes.ranks_each)

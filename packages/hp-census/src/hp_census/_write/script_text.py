@@ -22,6 +22,9 @@ from hp_census._write.launch import (
 
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 _OF_HP_FUSE = (*FUSING, "allow_import", "skip")
+# The modules of the trainers' own commands do start the ranks.
+_BY_PYTHON = re.compile(r"(hp-fuse\s+)?\S*python[\d.]*(\s+-u)?(?=\s)(?!.*(cli[./]main|(llamafactory|trl)\.cli)\b)")
+_DEVICES = re.compile(r"""['"]?(\$\{\w+:?-)?(?P<listed>[\d, -]+)\}?['"]?""")  # Such as 0,1 or "${CARDS:-0,1}".
 _ENVIRONMENT = "ENV."
 
 
@@ -38,11 +41,14 @@ class ScriptEditor:
         self._assignments: list[str] = []
         self._launchers: list[str] = []
         self.launcher = launcher_of(script)
+        # An array's item stands where the array is set, before the command.
+        self._start = max(script.command.start, script.program.start if script.program else 0)
 
     def text(self) -> str:
-        start = self._script.command.start
-        before = "".join(f"{each} " for each in (*self._assignments, *self._launchers))
-        return spliced(self._script.text, [(start, start, before), *self._changes])
+        """What is new goes after wrappers, since `exec` and `time` are no programs and `sudo` drops variables."""
+        env = ["env"] if self._assignments and self._start > self._script.command.start else []
+        before = "".join(f"{each} " for each in (*env, *self._assignments, *self._launchers))
+        return spliced(self._script.text, [(self._start, self._start, before), *self._changes])
 
     def set_key(self, key: str, value: Any) -> None:
         """A key under `ENV` is a variable of the command's environment."""
@@ -81,13 +87,21 @@ class ScriptEditor:
         if nodes.number > 1 and "rdzv_endpoint" in places:
             self._unfix("rdzv_endpoint", places["rdzv_endpoint"], Verbatim(f"{MASTER_ADDR}:{MASTER_PORT}"))
 
+    def start_by_torchrun(self, nodes: Nodes) -> bool:
+        """Returns whether the script runs a trainer's file by Python, which starts no ranks whatever it is told."""
+        found = _BY_PYTHON.match(self._script.text, self._start)
+        if found is not None:
+            words = ["-m", "torch.distributed.run", *as_options(nodes.for_torchrun())]
+            self._changes.append((found.end(), found.end(), f" {joined(words)}"))
+        return found is not None
+
     def show_devices(self, number: int) -> None:
         """Make each list of visible devices that the script has as long as its ranks need."""
         for name, place in self._script.variables.items():
             if is_device_list(name) and place.value is not None:
-                listed = self._script.text[place.value.start : place.value.end].strip("'\"")
-                if count_devices(listed) != number and re.fullmatch(r"[\d, -]+", listed):
-                    self._set_variable(name, devices_for(number, listed))
+                found = _DEVICES.fullmatch(self._script.text, *place.value)
+                if found and count_devices(found["listed"]) != number:
+                    self._changes.append((*found.span("listed"), devices_for(number, found["listed"])))
 
     def set_fusing(self, options: Mapping[str, object] | None) -> None:
         places = self._script.launcher_arguments

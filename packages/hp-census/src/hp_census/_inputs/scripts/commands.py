@@ -106,6 +106,7 @@ def read_script(path: Path, *, on_npu: bool = True) -> Script:
         accelerate_keys=launched.accelerate_keys,
         unpriced=tuple(unpriced),
         command=command.span,
+        program=launched.first and launched.first.span,
         key_format=key_format,
         arguments=found.places,
         launcher_arguments=launched.places,

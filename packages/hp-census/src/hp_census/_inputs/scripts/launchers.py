@@ -54,6 +54,7 @@ class Launched:
     accelerate: str | None = None
     accelerate_keys: dict[str, Any] = field(default_factory=dict)
     places: dict[str, Argument] = field(default_factory=dict)
+    first: Word | None = None  # The first word after wrappers such as `nohup`.
     unpriced: list[str] = field(default_factory=list)
 
     @property
@@ -73,6 +74,8 @@ def take_off_launchers(words: Sequence[Word], environment: Mapping[str, Word], t
         if not job.words:
             break
         name, rest = _MODULES.get(job.program, job.program.rpartition("/")[2]), job.words[1:]
+        if job.first is None and not re.fullmatch(_WRAPPERS, name):
+            job.first = job.words[0]
         if name == "accelerate" and job.program not in _MODULES:
             if not rest or rest[0].text != "launch":
                 break

@@ -63,6 +63,7 @@ class Script:
     arguments: Mapping[str, Argument] = field(default_factory=dict)  # By the dotted key of `document`.
     launcher_arguments: Mapping[str, Argument] = field(default_factory=dict)  # Such as nproc_per_node or config_file.
     variables: Mapping[str, Argument] = field(default_factory=dict)  # The last assignment before the command.
+    program: Span | None = None  # The first word after wrappers such as `nohup`, unless it is part of a variable.
     folder: str = ""  # To which the script changes before the command.
 
     @property
