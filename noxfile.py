@@ -245,7 +245,7 @@ def torch_npu_wheels(session: nox.Session) -> None:
 @nox.session
 def peers(session: nox.Session) -> None:
     """Against FLA, Liger and verl. A session of its own, because Transformers switches to FLA once it is installed."""
-    _install(session, *_folders(*NEEDS["hp-modules"]), "transformers", "triton", "einops")
+    _install(session, *_folders(*NEEDS["hp-modules"], "hp-census"), "transformers", "triton", "einops")
     session.install(*PIP_INSTALL, "--no-deps", "-c", str(CONSTRAINTS), *PEERS, "verl")
     _pytest(session, *sorted(map(str, ROOT.glob("tests-integration/peers_test_*.py"))))
 
