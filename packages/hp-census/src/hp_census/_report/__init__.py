@@ -11,7 +11,7 @@ SCHEMA = 1
 
 
 class Report(Figures):
-    """The memory of one rank. The attributes are the keys of the JSON form, which docs/census-reference.md describes."""
+    """The memory of one rank. The attributes are the JSON keys, which docs/census-reference.md describes."""
 
     stock: "Report | None"
     vendor: "Report | None"
