@@ -174,7 +174,7 @@ def test_a_back_end_from_the_environment_is_blamed(plant, monkeypatch):
 
 def test_the_torch_back_end_can_be_blamed_too(monkeypatch):
     right = rms_norm._normalise
-    monkeypatch.setattr(rms_norm, "_normalise", lambda *args: right(*args) * (1 if args[3] == "eager" else 1.05))
+    monkeypatch.setattr(rms_norm, "_normalise", lambda *args: right(*args) * (1 if args[2] == "eager" else 1.05))
     result = hp_modules.check(tiny_model("qwen3_moe"), batch())
     assert (result.blame, result.switch) == (["rms_norm=torch"], "rms_norm=eager")
 

@@ -85,8 +85,8 @@ def test_fuse_covers_the_whole_layer(family):
 
 
 def test_a_report_names_only_the_rule_that_the_model_has():
-    notes = " ".join(hp_modules.fuse(tiny_model("kimi_linear"), "omni", quiet=True).notes)
-    assert "chunk_kimi_delta_attention has no omni back end" in notes
+    notes = " ".join(hp_modules.fuse(tiny_model("kimi_linear"), "ascendc", quiet=True).notes)
+    assert "chunk_kimi_delta_attention has no ascendc back end" in notes
     assert "chunk_gated_delta_rule" not in notes
 
 
