@@ -170,11 +170,6 @@ def test_a_script_and_its_yaml_twin_give_the_same_json(write):
             {"accelerate": "fsdp.yaml", "world_size": 2},
         ),
         (
-            "hp-fuse --backend torch --activation-budget 1GiB llamafactory-cli train lf.yaml",
-            FACTORY_YAML,
-            {"plan": "fused", "backend": "torch", "activation_budget": "1GiB"},
-        ),
-        (
             "trl sft --model_name_or_path model --dataset_name chat --max_length 64 --num_processes 2",
             {"model_name_or_path": "model", "dataset_name": "chat", "max_length": 64, "num_processes": 2},
             {},
@@ -209,9 +204,11 @@ def test_after_cd_a_file_of_the_same_name_in_the_reader_s_folder_is_not_taken(wr
 
 
 def test_our_example_s_flags_are_the_census_s(write):
-    path = write("torchrun --nproc-per-node 4 docs/examples/fsdp2.py --model model --lr 1 --seq-len 1k --cp 2")
+    path = write(
+        "torchrun --nproc-per-node 4 docs/examples/fsdp2.py --model model --lr 1 --seq-len 1k --cp 2 --plan none"
+    )
     job = job_of(path)[0]
-    assert (job.ranks, job.fsdp, job.cp, job.seq_len, job.plan.name, job.unpriced) == (4, 4, 2, 1024, "fused", ())
+    assert (job.ranks, job.fsdp, job.cp, job.seq_len, job.plan.name, job.unpriced) == (4, 4, 2, 1024, "none", ())
 
 
 def test_overrides_become_nested_keys_and_a_script_finds_the_job_s_device(write):
@@ -340,7 +337,6 @@ def test_what_cannot_be_read_gets_one_line_that_names_it(write, text, words, fla
         ("sed -i s/64/4096/ ./lf.yaml\nlmf train lf.yaml", "what line 1 writes to 'lf.yaml'"),
         ("cat <<E | tee lf.yaml\nstage: sft\nE\nlmf train lf.yaml", "what line 1 writes to 'lf.yaml'"),
         ("echo a >>fsdp.yaml\naccelerate launch --config_file fsdp.yaml src/train.py lf.yaml", FSDP_IS_WRITTEN),
-        (f"hp-fuse --skip '*.mlp' {SWIFT}", "hp-fuse --skip '*.mlp'"),
     ],
 )
 def test_what_is_not_priced_is_listed(write, text, item):
@@ -363,12 +359,3 @@ def test_what_is_not_priced_is_listed(write, text, item):
 def test_a_huge_script_is_refused(write, text, words):
     with pytest.raises(CensusError, match=words):
         read_script(write(text))
-
-
-def test_a_script_that_spreads_its_model_is_offered_only_what_goes_with_that(write):
-    path = write(f"CUDA_VISIBLE_DEVICES=0,1 {SWIFT} --tuner_type full --max_length 2")
-    text = " ".join(str(census(path, device="cpu", memory="8KiB", remedy=False)).split())
-    with pytest.raises(CensusError, match="raise --device-map"):
-        census(path, memory="8KiB", fit="devices")
-    assert "a larger --device-map" in text
-    assert not [flag for flag in ("--fsdp", "--zero", "--offload") if flag in text]

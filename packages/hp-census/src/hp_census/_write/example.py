@@ -30,6 +30,8 @@ class Example(Writer):
 
     def new_job(self, model: Model, settings: Settings, job: Job) -> dict[str, Any]:
         keys = {"model": model.name, "steps": 1000, "output": "output", "text": FILL_IN}
+        if job.plan == STOCK:  # The example's default could not even be read without hp-modules.
+            keys["plan"] = "none"
         return keys | {"seq-len": job.seq_len, "dtype": "bfloat16", "fsdp": 1}
 
     def change(self, changes: Changes, settings: Settings, job: Job) -> None:
