@@ -36,8 +36,8 @@ def read_arguments(file: JobFile) -> None:
     if file.peek("do_train") is not None and not file.is_on("do_train"):
         raise CensusError(f"{file.path} trains nothing: do_train is false")
     file.settings |= {"plan": STOCK, "fp32_frozen": False}
-    if "plan" not in file.overridden:
-        file.notes.append("the stock model is priced; --plan fused prices the job as hp-fuse runs it")
+    if "plan" not in file.overridden and not file.overridden.get("activation_budget"):
+        file.notes.append("the job is priced without hp-fuse; --plan fused prices it as hp-fuse runs it")
     file.notes.append("a batch is priced at the full length, and evaluation is not priced")
     file.read("batch_size", "per_device_train_batch_size")
     launch_files.read_accumulation(file, "gradient_accumulation_steps")
