@@ -357,7 +357,9 @@ def ms_swift(session: nox.Session) -> None:
     """ms-swift's SFT, DPO and GRPO through hp-fuse, and the census against its peaks."""
     # Its GRPO imports msgspec without asking for it.
     _install_trainer(session, "ms-swift==4.6.0", "msgspec", _pinned("bitsandbytes"))
-    _pytest(session, *sorted(map(str, ROOT.glob(f"{TRAINER_TESTS}swift*.py"))))
+    patches = ROOT / f"{TRAINER_TESTS}swift_patches.py"
+    _pytest(session, *sorted(str(path) for path in ROOT.glob(f"{TRAINER_TESTS}swift*.py") if path != patches))
+    _pytest(session, str(patches))  # It patches Transformers for the rest of its process.
 
 
 @nox.session(name="trl-full", default=False)

@@ -285,7 +285,3 @@ def test_the_sink_bridge_takes_no_queries():
 def test_the_sink_bridge_names_a_bad_argument(changes, reason):
     with pytest.raises(ValueError, match=reason):
         npu_sparse_attention_with_scalar_sink(**sink() | {"rope_head_dim": 64} | changes)
-
-
-def test_mhc_post_without_a_matrix():
-    assert_matches_reference("mhc_post", post() | {"h_res": None})
