@@ -116,6 +116,13 @@ def test_a_chips_own_branches(chip, backend):
         assert_within(1e-2, backend, repeating_case(70, noise=0.03, sizes=(80, 48))(draw_for(torch.bfloat16)))
 
 
+@slow
+@pytest.mark.skipif(not INTERPRETING, reason="another chip's tiles run only in the interpreter")
+def test_the_halved_tile_of_cann_8_5():
+    with simulate(Simulation(CHIPS["910b3"], cann="8.5.0")):
+        assert_within(1e-4, "triton", repeating_case(70, noise=0.03, sizes=(80, 48))(draw_for()))
+
+
 def test_kernels_with_fp32_products_are_single_buffered():
     launches = planned_launches(SUITE, rule_case(1, 128), CHIPS["910b3"], torch.bfloat16)
     wide = [launch for launch in launches if "float32" in kernel_cost(launch).matmul_flops]

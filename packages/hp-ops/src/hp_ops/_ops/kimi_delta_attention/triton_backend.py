@@ -8,7 +8,7 @@ from torch import Tensor
 from hp_ops._core.chips import Chip
 from hp_ops._core.launch import Launcher
 from hp_ops._core.layout import as_rows
-from hp_ops._core.mixed_kernels import mixed_kernel_options
+from hp_ops._core.mixed_kernels import divides_vector_work, mixed_kernel_options
 from hp_ops._core.tiling import block_size, ceil_div, grid
 from hp_ops._ops.gated_delta_rule.chunks import CHUNK
 from hp_ops._ops.gated_delta_rule.triton_stages import NARROW, ScanInputs, Stages, refuse_wide_keys
@@ -103,11 +103,14 @@ class _Stages(Stages):
         return d_keep
 
     def through_pairs(self, d_pairs: list[Tensor]) -> list[Tensor]:
-        terms = [torch.empty_like(self.g) for _ in range(3)]
+        terms, keys = [torch.empty_like(self.g) for _ in range(3)], self.keys
+        if self.chip.generation in ("A2", "A3") and not divides_vector_work(self.chip):
+            # CANN 8.5's plan of the buffer differs from run to run, and with the narrow tile it sometimes overflows.
+            keys = min(keys, NARROW // 2)
         _gradients(
-            "through_pairs", self._programs(self.heads * self.key_blocks),
+            "through_pairs", self._programs(self.heads * ceil_div(self.key_size, keys)),
             *self.inputs, *d_pairs, *terms, *self.strides, *self.geometry, self.key_size,
-            KEYS=self.keys, UNROLL=self.unroll, **self.fp32,
+            KEYS=keys, UNROLL=self.unroll, **self.fp32,
         )  # fmt: skip
         return terms
 
