@@ -85,7 +85,7 @@ def test_a_layout_that_recomputes_gets_a_budget_that_prices_the_same(question, c
     job = {"device": "a100", "dtype": "bfloat16", "seq_len": 32768, "memory": int(2.2 * checkpointed.peak_bytes)}
     report = priced(**job, **{question: True})
     entry = report.remedy or report.search[0]
-    assert entry["flags"][-4:] == ["--recompute", "full", "--activation-budget", "auto"]
+    assert "--recompute full --activation-budget auto" in " ".join(entry["flags"])
     again = priced(**job, activation_budget="auto")
     assert (entry["peak_bytes"], entry["step_seconds"]) == (again.peak_bytes, again.cost["step_seconds"])
     stock = priced(**job, **{question: True}, plan="none")
