@@ -171,6 +171,11 @@ class Windowed(FromList):
         return super().forward(finished[-10:], running)
 
 
+class Gapped(FromList):
+    def forward(self, finished, running):
+        return running if len(finished) == 40 else super().forward(finished, running)
+
+
 class FirstAxis(Mixer):
     """Right for tokens `[T, H]` alone."""
 
@@ -190,6 +195,8 @@ class Shortcut(Mixer):
         (Windowed, (4,), 11, False),
         (FromList, (4,), 70, True),
         (FromList, (4,), 257, False),
+        (Gapped, (4,), 39, True),
+        (Gapped, (4,), 40, False),
         (FirstAxis, (4,), 3, True),
         (FirstAxis, (2, 4), 3, False),
         (Shortcut, (4,), 1, True),

@@ -34,8 +34,8 @@ _OPERATORS = (
     "max",
     "mv",
 )
-# Each short history gets a trial, and the longest stands for those between.
-_SHORT, _LONGEST = 16, 256
+# Each length of the history gets a trial, so their cost grows with the square of this.
+_LONGEST = 80
 # No other axis of a trial has the size of this history, with or without the prefix.
 _WATCHED_BLOCKS, _WATCHED_SIZES = 7, (7, 8)
 _RESULT_DTYPES: dict[str, Callable[[torch.dtype, torch.dtype], torch.dtype]] = {
@@ -220,8 +220,7 @@ def _block_counts(trial: nn.Module, form: Form, call: _Call, width: int) -> tupl
         except Exception:  # A forward may refuse a history in any way.
             return False
 
-    counts = tuple(filter(holds, range(_SHORT + 1)))
-    return (*counts, *range(_SHORT + 1, _LONGEST + 1)) if _SHORT in counts and holds(_LONGEST) else counts
+    return tuple(filter(holds, range(_LONGEST + 1)))
 
 
 def _with_dtypes(trial: nn.Module, form: Form, call: _Call, width: int) -> Form:
