@@ -107,7 +107,7 @@ def test_a_yaml_keeps_its_encoding_and_is_rewritten_without_a_second_record(enco
     for ranks in (2, 4):
         save(draft("job.yaml", "job.yaml", world_size=ranks, batch_size=1).files, True, like=None)
     launch = "FORCE_TORCHRUN=1 NPROC_PER_NODE=4 llamafactory-cli train job.yaml"
-    expected = f"# hp-census: --world-size 4\r\n# launch: {launch}\r\n{own.replace(': 4', ': 1')}"
+    expected = f"# hp-census launch: {launch}\r\n{own.replace(': 4', ': 1')}"
     assert Path("job.yaml").read_bytes() == expected.encode(encoding)
 
 
@@ -208,6 +208,76 @@ def test_a_flag_cancels_the_recorded_ones_that_contradict_it():
     Path("job.yaml").write_text("# hp-census: --plan fused --activation-budget auto --memory 9GiB --world-size 2\n")
     assert read_record("job.yaml", {"plan": "none", "device": "910b4"}) == {"world_size": "2"}
     assert read_record("job.yaml", {"fsdp": 4}) == {"plan": "fused", "activation_budget": "auto", "memory": "9GiB"}
+
+
+def read_back(name):
+    flags = read_record(name, {})
+    return locate(name, flags, launch=Launch(accelerate=flags.pop("accelerate", None)))[1]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "layout"),
+    [
+        *(
+            (trainer, layout)
+            for trainer in ("llamafactory", "ms-swift", "trl")
+            for layout in ({"world_size": 1}, {"world_size": 16, "zero": 3}, {"fsdp": 16}, {"objective": "dpo"})
+        ),
+        ("trl", {"objective": "grpo", "seq_len": 1024, "world_size": 2}),
+        ("hyperparallel", {"world_size": 16, "fsdp": 16}),
+    ],
+)
+def test_a_yaml_is_read_back_from_its_launch_even_under_another_name(trainer, layout):
+    found = draft("model", "job.yaml", trainer, {"device": "910b4"} | layout)
+    save(found.files, False, like=None)
+    assert f"# hp-census launch: {found.command}\n" in text_of(found)
+    assert "--world-size" not in text_of(found)
+    Path("job.yaml").rename("other.yaml")
+    again = read_back("other.yaml")
+    for name in ("ranks", "fsdp", "zero", "objective", "plan", "device", "seq_len", "unpriced"):
+        assert getattr(again, name) == getattr(found.job, name)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("NPROC_PER_NODE=4 NNODES=2 llamafactory-cli train a.yaml", {"world_size": 8}),
+        ("ASCEND_RT_VISIBLE_DEVICES=0,1 hp-fuse lmf train a.yaml", {"world_size": 2, "plan": "fused"}),
+        ("llamafactory-cli train a.yaml", {}),
+        ("hp-fuse --activation-budget 2GiB swift sft a.yaml", {"plan": "fused", "activation_budget": "2GiB"}),
+        ("swift rlhf a.yaml", {"objective": "dpo"}),
+        ("trl kto --config a.yaml", {"objective": "kto"}),
+    ],
+)
+def test_an_edited_launch_is_the_one_that_is_priced(command, flags):
+    Path("job.yaml").write_bytes(f"\ufeff# hp-census launch: {command}\r\nmodel: model\r\n".encode())
+    assert read_record("job.yaml", {}) == flags
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("llamafactory-cli train job.yaml cutoff_len=8192", "launch has 'cutoff_len'"),
+        ("NPROC_PER_NODE=2 swift sft job.yaml", "launch has 'NPROC_PER_NODE'"),
+        ("accelerate launch --mixed_precision no src/train.py job.yaml", "launch has '(distributed_type|mixed_)"),
+        ("hp-fuse --skip loss lmf train job.yaml", "launch has .hp-fuse --skip"),
+        ("NPROC_PER_NODE=$(touch ran) lmf train job.yaml", "--world-size depends on"),
+        ("sbatch run.sh", "job.yaml's launch, line 1: what 'sbatch' runs is not read"),
+    ],
+)
+def test_a_launch_that_no_flags_describe_is_refused(command, message):
+    Path("job.yaml").write_text(f"# hp-census launch: {command}\nmodel: model\n")
+    with pytest.raises(CensusError, match=message):
+        read_record("job.yaml", {})
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("launcher", ["NPROC_PER_NODE=8 swift sft", "torchrun --nproc_per_node 8 swift/cli/sft.py"])
+@pytest.mark.parametrize(("ranks", "listed"), [(2, ["0,1"]), (6, ["0,1,2,3,4,5"]), (8, []), (16, [])])
+def test_ms_swift_sees_only_the_devices_that_its_new_ranks_use(launcher, ranks, listed):
+    Path("run.sh").write_text(f"{launcher} --model model --dataset d --max_length 64\n")
+    text = text_of(draft("run.sh", "new.sh", world_size=ranks))
+    assert re.findall(r"ASCEND_RT_VISIBLE_DEVICES=(\S+)", text) == listed
 
 
 def test_no_file_is_saved_if_one_of_them_exists():

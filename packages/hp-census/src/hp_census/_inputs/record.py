@@ -1,6 +1,7 @@
-"""The line in which a job's file records the flags that its trainer has no key for, such as `--plan fused`.
+"""The lines in which a job's file records what its trainer has no key for, such as `--device 910b4`.
 
-In YAML and in a script it is a comment. JSON has none, so there it is a variable of the job's environment.
+In YAML and in a script they are comments. JSON has none, so there the flags are a variable of the job's environment.
+A YAML keeps its launch as the command itself, so that there is no second copy to fall out of step with it.
 """
 
 import json
@@ -16,13 +17,15 @@ from hp_census._inputs import parsing
 from hp_census._inputs.files import is_file, read_bytes
 from hp_census._inputs.launch_files import find_file
 from hp_census._inputs.options import flag_of
+from hp_census._inputs.scripts.script import known
 
-PREFIX, VARIABLE = "# hp-census: ", "HP_CENSUS"
+PREFIX, LAUNCH_PREFIX, VARIABLE = "# hp-census: ", "# hp-census launch: ", "HP_CENSUS"
 # These describe the machine or the data.
 FACTS = ("device", "memory", "cann", "node_size", "speed", "images", "ep_imbalance")
-_LAUNCH = ("world_size", "accelerate", "plan", "backend", "activation_budget")
-_NAMES = {flag_of(name): name for name in (*FACTS, *_LAUNCH, "set", "config")}
-_NAMES |= {flag_of(name): name for name in ("objective", "seq_len", "completion_len", "image_pixels")}
+# A launch command gives these.
+LAUNCH = ("world_size", "accelerate", "plan", "backend", "activation_budget", "objective")
+_NAMES = {flag_of(name): name for name in (*FACTS, *LAUNCH, "set", "config")}
+_NAMES |= {flag_of(name): name for name in ("seq_len", "completion_len", "image_pixels")}
 # A flag that is given also cancels the recorded ones that would contradict it.
 _CANCELS = {
     "fsdp": ("world_size",),
@@ -36,8 +39,13 @@ _CANCELS = {
 def read_record(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that MODEL records, if it is such a file, less those that the `given` ones override."""
     path, record = Path(os.path.expanduser(model)), dict[str, Any]()
+    line, command = _lines(path)
+    if command:
+        from hp_census._inputs.scripts.launch_line import launch_flags  # Only a command needs the shell's parser.
+
+        record = launch_flags(path, command)
     try:
-        words = shlex.split(_line(path))
+        words = shlex.split(line)
     except ValueError as error:
         raise CensusError(f"{path}: its line for hp-census cannot be read: {error}") from None
     for flag, value in zip(words[::2], [*words[1::2], None], strict=False):
@@ -47,19 +55,22 @@ def read_record(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
             record.setdefault("set", {}).update([value.partition("=")[::2]])
         elif flag == "--speed":
             record.setdefault("speed", []).append(value)
-        elif flag == "--accelerate" or (flag == "--plan" and value not in ("fused", "vendor", "none")):
-            record[_NAMES[flag]] = str(find_file(value, path) or value)
         elif flag == "--config" and os.path.isabs(value) and not os.path.exists(value):
             continue  # The file has moved to the cluster, where its own model is.
         else:
             record[_NAMES[flag]] = value
+    for name in ("accelerate", "plan"):
+        if record.get(name) not in (None, "fused", "vendor", "none") and (found := find_file(record[name], path)):
+            record[name] = str(found)
     cancelled = {name for flag in given for name in _CANCELS.get(flag, ())}
     if str(given.get("plan", "")).lower() in ("none", "vendor"):
         cancelled |= {"activation_budget", "backend"}
     if str(given.get("device")).lower() == record.get("device", "910b3"):
         cancelled -= set(_CANCELS["device"])
     return {
-        name: value for name, value in record.items() if name not in cancelled and (name not in given or name == "set")
+        name: known(value, f"{path}: {flag_of(name)}")
+        for name, value in record.items()
+        if name not in cancelled and (name not in given or name == "set")
     }
 
 
@@ -78,13 +89,16 @@ def as_line(record: Mapping[str, Any]) -> str:
     return shlex.join(words)
 
 
-def _line(path: Path) -> str:
+def _lines(path: Path) -> tuple[str, str]:
+    """The flags and the command."""
     try:
         content = read_bytes(path) if is_file(path) else b""
         text = content.decode(json.detect_encoding(content), errors="replace")
         if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
             variables = re.findall(rf'"{VARIABLE}"\s*:\s*("(?:[^"\\]|\\.)*")', text)
-            return str(json.loads(variables[0])) if variables else ""
+            return str(json.loads(variables[0])) if variables else "", ""
     except (OSError, ValueError):  # The file's own reader says what is wrong with it.
-        return ""
-    return next((line.removeprefix(PREFIX) for line in text.splitlines() if line.startswith(f"{PREFIX}--")), "")
+        return "", ""
+    lines = text.splitlines()
+    flags = next((line.removeprefix(PREFIX) for line in lines if line.startswith(f"{PREFIX}--")), "")
+    return flags, next((line.removeprefix(LAUNCH_PREFIX) for line in lines if line.startswith(LAUNCH_PREFIX)), "")

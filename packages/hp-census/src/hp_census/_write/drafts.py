@@ -141,24 +141,24 @@ class Drafts:
 
     def _draft(self, changes: Changes, settings: Settings, before: Job | None, is_searched: bool) -> Draft:
         writer, origin, text = self.writer, self.origin, self._text
-        nodes, fusing = None, {}
+        fusing = {}
         if before is not None:
             # What the job said of its ranks may have gone with its launcher.
             script = origin.config.script
             is_relaunched = bool(origin.launch.accelerate) or changes.accelerate != (script and script.accelerate)
             is_relaunched |= any(key in changes.keys for key in ("accelerate_config", "config_file", "num_processes"))
             if (ranks := settings.get("world_size")) and (ranks != before.world_size or is_relaunched):
-                nodes = Nodes.of(ranks, before)
+                changes.nodes = Nodes.of(ranks, before)
             wanted = {name: settings.get(name, getattr(before, name)) for name in FUSING}
             if writer.uses_hp_fuse and any(value != getattr(before, name) for name, value in wanted.items()):
                 fusing = wanted
         try:
-            content, flags = text.with_changes(writer, changes, self._recorded(settings), nodes, fusing)
+            content, flags = text.with_changes(writer, changes, self._recorded(settings), fusing)
         except ValueError as error:
             raise CensusError(f"--write cannot change {origin.model}: {error}") from None
         config, job = self._read({self.target: text.encoded(content, flags, None), **changes.files}, is_searched)
         has_new_ranks = before is not None and job.ranks != before.ranks
-        nodes = nodes or self._own_nodes(changes, job)
+        nodes = changes.nodes or self._own_nodes(changes, job)
         if changes.script is not None:
             command, starts, notes = formats.script_launch(changes.script, self.target, nodes, has_new_ranks)
         else:

@@ -18,8 +18,7 @@ from hp_census._write.script_text import ScriptEditor, as_words, launcher_of
 from hp_census._write.writer import Changes, Settings, Writer
 from hp_census._write.yaml_text import dumped, edited
 
-_LAUNCH = "# launch: "
-_OWN_LINES = re.compile(rf"(?<![^\r\n\ufeff]){record.PREFIX}--[^\r\n]*(\r\n|\r|\n)({_LAUNCH}[^\r\n]*(\r\n|\r|\n))?")
+_OWN_LINES = re.compile(rf"(?<![^\r\n\ufeff])({record.PREFIX}--|{record.LAUNCH_PREFIX})[^\r\n]*(\r\n|\r|\n)?")
 _OWN_FOLDER = re.compile(r"(dirname|realpath|readlink)\b.*\$\{?(0|BASH_SOURCE)|\$\{(0|BASH_SOURCE\S*)%")
 _DOCUMENTS = (".yaml", ".yml", ".json")
 
@@ -32,16 +31,21 @@ class Text(abc.ABC):
 
     @abc.abstractmethod
     def with_changes(
-        self, writer: Writer, changes: Changes, flags: dict[str, Any], nodes: Nodes | None, fusing: Settings
+        self, writer: Writer, changes: Changes, flags: dict[str, Any], fusing: Settings
     ) -> tuple[str, dict[str, Any]]:
-        """The new text, and the flags that it has to record. `nodes` and `fusing` are given where they change."""
+        """The new text, and the flags that it has to record. `fusing` is given where it changes."""
 
     def encoded(self, text: str, flags: Mapping[str, Any], command: str | None) -> bytes:
         """With the record and the command as comments, in place of any earlier ones."""
-        lines = [record.PREFIX + record.as_line(flags), *([_LAUNCH + command] if command else [])] if flags else []
+        lines = []
+        if flags and command:
+            flags = {name: value for name, value in flags.items() if name not in record.LAUNCH}
+            lines = [record.LAUNCH_PREFIX + command]
+        if flags:
+            lines.insert(0, record.PREFIX + record.as_line(flags))
         if not all(line.isprintable() for line in lines):
             raise CensusError("--write: a name or a value has a control character, which a comment cannot hold")
-        text = _OWN_LINES.sub("", text, count=1)
+        text = _OWN_LINES.sub("", text)
         start = re.match(r"\ufeff?(#![^\r\n]*(\r\n|\r|\n))?", text)
         assert start is not None
         comments = "".join(line + line_end(text) for line in lines)
@@ -54,8 +58,9 @@ class DocumentText(Text):
         self._is_json = is_json
 
     def with_changes(
-        self, writer: Writer, changes: Changes, flags: dict[str, Any], nodes: Nodes | None, fusing: Settings
+        self, writer: Writer, changes: Changes, flags: dict[str, Any], fusing: Settings
     ) -> tuple[str, dict[str, Any]]:
+        nodes = changes.nodes
         holds_ranks = nodes is None or writer.set_ranks(changes, nodes)
         launch = {"world_size": not holds_ranks and nodes and nodes.ranks, "accelerate": changes.accelerate}
         flags = {name: value for name, value in launch.items() if value} | fusing_flags(fusing) | flags
@@ -72,9 +77,9 @@ class ScriptText(Text):
         self.script = script
 
     def with_changes(
-        self, writer: Writer, changes: Changes, flags: dict[str, Any], nodes: Nodes | None, fusing: Settings
+        self, writer: Writer, changes: Changes, flags: dict[str, Any], fusing: Settings
     ) -> tuple[str, dict[str, Any]]:
-        editor = ScriptEditor(self.script)
+        editor, nodes = ScriptEditor(self.script), changes.nodes
         is_relaunched = changes.accelerate != self.script.accelerate
         if is_relaunched and changes.accelerate and editor.launcher == "accelerate":
             editor.set_option("accelerate", "config_file", changes.accelerate)

@@ -130,10 +130,11 @@ class Swift(TrainerWriter):
         super().adjust(changes, settings, job)
         if "sequence_parallel_size" in changes.keys and job.cp > 1:
             _check_sequence_parallelism(changes, job)
-        # A process that sees several devices spreads the model over them, so each has to see only one.
-        nodes, name = Nodes.of(job.ranks, job), _DEVICE_LISTS.get(job.device.type)
-        is_pinned = any(map(is_device_list, changes.peek("ENV") or {})) or changes.accelerate is not None
-        if name and "ENV.NPROC_PER_NODE" in changes.keys and not is_pinned and 2 * nodes.ranks_each <= nodes.size:
+        # ms-swift divides the visible devices among its processes. It stops at a remainder, and spreads the model
+        # over a share of several.
+        nodes, name = changes.nodes, _DEVICE_LISTS.get(job.device.type)
+        is_pinned = any(map(is_device_list, changes.peek("ENV") or {}))
+        if name and nodes is not None and not is_pinned and nodes.ranks_each < nodes.size:
             changes.set({f"ENV.{name}": devices_for(nodes.ranks_each)})
 
     def command(self, changes: Changes, job: Job, nodes: Nodes) -> tuple[dict[str, object], list[object]]:

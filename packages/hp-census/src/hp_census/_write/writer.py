@@ -33,6 +33,7 @@ class Changes:
     is_new: bool
     script: Script | None = None
     accelerate: str | None = None  # The config with which `accelerate launch` starts the job.
+    nodes: Nodes | None = None  # Those on which the job is to run, if they change.
     keys: Edits = field(default_factory=dict)
     files: dict[Path, bytes] = field(default_factory=dict)  # Those beside the job's own.
 

@@ -64,8 +64,8 @@ class _Found(NamedTuple):
     words: list[Word]
 
 
-def read_script(path: Path, *, on_npu: bool = True) -> Script:
-    """`on_npu` answers a script that looks for the NPU by importing torch_npu."""
+def read_script(path: Path, *, on_npu: bool = True, job_file: Path | None = None) -> Script:
+    """`on_npu` answers a script that looks for the NPU by importing torch_npu. `job_file` replaces the one it names."""
     source = Source(path)
     try:
         commands = commands_of(source, on_npu=on_npu)
@@ -75,7 +75,7 @@ def read_script(path: Path, *, on_npu: bool = True) -> Script:
     at = next(at for at, each in enumerate(commands) if each is command)
     before, after = commands[:at], commands[at + 1 :]
     name, found, key_format = _read_arguments(source, program, words)
-    job_file, changed = _find_job(path, name, command.folder, before)
+    job_file, changed = (job_file, []) if job_file else _find_job(path, name, command.folder, before)
     values = _with_hydra_s_choices(found.values) if program.trainer == "verl" else found.values
     document = with_keys({} if job_file is None else read_mapping(job_file), values)
     changed += _read_config_names(path, document, launched, command.folder, before)
