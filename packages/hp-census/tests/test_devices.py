@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from census_support import small_census
+from census_support import SMALL_MODELS, small_census
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations import sdpa_attention
@@ -25,6 +25,23 @@ class Attention(nn.Module):
 
 def attention_on(device, cann=None, **options):
     return census(Attention(**options), torch.zeros(B, N, S, D, dtype=torch.bfloat16), device=device, cann=cann)
+
+
+@pytest.mark.parametrize("layout", [{}, {"cp": 2, "cp_scheme": "ulysses"}], ids=str)
+def test_flash_attention_builds_no_mask_for_a_window(layout):
+    def peak(attention, window):
+        changes = SMALL_MODELS["llama"] | {"attn_implementation": attention, "sliding_window": window}
+        return small_census("mistral", changes, device="910b3", dtype="bf16", seq_len=8192, **layout).peak_bytes
+
+    assert peak("flash_attention_2", 1024) == peak("flash_attention_2", None) < peak("sdpa", 1024) - 8192**2
+
+
+def test_flash_attention_is_unpriced_in_a_model_without_sdpa():
+    changes = {"n_layer": 1, "hidden_size": 32, "n_head": 2, "vocab_size": 128}
+    eager = small_census("bloom", changes, seq_len=32)
+    report = small_census("bloom", changes | {"attn_implementation": "flash_attention_2"}, seq_len=32)
+    assert report.peak_bytes == eager.peak_bytes
+    assert report.unpriced == ["fused attention in BloomForCausalLM, which has no sdpa; eager attention is priced"]
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,18 @@ def transformers_attention_on(device_type: str) -> contextlib.AbstractContextMan
     return replacing(module, {"_is_torch_npu_available": device_type == "npu", **others})
 
 
+def transformers_without_masks() -> contextlib.AbstractContextManager[None]:
+    """Make Transformers build no mask for sdpa, as it builds none for flash attention."""
+    module = importlib.import_module("transformers.masking_utils")
+    functions = module.AttentionMaskInterface()
+    functions["sdpa"] = lambda *args, **kwargs: None
+    return replacing(module, {"ALL_MASK_ATTENTION_FUNCTIONS": functions})
+
+
+def supports_sdpa(model_class: type) -> bool:
+    return bool(getattr(model_class, "_supports_sdpa", False))
+
+
 def attention_of(module: nn.Module) -> str | None:
     """The name of the attention that a Transformers module calls."""
     return getattr(getattr(module, "config", None), "_attn_implementation", None)

@@ -78,10 +78,4 @@ def _load(
     from hp_census._setup.models import FromConfig
 
     spec = load_model_spec(config, changes, trusted, with_encoders=job.vision)
-
-    def finish(job: Job) -> Job:
-        if str(changes.get("attn_implementation")).startswith("flash"):  # It takes no mask for padding.
-            job = dataclasses.replace(job, padded_from=None)
-        return with_model(job, spec, flags)
-
-    return FromConfig(config.name, spec), finish
+    return FromConfig(config.name, spec), lambda job: with_model(job, spec, flags)

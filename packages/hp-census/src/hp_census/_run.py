@@ -200,6 +200,8 @@ class Runner:
             meshes = stack.enter_context(preparing.meshes_of(job))
             stack.enter_context(self._explaining_errors(tracer))
             kernels = stack.enter_context(kernels_of(job))
+            if job.has_flash_attention:
+                stack.enter_context(_internals.transformers_without_masks())
             backends = stack.enter_context(hp_packages.operators_as_on(job, tracer.counter))
             if tracer.counter is not None:
                 stack.enter_context(tracer.counter.watching())

@@ -15,6 +15,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from hp_census import _internals
 from hp_census._errors import BuildError, CensusError, describe
 from hp_census._inputs import parsing
 from hp_census._inputs.config_keys import check_sizes, multi_token_layers
@@ -42,6 +43,7 @@ class ModelSpec:
     quantized: tuple[Quantized, ...] = ()  # `config` is that of the plain model.
     mtp_layers: int = 0  # The multi-token prediction layers that the config counts. Transformers builds none.
     asks_for_mtp: bool = False  # Whether --set or the job's file gives that count, and not the checkpoint alone.
+    has_flash_attention: bool = False  # sdpa then stands in for it in `options`.
 
 
 def load_model_spec(
@@ -67,9 +69,6 @@ def load_model_spec(
         {str(key).strip(): _typed(key, each[key]) for key in each} for each in (raw.changes, overrides)
     )
     chosen = {key: each.pop(key) for each in (changes, overrides) for key in _IMPLEMENTATIONS if key in each}
-    if str(chosen.get("attn_implementation")).startswith("flash_attention"):
-        notes.append(f"{chosen['attn_implementation']} is priced as sdpa, whose fused kernel saves the same tensors")
-        chosen["attn_implementation"] = "sdpa"
     quantized, unpriced = find_quantization(raw, keys, changes, overrides), []
     config = _load(raw, keys, own_config)
     for key, value in changes.items():
@@ -87,13 +86,21 @@ def load_model_spec(
     mtp_layers, asks = int(max(counts.values(), default=0)), bool(multi_token_layers({**changes, **overrides}))
     if model_class is None:
         config, model_class = _with_encoders(config) if with_encoders else _causal_lm(raw, config, notes)
-    return ModelSpec(
-        config, model_class, chosen, tuple(dict.fromkeys(notes)), tuple(unpriced), quantized, mtp_layers, asks
-    )
+    is_flash = (attention := str(chosen.get("attn_implementation"))).startswith("flash_attention")
+    if is_flash and _internals.supports_sdpa(model_class):
+        notes.append(f"{attention} is priced as sdpa without masks, whose fused kernel saves the same tensors")
+        chosen["attn_implementation"] = "sdpa"
+    elif is_flash:
+        unpriced.append(f"fused attention in {model_class.__name__}, which has no sdpa; eager attention is priced")
+        chosen["attn_implementation"], is_flash = "eager", False
+    notes = list(dict.fromkeys(notes))
+    return ModelSpec(config, model_class, chosen, tuple(notes), tuple(unpriced), quantized, mtp_layers, asks, is_flash)
 
 
 def with_model(job: Job, spec: ModelSpec, given: Collection[str]) -> Job:
     """The job with what its model's config decides, where no flag in `given` does."""
+    if spec.has_flash_attention:
+        job = replace(job, has_flash_attention=True, padded_from=None)
     if "quantize" not in given:
         job = with_checkpoint(job, spec.quantized)
     if spec.mtp_layers and not job.mtp_layers and "mtp_layers" not in given:

@@ -233,6 +233,7 @@ class Job(Layout):
     ddp_buckets: bool = False  # Whether replicas sum their gradients in a second copy, as under `Trainer`.
     reshards_root: bool = False  # Whether FSDP frees the root after the forward, as it does the other units.
     reads_logits: bool = False  # Whether an option of the trainer needs the policy's logits, even under `hp-fuse`.
+    has_flash_attention: bool = False  # Its kernel takes windows and samples' ends as numbers, so no mask is built.
     padded_from: int | None = None  # The fewest rows of a batch that comes with padding, and so with a mask.
     notes: tuple[str, ...] = field(default=(), compare=False)
     unpriced: tuple[str, ...] = field(default=(), compare=False)  # What a job's file asks for and no field holds.

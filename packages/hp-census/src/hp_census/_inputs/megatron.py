@@ -178,7 +178,7 @@ def _read_recomputation(file: JobFile, default: str, stages: int) -> None:
     granularity = parsing.choice(f"{file.path}: {key}", file.take(key) or default, ("none", "selective", "full"))
     file.settings["recompute"] = "full" if granularity == "full" else "none"
     is_unfused = str(file.peek("attention_backend")).lower() == "unfused"
-    file.config_changes["attn_implementation"] = "eager" if is_unfused else None
+    file.config_changes["attn_implementation"] = "eager" if is_unfused else "flash_attention_2"
     if granularity == "selective":  # By default it recomputes attention's scores, which a fused kernel does not save.
         if parsing.items(file.peek("recompute_modules") or "core_attn") == ["core_attn"]:
             file.ignore("recompute_modules")

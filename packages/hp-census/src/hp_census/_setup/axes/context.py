@@ -115,7 +115,7 @@ class _SplitAttention:
         self.calls = 0
         self._attend = nn.functional.scaled_dot_product_attention
         self._heads, self._keys = Group("ulysses", job.head_groups), Group("cp", job.cp // job.head_groups)
-        self._has_window = any(0 < window < job.seq_len for window in windows)
+        self._masks_window = not job.has_flash_attention and any(0 < window < job.seq_len for window in windows)
         self._flag = "--cp" if job.head_groups == job.cp else "--ulysses-degree"
         self._on_gpu = job.device.type == "cuda"
 
@@ -129,7 +129,7 @@ class _SplitAttention:
         if self._keys.size > 1:
             key, value = (self._gather_tokens(heads) for heads in (key, value))
         # The kernels' own causal mask fits only a square, and the model made its mask for the rank's tokens alone.
-        if attn_mask is not None or self._keys.size > 1 or self._has_window:
+        if attn_mask is not None or self._keys.size > 1 or self._masks_window:
             shape, dtype = ((), torch.bool) if attn_mask is None else (attn_mask.shape, attn_mask.dtype)
             leading = [1 if axis == 1 else size for axis, size in enumerate(shape[:-2])]
             attn_mask = torch.empty(*leading, query.shape[2], key.shape[2], dtype=dtype)
