@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from ops_support import DEVICE, SUITES, assert_matches_reference, draw_for
+from ops_support import DEVICE, SUITES, assert_matches_reference, draw_for, record_calls
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hp_eager
 import hp_ops
+from hp_ops._core.chips import CHIPS
+from hp_ops._core.simulation import Simulation, simulate
 from hp_ops.backends import (
     Backend,
     Kernel,
@@ -93,6 +96,34 @@ def test_the_steps_of_the_experts_follow_the_text(text, expected, by_variable, m
         suite.function(**arguments, backend=backend)
     steps = ("grouped_matmul", "moe_token_permute", "swiglu", "moe_token_unpermute", "weighted_swiglu")
     assert ran == {step: {name} for step, name in zip(steps, expected, strict=False)}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch has no grouped product")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", ["forward", "weighted_backward"]),
+        ("swiglu=torch", []),
+        ("triton,swiglu=eager", []),
+        ("moe_experts=triton,swiglu=mine", []),
+        ("torch,swiglu=triton", ["forward", "weighted_backward"]),
+        ("swiglu=torch,weighted_swiglu=triton", ["weighted_backward"]),
+        ("weighted_swiglu=torch", ["forward", "forward", "backward"]),
+    ],
+)
+def test_an_entry_for_swiglu_holds_for_its_backward_in_the_experts(text, expected, monkeypatch):
+    monkeypatch.setenv("HP_OPS_BACKEND", text)
+    register(Backend("mine", {"swiglu": Kernel(hp_eager.swiglu)}))
+    launches = []
+    try:
+        with FakeTensorMode(), simulate(Simulation(CHIPS["cuda"], on_launch=launches.append)):
+            shapes = (64, 32), (64, 2), (4, 32, 32), (4, 32, 16)
+            tokens, probs, *weights = (torch.empty(shape, dtype=torch.bfloat16).requires_grad_() for shape in shapes)
+            indices = torch.empty(64, 2, dtype=torch.long)
+            record_calls(lambda: hp_ops.moe_experts(tokens, indices, probs, *weights).sum().backward())
+    finally:
+        unregister("mine")
+    assert [each.name for each in launches if ".swiglu." in each.module] == expected
 
 
 def test_a_plug_in_serves_only_while_it_is_registered():

@@ -13,6 +13,8 @@ VARIABLE = "HP_OPS_BACKEND"
 _OTHERS = ""  # This key holds the name that stands alone, which is for the operators that the text leaves out.
 # The operators that each composite operator calls.
 STEPS: dict[str, tuple[str, ...]] = {}
+# The steps whose kernel may take the place of another step's backward, and that other step.
+BACKWARD_OF: dict[str, str] = {}
 # This is not a context variable, because autograd's device threads must see it too.
 _overrides: list[str] = []
 
@@ -86,6 +88,10 @@ def backend_for(operator: str, text: str) -> str:
 def backend_for_step(step: str, composite: str, text: str) -> str:
     """The back end that `text` gives to one step of a composite operator. An entry for the step itself comes first."""
     named = _split(text)
+    if step not in named and BACKWARD_OF.get(step) in named:
+        # Whoever names a step's back end means its backward too, and "torch" leaves that backward in place.
+        backend = named[BACKWARD_OF[step]]
+        return backend if has_backend(step, backend) else "torch"
     if step in named or composite not in named:
         return backend_for(step, text)
     return backend_for(step, named[composite])

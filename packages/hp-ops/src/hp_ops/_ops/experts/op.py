@@ -6,6 +6,7 @@ from torch import Tensor
 
 import hp_eager
 from hp_eager.precision import autocast_operand, compute_dtype
+from hp_ops._core.backend_text import BACKWARD_OF
 from hp_ops._core.device_kind import device_kind
 from hp_ops._core.operator import OPERATORS, CompositeOperator
 from hp_ops._core.vendor import needs_gradient
@@ -123,4 +124,5 @@ def _first_product(tokens: Tensor, indices: Tensor, gate_up_weight: Tensor, **_:
     return {"x": rows, "weight": gate_up_weight.mT, "group_sizes": indices.new_empty(len(gate_up_weight))}
 
 
+BACKWARD_OF["weighted_swiglu"] = "swiglu"
 _OPERATOR = CompositeOperator(hp_eager.moe_experts, _fused, (*_FORWARD_STEPS, "weighted_swiglu"), _first_product)
