@@ -1,5 +1,6 @@
 """What the ranks run in the tests of context parallelism: ways to prepare a model, and jobs that return findings."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -306,6 +307,19 @@ def refused_calls(group):
     for name, other in differences.items():
         with pytest.raises(ValueError, match=rf"ranks 0 and {group.size() - 1} differ in {name}:"):
             model(**inputs | ({name: other} if is_last else {}))
+    options = {"output_hidden_states": True, "skip_logits": False, "return_token_accuracy": True, "logits_to_keep": 1}
+    for name, value in options.items():
+        with pytest.raises(ValueError, match=f"differ in {name}"):
+            model(**inputs | ({name: value} if is_last else {}))
+    with pytest.raises(ValueError, match="differ in the other arguments:"):
+        model(**inputs, output_attentions=is_last)
+    with pytest.raises(ValueError, match="differ in the training mode"):
+        model.train(not is_last)(**inputs)
+    hook = model.lm_head.register_forward_hook(lambda *_: None) if is_last else contextlib.nullcontext()
+    with hook, pytest.raises(ValueError, match="differ in whether the head runs on a stretch:"):
+        model.train()(**inputs)
+    with torch.no_grad():  # None says nothing, and a trainer may count for itself.
+        model(**inputs | ({"output_hidden_states": None} if is_last else {}), num_items_in_batch=9 + is_last)
     tokens = inputs["input_ids"][:2]
     with pytest.raises(ValueError, match="differ in input_ids:"):
         _decoder(model)(tokens[:, : 10 + is_last])

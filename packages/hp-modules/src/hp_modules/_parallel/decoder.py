@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hp_modules._layers.attention.layer import AttentionSettings
 from hp_modules._layers.packing.decoder_call import tokens_of
 from hp_modules._layers.packing.samples import is_readable
-from hp_modules._parallel.agreement import require_same_batch
+from hp_modules._parallel.agreement import HEAD, MODE, require_same_call
 from hp_modules._parallel.batch import own_call, split_of, whole_outputs
 from hp_modules._parallel.hooks import minding_hooks
 from hp_modules._parallel.masks import run_with_masks
@@ -37,8 +37,10 @@ def is_split_call(decoder: nn.Module, parallel: ContextParallel, call: Mapping[s
 def run_split(decoder: nn.Module, parallel: ContextParallel, call: Mapping[str, Any]) -> Any:
     """Takes the whole batch, runs this rank's stretch of it, and returns whole outputs."""
     outer, tokens = parallel.outer, tokens_of(call)
+    takes_stretch = outer is not None and outer.takes_stretch
     # An outer model's own inputs say more than what it made of them, which may differ in the last bit.
-    require_same_batch(call if outer is None else outer.arguments, tokens, parallel.group)
+    arguments = call if outer is None else outer.arguments
+    require_same_call({**arguments, MODE: decoder.training, HEAD: takes_stretch}, tokens, parallel.group)
     if outer is not None and outer.agree is not None and is_readable(tokens):
         outer.agree(parallel.group, tokens.device)
     with naming(decoder, parallel.name):
@@ -49,4 +51,4 @@ def run_split(decoder: nn.Module, parallel: ContextParallel, call: Mapping[str, 
         own = own_call(decoder, call, split, tells_layers)
         with minding_hooks(decoder, parallel.name, split, call.get("input_ids"), own.get("input_ids")):
             output = run_with_masks(decoder, split, own)
-        return whole_outputs(decoder, output, split, outer is not None and outer.takes_stretch)
+        return whole_outputs(decoder, output, split, takes_stretch)

@@ -98,6 +98,10 @@ def _wants_named_outputs(model: Any, settings: LossSettings, args: Sequence[Any]
     return bool(getattr(getattr(model, "config", None), "return_dict", True))
 
 
+def _options(*values: bool | None) -> dict[str, Any]:
+    return dict(zip(_OPTIONS, values, strict=True))
+
+
 def _forward(
     model: Any, /, *args: Any, skip_logits: bool | None = None, return_token_accuracy: bool = False,
     return_log_probs: bool = False, **kwargs: Any,
@@ -106,6 +110,7 @@ def _forward(
     labels = _argument("labels", settings, args, kwargs)
     if return_log_probs and skip_logits is None:
         skip_logits = True
+    options = _options(skip_logits, return_token_accuracy, return_log_probs)
     demand = demand_on(model) if skip_logits is None else None
     # The caller knows nothing of fusing where there is a demand, and lazy logits cannot be compiled.
     can_be_lazy = demand is not None and not torch.compiler.is_compiling()
@@ -128,16 +133,13 @@ def _forward(
         elif skip_logits is None:  # A tuple without the logits would move everything after them.
             fuses = model.training and is_named
     if not fuses:
-        return _stock_forward(
-            model, *args, skip_logits=skip_logits, return_token_accuracy=return_token_accuracy,
-            return_log_probs=return_log_probs, **kwargs,
-        )  # fmt: skip
+        return _stock_forward(model, *args, **options, **kwargs)
     if request is None:
         wishes = Wishes(return_token_accuracy, return_log_probs)
     else:
         wishes = Wishes(request=request, logits_to_keep=kwargs.get("logits_to_keep", 0))
     call = FusedCall(model, settings, fusion_of(model).backends, wishes, demand)
-    output = call_model(settings.forward, model, args, {**kwargs, KEYWORD: call}, is_fused=True)
+    output = call_model(settings.forward, model, args, {**kwargs, KEYWORD: call}, options, is_fused=True)
     drops_logits = bool(skip_logits) and not call.left_out_logits
     return _with_options(output, {**kwargs, "labels": labels}, drops_logits, wishes, call.found)
 
@@ -148,12 +150,13 @@ def _stock_forward(
 ) -> Any:  # fmt: skip
     if skip_logits is not None and not isinstance(skip_logits, bool):
         raise TypeError(f"skip_logits must be True, False or None, not {skip_logits!r}")
-    if not (skip_logits or return_token_accuracy or return_log_probs):
-        return call_model(call_stock, model, args, kwargs, is_fused=False)
+    options = _options(skip_logits, return_token_accuracy, return_log_probs)
+    if not any(options.values()):
+        return call_model(call_stock, model, args, kwargs, options, is_fused=False)
     labels = _argument("labels", settings_of(model, LossSettings), args, kwargs)
     if labels is None and return_log_probs:
         raise ValueError("return_log_probs needs labels: the tokens whose log-probabilities you want")
-    output = call_model(call_stock, model, args, kwargs, is_fused=False)
+    output = call_model(call_stock, model, args, kwargs, options, is_fused=False)
     if labels is None:
         return output
     drops_logits = return_log_probs if skip_logits is None else skip_logits

@@ -18,20 +18,25 @@ from hp_ops.parallel import all_reduce
 
 
 def call_model(
-    forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], is_fused: bool
-) -> Any:
-    """`forward(model, *args, **kwargs)`. A split decoder is told of the call, and whether its loss `is_fused`."""
+    forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any],
+    options: Mapping[str, Any], is_fused: bool,
+) -> Any:  # fmt: skip
+    """`forward(model, *args, **kwargs)`. A split decoder is told of the call, and whether its loss `is_fused`.
+
+    `options` are the caller's keywords that only our loss reads, and so `forward` does not get.
+    """
     if parallel_of(model) is None:
         return forward(model, *args, **kwargs)
-    return torch.compiler.disable(_call_split)(forward, model, args, kwargs, is_fused)
+    return torch.compiler.disable(_call_split)(forward, model, args, kwargs, options, is_fused)
 
 
 def _call_split(
-    forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], is_fused: bool
-) -> Any:
+    forward: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any],
+    options: Mapping[str, Any], is_fused: bool,
+) -> Any:  # fmt: skip
     parallel, demand = parallel_of(model), demand_on(model)
     assert parallel is not None
-    arguments = {**by_name(positional_names(model), args), **kwargs}
+    arguments = {**by_name(positional_names(model), args), **kwargs, **options}
     # One rank alone may have read the last call's lazy logits, and all must change course together.
     agree = None if demand is None else functools.partial(demand.agree, model.training)
     with parallel.called_from(OuterCall(arguments, is_fused and not hooks_see_states(model), agree)):
