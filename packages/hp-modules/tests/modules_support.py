@@ -200,6 +200,11 @@ def kernel_calls(function, *args, **kwargs):
     return recorder.calls
 
 
+def residual_calls(function, *args, **kwargs):
+    """The back end of each forward of `block_attention_residuals` that the call runs."""
+    return [backend for op, backend in kernel_calls(function, *args, **kwargs) if op == "attention_residuals_forward"]
+
+
 def kernels_beside_attention(model):
     """The names of our ops in a training forward. Attention is left out: torch's version decides who runs it."""
     return [name for name, _ in kernel_calls(model, **batch()) if name != "attention_forward"]
