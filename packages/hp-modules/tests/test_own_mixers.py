@@ -256,6 +256,26 @@ def test_the_reason_for_a_mixer_of_lists_comes_from_a_trial_with_a_list():
     assert "does not compute that mixture" in hp_modules.fuse(Doubled(), quiet=True).skipped[""]
 
 
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda finished, running: finished if finished and finished[-1] is running else [*finished, running],
+        lambda finished, running: [*(block for block in finished if block is not running), running],
+    ],
+    ids=["last", "any"],
+)
+def test_a_mixer_that_counts_a_repeated_block_once_is_left_alone(choose):
+    class Once(FromList):
+        def forward(self, finished, running):
+            return self.mix(torch.stack(self.choose(list(finished), running), -2))
+
+    Once.choose = staticmethod(choose)
+    stock, (embedded, running) = Once(), torch.randn(2, 4, WIDTH)
+    fused = copy.deepcopy(stock)
+    assert "given twice" in hp_modules.fuse(fused, quiet=True).skipped[""]
+    torch.testing.assert_close(fused([embedded, running], running), stock([embedded, running], running))
+
+
 def test_a_list_of_blocks_compiles():
     stock = FromList()
     compiled = torch.compile(fused_copy(stock), fullgraph=True, backend="aot_eager")

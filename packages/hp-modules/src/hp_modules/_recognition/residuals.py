@@ -160,6 +160,9 @@ def _try_forms(module: nn.Module, width: int, norm_eps: float | None) -> Form:
             tried = {
                 (call.layout == "list", len(call.tokens)): _block_counts(trial, form, call, width) for call in calls
             }
+            for call in calls:
+                if call.layout == "list":
+                    _require_repeats_to_count(trial, form, call, width)
             return _with_dtypes(trial, form._replace(tried=tried), calls[0], width)
 
 
@@ -212,15 +215,22 @@ def _form_for(trial: nn.Module, call: _Call, width: int, norm_eps: float | None)
 def _block_counts(trial: nn.Module, form: Form, call: _Call, width: int) -> tuple[int, ...]:
     """The lengths of the history at which the form holds, since a forward may branch on that."""
     prefix, *blocks = call.draw(_LONGEST, width)
+    return tuple(count for count in range(_LONGEST + 1) if _holds(trial, form, call.arguments(prefix, *blocks[:count])))
 
-    def holds(count: int) -> bool:
-        arguments = call.arguments(prefix, *blocks[:count])
-        try:
-            return is_close(_run(trial, arguments), _reference(trial, form, arguments), 1e-4)
-        except Exception:  # A forward may refuse a history in any way.
-            return False
 
-    return tuple(filter(holds, range(_LONGEST + 1)))
+def _require_repeats_to_count(trial: nn.Module, form: Form, call: _Call, width: int) -> None:
+    """At a block's edge the prefix is often in the list too, and a forward may test for that with `is`."""
+    prefix, *blocks = call.draw(_WATCHED_BLOCKS, width)
+    histories = [prefix, *blocks[1:]], [*blocks[1:], prefix], [blocks[-1], *blocks[1:]]
+    if not all(_holds(trial, form, call.arguments(prefix, *each)) for each in histories):
+        raise LeftAlone("it does not mix a block twice that it is given twice")
+
+
+def _holds(trial: nn.Module, form: Form, arguments: tuple[Any, Any]) -> bool:
+    try:
+        return is_close(_run(trial, arguments), _reference(trial, form, arguments), 1e-4)
+    except Exception:  # A forward may refuse a history in any way.
+        return False
 
 
 def _with_dtypes(trial: nn.Module, form: Form, call: _Call, width: int) -> Form:
