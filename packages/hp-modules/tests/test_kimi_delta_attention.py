@@ -205,6 +205,18 @@ def test_a_layer_in_other_modes(family, how):
         assert_same_results(layer_step(fused, x), expected, 1e-4 if how == "frozen" else 5e-2)
 
 
+def test_the_report_follows_whether_a_layer_runs_stock():
+    class Subclass(torch.Tensor):
+        pass
+
+    layer = first_layer(tiny_model("kimi_linear"))
+    report = hp_modules.fuse(layer, quiet=True)
+    assert not kernel_calls(layer, hidden().as_subclass(Subclass))
+    assert "a delta net runs stock" in report.partly[""]
+    layer(hidden())
+    assert (report.replaced[""], report.partly) == ("GatedDeltaNet", {})
+
+
 def scale_unseen(module, inputs, out):
     out.data.mul_(1.5)
 

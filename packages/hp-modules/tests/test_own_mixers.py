@@ -141,6 +141,16 @@ def test_a_call_that_no_trial_has_shown_runs_stock(kind, tokens, blocks, is_fuse
     assert bool(residual_calls(fused, *arguments)) == is_fused
 
 
+def test_the_report_follows_whether_a_mixer_runs_stock():
+    mixer, x = Windowed(), torch.randn(4, WIDTH)
+    report = hp_modules.fuse(mixer, quiet=True)
+    mixer([x] * 11, x)
+    assert "no trial has shown" in report.partly[""]
+    assert "" not in report.replaced
+    mixer([x] * 10, x)
+    assert (report.replaced[""], report.partly) == ("AttentionResiduals", {})
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_torchs_default_epsilon(dtype):
     stock = Mixer()

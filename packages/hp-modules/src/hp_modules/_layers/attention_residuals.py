@@ -12,7 +12,7 @@ from hp_modules._core.errors import LeftAlone, UnknownModule
 from hp_modules._core.factory import Context, builtin
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import names_in, unwrap
-from hp_modules._core.fusion import Forward, fusion_of, replacement, settings_of
+from hp_modules._core.fusion import Forward, fusion_of, is_training_call, replacement, set_partly, settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._recognition.attention import interface_name
 from hp_modules._recognition.norms import unweighted_norm_eps
@@ -22,6 +22,7 @@ from hp_modules._recognition.versions import require_tested
 
 _OPERATOR = "block_attention_residuals"
 _HELPERS = ("eager_attention_forward", "repeat_kv")
+_UNUSUAL = "a mixer runs stock while a child is hooked, adapted or sharded, or in a call that no trial has shown"
 
 
 @dataclass(frozen=True)
@@ -98,16 +99,25 @@ def _plain_weights(module: nn.Module, arguments: Sequence[Any]) -> list[Tensor] 
     return weights if are_plain(*weights, *tensors) else None
 
 
+def _tell_report(module: nn.Module, runs_stock: bool) -> None:
+    if is_training_call(module):
+        set_partly(module, _UNUSUAL if runs_stock else None)
+
+
 def _block_forward(module: Any, block_states: Tensor, partial_block_states: Tensor) -> Any:
     arguments = (block_states, partial_block_states)
-    if _plain_weights(module, arguments) is None:
+    runs_stock = _plain_weights(module, arguments) is None
+    _tell_report(module, runs_stock)
+    if runs_stock:
         return call_stock(module, *arguments)
     return tuple(_mix_for_each(module.query, module, arguments))
 
 
 def _message_forward(module: Any, block_states: Tensor, partial_block_states: Tensor, loop_layer_idx: int) -> Any:
     arguments = (block_states, partial_block_states)
-    if _plain_weights(module, arguments) is None:
+    runs_stock = _plain_weights(module, arguments) is None
+    _tell_report(module, runs_stock)
+    if runs_stock:
         return call_stock(module, *arguments, loop_layer_idx)
     return torch.stack(_mix_for_each(module.query[loop_layer_idx], module, arguments), -2)
 
@@ -121,7 +131,10 @@ def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     settings, arguments = settings_of(module, _Settings), (*args, *kwargs.values())
     complete = len(arguments) == 2 and list(kwargs) in ([], [settings.second_argument])
     weights = _plain_weights(module, arguments) if complete and all(value is not None for value in arguments) else None
-    if weights is None or not settings.form.was_tried(arguments, weights):
+    if weights is not None and not settings.form.was_tried(arguments, weights):
+        weights = None
+    _tell_report(module, runs_stock=weights is None)
+    if weights is None:
         return call_stock(module, *args, **kwargs)
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # The compiler chooses what to save.
         arguments = _with_copies(settings.form, arguments)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hp_modules._core.dependencies import depend_on
 from hp_modules._core.forwards import call_stock
 from hp_modules._core.function_copy import used_globals
-from hp_modules._core.fusion import fusion_of, replacement, settings_of
+from hp_modules._core.fusion import fusion_of, is_training_call, replacement, set_partly, settings_of
 from hp_modules._core.guards import are_plain, can_skip_call
 from hp_modules._core.recompute import recomputing
 from hp_modules._layers.delta_net.fragments import refuse_fragments
@@ -33,6 +33,7 @@ _NO_DECODER = (
     "Use hp_modules.fuse or a plan, or pass position_ids that restart, use_cache=False and no attention_mask."
 )
 _UNUSUAL_CONVOLUTION = "a delta net's convolution is hooked, wrapped or sharded, or its activation is not silu"
+_SHARDED = "a delta net runs stock while its input or its own weights are sharded, or are of a subclass"
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,8 @@ def _forward(
     if SPLIT in kwargs:
         _require_split_form(layer, settings, is_plain)
         return with_convolution(seen, hidden_states, *args, **kwargs)
+    if is_training_call(layer):
+        set_partly(layer, None if is_plain else _SHARDED)
     samples = _samples_of(hidden_states, kwargs) if settings.reads_samples else None
     is_wanted = samples is not None or not settings.convolves_only_packed
     if convolution is None or not (is_plain and is_wanted and _can_convolve(layer, convolution, hidden_states)):
