@@ -109,6 +109,14 @@ def test_packed_samples_stay_apart(marks, build):
     assert_same_results(results(fused, fused(row, use_cache=False, **marking).logits), results(stock, alone))
 
 
+def test_another_activation_keeps_its_convolution_and_refuses_packed_samples():
+    stock = bamba(hidden_act="gelu")
+    fused = fused_copy(stock)
+    assert_same_training(stock, fused)
+    with pytest.raises(ValueError, match=r"a recurrent layer's convolution .* is not silu"):
+        fused(**batch(1, 4), position_ids=torch.tensor([[0, 1, 0, 1]]))
+
+
 def test_a_model_without_attention_generates_as_stock():
     stock = mamba2()
     assert_same_text(stock, fused_copy(stock))

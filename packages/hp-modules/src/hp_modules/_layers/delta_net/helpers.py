@@ -154,7 +154,7 @@ def _convolve_or_call(stock: Any, backend: str, /, *args: Tensor, **options: Any
     if options.get(SPLIT) is not None:
         raise ValueError("context parallelism cannot split a convolution that is dilated, or not followed by silu")
     if (samples := _samples_in(options, args[0] if args else options["x"])) is not None:
-        refuse(samples, "a delta net's convolution is dilated, or its activation is not silu")
+        refuse(samples, "a recurrent layer's convolution is dilated, or its activation is not silu")
     return stock(*args, **options)
 
 
