@@ -1,11 +1,14 @@
 """Run by `nox -s llamafactory`."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 import trainer_support as support
+import transformers
 import yaml
+from probe.step_peaks import StepPeaks
 from trainer_support import SUMS, assert_fused, assert_same_logs, save_tiny_model, stock_and_fused, write_lines
 
 from hp_census import census
@@ -50,6 +53,7 @@ def test_full_sft_on_two_ranks_with_accumulation_and_accuracy(train):
 
 
 FULL = {"finetuning_type": "full"}
+FREEZE = {"finetuning_type": "freeze"}
 PAIRS = {"stage": "dpo", "dataset": "pairs", "per_device_train_batch_size": 1}
 PRICED = {
     "lora": ({}, "none", 1),
@@ -61,6 +65,15 @@ PRICED = {
     "full-fused": (FULL, "fused", 1),
     "no-checkpoints": (FULL | {"disable_gradient_checkpointing": True}, "none", 1),
     "copies": ({"additional_target": "embed_tokens,lm_head"}, "none", 1),
+    "new-tokens": ({"add_special_tokens": ",".join(f"<{n}>" for n in range(512))}, "none", 1),
+    "dora": ({"use_dora": True, "neftune_noise_alpha": 5, "disable_gradient_checkpointing": True}, "none", 1),
+    "dora-fused": ({"use_dora": True, "lora_dropout": 0.1}, "fused", 1),
+    "freeze-last": (FREEZE | {"freeze_trainable_layers": 1, "freeze_trainable_modules": "mlp"}, "none", 1),
+    "freeze-first": (FREEZE | {"freeze_trainable_layers": -1, "freeze_extra_modules": "lm_head"}, "none", 1),
+    "freeze-fused": (FREEZE | {"freeze_trainable_layers": -1}, "fused", 1),
+    "dft-fused": (FULL | {"use_dft_loss": True}, "fused", 1),
+    "eaft": ({"use_eaft_loss": True}, "none", 1),
+    "fp16-checkpoint": ({}, "fused", 1),
     "reward": (PAIRS | {"stage": "rm"}, "none", 1),
     "dpo": (FULL | PAIRS, "none", 1),
     "dpo-lora-fused": (PAIRS, "fused", 1),
@@ -70,8 +83,9 @@ PRICED = {
 }
 
 
-def write_long_job(folder, job):
-    save_tiny_model(folder / "model", torch.bfloat16, **support.SIZES)
+def write_long_job(folder, job, dtype=torch.bfloat16):
+    classes = support.SIZES["vocab_size"] if "add_special_tokens" in job else 0
+    save_tiny_model(folder / "model", dtype, classes, **support.SIZES)
     write_data(folder, support.LONG_SUMS)
     job = JOB | {"dataset": "sums", "bf16": True, "cutoff_len": 255, "max_steps": 4} | job
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
@@ -80,7 +94,7 @@ def write_long_job(folder, job):
 @pytest.mark.parametrize("name", PRICED)
 def test_the_census_of_the_same_file_gives_its_peak(tmp_path, name):
     job, plan, ranks = PRICED[name]
-    write_long_job(tmp_path, job)
+    write_long_job(tmp_path, job, torch.float16 if name == "fp16-checkpoint" else torch.bfloat16)
     command = [*["hp-fuse"] * (plan == "fused"), "llamafactory-cli", "train", "job.yaml"]
     launch = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"} if ranks > 1 else {}
     real = support.run(command, tmp_path, "probe", PROBE_PEAKS="1", **launch)
@@ -88,7 +102,46 @@ def test_the_census_of_the_same_file_gives_its_peak(tmp_path, name):
     support.assert_same_peak(report, [records[0] for records in real.ranks], name)
 
 
-@pytest.mark.parametrize("name", ["lora", "qlora-4", "full-accumulating", "dpo"])
+@pytest.mark.parametrize(
+    "keys", [{}, FULL, FULL | {"freeze_language_model": True, "freeze_multi_modal_projector": False}], ids=str
+)
+def test_the_census_saves_what_its_checkpointing_does_in_a_model_with_frozen_parts(tmp_path, keys):
+    """Its processors need torchvision, so this prepares the model as it does, and makes up the batch."""
+    from llamafactory.hparams import FinetuningArguments, ModelArguments
+    from llamafactory.model.adapter import init_adapter
+    from llamafactory.model.model_utils.checkpointing import prepare_model_for_training
+
+    text = support.SIZES | {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    tower = {"depth": 4, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 128}
+    tokens = {"image_token_id": 60, "video_token_id": 61, "vision_start_token_id": 62, "vision_end_token_id": 63}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=tower, dtype="bfloat16", **tokens)
+    config.save_pretrained(tmp_path / "model")
+    job = JOB | {"dataset": "sums", "bf16": True, "cutoff_len": 160, "image_max_pixels": 144 * 28 * 28} | keys
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"per_device_train_batch_size": 1, "packing": True}))
+    report = census(tmp_path / "job.yaml", device="cpu", world_size=1, images=1)
+
+    model, arguments = transformers.AutoModelForImageTextToText.from_config(config), ModelArguments("model")
+    prepare_model_for_training(model, arguments)
+    model = init_adapter(config, model, arguments, FinetuningArguments(**keys), is_trainable=True).train()
+    ids = torch.tensor([[62, *[60] * 144, *[5] * 15]])
+    images = {"pixel_values": torch.zeros(24 * 24, 1176), "image_grid_thw": torch.tensor([[1, 24, 24]])}
+    batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(160).repeat(3, 1, 1), **images}
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
+    peaks, state = StepPeaks(), SimpleNamespace(global_step=0)
+    for _ in range(3):
+        peaks.begin(None, None, state)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**batch, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        state.global_step += 1
+        peaks.end(None, None, state)
+    support.assert_same_peak(report, [{"peaks": peaks}], f"images, {keys}")
+
+
+@pytest.mark.parametrize("name", ["lora", "qlora-4", "freeze-last", "full-accumulating", "dpo"])
 def test_the_census_with_an_accelerate_config_gives_the_peak_under_fsdp2(tmp_path, name):
     write_long_job(tmp_path, PRICED[name][0] | {"ddp_backend": "gloo"})
     sharding = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}

@@ -1,5 +1,7 @@
 """Run by `nox -s ms-swift`."""
 
+import shutil
+
 import pytest
 import torch
 import trainer_support as support
@@ -36,6 +38,9 @@ def test_sft_keeps_its_token_accuracy_and_the_fused_loss(tmp_path, job):
 
 GRPO = {"rlhf_type": "grpo", "reward_funcs": ["format"], "num_generations": 2, "per_device_train_batch_size": 4}
 GRPO |= {"max_length": 128, "max_completion_length": 128, "truncation_strategy": "delete"}
+GKD = {"rlhf_type": "gkd", "teacher_model": "teacher", "teacher_model_type": "qwen3", "lmbda": 1}
+GKD |= {"max_length": 128, "max_completion_length": 128, "truncation_strategy": None, "per_device_train_batch_size": 2}
+GKD_ON_DATA = GKD | {"lmbda": 0, "max_length": 256, "loss_scale": "all"}
 RERANKER = {"tuner_type": "full", "loss_type": "pointwise_reranker"}
 PRICED = {
     "lora": ("sft", {"per_device_train_batch_size": 2}, "none"),
@@ -43,12 +48,16 @@ PRICED = {
     "full": ("sft", {"tuner_type": "full", "gradient_accumulation_steps": 2}, "none"),
     "full-fused": ("sft", {"tuner_type": "full", "per_device_train_batch_size": 4}, "fused"),
     "copies": ("sft", {"modules_to_save": ["embed_tokens", "lm_head"]}, "none"),
+    "dora-new-tokens": ("sft", {"use_dora": True, "new_special_tokens": [f"<{n}>" for n in range(500)]}, "none"),
     "reranker": ("sft", RERANKER | {"task_type": "reranker"}, "none"),
     "reranker-generative": ("sft", RERANKER | {"task_type": "generative_reranker"}, "none"),
     "dpo": ("rlhf", {"tuner_type": "full", "beta": 0.1}, "none"),
     "dpo-lora-fused": ("rlhf", {"rlhf_type": "dpo"}, "fused"),
     "orpo": ("rlhf", {"rlhf_type": "orpo"}, "none"),
     "kto": ("rlhf", {"rlhf_type": "kto", "per_device_train_batch_size": 2}, "none"),
+    "gkd-long-prompts": ("rlhf", GKD, "none"),
+    "gkd-reverse": ("rlhf", GKD_ON_DATA | {"beta": 1}, "fused"),
+    "gkd-forward": ("rlhf", GKD_ON_DATA | {"beta": 0}, "none"),
     "grpo": ("rlhf", GRPO | {"tuner_type": "full"}, "none"),
     "grpo-fused": ("rlhf", GRPO | {"tuner_type": "full"}, "fused"),
 }
@@ -58,6 +67,10 @@ def sample(name, number, texts):
     question, answer, worse = texts
     if name.startswith("grpo"):
         return {"query": answer[: 108 + number % 2]}  # The template adds 19 tokens.
+    if name == "gkd-long-prompts":  # By default it passes over the prompts that are too long.
+        return {"query": answer if number % 3 == 0 else answer[: 108 + number % 2], "response": "No"}
+    if name.startswith("gkd"):
+        return {"query": "Hi", "response": answer[: 232 + number % 2]}
     if name.startswith("reranker"):  # It has more negative documents than a batch takes, and a short positive one.
         query = [{"role": "user", "content": question}]
         positive, negative = ([{"role": "assistant", "content": text}] for text in (answer[:9], worse))
@@ -72,7 +85,9 @@ def test_the_census_of_the_same_file_gives_its_peak(tmp_path, name):
     save_tiny_model(tmp_path / "model", torch.bfloat16, support.SIZES["vocab_size"], **support.SIZES)
     write_lines(tmp_path / "sums.jsonl", [sample(name, *row) for row in enumerate(support.LONG_SUMS)])
     job = JOB | {"max_length": 256, "truncation_strategy": "left", "max_steps": 4} | job
-    del job["torch_dtype"]
+    job = {key: value for key, value in job.items() if key != "torch_dtype" and value is not None}
+    if "teacher_model" in job:
+        shutil.copytree(tmp_path / "model", tmp_path / "teacher")
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     command = [*["hp-fuse"] * (plan == "fused"), "swift", action, "job.yaml"]
     answers = {"GENERATIVE_RERANKER_POSITIVE_TOKEN": "y", "GENERATIVE_RERANKER_NEGATIVE_TOKEN": "n"}

@@ -41,11 +41,11 @@ swift sft \\
     "${LORA[@]}" \\
     --gradient_accumulation_steps $(expr 16 / $ranks) \\
     --output_dir out/$(date +%F) \\
-    --use_dora True \\
+    --use_galore True \\
     --deepspeed zero2 2>&1 | tee log.txt
 """
 TWIN = SWIFT_YAML | {"lora_rank": 16, "target_modules": ["q_proj", "v_proj"], "gradient_accumulation_steps": 8}
-TWIN |= {"use_dora": True, "deepspeed": "zero2"}
+TWIN |= {"use_galore": True, "deepspeed": "zero2"}
 TWIN |= {"ENV": {"NPROC_PER_NODE": 2, "ASCEND_RT_VISIBLE_DEVICES": "0,1"}}
 
 
@@ -114,7 +114,7 @@ def test_a_command_gets_the_words_that_bash_gives_it(write, text):
 def test_a_script_and_its_yaml_twin_give_the_same_json(write):
     script, twin = (census(path, remedy=False).to_dict() for path in (write(WHOLE), write(TWIN, "job.yaml")))
     assert script == twin
-    assert script["unpriced"] == ["use_dora: true"]
+    assert script["unpriced"] == ["use_galore: true"]
     assert [script["settings"][name] for name in ("world_size", "zero", "lora", "seq_len")] == [2, 2, 16, 64]
 
 

@@ -135,7 +135,7 @@ def test_keys_and_defaults_that_are_priced(read, job, others, expected):
         (SWIFT, {"config": VISION, "images": 1}, "the size of an image"),
         (SWIFT | {"max_length": None}, {}, "the sequence length"),
         (SWIFT | {"rlhf_type": "ppo"}, {}, "rlhf_type: ppo"),
-        (SWIFT | {"new_special_tokens": ["<a>"]}, {}, "new_special_tokens"),
+        (SWIFT | {"new_special_tokens": ["<a>", "gone.txt"]}, {}, "new_special_tokens"),
         (SWIFT | {"sequence_parallel_size": 2, "rlhf_type": "dpo"}, {}, "sequence_parallel_size: 2"),
     ],
 )

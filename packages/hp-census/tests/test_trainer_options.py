@@ -49,7 +49,7 @@ def test_uncounted_images_get_a_firm_verdict_only_where_their_count_cannot_chang
     between = price(path, memory=worst.peak_bytes)
     assert (between.verdict, between.peak_bytes) == ("unknown", text.peak_bytes)
     assert "--images" in between.unpriced[0]
-    assert price(path, memory=text.peak_bytes).verdict == "does_not_fit"
+    assert price(path, memory=text.peak_bytes, world_size=1).verdict == "does_not_fit"
 
 
 @pytest.mark.exhaustive
@@ -73,7 +73,9 @@ def test_the_images_of_a_steps_other_micro_batches_wait_on_the_device(write, key
 
 @pytest.mark.exhaustive
 def test_lora_llm_trains_the_encoders_whole_and_unwidened(write):
-    adapters, both = (price(write(PICTURES | {"tuner_type": name}, VISION)) for name in ("lora", "lora_llm"))
+    adapters, both = (
+        price(write(PICTURES | {"tuner_type": name}, VISION), world_size=1) for name in ("lora", "lora_llm")
+    )
     encoders = price(write(PICTURES | {"tuner_type": "full", "freeze_llm": True}, VISION), freeze="language", images=1)
     assert both.unpriced == []
     assert both.gradient_bytes == adapters.gradient_bytes + encoders.gradient_bytes
@@ -121,7 +123,7 @@ def test_a_rerankers_sample_has_the_documents_that_its_collator_takes(write):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("job", "key", "itemsize"), [(SWIFT, "modules_to_save", 2), (FACTORY, "additional_target", 4)])
 def test_a_trained_copy_stands_beside_its_original(write, job, key, itemsize):
-    plain, copied = price(write(job)), price(write(job | {key: "lm_head"}))
+    plain, copied = price(write(job)), price(write(job | {key: "lm_head"}), world_size=1)
     size = LLAMA["vocab_size"] * LLAMA["hidden_size"] * itemsize
     assert copied.unpriced == []
     assert copied.parameter_bytes - plain.parameter_bytes == size

@@ -71,7 +71,7 @@ def test_fit_and_search_do_not_say_that_nothing_fits_a_quantized_job(write, ques
 
 def test_the_longest_sequence_is_firm_for_a_file_that_gives_no_length(write):
     path = write({"num_hidden_layers": 1}, {"model": "config.json", "dataset": "chat"})
-    report = census(path, fit="seq-len", memory="64KiB")
+    report = census(path, fit="seq-len", memory="64KiB", world_size=1)
     assert (report.verdict, report.unpriced) == ("does_not_fit", [])
 
 

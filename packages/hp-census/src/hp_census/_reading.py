@@ -41,7 +41,9 @@ def read_named(model: str, flags: Mapping[str, object], request: Request, progre
         if request.trainer or target:
             drafts = Drafts(WRITERS[_trainer_of(origin, request.trainer)], origin, target)
             draft = drafts.make({}, is_searched=request.search)
-            config, job = dataclasses.replace(draft.config, name=config.name), draft.job
+            config = dataclasses.replace(draft.config, name=config.name)
+            # A flag may settle what no key of the draft does.
+            job = dataclasses.replace(draft.job, savings=draft.job.savings if job.savings else ())
         source, finish = _load(config, job, flags, changes, request.trust_remote_code, progress)
     except RecursionError:  # Python parses deeper documents than it can copy.
         raise CensusError(f"{model} is nested too deeply") from None

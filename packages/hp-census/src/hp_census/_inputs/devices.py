@@ -27,6 +27,11 @@ class Device:
     def speed(self) -> Speed:
         return SPEEDS["h100" if self.name == "cuda" else self.name]
 
+    @property
+    def per_server(self) -> int:
+        """The devices of a usual machine. Its fast links may join more or fewer."""
+        return 16 if self.name == "910c" else 8
+
     def rounded(self, nbytes: int) -> int:
         """The bytes that the device's caching allocator takes for a request of `nbytes`."""
         if self.type == "cpu" or nbytes == 0:

@@ -91,6 +91,14 @@ class WeightSync(NamedTuple):
     engine_ranks: int = 1  # The devices that share one copy of the engine's own weights.
 
 
+class FreezeTuning(NamedTuple):
+    """What trains under LLaMA-Factory's `finetuning_type: freeze`."""
+
+    layers: int = 2  # So many from the end, or if it is negative from the start.
+    modules: tuple[str, ...] = ()  # The parts of those layers. No names stand for all.
+    others: tuple[str, ...] = ()  # Modules outside the layers.
+
+
 class KeptLayer(NamedTuple):
     """What an activation budget decides for one layer: it keeps "nothing", its "attention" or the whole "layer"."""
 
@@ -215,6 +223,8 @@ class Job(Layout):
     zero_config: ZeroConfig = field(default_factory=ZeroConfig)
     quantization: Quantization = field(default_factory=Quantization)
     verl: VerlOptions = field(default_factory=VerlOptions)
+    frozen_dtype: str | None = None  # That of the frozen weights under autocast, if it is not the job's own.
+    recomputes_frozen: bool = True  # Whether a layer with nothing to train is checkpointed too.
     fp32_norms: bool = False  # Whether the trainer widens the norms' frozen weights.
     megatron: MegatronOptimizer | None = None
     rollout_offloads: tuple[str, ...] = ()  # The "model" and the "optimizer" may wait on the host while an engine runs.
@@ -223,7 +233,11 @@ class Job(Layout):
     classifier: str = "layer"
     documents: int = 1  # The sequences of a reranker's sample.
     modules_to_save: tuple[str, ...] = ()  # Under LoRA, a copy of each of these modules trains whole.
+    dora: bool = False  # Whether each adapted weight also has a trained magnitude.
+    freeze_tuning: FreezeTuning | None = None
+    token_weights: str | None = None  # LLaMA-Factory weighs each token's loss as "dft" or "eaft" does.
     trains_encoders: bool = False  # Whether, beside LoRA on the language model, the tower and projector train whole.
+    divergence_beta: float = 0.5  # ms-swift distils by the forward KL at 0, the reverse at 1, and else Jensen-Shannon.
     weight_sync: WeightSync | None = None
     liger: str | None = None  # Liger's kernels replace the "layers", or those and the "loss".
     has_pairs: bool = False  # Whether a sample is two sequences, under an objective other than DPO.
@@ -237,6 +251,8 @@ class Job(Layout):
     padded_from: int | None = None  # The fewest rows of a batch that comes with padding, and so with a mask.
     notes: tuple[str, ...] = field(default=(), compare=False)
     unpriced: tuple[str, ...] = field(default=(), compare=False)  # What a job's file asks for and no field holds.
+    # What the file leaves open, and can only lower the peak. It counts as unpriced where the job is over the capacity.
+    savings: tuple[str, ...] = field(default=(), compare=False)
     trainer: Trainer | None = field(default=None, compare=False)
 
     @property

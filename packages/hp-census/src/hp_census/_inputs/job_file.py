@@ -41,6 +41,7 @@ class Checkpoint(NamedTuple):
     layers: int = 0  # These numbers are 0 where the config does not give them.
     heads: int = 0
     key_heads: int = 0
+    vocabulary: int = 0
 
 
 @dataclass
@@ -64,6 +65,7 @@ class JobFile:
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
         self.unpriced: list[str] = []
+        self.savings: list[str] = []
         self.search_keys: dict[str, str] = {}  # The key of each setting that a search may change.
         self._handled: list[str] = []
 
@@ -151,7 +153,12 @@ class JobFile:
         items = [*self.unpriced, *(f"{key}: {_written(key, value)}" for key, value in self.leaves())]
         items += self.script.unpriced if self.script else ()
         unpriced = (type(item)(without_secrets(item)) for item in items)
-        return {**self.settings, "notes": tuple(self.notes), "unpriced": tuple(unpriced)}
+        return {
+            **self.settings,
+            "notes": tuple(self.notes),
+            "unpriced": tuple(unpriced),
+            "savings": tuple(self.savings),
+        }
 
 
 def _leaves(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

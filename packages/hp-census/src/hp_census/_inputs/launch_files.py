@@ -19,6 +19,7 @@ from hp_census._inputs.unpriced import UNKNOWN_RANKS, Adds
 from hp_census._inputs.zero import ZeroConfig
 
 _MOST_ELEMENTS = 10**15
+_BESIDE_LORA = ("modules_to_save", "trains_encoders")
 _HARMLESS_IN_DEEPSPEED = (
     *("gradient_clipping", "steps_per_print", "wall_clock_breakdown", "scheduler", "zero_allow_untested_optimizer"),
     *("zero_force_ds_cpu_optimizer", "tensorboard", "wandb", "csv_monitor", "comms_logger", "checkpoint", "dump_state"),
@@ -205,9 +206,10 @@ def settle_ranks(file: JobFile) -> None:
             settings.pop(name, None)
         settings["fsdp"] = None
     ranks = given.get("world_size") or settings.get("world_size") or given.get("fsdp")
+    trains_whole = not given.get("lora", settings.get("lora")) or any(map(settings.get, _BESIDE_LORA))
     if ranks is None and ("fsdp" in settings or given.get("zero", settings.get("zero"))):
         file.unpriced.append(f"{UNKNOWN_RANKS}, which the files do not give (--world-size); one is priced")
-    elif ranks is None and given.get("lora", settings.get("lora")):
+    elif ranks is None and not trains_whole:
         file.notes.append("one device is priced; --world-size N prices DDP, and --accelerate FILE reads its config")
     elif ranks is None:  # DDP's buckets are as large as the gradients.
         file.unpriced.append(Adds(f"{UNKNOWN_RANKS} (--world-size, or --accelerate FILE); one is priced, without DDP"))

@@ -193,7 +193,7 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
 
     model_type = str(raw.keys.get("model_type")).strip().lower()
     has_experts = number("num_experts", "num_local_experts", "n_routed_experts") > 0
-    sizes = map(number, ("num_hidden_layers", "num_attention_heads", "num_key_value_heads"))
+    sizes = map(number, ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size"))
     return Checkpoint(str(dtype), vision, audio, model_type, has_experts, *sizes)
 
 

@@ -68,18 +68,20 @@ def read_megatron_swift(file: JobFile) -> None:
     file.settings["global_batch"] = 16
     file.read("batch_size", "micro_batch_size")
     file.read("global_batch", "global_batch_size")
-    file.settings["dtype"] = (
-        trainer_yaml.half_dtype(file) or file.parse("dtype", "torch_dtype") or file.checkpoint.dtype
-    )
-    file.ignore("torch_dtype")
+    stored = file.parse("dtype", "torch_dtype") or file.checkpoint.dtype
+    if stored == "float32" and file.peek("fp16") is None:  # That key is then on.
+        stored = "float16"
+    file.settings["dtype"] = trainer_yaml.half_dtype(file) or stored
     for key in ("tuner_type", "train_type"):
         file.assume(key, ["full", "lora"])
     if str(file.peek("tuner_type") or file.peek("train_type") or "full").lower().startswith("lora"):
         read_lora(file, "target_modules", dropout=0.05)
     else:
-        file.ignore("lora_*", "target_modules")
+        file.ignore("lora_*", "target_modules", "modules_to_save")
     swift.read_encoders(file)
     read_layout(file, default_recompute="selective")
+    trains_tower = "tower" not in file.overridden.get("freeze", file.settings.get("freeze", ()))
+    swift.read_tower_checkpoints(file, default=trains_tower or None)
     _read_objective(file)
     settings = {**file.settings, **file.overridden}
     swift.pad_length(file, settings.get("cp", 1) * (settings.get("tp", 1) if settings["sequence_parallel"] else 1))
@@ -101,9 +103,22 @@ def read_llamafactory_megatron(file: JobFile) -> None:
     else:
         file.ignore("lora_*")
     read_layout(file, default_recompute="none")
+    if not file.is_on("use_megatron_bridge"):
+        _read_adapter_defaults(file)
     settings = {**file.settings, **file.overridden}
     llamafactory.read_encoders(file, prices_images=settings.get("pp", 1) == settings.get("cp", 1) == 1)
     _finish(file, "model_name_or_path", "per_device_train_batch_size")
+
+
+def _read_adapter_defaults(file: JobFile) -> None:
+    """Those of mcore_adapter, which need more than Megatron Bridge's. A YAML does not say which of them runs it."""
+    options = file.settings["megatron"]
+    if file.peek("optimizer_offload_fraction") is None:
+        file.settings.pop("offload", None)
+    if file.peek("use_distributed_optimizer") is None:
+        file.settings["megatron"] = options._replace(is_distributed=False)
+        if not file.is_on("use_mca"):
+            file.savings.append("use_distributed_optimizer, which is on by default only under USE_MEGATRON_BRIDGE")
 
 
 def start(file: JobFile) -> None:

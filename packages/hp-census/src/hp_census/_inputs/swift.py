@@ -6,19 +6,20 @@ from typing import Any
 
 from hp_census._errors import CensusError
 from hp_census._inputs import environment, launch_files, parsing, quantization_keys, trainer_yaml
-from hp_census._inputs.files import read_mapping
+from hp_census._inputs.files import read_bytes, read_mapping
 from hp_census._inputs.job import MOST_ROWS, VENDOR, Job, read_setting
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import MOST_RANKS
 from hp_census._inputs.parsing import count, shown
 from hp_census._inputs.swift_rlhf import read_objective
-from hp_census._inputs.unpriced import UNKNOWN_LENGTH
+from hp_census._inputs.unpriced import UNKNOWN_LENGTH, Adds
 from hp_census._inputs.zero import ZeroConfig
 
 _HARMLESS = (
     *("model_type", "model_name", "model_author", "use_hf", "check_model", "system", "add_version"),
     *("load_from_cache_file", "agent_template", "response_prefix", "max_shard_size"),
-    *("*dataset", "dataset_*", "split_dataset_ratio", "columns", "strict", "lazy_tokenize", "custom_dataset_info"),
+    *("dataset", "val_dataset", "cached_dataset", "cached_val_dataset"),
+    *("dataset_*", "split_dataset_ratio", "columns", "strict", "lazy_tokenize", "custom_dataset_info"),
     *("truncation_strategy", "padding_side", "padding_free", "packing", "packing_num_proc", "*_shuffle", "*_thinking"),
     *("acc_strategy", "max_epochs", "use_logits_to_keep", "*_lr", "lorap_lr_ratio"),
     *("early_stop_interval", "create_checkpoint_symlink", "resume_only_model", "rope_scaling", "max_model_len"),
@@ -36,6 +37,7 @@ _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash_attn": "flash_attention_2
 _ATTENTION |= {f"flash_attention_{version}": f"flash_attention_{version}" for version in (2, 3)}
 # On an NPU it patches these types with the vendor's kernels, unless it is told not to.
 _PATCHED = ("qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+_ON_ONE_DEVICE = ("use_vllm", "use_liger_kernel")
 _FREEZES = {"tower": "freeze_vit", "projector": "freeze_aligner", "language": "freeze_llm"}
 # Each preset's stage, and what it keeps on the host.
 _PRESETS: dict[str, tuple[int, tuple[str, ...]]] = {f"zero{stage}": (stage, ()) for stage in (1, 2, 3)}
@@ -59,6 +61,8 @@ def read_swift(file: JobFile) -> None:
     has_data = bool(file.peek("val_dataset") or file.peek("cached_val_dataset"))
     has_data |= str(file.peek("split_dataset_ratio") or 0) not in ("0", "0.0")
     trainer_yaml.read_evaluation(file, has_data=has_data, default_batch=1)
+    if file.is_on("eval_use_evalscope"):
+        file.unpriced.append(Adds("evaluation with eval_use_evalscope, which generates"))
     if "accumulation" not in file.settings:
         file.settings["global_batch"] = 16
     file.settings["recompute"] = "none" if file.switch("gradient_checkpointing") is False else "full"
@@ -75,12 +79,16 @@ def read_swift(file: JobFile) -> None:
     elif is_lora:
         trainer_yaml.read_lora(file, "target_modules", dropout=0.05)
         file.settings["modules_to_save"] = file.parse("lora_targets", "modules_to_save") or ()
+        file.settings["dora"] = file.is_on("use_dora")
     else:
         file.ignore("lora_*", "target_modules", "modules_to_save")
     _read_precision(file, file.checkpoint.dtype, is_lora)
 
     read_encoders(file)
+    if is_lora and file.checkpoint.has_vision and _names_targets(file):
+        file.settings["freeze"] = ()
     trainer_yaml.read_launch(file, is_preset=_read_sharding(file))
+    read_tower_checkpoints(file, default=None)
     if "fsdp" in file.settings and file.overridden.get("device", Job.device).type == "npu":
         file.settings["fp32_frozen"] = True  # On an NPU it widens the whole model before FSDP2 shards it.
     _read_visible_devices(file)
@@ -96,6 +104,12 @@ def read_swift(file: JobFile) -> None:
     trainer_yaml.finish(file, "ms-swift", "model")
 
 
+def _names_targets(file: JobFile) -> bool:
+    """The keys that freeze a part only shape `all-linear`. Other targets are adapted wherever they are."""
+    targets = file.overridden.get("lora_targets", file.settings.get("lora_targets"))
+    return bool(targets) and "all-linear" not in targets
+
+
 def is_patched(file: JobFile) -> bool:
     return file.checkpoint.model_type.removesuffix("_text") in _PATCHED
 
@@ -108,13 +122,39 @@ def read_data(file: JobFile, *, padding_free: bool) -> None:
     for key, usual in (("lora_bias", "none"), ("tuner_backend", "peft")):
         file.assume(key, [usual])
     file.assume("init_weights", ["true", "false", "gaussian", "pissa", "olora"])
+    _read_new_tokens(file)
     # Packing turns `padding_free` on, under which the samples are joined, and attention gets no mask.
     packs, joins = file.is_on("packing"), file.switch("padding_free")
     file.settings["padded_from"] = None if packs or (padding_free if joins is None else joins) else 2
     file.ignore("packing_length")
-    file.read("seq_len", *(("packing_length", "max_length") if packs else ("max_length",)))
+    file.read("seq_len", "max_length")
+    if packs and "seq_len" not in file.overridden and (pack := file.parse("seq_len", "packing_length")):
+        # A pack counts both sequences of a pair, and a sample that is longer than a pack gets one of its own.
+        if str(file.peek("rlhf_type")).lower() == "dpo":
+            pack = -(-pack // 2)
+        if "seq_len" not in file.settings:
+            file.unpriced.append(Adds(f"{UNKNOWN_LENGTH} of samples beyond packing_length (max_length, or --seq-len)"))
+        file.settings["seq_len"] = max(pack, file.settings.get("seq_len", 0))
     if "seq_len" not in file.settings and "seq_len" not in file.overridden:
         file.unpriced.append(f"{UNKNOWN_LENGTH}, which the file does not give (--seq-len)")
+
+
+def _read_new_tokens(file: JobFile) -> None:
+    """Each item is a token, or a text file of them. The key stays listed if such a file cannot be read."""
+    given, tokens = file.peek("new_special_tokens"), set()
+    for item in map(str, given if isinstance(given, list) else [given] if given else []):
+        if not item.endswith(".txt"):
+            tokens.add(item.encode(errors="replace"))
+        elif path := launch_files.find_file(item, *file.places):
+            try:
+                tokens.update(read_bytes(path).split())
+            except (OSError, ValueError):
+                return
+        else:
+            return
+    if tokens and file.checkpoint.vocabulary:
+        file.ignore("new_special_tokens")
+        trainer_yaml.add_tokens(file, len(tokens), multiple=128)
 
 
 def pad_length(file: JobFile, degree: int) -> None:
@@ -165,20 +205,23 @@ def read_encoders(file: JobFile) -> None:
         trainer_yaml.read_encoders(file, _FREEZES, pixels, has_images=None)
     if file.settings.get("trains_encoders"):
         file.settings["freeze"] = ()
+
+
+def read_tower_checkpoints(file: JobFile, *, default: bool | None) -> None:
+    """The census recomputes the tower if it does the decoder. A `default` of None stands for the same."""
+    key, settings = "vit_gradient_checkpointing", {**file.settings, **file.overridden}
+    given = file.switch(key)
+    wanted = default if given is None else given
     # The projector is part of the tower's module, which runs without gradients only if all of it is frozen.
-    is_frozen = {"tower", "projector"} <= set(file.overridden.get("freeze", file.settings.get("freeze", _FREEZES)))
-    checkpoints = file.peek("gradient_checkpointing") is not False and file.peek("recompute_granularity") in (
-        None,
-        "full",
-    )
-    if is_frozen:
-        file.ignore("vit_gradient_checkpointing")
-    elif checkpoints:
-        file.assume("vit_gradient_checkpointing", ["true"])
+    is_frozen = {"tower", "projector"} <= set(settings.get("freeze", _FREEZES))
+    if wanted is None or is_frozen or file.overridden.get("images") == 0:
+        return
+    if wanted != (settings["recompute"] == "full"):
+        file.unpriced.append(f"{key}: {str(wanted).lower()}, for which the decoder's setting is priced")
 
 
 def read_ranks(file: JobFile) -> None:
-    """Without NPROC_PER_NODE, ms-swift starts one process, however many devices it sees."""
+    """Without NPROC_PER_NODE, ms-swift starts one process on a node, however many devices it sees."""
     per_node, nodes = file.take("env.nproc_per_node"), file.take("env.nnodes") or 1
     if per_node is not None:
         counts = [count(f"{file.path}: ENV", each, most=MOST_RANKS) for each in (per_node, nodes)]
@@ -187,7 +230,7 @@ def read_ranks(file: JobFile) -> None:
         # A job that shards over several devices must get its ranks from outside the file.
         shards = any(file.peek(key) for key in ("deepspeed", "fsdp", "micro_batch_size"))
         if not shards or max(map(environment.count_devices, listed)) == 1:
-            file.settings["world_size"] = 1
+            file.settings["world_size"] = count(f"{file.path}: ENV", nodes, most=MOST_RANKS)
 
 
 def _read_sequence_parallelism(file: JobFile) -> None:
@@ -254,14 +297,36 @@ def _read_visible_devices(file: JobFile) -> None:
         file.assume("device_map", ["auto", "balanced"])
     if is_single or settings.get("zero") == 3 or "fsdp" in file.settings:
         return
-    per_node = file.peek("env.nproc_per_node") or settings.get("world_size", 1)
-    processes = count(f"{file.path}: ENV", per_node, most=MOST_RANKS)
+    per_node = file.peek("env.nproc_per_node")
+    if per_node is None:
+        nodes = count(f"{file.path}: ENV", file.peek("env.nnodes") or 1, most=MOST_RANKS)
+        processes = max(settings.get("world_size", 1) // nodes, 1)
+    else:
+        processes = count(f"{file.path}: ENV", per_node, most=MOST_RANKS)
+    # Where the ranks come from outside the file, each is taken to get one device.
+    if not listed and (per_node is not None or "world_size" not in settings):
+        _read_unlisted_devices(file, processes)
     if (devices := max(listed, default=0) // processes) < 2:
         return
     if settings.get("zero") or settings.get("cp", 1) > 1:
         file.unpriced.append(f"the split of the model over the {devices} devices that a process sees; one is priced")
     else:
         file.settings["device_map"] = read_setting("device_map", devices, f"{file.path}: the devices of a process")
+
+
+def _read_unlisted_devices(file: JobFile, processes: int) -> None:
+    """A process may then see more of its node. With DeepSpeed, vLLM or Liger, ms-swift refuses to start if it does."""
+    settings = {**file.settings, **file.overridden}
+    device = settings.get("device", Job.device)
+    is_refused = settings.get("zero") or "true" in (str(file.peek(key)).lower() for key in _ON_ONE_DEVICE)
+    if "device_map" in settings or device.type == "cpu" or is_refused:
+        return
+    size = min(settings.get("node_size") or device.per_server, 16)
+    if (devices := size // processes) > 1:
+        file.savings.append(
+            f"the devices that a process sees, over which ms-swift spreads the model: {devices} on a node of {size} "
+            "(--device-map N); one is priced"
+        )
 
 
 def _read_sharding(file: JobFile) -> bool:

@@ -1,6 +1,8 @@
 """The keys of ms-swift's `swift rlhf`, with the defaults of release 4.6."""
 
-from hp_census._inputs import trainer_yaml
+import re
+
+from hp_census._inputs import parsing, trainer_yaml
 from hp_census._inputs.job import OBJECTIVES, WeightSync
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.objective import objective_in
@@ -37,8 +39,9 @@ _HARMLESS_IN_ROLLOUTS = (
     *("reward_funcs", "reward_weights", "external_plugins", "cosine_*", "soft_*_length", "overlong_filter"),
     *("epsilon*", "delta", "scale_rewards", "importance_sampling_level", "advantage_estimator", "kl_in_reward"),
     *("sync_ref_model", "ref_model_sync_steps", "ref_model_mixup_alpha", "wandb_*", "dynamic_sample", "max_resample_*"),
-    *("teacher_model_type", "async_generate", "vllm_*"),  # An engine keeps within its share, however it is set up.
+    *("teacher_model_type", "async_generate", "vllm_*"),  # An engine keeps within its share.
 )
+_BEYOND_SHARE = "kv_cache_memory_bytes|num_gpu_blocks_override"  # With these, vLLM does not go by its share.
 
 
 def read_objective(file: JobFile) -> None:
@@ -63,7 +66,7 @@ def read_objective(file: JobFile) -> None:
         file.settings["lora_dropout"] = 0.0
     if file.peek("ref_model") == file.peek("model"):
         file.ignore("ref_model")
-    is_limited = str(file.peek("truncation_strategy")).lower() == "delete" or "seq_len" in file.overridden
+    is_limited = _deletes_long_samples(file) or "seq_len" in file.overridden
     # These trainers cut a prompt only for the engine. To train, they encode the sample again with no limit.
     if OBJECTIVES[name].generates and not is_limited and not _engine_limit(file):
         file.unpriced.append(Adds("samples beyond max_length (truncation_strategy: delete, or --seq-len, limits them)"))
@@ -71,6 +74,8 @@ def read_objective(file: JobFile) -> None:
         file.settings["teacher"] = file.find_model("teacher_model")
         if file.peek("teacher_model") == file.peek("model"):
             file.unpriced.append("a teacher that is the model itself, for which a second copy is priced")
+        if (beta := file.peek("beta")) is not None:
+            file.settings["divergence_beta"] = parsing.number(f"{file.path}: beta", beta, least=0, most=1)
         file.assume("sft_alpha", ["0", "0.0"])
         if _is_zero(file.take("lmbda")):
             file.settings["rollout"] = "none"
@@ -90,12 +95,28 @@ def _is_zero(value: object) -> bool:
     return str(value) in ("0", "0.0")
 
 
+def _deletes_long_samples(file: JobFile) -> bool:
+    """That is the default of every trainer but GRPO's."""
+    is_gkd = objective_in(file.overridden, _TYPES.get(str(file.peek("rlhf_type")).lower(), "sft")) == "distillation"
+    return str(file.peek("truncation_strategy") or ("delete" if is_gkd else "left")).lower() == "delete"
+
+
 def _engine_limit(file: JobFile) -> int | None:
     """A colocated engine refuses longer samples than this. That is no limit if their prompts are cut for it."""
     if not file.is_on("use_vllm") or str(file.peek("vllm_mode")).lower() == "server":
         return None
     limit: int | None = file.parse("seq_len", "vllm_max_model_len")
-    return limit if limit and limit <= (file.parse("seq_len", "max_length") or limit) else None
+    if limit is None or (longest := file.parse("seq_len", "max_length")) is None:
+        return limit
+    if _deletes_long_samples(file):
+        longest += _completion_length(file)
+    return limit if limit <= longest else None
+
+
+def _completion_length(file: JobFile) -> int:
+    given = file.parse("completion_len", "response_length", "max_new_tokens", "max_completion_length")
+    length: int = file.overridden.get("completion_len", given or 512)
+    return length
 
 
 def _read_grpo(file: JobFile) -> None:
@@ -105,6 +126,14 @@ def _read_grpo(file: JobFile) -> None:
     file.assume("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "real", "fipo"])
     if file.is_on("log_entropy") | (str(file.take("top_entropy_quantile") or 1) not in ("1", "1.0")):
         file.unpriced.append(Adds("the entropy, for log_entropy or top_entropy_quantile"))
+    settings = {**file.settings, **file.overridden}
+    if (
+        file.is_on("sync_ref_model")
+        and settings.get("zero") == 3
+        and settings["reference"]
+        and not settings.get("lora")
+    ):
+        file.unpriced.append(Adds("sync_ref_model, which gathers the policy and the reference"))
     if file.take("reward_model"):
         file.ignore("reward_model_*", "reward_adapters", "reward_template")
         file.unpriced.append(Adds("the reward model"))
@@ -112,8 +141,7 @@ def _read_grpo(file: JobFile) -> None:
 
 def _read_rollout(file: JobFile) -> None:
     file.ignore(*_HARMLESS_IN_ROLLOUTS)
-    completion = file.parse("completion_len", "max_completion_length", "max_new_tokens") or 512
-    file.settings["completion_len"] = completion = file.overridden.get("completion_len", completion)
+    file.settings["completion_len"] = completion = _completion_length(file)
     if "seq_len" not in file.overridden and (limit := _engine_limit(file)):
         file.settings |= {"seq_len": limit, "completion_len": min(completion, max(limit - 1, 1))}
         file.unpriced[:] = [item for item in file.unpriced if not item.startswith(UNKNOWN_LENGTH)]
@@ -136,3 +164,5 @@ def _read_rollout(file: JobFile) -> None:
         share = file.parse("rollout_share", "vllm_gpu_memory_utilization") or 0.9
         file.settings |= {"rollout": "colocate", "rollout_share": share, "rollout_sleeps": sleeps}
         file.settings["rollout_offloads"] = offloads
+        if found := re.search(_BEYOND_SHARE, str(file.peek("vllm_engine_kwargs"))):
+            file.unpriced.append(f"vllm_engine_kwargs: {found[0]}, for which the engine's share is priced")

@@ -22,6 +22,7 @@ HARMLESS = (
     *("full_determinism", "use_cpu", "tf32", "swanlab_*", "use_swanlab", "model_revision", "template", "streaming"),
     *("lora_alpha", "use_rslora", "gradient_checkpointing_kwargs.use_reentrant", "ignore_data_skip"),
     "skip_memory_metrics",
+    "neftune_noise_alpha",  # Its noise is gone before the first layer.
 )
 _OFF_BY_DEFAULT = ("use_dora", "use_galore", "use_liger_kernel", "torch_compile", "auto_find_batch_size")
 _OPTIMIZERS = {"adamw_torch_fused": "fused", "adamw_torch_npu_fused": "fused", "adamw_torch": "auto"}
@@ -71,6 +72,13 @@ def read_lora(file: JobFile, targets_key: str, *, dropout: float) -> None:
     file.settings |= {"lora": 8, "lora_dropout": dropout}
     for setting, key in (("lora", "lora_rank"), ("lora_dropout", "lora_dropout"), ("lora_targets", targets_key)):
         file.read(setting, key)
+
+
+def add_tokens(file: JobFile, count: int, multiple: int) -> None:
+    """The tokenizer is not read, so no spare row of the embedding is counted on."""
+    size = file.checkpoint.vocabulary + count
+    file.config_changes["vocab_size"] = size = size + -size % multiple
+    file.notes.append(f"with the new tokens, the vocabulary is priced at {size:,}, the most that it can become")
 
 
 def read_rollout_batch(file: JobFile) -> None:

@@ -35,9 +35,10 @@ def summarize(source: ModelSource, job: Job, run: TracedRun, ranks: list[RankMem
     unpriced = list(
         dict.fromkeys([*job.unpriced, *source.unpriced, *run.outcome.unpriced, *objective_of(job).unpriced()])
     )
+    if is_over := _is_over(job, rank.peak):
+        unpriced += job.savings
     imbalance = max(each.peak + each.imbalance_bytes for each in ranks) - rank.peak
     capacity, verdict = job.capacity, verdict_of(job, rank.peak, unpriced, imbalance)
-    is_over = _is_over(job, rank.peak)
     return Report(
         model=source.name,
         settings=_settings(source, job),

@@ -45,10 +45,10 @@ def prepare_tower(model: nn.Module, job: Job) -> None:
         is_attention = type(module).__name__.endswith("Attention") and _internals.attention_of(module) == "sdpa"
         if is_attention and "cu_seqlens" in inspect.signature(module.forward).parameters:
             vars(module)["forward"] = functools.partial(_attend_in_one_call, module.forward)
-        # Checkpointing makes a frozen tower's input need a gradient, and ms-swift prevents that.
+        # Checkpointing makes a frozen tower's input need a gradient, but not under ms-swift or Megatron.
         is_whole_tower = part_of(name.rpartition(".")[0]) != "tower"
-        is_swift = job.trainer is not None and job.trainer.name == "ms-swift"
-        if is_whole_tower and is_swift and not any(parameter.requires_grad for parameter in module.parameters()):
+        is_cut_off = job.trainer is not None and job.trainer.name in ("ms-swift", "megatron")
+        if is_whole_tower and is_cut_off and not any(parameter.requires_grad for parameter in module.parameters()):
             vars(module)["forward"] = torch.no_grad()(module.forward)
 
 

@@ -97,8 +97,14 @@ def add_adapters(model: nn.Module, job: Job, outcome: PlanResult) -> None:
     may_mean_experts = bool(count_experts(model) and last_names & {_ALL, *_EXPERTS_NAMES})
 
     model.requires_grad_(False)
-    if (may_mean_experts or len(plain) < len(chosen)) and importlib.util.find_spec("peft"):
-        _apply_peft(model, job, targets, excluded, outcome)
+    has_peft = importlib.util.find_spec("peft") is not None
+    # DoRA reads each base weight outside its layer's forward, which dequantizes it or gathers it once more.
+    dora = job.dora and has_peft and job.quantize == "none" and job.zero != 3
+    if job.dora and not dora:
+        cause = "with a quantized base or ZeRO-3" if has_peft else "which only PEFT can price: pip install peft"
+        outcome.unpriced.append(Adds(f"use_dora, {cause}"))
+    if (may_mean_experts or len(plain) < len(chosen) or dora) and has_peft:
+        _apply_peft(model, job, targets, excluded, outcome, dora=dora)
     else:
         for name in plain:
             shape = modules[name].get_parameter("weight").shape
@@ -162,11 +168,15 @@ def _is_grouped(module: nn.Module) -> bool:
     return not isinstance(result, Tensor) or result.shape != (1, 1, module.out_features)
 
 
-def _apply_peft(model: Any, job: Job, targets: set[str], excluded: set[str], outcome: PlanResult) -> None:
+def _apply_peft(
+    model: Any, job: Job, targets: set[str], excluded: set[str], outcome: PlanResult, *, dora: bool
+) -> None:
     import peft
 
     wanted = _ALL if targets == {_ALL} else sorted(targets)
-    config = peft.LoraConfig(r=job.lora or 0, target_modules=wanted, exclude_modules=sorted(excluded) or None)
+    config = peft.LoraConfig(
+        r=job.lora or 0, target_modules=wanted, exclude_modules=sorted(excluded) or None, use_dora=dora
+    )
     dtype = max(model.parameters(), key=Tensor.numel).dtype
     try:
         with torch.device("meta"):

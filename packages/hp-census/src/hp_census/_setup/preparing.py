@@ -24,7 +24,7 @@ from hp_census._setup.multi_token import language_models, run_predictors
 from hp_census._setup.objectives.classification import replace_head
 from hp_census._setup.quantizing import quantize, widen_norms
 from hp_census._setup.structure import count_experts, extra_units, find_layers
-from hp_census._setup.training import enable_recompute
+from hp_census._setup.training import enable_recompute, spare_frozen_layers, train_chosen_layers
 from hp_census._setup.weights import Weight, describe_weights
 from hp_census._setup.zero_modules import hook_as_zero_3
 
@@ -36,6 +36,8 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
         replace_head(model, job.classes)
     if job.lora:
         add_adapters(model, job, outcome)
+    elif job.freeze_tuning:
+        train_chosen_layers(model, job.freeze_tuning)
     if job.freeze:
         freeze_parts(model, job.freeze)
     if job.vision and not job.images:
@@ -43,8 +45,9 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
             "the encoders' weights are priced, with the state of those that train, but the batch is text alone"
         )
     if job.precision == "mixed" and not job.fp32_frozen:
+        dtype = job.frozen_dtype if job.frozen_dtype and job.autocasts else job.dtype
         for frozen in (parameter for parameter in model.parameters() if not parameter.requires_grad):
-            frozen.data = frozen.data.to(getattr(torch, job.dtype))
+            frozen.data = frozen.data.to(getattr(torch, dtype))
     if job.trains_encoders:
         train_encoders(model, job)
     if job.modules_to_save:
@@ -63,6 +66,8 @@ def prepare_model(model: Any, job: Job, outcome: PlanResult) -> int:
     if job.recompute != "none":
         # PEFT's adapter on a router scales its product in place, which selective checkpointing refuses by default.
         enable_recompute(model, job.recompute, job.recompute_layers, allow_mutation=bool(job.lora))
+        if not job.recomputes_frozen:
+            spare_frozen_layers(model, job)
     if job.activation_budget:
         pin_layers(model, job, outcome)
     for axis in axes_of(job):

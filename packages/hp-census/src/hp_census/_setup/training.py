@@ -13,9 +13,10 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from hp_census import _internals
 from hp_census._contracts.catalog import ATTENTION_CONTRACTS
 from hp_census._errors import CensusError, LayoutError
-from hp_census._inputs.job import Job
+from hp_census._inputs.job import FreezeTuning, Job
 from hp_census._setup import hp_packages
 from hp_census._setup.collectives import collective_name
+from hp_census._setup.images import part_of
 from hp_census._setup.structure import decoder_layers, find_layers, muon_parameters
 from hp_census._setup.weights import Weight
 
@@ -86,6 +87,32 @@ def enable_recompute(
     for layer in layers:
         if layer not in spared:
             layer.module.forward = functools.partial(checkpoint, layer.module.forward, **options)
+
+
+def train_chosen_layers(model: nn.Module, tuning: FreezeTuning) -> None:
+    """LLaMA-Factory matches parts of names, so a tower's blocks of the same numbers train unless it is frozen."""
+    numbers = range(len(decoder_layers(model)))
+    chosen = numbers[-tuning.layers :] if tuning.layers > 0 else numbers[: -tuning.layers]
+    parts = [*(f".{number}.{module}" for number in chosen for module in tuning.modules or [""]), *tuning.others]
+    for name, parameter in model.named_parameters():
+        if part_of(name) != "projector" and not any(part in name for part in parts):
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise CensusError("finetuning_type: freeze leaves nothing to train: its layers and modules name no weight")
+
+
+def spare_frozen_layers(model: Any, job: Job) -> None:
+    """LLaMA-Factory checkpoints only the layers that train. The others save all that a backward through them needs.
+
+    It does not make the embeddings need a gradient. PEFT does, in an unquantized model, and for some towers too.
+    """
+    for layer in find_layers(model):
+        if getattr(layer.module, "gradient_checkpointing", False) and not layer.trained_parameters():
+            vars(layer.module)["gradient_checkpointing"] = False
+    with contextlib.suppress(AttributeError):  # Transformers 4 fails if it has set no hook.
+        model.disable_input_require_grads()
+    if job.lora and job.quantize == "none":
+        model.enable_input_require_grads()
 
 
 def caches_casts(job: Job) -> bool:

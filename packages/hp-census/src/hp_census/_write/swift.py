@@ -73,7 +73,7 @@ class Swift(TrainerWriter):
                 )
                 return {"max_length": prompt, "max_completion_length": completion}
             case "seq_len":
-                return {"packing_length" if changes.peek("packing_length") else "max_length": value}
+                return {"max_length": value} | ({"packing_length": value} if changes.peek("packing_length") else {})
             case "recompute":
                 return {"gradient_checkpointing": value != "none"}
             case "lora":

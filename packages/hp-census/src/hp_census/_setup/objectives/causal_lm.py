@@ -62,6 +62,8 @@ class CausalLM:
             return -head_of(self.job, models).score(inputs[1], logged=("entropy", "is_top1")).log_probs.mean()
         if (self.job.splits_half_loss or self.job.split_loss_chunk) and self.job.cp > 1 and not models.has_fused_loss:
             return self._split_loss(Head(self.job, models).logits(models.policy, inputs[1]), inputs[1]["labels"])
+        if self.job.token_weights:
+            return self._weighted_loss(models, inputs[1])
         source = models.source
         with autocast(self.job):
             output = models.policy(*inputs[0], **inputs[1])
@@ -84,6 +86,17 @@ class CausalLM:
         if self.job.split_loss_chunk is None:
             return nn.functional.cross_entropy(logits, labels, reduction="none").sum()
         return chunked_cross_entropy(logits, self.job.split_loss_chunk)
+
+    def _weighted_loss(self, models: Models, batch: Mapping[str, Any]) -> Tensor:
+        """LLaMA-Factory's. EAFT ranks a copy of the logits for each token's weight, and DFT needs only its loss."""
+        logits = Head(self.job, models).logits(models.policy, batch)
+        if self.job.precision == "mixed":  # accelerate then widens the model's output, and drops the original.
+            logits = logits.float()
+        wide = logits.float().flatten(0, 1)
+        losses = nn.functional.cross_entropy(wide, batch["labels"].flatten(), reduction="none")
+        with torch.no_grad():
+            weights = wide.clone().amax(-1) if self.job.token_weights == "eaft" else losses.neg().exp()
+        return (losses * weights).sum()
 
     def scoring_calls(self, models: Models) -> Iterator[Callable[[], object]]:
         """The passes without gradients that come before a step, on batches of their own."""

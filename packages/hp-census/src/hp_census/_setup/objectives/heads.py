@@ -114,7 +114,7 @@ class Swift(Head):
         return Scores(torch.stack(rows) * (labels >= 0) - chosen_loss, logits if self.job.dpo else None)
 
     def divergence(self, teacher: nn.Module, batch: Batch) -> Tensor:
-        """The Jensen-Shannon divergence, which is its default. Autograd saves each chunk's terms, fused or not."""
+        """Autograd saves each chunk's terms, fused or not."""
         whole = [self._returned_logits(self.model, batch)]
         with without_gradients(self.job, teacher, has_trained_weights=False):
             whole.append(self._returned_logits(teacher, batch))
@@ -126,7 +126,7 @@ class Swift(Head):
             for each in copies
         )
         chunks = (slice(start, start + _DIVERGENCE_TOKENS) for start in range(0, len(student), _DIVERGENCE_TOKENS))
-        return torch.cat([_jensen_shannon(student[chunk], target[chunk]) for chunk in chunks])
+        return torch.cat([_divergence(student[chunk], target[chunk], self.job.divergence_beta) for chunk in chunks])
 
     def _returned_logits(self, model: nn.Module, batch: Batch) -> Tensor:
         """accelerate widens what a model returns, unless DeepSpeed runs it."""
@@ -206,9 +206,16 @@ def head_of(job: Job, models: Models) -> Head:
     return (_HEADS[job.head] if job.megatron is None else Megatron)(job, models)
 
 
-def _jensen_shannon(*logits: Tensor) -> Tensor:
-    """Of two `[N, V]` tensors, for each token."""
-    log_probs = [each.log_softmax(-1) for each in logits]
-    mixture = torch.stack([each - math.log(2) for each in log_probs]).logsumexp(0)
-    first, second = ((each.exp() * (each - mixture)).sum(-1) for each in log_probs)
-    return (first + second) / 2
+def _divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """Of two `[N, V]` tensors of logits, for each token. Between 0 and 1, `beta` changes no size."""
+
+    def kl(first: Tensor, second: Tensor) -> Tensor:
+        return (first.exp() * (first - second)).sum(-1)
+
+    student, teacher = student.log_softmax(-1), teacher.log_softmax(-1)
+    if beta == 0:
+        return kl(teacher, student)
+    if beta == 1:
+        return kl(student, teacher)
+    mixture = torch.stack([student - math.log(2), teacher - math.log(2)]).logsumexp(0)
+    return (kl(teacher, mixture) + kl(student, mixture)) / 2
