@@ -6,6 +6,7 @@ The sessions `peers`, `llamafactory` and `ms-swift` hold these to real runs.
 import json
 
 import pytest
+import transformers
 from census_support import SMALL_MODELS
 
 from hp_census import census
@@ -16,6 +17,8 @@ FACTORY = {"model_name_or_path": "model", "dataset": "chat", "bf16": True, "cuto
 LLAMA = {"model_type": "llama", **SMALL_MODELS["llama"]}
 TEXT = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 128}
 TEXT |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 64}
+if transformers.__version__.startswith("4."):  # Its Qwen3-VL has no default for this.
+    TEXT["rope_scaling"] = {"rope_type": "default", "mrope_section": [24, 20, 20]}
 TOWER = {"depth": 1, "hidden_size": 512, "intermediate_size": 2048, "num_heads": 4, "out_hidden_size": 128}
 VISION = {"model_type": "qwen3_vl", "text_config": TEXT, "vision_config": TOWER | {"deepstack_visual_indexes": []}}
 VISION |= {"image_token_id": 60, "video_token_id": 61, "vision_start_token_id": 62, "vision_end_token_id": 63}
