@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from hp_census._inputs.job import STOCK, VENDOR, Job
 
 FUSING = ("plan", "backend", "activation_budget")
-_DEVICES_OF_A_SERVER = {"910c": 16, "950": 8}  # On these, the fast links join more or fewer than one machine holds.
 
 
 class Verbatim(str):
@@ -31,7 +30,7 @@ class Nodes(NamedTuple):
         """As few as hold the ranks in equal shares."""
         size = job.speeds.node_size
         if job.node_size is None or job.node_size > 16:
-            size = _DEVICES_OF_A_SERVER.get(job.device.name, size)
+            size = job.device.per_server
         each = next(each for each in range(min(size, ranks), 0, -1) if ranks % each == 0)
         return cls(ranks // each, each, size)
 
