@@ -68,6 +68,8 @@ def write(tmp_path):
         (GRPO | {f"{ACTOR}.use_dynamic_bsz": "${oc.select:no.such_key,false}"}, {"batch_size": 2}),
         (SFT, {"objective": "sft", "head": "verl", "seq_len": 64, "batch_size": 2, "micro_batches": 64}),
         (SFT | {"data.use_dynamic_bsz": False}, {"batch_size": 4, "global_batch": 256}),
+        (SFT, {"defers_reduction": False}),
+        (GRPO | {f"{ENGINE}.use_no_sync_for_gradient_accumulation": True}, {"defers_reduction": True}),
     ],
     ids=lambda value: ",".join(value)[-50:],
 )

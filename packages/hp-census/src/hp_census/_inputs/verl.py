@@ -1,4 +1,4 @@
-"""Reads the training side of a verl job, with the defaults of release 0.9: SFT, or the actor of PPO and its kin."""
+"""Reads the training side of a verl job, with the defaults of release 0.9.1: SFT, or the actor of PPO and its kin."""
 
 import re
 from collections.abc import Mapping

@@ -66,7 +66,7 @@ def read_fsdp(file: JobFile, engine: str, optimizer: str, model: str, strategy: 
 
 
 def _read_sharding(file: JobFile, engine: str, ulysses_keys: tuple[str, str]) -> None:
-    """It reduces gradients only after the last micro-batch. The embedding and the head are units of their own."""
+    """The embedding and the head are units of their own."""
     file.settings["cp"] = max(file.parse("cp", key) or 1 for key in ulysses_keys)
     ranks = file.overridden.get("world_size") or file.settings.get("world_size") or file.overridden.get("fsdp")
     key = f"{engine}.fsdp_size"
@@ -75,7 +75,8 @@ def _read_sharding(file: JobFile, engine: str, ulysses_keys: tuple[str, str]) ->
     file.settings["fsdp"] = (
         most if size == -1 else min(parsing.count(f"{file.path}: {key}", size, most=MOST_RANKS), most)
     )
-    file.settings |= {"grad_sync": "last", "fsdp_units": ("embedding", "head")}
+    defers = file.is_on(f"{engine}.use_no_sync_for_gradient_accumulation")
+    file.settings |= {"grad_sync": "last" if defers else "every", "fsdp_units": ("embedding", "head")}
     file.read("reshard_after_forward", f"{engine}.reshard_after_forward")
     if file.is_on(f"{engine}.forward_prefetch"):
         file.settings["prefetch"] = 2
