@@ -177,3 +177,10 @@ def test_a_remedy_names_verl_s_keys_and_gives_a_job_that_fits(write):
 def test_only_verl_s_own_configs_are_taken_for_its_defaults(write, name, is_listed):
     unpriced = locate(write(GRPO | {"config_name": name}), {})[1].unpriced
     assert any(item.startswith(f"the config {name},") for item in unpriced) == is_listed
+
+
+def test_only_a_temperature_other_than_one_copies_the_logits(write):
+    keys = GRPO | {f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 16, "trainer.n_gpus_per_node": 1}
+    paths = (write(keys | {f"{ROLLOUT}.temperature": value}, vocab_size=8192) for value in (1.0, 0.7))
+    plain, divided = (census(path, rollout="none").peak_bytes for path in paths)
+    assert divided - plain == pytest.approx(16 * 64 * 8192 * 2, rel=0.01)

@@ -192,6 +192,7 @@ def _read_actor(file: JobFile, *, is_megatron: bool) -> None:
     skips_old_policy = file.is_on("algorithm.rollout_correction.bypass_mode")
     options: VerlOptions = file.settings["verl"]
     file.settings["verl"] = options._replace(
+        has_temperature=parsing.literal(str(file.peek(f"{_ROLLOUT}.temperature") or 1)) != 1,
         trains_entropy=trains_entropy,
         old_policy_tokens=0 if skips_old_policy else scored_tokens(_ROLLOUT),
         reference_tokens=scored_tokens(_REFERENCE) if has_reference else 0,

@@ -7,6 +7,7 @@ class VerlOptions(NamedTuple):
     """The defaults are those of a plain update."""
 
     has_fused_kernels: bool = False  # The head then builds the logits of 512 tokens at a time.
+    has_temperature: bool = False  # At any temperature but 1, the logits are divided into a copy.
     trains_entropy: bool = False
     entropy_chunk: int | None = None  # The tokens whose entropy is computed at once.
     recomputes_entropy: bool = False

@@ -58,9 +58,11 @@ class _VerlHead(Head):
         return scores.mean()
 
     def _from_logits(self, batch: Batch, with_entropy: bool) -> Tensor:
-        """The model's output lives until the loss is made, beside the copy that the temperature has divided."""
+        """The model's output lives until the loss is made, beside any copy that a temperature has divided."""
         returned = self.logits(self.model, batch)
-        logits = returned.flatten(0, 1) / 0.9
+        logits = returned.flatten(0, 1)
+        if self.job.verl.has_temperature:
+            logits = logits / 0.9
         entropy = self._entropy(logits).mean() if with_entropy else 0
         is_in_place = self.job.device.type == "cuda" and not with_entropy
         log_probs: Tensor = _CrossEntropy.apply(logits, self.job.device.type == "cuda", is_in_place)  # type: ignore[no-untyped-call]
