@@ -68,6 +68,8 @@ def write(tmp_path):
         (GRPO | {f"{ACTOR}.use_dynamic_bsz": "${oc.select:no.such_key,false}"}, {"batch_size": 2}),
         (SFT, {"objective": "sft", "head": "verl", "seq_len": 64, "batch_size": 2, "micro_batches": 64}),
         (SFT | {"data.use_dynamic_bsz": False}, {"batch_size": 4, "global_batch": 256}),
+        (GRPO | {f"{ACTOR}.use_torch_compile": False}, {"is_compiled": True}),
+        (GRPO | {f"{ENGINE}.use_torch_compile": False}, {"is_compiled": False}),
         (SFT, {"defers_reduction": False}),
         (GRPO | {f"{ENGINE}.use_no_sync_for_gradient_accumulation": True}, {"defers_reduction": True}),
     ],
@@ -184,3 +186,8 @@ def test_only_a_temperature_other_than_one_copies_the_logits(write):
     paths = (write(keys | {f"{ROLLOUT}.temperature": value}, vocab_size=8192) for value in (1.0, 0.7))
     plain, divided = (census(path, rollout="none").peak_bytes for path in paths)
     assert divided - plain == pytest.approx(16 * 64 * 8192 * 2, rel=0.01)
+
+
+def test_the_tower_trains_whatever_freeze_vision_tower_says(write):
+    job = locate(write(GRPO | {f"{ACTOR}.freeze_vision_tower": True}, vision_config={}), {"images": 1})[1]
+    assert (job.vision, job.freeze, job.unpriced) == (True, (), ())

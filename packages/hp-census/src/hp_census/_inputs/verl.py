@@ -131,11 +131,10 @@ def _read_model(file: JobFile, model: str) -> None:
     file.ignore(f"{model}.override_config")
     file.config_changes = {"attn_implementation": "flash_attention_2", **changes}
     if file.checkpoint.has_vision:
-        freezes = file.is_on(f"{_ACTOR}.freeze_vision_tower")
-        file.settings |= {"vision": True, "freeze": ("tower", "projector") if freezes else ()}
+        file.settings["vision"] = True
         if "images" not in file.overridden:
             file.unpriced.append(Adds("the images in a sample, which the file does not count (--images N)"))
-    file.ignore(f"{_ACTOR}.freeze_vision_tower")
+    file.ignore(f"{_ACTOR}.freeze_vision_tower")  # Its configs still have the key, but no engine reads it.
     file.notes.append("a micro-batch is priced at its full length, and validation is not priced")
 
 

@@ -56,8 +56,9 @@ def read_fsdp(file: JobFile, engine: str, optimizer: str, model: str, strategy: 
         has_fused_kernels=file.is_on(f"{model}.use_fused_kernels") | file.is_on(f"{owner}use_fused_kernels"),
         entropy_chunk=chunk if is_on("entropy_from_logits_with_chunking") else None,
         recomputes_entropy=is_on("entropy_checkpointing"),
-        is_compiled=False not in [file.switch(each) for each in spellings("use_torch_compile")],
+        is_compiled=file.switch(f"{engine}.use_torch_compile") is not False,
     )
+    file.ignore(f"{owner}use_torch_compile")  # The actor does not pass this one on to its engine.
     backend = f"{model}.fused_kernel_options.impl_backend"
     if not file.settings["verl"].has_fused_kernels or file.overridden.get("plan", STOCK) not in (STOCK, VENDOR):
         file.ignore(backend)  # `hp-fuse` stands in for either.
