@@ -68,6 +68,12 @@ def write(tmp_path):
         (GRPO | {f"{ACTOR}.use_dynamic_bsz": "${oc.select:no.such_key,false}"}, {"batch_size": 2}),
         (SFT, {"objective": "sft", "head": "verl", "seq_len": 64, "batch_size": 2, "micro_batches": 64}),
         (SFT | {"data.use_dynamic_bsz": False}, {"batch_size": 4, "global_batch": 256}),
+        (
+            GRPO
+            | {f"{ACTOR}.use_kl_loss": True, "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu": 8}
+            | {f"{MODEL}.lora_rank": 4},
+            {"reference": True, "reference_tokens": 128},
+        ),
         (GRPO | {f"{ACTOR}.use_torch_compile": False}, {"is_compiled": True}),
         (GRPO | {f"{ENGINE}.use_torch_compile": False}, {"is_compiled": False}),
         (SFT, {"defers_reduction": False}),

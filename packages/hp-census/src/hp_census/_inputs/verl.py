@@ -165,7 +165,9 @@ def _read_actor(file: JobFile, *, is_megatron: bool) -> None:
     else:
         _set_samples(file, batching, length, samples, _count(file, batching.samples, 1))
     has_reference = file.is_on(f"{_ACTOR}.use_kl_loss") | file.is_on("algorithm.use_kl_in_reward")
-    if has_reference and not is_megatron:
+    # Under LoRA the actor is its own reference, with its adapters off and the old policy's micro-batches.
+    has_lora = bool(_setting(file, "lora", 0))
+    if has_reference and not is_megatron and not has_lora:
         _check_reference(file)
     else:
         file.ignore(_REFERENCE)
@@ -194,7 +196,7 @@ def _read_actor(file: JobFile, *, is_megatron: bool) -> None:
         has_temperature=parsing.literal(str(file.peek(f"{_ROLLOUT}.temperature") or 1)) != 1,
         trains_entropy=trains_entropy,
         old_policy_tokens=0 if skips_old_policy else scored_tokens(_ROLLOUT),
-        reference_tokens=scored_tokens(_REFERENCE) if has_reference else 0,
+        reference_tokens=scored_tokens(_ROLLOUT if has_lora else _REFERENCE) if has_reference else 0,
     )
     share = file.parse("rollout_share", f"{_ROLLOUT}.gpu_memory_utilization") or 0.5
     file.settings |= {"objective": "grpo", "reference": has_reference, "completion_len": response}
