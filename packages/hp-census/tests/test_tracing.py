@@ -272,6 +272,20 @@ def test_a_kind_of_layer_runs_once_whatever_the_depth():
     assert [report.saved_bytes for report in reports] == [(1 + 2 * depth) * ONE for depth in (4, 400)]
 
 
+def test_layers_that_hold_a_cycle_are_still_told_apart():
+    def step(layer, x, state):
+        calls.append(1)
+        return x.repeat(1, layer.notes["repeats"]).sin()[:, :WIDTH]
+
+    calls, model = [], Stack(step, depth=6)
+    for number, layer in enumerate(model.layers):
+        layer.notes = {"repeats": 1 + number % 2, "others": []}
+        layer.notes["others"] += [layer.notes, layer.notes["others"]]
+    priced(model)
+    assert len(calls) == 2
+    assert_as_real(model)
+
+
 def test_a_model_that_inspects_its_layers_finds_them_as_they_are():
     def call(layer, x, state):
         assert "forward" not in vars(layer)

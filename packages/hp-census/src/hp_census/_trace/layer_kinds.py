@@ -6,7 +6,7 @@ forward computes from the layer's index (`LayerIndexGuard`).
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,8 @@ class LayerKinds:
     def __init__(self) -> None:
         self._configs: list[tuple[dict[str, Any], list[Any]]] = []  # Each distinct config's attributes, and its lists.
         # Fused layers share large records, so each is summed up once, by its id, and then goes by a number.
-        self._records: dict[int, int] = {}
+        # The record itself is kept so that no other gets its id.
+        self._records: dict[int, tuple[object, int | None]] = {}
         self._numbers: dict[Hashable, int] = {}
 
     def of(self, layer: Layer) -> Hashable:
@@ -55,16 +56,23 @@ class LayerKinds:
             return value if value in (0.0, 1.0) else float
         if isinstance(value, Tensor):
             return value.shape, value.dtype, value.requires_grad
-        if isinstance(value, list | tuple):
+        if isinstance(value, tuple):
             return tuple(map(self._summary, value))
+        if isinstance(value, list):
+            return self._of_record(value, enumerate(value))
         if isinstance(value, dict):
-            return tuple((key, self._summary(item)) for key, item in value.items())
+            return self._of_record(value, value.items())
         if dataclasses.is_dataclass(value) and not hasattr(value, "to_dict"):  # A fused module's settings, no config.
-            if id(value) not in self._records:
-                fields = self._summary(getattr(value, "__dict__", None))
-                self._records[id(value)] = self._numbers.setdefault(fields, len(self._numbers))
-            return type(value), self._records[id(value)]
+            return self._of_record(value, getattr(value, "__dict__", {}).items())
         return type(value), getattr(value, "__qualname__", None)
+
+    def _of_record(self, record: object, items: Iterable[tuple[Hashable, Any]]) -> Hashable:
+        """A record may hold itself, as a file's globals do after `torch.compile`. There it has no number yet."""
+        if id(record) not in self._records:
+            self._records[id(record)] = record, None
+            fields = tuple((key, self._summary(item)) for key, item in items)
+            self._records[id(record)] = record, self._numbers.setdefault(fields, len(self._numbers))
+        return type(record), self._records[id(record)][1]
 
 
 def call_signature(value: Any) -> Any:
