@@ -68,6 +68,7 @@ def write(tmp_path):
         (GRPO | {f"{ACTOR}.use_dynamic_bsz": "${oc.select:no.such_key,false}"}, {"batch_size": 2}),
         (SFT, {"objective": "sft", "head": "verl", "seq_len": 64, "batch_size": 2, "micro_batches": 64}),
         (SFT | {"data.use_dynamic_bsz": False}, {"batch_size": 4, "global_batch": 256}),
+        (GRPO | {f"{ROLLOUT}.enable_sleep_mode": False}, {"rollout_sleeps": False}),
         (
             GRPO
             | {f"{ACTOR}.use_kl_loss": True, "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu": 8}
@@ -99,6 +100,8 @@ def test_keys_are_read_with_verl_s_defaults(write, keys, expected):
         ({"model_engine": "veomni"}, "the engine veomni", False),
         ({f"{ACTOR}.use_kl_loss": True, "actor_rollout_ref.ref.model.path": "a/b"}, "ref.model.path", False),
         ({f"{MODEL}.use_liger": True}, "use_liger", False),
+        ({f"{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes": 1 << 34}, "kv_cache_memory_bytes", False),
+        ({"trainer.val_only": True}, "val_only", False),
         ({f"{ACTOR}.a_key_of_next_year": 1}, "a_key_of_next_year", False),
         ({"defaults": ["our_base", "_self_"]}, "our_base", False),
     ],

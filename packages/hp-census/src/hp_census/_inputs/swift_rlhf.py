@@ -1,7 +1,5 @@
 """The keys of ms-swift's `swift rlhf`, with the defaults of release 4.6."""
 
-import re
-
 from hp_census._inputs import parsing, trainer_yaml
 from hp_census._inputs.job import OBJECTIVES, WeightSync
 from hp_census._inputs.job_file import JobFile
@@ -41,7 +39,6 @@ _HARMLESS_IN_ROLLOUTS = (
     *("sync_ref_model", "ref_model_sync_steps", "ref_model_mixup_alpha", "wandb_*", "dynamic_sample", "max_resample_*"),
     *("teacher_model_type", "async_generate", "vllm_*"),  # An engine keeps within its share.
 )
-_BEYOND_SHARE = "kv_cache_memory_bytes|num_gpu_blocks_override"  # With these, vLLM does not go by its share.
 
 
 def read_objective(file: JobFile) -> None:
@@ -164,5 +161,4 @@ def _read_rollout(file: JobFile) -> None:
         share = file.parse("rollout_share", "vllm_gpu_memory_utilization") or 0.9
         file.settings |= {"rollout": "colocate", "rollout_share": share, "rollout_sleeps": sleeps}
         file.settings["rollout_offloads"] = offloads
-        if found := re.search(_BEYOND_SHARE, str(file.peek("vllm_engine_kwargs"))):
-            file.unpriced.append(f"vllm_engine_kwargs: {found[0]}, for which the engine's share is priced")
+        trainer_yaml.check_engine_share(file, "vllm_engine_kwargs")

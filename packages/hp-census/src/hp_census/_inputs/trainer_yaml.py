@@ -1,5 +1,6 @@
 """What LLaMA-Factory's and ms-swift's files share: the arguments of Transformers' `Trainer`, LoRA and images."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -91,6 +92,12 @@ def read_rollout_batch(file: JobFile) -> None:
         file.settings["rollout_batch"] = steps * settings.get("batch_size", Job.batch_size)
     elif whole:
         file.settings["rollout_batch"] = -(-whole // (settings.get("world_size") or 1))
+
+
+def check_engine_share(file: JobFile, key: str) -> None:
+    """`key` holds vLLM's own arguments, with two of which it does not go by its share of the device."""
+    if found := re.search("kv_cache_memory_bytes|num_gpu_blocks_override", str(file.peek(key)).replace("-", "_")):
+        file.unpriced.append(f"{key}: {found[0]}, for which the engine's share is priced")
 
 
 def read_encoders(file: JobFile, frozen: Mapping[str, str], pixels: int | None, has_images: bool | None) -> None:

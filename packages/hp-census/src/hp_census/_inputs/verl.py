@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError
-from hp_census._inputs import hydra, parsing, verl_engines
+from hp_census._inputs import hydra, parsing, trainer_yaml, verl_engines
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Trainer
 from hp_census._inputs.job_file import NO_FILES, JobFile
 from hp_census._inputs.layout import MOST_RANKS
@@ -149,7 +149,8 @@ def _read_sft(file: JobFile) -> None:
 
 
 def _read_actor(file: JobFile, *, is_megatron: bool) -> None:
-    file.ignore(_ROLLOUT)  # An engine keeps within its share, however it is set up.
+    file.ignore(_ROLLOUT)  # Nearly all of an engine's keys leave it within its share.
+    trainer_yaml.check_engine_share(file, f"{_ROLLOUT}.engine_kwargs")
     prompt, response = (
         _count(file, f"{_ROLLOUT}.{key}", _count(file, f"data.max_{key}", 512))
         for key in ("prompt_length", "response_length")
@@ -177,6 +178,8 @@ def _read_actor(file: JobFile, *, is_megatron: bool) -> None:
         file.assume(f"{_ACTOR}.{key}")
     file.assume("actor_rollout_ref.hybrid_engine", ["true"])
     file.assume("trainer.v1.trainer_mode", ["sync"])
+    if file.is_on("trainer.val_only"):
+        file.unpriced.append("trainer.val_only, under which the actor is not updated")
     if is_megatron:
         file.ignore(f"{_ACTOR}.entropy_*", f"{_ACTOR}.use_torch_compile")
         others = "the rollout engine, and the scoring of its completions"
@@ -201,7 +204,8 @@ def _read_actor(file: JobFile, *, is_megatron: bool) -> None:
     share = file.parse("rollout_share", f"{_ROLLOUT}.gpu_memory_utilization") or 0.5
     file.settings |= {"objective": "grpo", "reference": has_reference, "completion_len": response}
     file.settings |= {"rollout": "colocate", "rollout_share": share}
-    file.settings["rollout_sleeps"] = file.switch(f"{_ROLLOUT}.free_cache_engine") is not False
+    switches = (file.switch(f"{_ROLLOUT}.{key}") for key in ("free_cache_engine", "enable_sleep_mode"))
+    file.settings["rollout_sleeps"] = False not in switches
     file.notes.append("a step is one update of the actor, whose time leaves out the passes that score completions")
 
 
