@@ -22,6 +22,7 @@ def read(tmp_path):
         launcher = {"distributed_type": "FSDP", "num_processes": 4, "fsdp_config": FSDP2}
         for path, document in {"model/config.json": config, "fsdp.yaml": launcher, "fsdp.json": {"version": 2}}.items():
             (tmp_path / path).write_text(json.dumps(document))
+        (tmp_path / "bf16.yaml").write_text("distributed_type: MULTI_NPU\nmixed_precision: bf16")
         job = {key: value for key, value in (JOB | keys).items() if value is not ...}
         (tmp_path / name).write_text(yaml.safe_dump(job))
         return locate(str(tmp_path / name), flags)[1]
@@ -58,6 +59,10 @@ def read(tmp_path):
         ({"nproc_per_node": ..., "accelerate_config": "fsdp.yaml", "num_processes": 2}, {"fsdp": 2, "ranks": 2}),
         ({"nproc_per_node": 2, "fsdp": "shard_grad_op", "fsdp_config": "fsdp.json"}, {"reshard_after_forward": False}),
         ({"nproc_per_node": 2, "fsdp": True}, {"fsdp": 2, "defers_reduction": True}),
+        ({"bf16": False, "accelerate_config": "bf16.yaml"}, {"precision": "mixed", "dtype": "bfloat16"}),
+        ({"bf16": False, "accelerate_config": "multi_gpu"}, {"precision": "mixed", "dtype": "bfloat16"}),
+        ({"fp16": True, "accelerate_config": "bf16.yaml"}, {"precision": "mixed", "dtype": "float16"}),
+        ({"dtype": "auto", "accelerate_config": "bf16.yaml"}, {"precision": "pure", "dtype": "bfloat16"}),
     ],
 )
 def test_keys_and_defaults_that_are_priced(read, keys, expected):

@@ -154,8 +154,7 @@ def read_accelerate_file(job: JobFile, name: str | None, changes: Mapping[str, A
         file.read("world_size", "num_processes")
         file.assume("mixed_precision", [*OFF, "no"])
         if str(file.peek("mixed_precision")).lower() in ("bf16", "fp16"):
-            file.settings["dtype"] = file.parse("dtype", "mixed_precision")
-            file.settings["precision"] = "mixed"
+            autocast(file, file.parse("dtype", "mixed_precision"))
         if kind == "FSDP":
             read_fsdp(file, default_version=1)
             if file.peek("fsdp_config.fsdp_auto_wrap_policy") is None:
@@ -169,6 +168,12 @@ def read_accelerate_file(job: JobFile, name: str | None, changes: Mapping[str, A
             read_accumulation(file, "deepspeed_config.gradient_accumulation_steps")
         elif kind not in ("NO", "FALSE") and not kind.startswith("MULTI_"):
             file.unpriced.append(f"distributed_type: {kind}")
+
+
+def autocast(file: JobFile, dtype: str) -> None:
+    """The launcher's mixed precision. The job's own comes first, and half-precision weights stay as they are."""
+    if file.settings.get("dtype", "float32") == "float32":
+        file.settings |= {"dtype": dtype, "precision": "mixed"}
 
 
 def read_fsdp(file: JobFile, *, default_version: int) -> None:

@@ -142,10 +142,7 @@ def read_launch(file: JobFile, *, is_preset: bool = False) -> None:
     """Read the launcher's files, whose settings override the job's. A DeepSpeed preset has been read already."""
     launch = file.launch
     if launch.accelerate is not None or launch.accelerate_keys:
-        precision = file.settings.get("precision")
         launch_files.read_accelerate_file(file, launch.accelerate, launch.accelerate_keys)
-        if precision == "pure":  # Autocast leaves half-precision weights as they are.
-            file.settings["precision"] = precision
     file.ignore("deepspeed")
     own = None if launch.deepspeed else file.peek("deepspeed")
     if launch.deepspeed is None and isinstance(own, Mapping):

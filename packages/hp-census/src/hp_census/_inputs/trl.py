@@ -135,6 +135,7 @@ def _read_launcher(file: JobFile) -> None:
 
 def _read_preset(file: JobFile, name: str) -> None:
     file.settings["world_size"] = 1 if name == "single_gpu" else 8
+    launch_files.autocast(file, "bfloat16")
     if name.startswith("fsdp"):
         launch_files.read_fsdp(file, default_version=int(name[-1]))
     elif name.startswith("zero"):
