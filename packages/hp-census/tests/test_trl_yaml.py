@@ -11,6 +11,7 @@ from hp_census._inputs.locate import locate
 
 JOB = {"model_name_or_path": "model", "dataset_name": "chats", "nproc_per_node": 1}
 GRPO = {"reward_funcs": ["accuracy_reward"], "max_prompt_length": 64}
+SHARDED = {"nproc_per_node": 2, "fsdp": True}
 FSDP2 = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
 
 
@@ -59,6 +60,16 @@ def read(tmp_path):
         ({"nproc_per_node": ..., "accelerate_config": "fsdp.yaml", "num_processes": 2}, {"fsdp": 2, "ranks": 2}),
         ({"nproc_per_node": 2, "fsdp": "shard_grad_op", "fsdp_config": "fsdp.json"}, {"reshard_after_forward": False}),
         ({"nproc_per_node": 2, "fsdp": True}, {"fsdp": 2, "defers_reduction": True}),
+        (SHARDED | {"fsdp_config": {"cpu_offload": True}}, {"offload": ("parameters",)}),
+        (SHARDED | {"fsdp_config": {"sharding_strategy": "SHARD_GRAD_OP"}}, {"reshard_after_forward": True}),
+        (
+            SHARDED | {"fsdp_config": {"sharding_strategy": "FULL_SHARD", "reshard_after_forward": False}},
+            {"reshard_after_forward": False},
+        ),
+        (
+            SHARDED | {"fsdp": "shard_grad_op", "fsdp_config": {"reshard_after_forward": True}},
+            {"reshard_after_forward": True},
+        ),
         ({"bf16": False, "accelerate_config": "bf16.yaml"}, {"precision": "mixed", "dtype": "bfloat16"}),
         ({"bf16": False, "accelerate_config": "multi_gpu"}, {"precision": "mixed", "dtype": "bfloat16"}),
         ({"fp16": True, "accelerate_config": "bf16.yaml"}, {"precision": "mixed", "dtype": "float16"}),
@@ -86,6 +97,7 @@ def test_keys_and_defaults_that_are_priced(read, keys, expected):
         ({"eval_strategy": "steps", "per_device_train_batch_size": 1}, "per_device_eval_batch_size"),
         ({"nproc_per_node": ...}, "the number of ranks"),
         ({"nproc_per_node": "auto"}, "the number of ranks"),
+        (SHARDED | {"fsdp_config": {"fsdp_offload_params": True}}, "fsdp_offload_params"),
     ],
 )
 def test_what_is_not_priced_is_listed(read, keys, entry):

@@ -156,7 +156,7 @@ def read_accelerate_file(job: JobFile, name: str | None, changes: Mapping[str, A
         if str(file.peek("mixed_precision")).lower() in ("bf16", "fp16"):
             autocast(file, file.parse("dtype", "mixed_precision"))
         if kind == "FSDP":
-            read_fsdp(file, default_version=1)
+            read_fsdp(file, default_version=1, offload_key="offload_params")
             if file.peek("fsdp_config.fsdp_auto_wrap_policy") is None:
                 file.unpriced.append(Adds("no fsdp_auto_wrap_policy, so that the whole model is one unit"))
         elif kind == "DEEPSPEED" and (own := file.take("deepspeed_config.deepspeed_config_file")):
@@ -176,24 +176,26 @@ def autocast(file: JobFile, dtype: str) -> None:
         file.settings |= {"dtype": dtype, "precision": "mixed"}
 
 
-def read_fsdp(file: JobFile, *, default_version: int) -> None:
-    """The section `fsdp_config`, whose keys begin with `fsdp_` for accelerate, and need not for `Trainer`."""
+def read_fsdp(file: JobFile, *, default_version: int, offload_key: str = "cpu_offload") -> None:
+    """The section `fsdp_config`, whose keys may begin with `fsdp_`. The default `offload_key` is `Trainer`'s."""
 
     def keys(name: str) -> tuple[str, str]:
         return f"fsdp_config.fsdp_{name}", f"fsdp_config.{name}"
 
     file.ignore(*(key for name in _HARMLESS_IN_FSDP for key in keys(name)))
+    strategy, older = (file.take(*keys(name)) for name in ("reshard_after_forward", "sharding_strategy"))
     if str(file.take(*keys("version")) or default_version) != "2":
         file.unpriced.append("FSDP 1, for which FSDP2's buffers are priced")
-    strategy = str(file.take(*keys("sharding_strategy"), *keys("reshard_after_forward"))).lower()
-    if strategy in ("false", "shard_grad_op"):
-        file.settings["reshard_after_forward"] = False
-    elif strategy not in ("none", "true", "full_shard"):
+        strategy = older or strategy  # FSDP2 passes over the older key.
+    strategy = str(strategy).lower()
+    if strategy in ("true", "full_shard", "false", "shard_grad_op"):
+        file.settings["reshard_after_forward"] = strategy in ("true", "full_shard")
+    elif strategy != "none":
         file.unpriced.append(f"FSDP's strategy {strategy}")
     for key in keys("auto_wrap_policy"):
         file.assume(key, ["transformer_based_wrap"])
     file.read("fsdp_units", *keys("transformer_layer_cls_to_wrap"))
-    if any(map(file.is_on, keys("offload_params"))):
+    if any(map(file.is_on, keys(offload_key))):
         file.settings["offload"] = read_setting("offload", "parameters")
     if any(map(file.is_on, keys("activation_checkpointing"))):
         file.settings["recompute"] = "full"
