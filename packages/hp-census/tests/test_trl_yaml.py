@@ -17,9 +17,9 @@ FSDP2 = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
 
 @pytest.fixture
 def read(tmp_path):
-    def read(keys, name="job.yaml", model_type="llama", **flags):
+    def read(keys, name="job.yaml", model_type="llama", changes=None, **flags):
         (tmp_path / "model").mkdir(exist_ok=True)
-        config = {"model_type": model_type, "dtype": "bfloat16", **SMALL_MODELS["llama"]}
+        config = {"model_type": model_type, "dtype": "bfloat16", **SMALL_MODELS["llama"], **(changes or {})}
         launcher = {"distributed_type": "FSDP", "num_processes": 4, "fsdp_config": FSDP2}
         for path, document in {"model/config.json": config, "fsdp.yaml": launcher, "fsdp.json": {"version": 2}}.items():
             (tmp_path / path).write_text(json.dumps(document))
@@ -97,6 +97,8 @@ def test_keys_and_defaults_that_are_priced(read, keys, expected):
         ({"eval_strategy": "steps", "per_device_train_batch_size": 1}, "per_device_eval_batch_size"),
         ({"nproc_per_node": ...}, "the number of ranks"),
         ({"nproc_per_node": "auto"}, "the number of ranks"),
+        ({"dataset_kwargs": {"skip_prepare_dataset": True}}, "the sequence length"),
+        (GRPO | {"max_completion_length": None}, "the length of a completion"),
         (SHARDED | {"fsdp_config": {"fsdp_offload_params": True}}, "fsdp_offload_params"),
     ],
 )
@@ -115,3 +117,10 @@ def test_the_command_comes_from_a_flag_or_the_name_of_the_file(read):
 
 def test_lora_targets_that_peft_would_choose_are_not_guessed(read):
     assert "lora_target_modules" in read({"use_peft": True}, model_type="phi").unpriced[0]
+
+
+def test_a_hybrid_model_s_packs_are_joined_under_one_mask(read):
+    hybrid = {"layer_types": ["linear_attention", "full_attention"]}
+    assert "the mask over all" in read({"packing": True}, changes=hybrid).unpriced[0]
+    assert read({"packing": True, "packing_strategy": "wrapped"}, changes=hybrid).unpriced == ()
+    assert read({"packing": True}, changes={"layer_types": ["sliding_attention", "full_attention"]}).unpriced == ()

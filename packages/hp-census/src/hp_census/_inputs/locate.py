@@ -194,7 +194,10 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
     model_type = str(raw.keys.get("model_type")).strip().lower()
     has_experts = number("num_experts", "num_local_experts", "n_routed_experts") > 0
     sizes = map(number, ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size"))
-    return Checkpoint(str(dtype), vision, audio, model_type, has_experts, *sizes)
+    found = Checkpoint(str(dtype), vision, audio, model_type, has_experts, *sizes)
+    kinds = {str(kind) for part in parts if isinstance(part.get("layer_types"), list) for kind in part["layer_types"]}
+    is_hybrid = bool(kinds - {"full_attention", "sliding_attention"}) or number("linear_conv_kernel_dim") > 0
+    return found._replace(is_hybrid=is_hybrid)
 
 
 def _named_config(model: str, name: str, config: str | None) -> RawConfig:

@@ -191,7 +191,9 @@ def _read_objective(file: JobFile, *, is_flash: bool) -> None:
         return
     file.settings["seq_len"] = 1024
     file.read("seq_len", "max_length", "max_seq_length")
-    if _is_null(file.document, "max_length") and "seq_len" not in file.overridden:
+    # The samples are cut while the data set is prepared.
+    is_unlimited = _is_null(file.document, "max_length") or _skips_preparation(file)
+    if is_unlimited and "seq_len" not in file.overridden:
         file.unpriced.append(f"{UNKNOWN_LENGTH}, which the file does not limit (--seq-len)")
     if name != "sft":
         file.ignore(*_HARMLESS_IN_PREFERENCES)
@@ -199,6 +201,8 @@ def _read_objective(file: JobFile, *, is_flash: bool) -> None:
         return
     file.assume("loss_type", _SFT_LOSSES)
     packs, flattens = file.is_on("packing"), file.is_on("padding_free")
+    if packs and file.checkpoint.is_hybrid and str(file.peek("packing_strategy")).lower() != "wrapped":
+        flattens = True  # Such a model's packs are joined into one row.
     if packs or flattens:  # Without flash attention, a mask keeps the samples of a row apart.
         file.settings["padded_from"] = 1
     if flattens and not is_flash and file.overridden.get("batch_size", file.settings["batch_size"]) > 1:
@@ -207,6 +211,11 @@ def _read_objective(file: JobFile, *, is_flash: bool) -> None:
 
 def _is_null(document: Mapping[str, Any], key: str) -> bool:
     return key in document and document[key] is None
+
+
+def _skips_preparation(file: JobFile) -> bool:
+    """A command line gives `dataset_kwargs` as the text of a JSON object."""
+    return bool(re.search(r"skip_prepare_dataset\W+true", str(file.peek("dataset_kwargs")), re.IGNORECASE))
 
 
 def _read_rollout(file: JobFile, name: str) -> None:
@@ -219,6 +228,8 @@ def _read_rollout(file: JobFile, name: str) -> None:
         file.unpriced.append(Adds("the reward model"))
     completion = file.parse("completion_len", "max_completion_length") or 512
     file.settings["completion_len"] = completion = file.overridden.get("completion_len", completion)
+    if _is_null(file.document, "max_completion_length") and "completion_len" not in file.overridden:
+        file.unpriced.append("the length of a completion, which the file does not limit (--completion-len)")
     prompt = file.parse("seq_len", "max_prompt_length")  # Older releases have this limit.
     file.settings["seq_len"] = completion + (prompt or 512)
     if prompt is None and "seq_len" not in file.overridden:
