@@ -60,6 +60,7 @@ def read(tmp_path):
         ({"nproc_per_node": ..., "accelerate_config": "fsdp.yaml", "num_processes": 2}, {"fsdp": 2, "ranks": 2}),
         ({"nproc_per_node": 2, "fsdp": "shard_grad_op", "fsdp_config": "fsdp.json"}, {"reshard_after_forward": False}),
         ({"nproc_per_node": 2, "fsdp": True}, {"fsdp": 2, "defers_reduction": True}),
+        ({"beta": 0.1, "sync_ref_model": True, "accelerate_config": "zero2"}, {"reference": True}),
         (SHARDED | {"fsdp_config": {"cpu_offload": True}}, {"offload": ("parameters",)}),
         (SHARDED | {"fsdp_config": {"sharding_strategy": "SHARD_GRAD_OP"}}, {"reshard_after_forward": True}),
         (
@@ -97,6 +98,7 @@ def test_keys_and_defaults_that_are_priced(read, keys, expected):
         ({"eval_strategy": "steps", "per_device_train_batch_size": 1}, "per_device_eval_batch_size"),
         ({"nproc_per_node": ...}, "the number of ranks"),
         ({"nproc_per_node": "auto"}, "the number of ranks"),
+        ({"beta": 0.1, "sync_ref_model": True, "accelerate_config": "zero3"}, "sync_ref_model"),
         ({"dataset_kwargs": {"skip_prepare_dataset": True}}, "the sequence length"),
         (GRPO | {"max_completion_length": None}, "the length of a completion"),
         (SHARDED | {"fsdp_config": {"fsdp_offload_params": True}}, "fsdp_offload_params"),

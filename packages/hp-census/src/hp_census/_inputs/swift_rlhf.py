@@ -123,14 +123,7 @@ def _read_grpo(file: JobFile) -> None:
     file.assume("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "real", "fipo"])
     if file.is_on("log_entropy") | (str(file.take("top_entropy_quantile") or 1) not in ("1", "1.0")):
         file.unpriced.append(Adds("the entropy, for log_entropy or top_entropy_quantile"))
-    settings = {**file.settings, **file.overridden}
-    if (
-        file.is_on("sync_ref_model")
-        and settings.get("zero") == 3
-        and settings["reference"]
-        and not settings.get("lora")
-    ):
-        file.unpriced.append(Adds("sync_ref_model, which gathers the policy and the reference"))
+    trainer_yaml.read_reference_sync(file)
     if file.take("reward_model"):
         file.ignore("reward_model_*", "reward_adapters", "reward_template")
         file.unpriced.append(Adds("the reward model"))

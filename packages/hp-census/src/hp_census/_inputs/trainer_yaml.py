@@ -94,6 +94,14 @@ def read_rollout_batch(file: JobFile) -> None:
         file.settings["rollout_batch"] = -(-whole // (settings.get("world_size") or 1))
 
 
+def read_reference_sync(file: JobFile) -> None:
+    """Under ZeRO-3, the callback that moves the reference towards the policy gathers both models whole."""
+    settings = {**file.settings, **file.overridden}
+    has_reference = settings.get("reference", True) and not settings.get("lora")
+    if file.is_on("sync_ref_model") and settings.get("zero") == 3 and has_reference:
+        file.unpriced.append(Adds("sync_ref_model, which gathers the policy and the reference"))
+
+
 def check_engine_share(file: JobFile, key: str) -> None:
     """`key` holds vLLM's own arguments, with two of which it does not go by its share of the device."""
     if found := re.search("kv_cache_memory_bytes|num_gpu_blocks_override", str(file.peek(key)).replace("-", "_")):

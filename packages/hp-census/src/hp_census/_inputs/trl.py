@@ -25,14 +25,14 @@ _HARMLESS = (
 )
 _HARMLESS_IN_PREFERENCES = (
     *("beta", "loss_type", "loss_weights", "label_smoothing", "ld_alpha", "f_*divergence_*", "discopop_tau"),
-    *("use_weighting", "*desirable_weight", "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    *("use_weighting", "*desirable_weight", "ref_model_mixup_alpha", "ref_model_sync_steps"),
     *("precompute_ref_batch_size", "max_prompt_length", "max_completion_length"),
 )
 _HARMLESS_IN_ROLLOUTS = (
     *("beta", "loss_type", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "num_generations*"),
     *("num_iterations", "epsilon*", "delta", "sapo_*", "vespo_*", "importance_sampling_level", "scale_rewards"),
     *("reward_funcs", "reward_weights", "reward_clip_range", "multi_objective_aggregation", "normalize_advantages"),
-    *("mask_truncated_completions", "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    *("mask_truncated_completions", "ref_model_mixup_alpha", "ref_model_sync_steps"),
     *("top_entropy_quantile", "off_policy_mask_threshold", "use_bias_correction_kl", "num_completions_to_print"),
     *("wandb_*", "vllm_*"),  # An engine keeps within its share, however it is set up.
 )
@@ -80,6 +80,7 @@ def read_trl(file: JobFile) -> None:
     trainer_yaml.read_launch(file)
     quantization_keys.read_trl(file)
     _read_objective(file, is_flash="flash" in attention)
+    trainer_yaml.read_reference_sync(file)
     if file.checkpoint.has_vision:  # TRL trains all of a multimodal model.
         trainer_yaml.read_encoders(file, {}, None, has_images=None)
     trainer_yaml.finish(file, "trl", "model_name_or_path")
