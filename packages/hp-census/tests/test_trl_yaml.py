@@ -98,6 +98,7 @@ def test_keys_and_defaults_that_are_priced(read, keys, expected):
         ({"eval_strategy": "steps", "per_device_train_batch_size": 1}, "per_device_eval_batch_size"),
         ({"nproc_per_node": ...}, "the number of ranks"),
         ({"nproc_per_node": "auto"}, "the number of ranks"),
+        ({"env": {"ACCELERATE_USE_DEEPSPEED": True, "WANDB_PROJECT": "ours"}}, "env.ACCELERATE_USE_DEEPSPEED"),
         ({"beta": 0.1, "sync_ref_model": True, "accelerate_config": "zero3"}, "sync_ref_model"),
         ({"dataset_kwargs": {"skip_prepare_dataset": True}}, "the sequence length"),
         (GRPO | {"max_completion_length": None}, "the length of a completion"),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hp_census._errors import CensusError
-from hp_census._inputs import launch_files, parsing, quantization_keys, trainer_yaml
+from hp_census._inputs import environment, launch_files, parsing, quantization_keys, trainer_yaml
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import OBJECTIVES
 from hp_census._inputs.job_file import OFF, JobFile
@@ -19,7 +19,8 @@ _HARMLESS = (
     *("ignore_bias_buffers", "eos_token", "pad_token", "truncation_mode", "completion_only_loss", "assistant_only_*"),
     *("packing_strategy", "router_aux_loss_coef", "torch_empty_cache_steps", "lora_task_type", "bf16_full_eval"),
     *("activation_checkpointing_kwargs.use_reentrant", "model_init_kwargs.trust_remote_code", "chat_template_kwargs"),
-    *("model_init_kwargs.revision", "env"),
+    "model_init_kwargs.revision",
+    *(f"env.{key}" for key in (*environment.HARMLESS, "*visible_devices")),
     # The command passes these on to torchrun or to accelerate.
     *("master_*", "node_rank", "rdzv_*", "standalone", "machine_rank", "main_process_*", "gpu_ids"),
 )
