@@ -7,6 +7,7 @@ import yaml
 from census_support import SMALL_MODELS
 
 from hp_census import CensusError
+from hp_census._inputs.config_quantization import Quantized, with_checkpoint
 from hp_census._inputs.locate import locate
 
 JOB = {"model_name_or_path": "model", "dataset_name": "chats", "nproc_per_node": 1}
@@ -60,6 +61,7 @@ def read(tmp_path):
         ({"nproc_per_node": ..., "accelerate_config": "fsdp.yaml", "num_processes": 2}, {"fsdp": 2, "ranks": 2}),
         ({"nproc_per_node": 2, "fsdp": "shard_grad_op", "fsdp_config": "fsdp.json"}, {"reshard_after_forward": False}),
         ({"nproc_per_node": 2, "fsdp": True}, {"fsdp": 2, "defers_reduction": True}),
+        ({"dtype": "float16", "use_peft": True}, {"dtype": "bfloat16", "frozen_dtype": "float16"}),
         ({"beta": 0.1, "sync_ref_model": True, "accelerate_config": "zero2"}, {"reference": True}),
         (SHARDED | {"fsdp_config": {"cpu_offload": True}}, {"offload": ("parameters",)}),
         (SHARDED | {"fsdp_config": {"sharding_strategy": "SHARD_GRAD_OP"}}, {"reshard_after_forward": True}),
@@ -98,6 +100,7 @@ def test_keys_and_defaults_that_are_priced(read, keys, expected):
         ({"eval_strategy": "steps", "per_device_train_batch_size": 1}, "per_device_eval_batch_size"),
         ({"nproc_per_node": ...}, "the number of ranks"),
         ({"nproc_per_node": "auto"}, "the number of ranks"),
+        ({"dtype": "float16"}, "bfloat16 copies of float16 weights"),
         ({"env": {"ACCELERATE_USE_DEEPSPEED": True, "WANDB_PROJECT": "ours"}}, "env.ACCELERATE_USE_DEEPSPEED"),
         ({"beta": 0.1, "sync_ref_model": True, "accelerate_config": "zero3"}, "sync_ref_model"),
         ({"dataset_kwargs": {"skip_prepare_dataset": True}}, "the sequence length"),
@@ -127,3 +130,11 @@ def test_a_hybrid_model_s_packs_are_joined_under_one_mask(read):
     assert "the mask over all" in read({"packing": True}, changes=hybrid).unpriced[0]
     assert read({"packing": True, "packing_strategy": "wrapped"}, changes=hybrid).unpriced == ()
     assert read({"packing": True}, changes={"layer_types": ["sliding_attention", "full_attention"]}).unpriced == ()
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_these_checkpoints_are_dequantized_on_any_device(read, method):
+    found = Quantized("the config", "quantization_config", {"quant_method": method})
+    job = with_checkpoint(read({}, device="h100"), (found,))
+    assert job.unpriced == ()
+    assert "priced dequantized" in job.notes[-1]

@@ -76,10 +76,10 @@ def with_checkpoint(job: Job, found: tuple[Quantized, ...]) -> Job:
 
 
 def _is_dequantized(job: Job, method: str, keys: Mapping[str, Any]) -> bool:
-    """Transformers keeps these formats only on a device that has its kernels for them. LLaMA-Factory never does."""
+    """Transformers keeps these formats only on a device that has its kernels for them. Two trainers never do."""
     if method not in ("fp8", "mxfp4"):
         return False
-    if keys.get("dequantize") or (job.trainer is not None and job.trainer.name == "llamafactory"):
+    if keys.get("dequantize") or (job.trainer is not None and job.trainer.name in ("llamafactory", "trl")):
         return True
     return job.device.type == "npu" or (method == "fp8" and job.device.name in ("a100", "cpu"))
 

@@ -79,6 +79,7 @@ def read_trl(file: JobFile) -> None:
     file.config_changes["experts_implementation"] = file.take("model_init_kwargs.experts_implementation")
     _read_launcher(file)
     trainer_yaml.read_launch(file)
+    _check_half_weights(file)
     quantization_keys.read_trl(file)
     _read_objective(file, is_flash="flash" in attention)
     trainer_yaml.read_reference_sync(file)
@@ -107,7 +108,15 @@ def _read_precision(file: JobFile) -> None:
     dtype = trainer_yaml.half_dtype(file) or ("bfloat16" if file.peek("bf16") is None else None)
     is_mixed = dtype is not None and ("lora" in file.settings or stored == "float32")
     file.settings |= {"dtype": dtype or stored, "precision": "mixed" if is_mixed else "pure"}
-    file.settings["fp32_frozen"] = stored == "float32"
+    file.settings |= {"fp32_frozen": stored == "float32", "frozen_dtype": stored}
+
+
+def _check_half_weights(file: JobFile) -> None:
+    """Autocast copies weights that train in the other half precision. DeepSpeed and FSDP convert them instead."""
+    settings = {**file.settings, **file.overridden}
+    is_converted = settings.get("zero") or "fsdp" in settings or "dtype" in file.overridden
+    if settings["precision"] == "pure" and settings["frozen_dtype"] != settings["dtype"] and not is_converted:
+        file.unpriced.append(Adds(f"autocast's {settings['dtype']} copies of {settings['frozen_dtype']} weights"))
 
 
 def _read_launcher(file: JobFile) -> None:
