@@ -6,7 +6,7 @@ import pytest
 import yaml
 from census_support import SMALL_MODELS
 
-from hp_census import CensusError
+from hp_census import CensusError, census
 from hp_census._inputs.config_quantization import Quantized, with_checkpoint
 from hp_census._inputs.locate import locate
 
@@ -138,3 +138,18 @@ def test_these_checkpoints_are_dequantized_on_any_device(read, method):
     job = with_checkpoint(read({}, device="h100"), (found,))
     assert job.unpriced == ()
     assert "priced dequantized" in job.notes[-1]
+
+
+@pytest.mark.parametrize(("keys", "is_on"), [({}, True), ({"beta": 0.1}, True), ({"router_aux_loss_coef": 0.0}, None)])
+def test_the_routers_loss_is_on_where_the_config_weighs_it(read, tmp_path, keys, is_on):
+    read(keys, changes={"num_experts": 4, "router_aux_loss_coef": 0.001})
+    assert locate(str(tmp_path / "job.yaml"), {})[0].changes.get("output_router_logits") is is_on
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("objective", ["sft", "dpo", "kto"])
+def test_a_job_with_the_routers_loss_is_traced(read, tmp_path, objective):
+    read(
+        {"max_length": 64}, model_type="qwen3_moe", changes=SMALL_MODELS["qwen3_moe"] | {"router_aux_loss_coef": 0.001}
+    )
+    assert census(tmp_path / "job.yaml", objective=objective).verdict == "fits"

@@ -42,6 +42,7 @@ class Checkpoint(NamedTuple):
     heads: int = 0
     key_heads: int = 0
     vocabulary: int = 0
+    has_router_loss: bool = False  # Whether it gives the routers' balancing loss a weight.
     is_hybrid: bool = False  # Whether some layers are of another kind than full or sliding attention.
 
 

@@ -197,7 +197,8 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
     found = Checkpoint(str(dtype), vision, audio, model_type, has_experts, *sizes)
     kinds = {str(kind) for part in parts if isinstance(part.get("layer_types"), list) for kind in part["layer_types"]}
     is_hybrid = bool(kinds - {"full_attention", "sliding_attention"}) or number("linear_conv_kernel_dim") > 0
-    return found._replace(is_hybrid=is_hybrid)
+    has_router_loss = any(part.get("router_aux_loss_coef") for part in parts)
+    return found._replace(is_hybrid=is_hybrid, has_router_loss=has_router_loss)
 
 
 def _named_config(model: str, name: str, config: str | None) -> RawConfig:

@@ -200,6 +200,7 @@ def _read_objective(file: JobFile, *, is_flash: bool) -> None:
     if OBJECTIVES[name].generates:
         _read_rollout(file, name)
         return
+    _read_router_loss(file)
     file.settings["seq_len"] = 1024
     file.read("seq_len", "max_length", "max_seq_length")
     # The samples are cut while the data set is prepared.
@@ -218,6 +219,14 @@ def _read_objective(file: JobFile, *, is_flash: bool) -> None:
         file.settings["padded_from"] = 1
     if flattens and not is_flash and file.overridden.get("batch_size", file.settings["batch_size"]) > 1:
         file.unpriced.append(Adds("the mask over all of a padding_free batch, without flash attention"))
+
+
+def _read_router_loss(file: JobFile) -> None:
+    """Its weight defaults to the config's. Unless that is 0, the forward keeps every layer's router logits."""
+    weight = file.peek("router_aux_loss_coef")
+    is_on = file.checkpoint.has_router_loss if weight is None else parsing.literal(str(weight)) != 0
+    if is_on and file.checkpoint.has_experts:
+        file.config_changes["output_router_logits"] = True
 
 
 def _is_null(document: Mapping[str, Any], key: str) -> bool:
