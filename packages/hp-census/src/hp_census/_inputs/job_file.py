@@ -16,7 +16,7 @@ from hp_census._inputs.scripts.script import Script, Unknown, known
 
 OFF = ("false", "off", "none", "0")
 # These keys name a model or data, and a reader needs to know no more than that they are given.
-_NAMES = re.compile(r"(.*[._])?(model|path|datasets?|dataset_name|files|dir|adapters)")
+_NAMES = re.compile(r"(.*[._])?(model|path|datasets?|dataset_name|files|dir|adapters|from_checkpoint)")
 
 
 class Launch(NamedTuple):

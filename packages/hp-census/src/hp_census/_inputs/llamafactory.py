@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hp_census._errors import CensusError
-from hp_census._inputs import parsing, quantization_keys, trainer_yaml
+from hp_census._inputs import adapters, parsing, quantization_keys, trainer_yaml
 from hp_census._inputs.files import read_mapping
 from hp_census._inputs.job import VENDOR, FreezeTuning, Job
 from hp_census._inputs.job_file import JobFile
@@ -67,6 +67,9 @@ def read_llamafactory(file: JobFile) -> None:
     if tuner == "freeze":
         _read_freeze_tuning(file)
     _read_new_tokens(file, is_lora)
+    # With a new adapter, whether the stored one is merged depends on the sharding and the base. It then stays listed.
+    if is_lora and not file.is_on("create_new_adapter"):
+        adapters.read_stored(file, "adapter_name_or_path")
     _read_objective(file)
     _read_token_weights(file)
     _read_precision(file, file.checkpoint.dtype, is_lora)

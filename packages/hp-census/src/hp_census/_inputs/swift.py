@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hp_census._errors import CensusError
-from hp_census._inputs import environment, launch_files, parsing, quantization_keys, trainer_yaml
+from hp_census._inputs import adapters, environment, launch_files, parsing, quantization_keys, trainer_yaml
 from hp_census._inputs.files import read_bytes, read_mapping
 from hp_census._inputs.job import MOST_ROWS, VENDOR, Job, read_setting
 from hp_census._inputs.job_file import JobFile
@@ -80,6 +80,9 @@ def read_swift(file: JobFile) -> None:
         trainer_yaml.read_lora(file, "target_modules", dropout=0.05)
         file.settings["modules_to_save"] = file.parse("lora_targets", "modules_to_save") or ()
         file.settings["dora"] = file.is_on("use_dora")
+        # A job that takes a checkpoint's optimizer too must have that checkpoint's settings.
+        is_resumed = file.is_on("resume_only_model") and file.peek("resume_from_checkpoint")
+        adapters.read_stored(file, "resume_from_checkpoint" if is_resumed else "adapters")
     else:
         file.ignore("lora_*", "target_modules", "modules_to_save")
     _read_precision(file, file.checkpoint.dtype, is_lora)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hp_census._errors import CensusError
-from hp_census._inputs import launch_files, parsing
+from hp_census._inputs import adapters, launch_files, parsing
 from hp_census._inputs.job import STOCK, Job, Trainer
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.layout import AXIS_NAMES
@@ -142,6 +142,7 @@ def finish(file: JobFile, trainer: str, model_key: str) -> None:
     if file.checkpoint.has_vision and units and not any("vis" in unit.lower() for unit in units):
         file.unpriced.append(Adds("the vision blocks in FSDP's root unit, for which units of their own are priced"))
     file.read_model(model_key)
+    adapters.check_model(file)
     if file.model is None:
         raise CensusError(f"{file.path}: {model_key} must name a model, not {parsing.shown(file.peek(model_key))}")
 

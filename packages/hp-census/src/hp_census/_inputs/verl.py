@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hp_census._errors import CensusError
-from hp_census._inputs import hydra, parsing, trainer_yaml, verl_engines
+from hp_census._inputs import adapters, hydra, parsing, trainer_yaml, verl_engines
 from hp_census._inputs.job import MOST_BATCH_TOKENS, Trainer
 from hp_census._inputs.job_file import NO_FILES, JobFile
 from hp_census._inputs.layout import MOST_RANKS
@@ -125,6 +125,7 @@ def _read_model(file: JobFile, model: str) -> None:
         raise CensusError(
             f"{file.path}: {model}.path must name a model, not {parsing.shown(file.peek(f'{model}.path'))}"
         )
+    adapters.check_model(file)
     changes = {key.partition("override_config.")[2]: value for key, value in file.leaves(f"{model}.override_config")}
     for key, value in changes.items():
         known(value, f"{file.path}: {model}.override_config.{key}")

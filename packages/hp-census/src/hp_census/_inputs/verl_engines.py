@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hp_census._inputs import megatron, parsing, swift
+from hp_census._inputs import adapters, megatron, parsing, swift
 from hp_census._inputs.job import STOCK, VENDOR, Job
 from hp_census._inputs.job_file import JobFile
 from hp_census._inputs.launch_files import part_of
@@ -115,6 +115,7 @@ def _read_model(file: JobFile, model: str, owner: str) -> None:
     else:
         file.read("lora", f"{model}.lora_rank")
         file.read("lora_targets", f"{model}.target_modules")
+        adapters.read_stored(file, f"{model}.lora_adapter_path")
     file.ignore(f"{model}.lora")  # That section is Megatron's.
 
 
@@ -129,15 +130,13 @@ def read_megatron(file: JobFile, engine: str, optimizer: str, model: str) -> Non
         file.ignore(section)
     if file.is_on(f"{model}.mtp.enable") & file.is_on(f"{model}.mtp.enable_train"):
         keys.setdefault("mtp_num_layers", 1)
-    adapters = f"{model}.lora"
-    if str(file.peek(f"{adapters}.rank") or 0) != "0":
-        keys |= {f"lora_{key}": file.peek(f"{adapters}.{key}") for key in ("rank", "dropout", "target_modules")}
-        file.assume(f"{adapters}.type", ["lora"])
-        file.ignore(
-            *(f"{adapters}.{key}" for key in ("rank", "dropout", "target_*", "alpha", "merge", "*_init_method"))
-        )
+    lora = f"{model}.lora"
+    if str(file.peek(f"{lora}.rank") or 0) != "0":
+        keys |= {f"lora_{key}": file.peek(f"{lora}.{key}") for key in ("rank", "dropout", "target_modules")}
+        file.assume(f"{lora}.type", ["lora"])
+        file.ignore(*(f"{lora}.{key}" for key in ("rank", "dropout", "target_*", "alpha", "merge", "*_init_method")))
     else:
-        file.ignore(adapters)
+        file.ignore(lora)
     file.ignore(*(f"{model}.{key}" for key in ("mtp", "use_remove_padding", "enable_gradient_checkpointing")))
     file.ignore(f"{model}.target_modules", f"{model}.fused_kernel_options", "*.use_remove_padding")
     for key in ("use_fused_kernels", "use_liger", "enable_activation_offload", "lora_rank"):
