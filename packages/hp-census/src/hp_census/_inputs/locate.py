@@ -193,8 +193,9 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
 
     model_type = str(raw.keys.get("model_type")).strip().lower()
     has_experts = number("num_experts", "num_local_experts", "n_routed_experts") > 0
-    sizes = map(number, ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size"))
-    found = Checkpoint(str(dtype), vision, audio, model_type, has_experts, *sizes)
+    keys = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size")
+    layers, heads, key_heads, vocabulary = map(number, keys)
+    found = Checkpoint(str(dtype), vision, audio, model_type, has_experts, layers, heads, key_heads, vocabulary)
     kinds = {str(kind) for part in parts if isinstance(part.get("layer_types"), list) for kind in part["layer_types"]}
     is_hybrid = bool(kinds - {"full_attention", "sliding_attention"}) or number("linear_conv_kernel_dim") > 0
     has_router_loss = any(part.get("router_aux_loss_coef") for part in parts)
