@@ -72,7 +72,8 @@ class LayerKinds:
             self._records[id(record)] = record, None
             fields = tuple((key, self._summary(item)) for key, item in items)
             self._records[id(record)] = record, self._numbers.setdefault(fields, len(self._numbers))
-        return type(record), self._records[id(record)][1]
+        kind: type = type(record)
+        return kind, self._records[id(record)][1]
 
 
 def call_signature(value: Any) -> Any:
