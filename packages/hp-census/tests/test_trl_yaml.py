@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 import yaml
 from census_support import SMALL_MODELS
 
@@ -147,6 +148,7 @@ def test_the_routers_loss_is_on_where_the_config_weighs_it(read, tmp_path, keys,
 
 
 @pytest.mark.exhaustive
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="its experts are chosen by a tensor's values")
 @pytest.mark.parametrize("objective", ["sft", "dpo", "kto"])
 def test_a_job_with_the_routers_loss_is_traced(read, tmp_path, objective):
     read(
