@@ -1,5 +1,6 @@
 """TRL's YAML. The session `trl-full` holds the figures to its real peaks."""
 
+import importlib.metadata
 import json
 
 import pytest
@@ -18,8 +19,8 @@ FSDP2 = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(keys, name="job.yaml", model_type="llama", changes=None, **flags):
+def read(tmp_path, monkeypatch):
+    def read(keys, name="job.yaml", model_type="llama", changes=None, release="5.10.0", **flags):
         (tmp_path / "model").mkdir(exist_ok=True)
         config = {"model_type": model_type, "dtype": "bfloat16", **SMALL_MODELS["llama"], **(changes or {})}
         launcher = {"distributed_type": "FSDP", "num_processes": 4, "fsdp_config": FSDP2}
@@ -28,8 +29,11 @@ def read(tmp_path):
         (tmp_path / "bf16.yaml").write_text("distributed_type: MULTI_NPU\nmixed_precision: bf16")
         job = {key: value for key, value in (JOB | keys).items() if value is not ...}
         (tmp_path / name).write_text(yaml.safe_dump(job))
-        return locate(str(tmp_path / name), flags)[1]
+        with monkeypatch.context() as patch:
+            patch.setattr(importlib.metadata, "version", lambda name: release if name == "transformers" else real(name))
+            return locate(str(tmp_path / name), flags)[1]
 
+    real = importlib.metadata.version
     return read
 
 
@@ -112,6 +116,12 @@ def test_keys_and_defaults_that_are_priced(read, keys, expected):
 def test_what_is_not_priced_is_listed(read, keys, entry):
     (found,) = read(keys).unpriced
     assert entry in found
+
+
+@pytest.mark.parametrize("release", ["4.57.6", "5.9.0"])
+def test_an_older_trainer_takes_fsdp_1_unless_it_is_told(read, release):
+    assert read(SHARDED, release=release).unpriced == ("FSDP 1, for which FSDP2's buffers are priced",)
+    assert read(SHARDED | {"fsdp_config": "fsdp.json"}, release=release).unpriced == ()
 
 
 def test_the_command_comes_from_a_flag_or_the_name_of_the_file(read):

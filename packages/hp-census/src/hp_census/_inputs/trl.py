@@ -1,5 +1,6 @@
 """Reads a job from the YAML of TRL's `sft`, `dpo`, `kto`, `grpo` or `rloo`, with the defaults of release 1.20."""
 
+import importlib.metadata
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -165,13 +166,19 @@ def _read_fsdp(file: JobFile) -> None:
     usual = ("true", "full_shard", "shard_grad_op", "auto_wrap")
     file.unpriced += [f"fsdp: {option}" for option in options if option not in usual]
     if not isinstance(name := file.peek("fsdp_config"), str):
-        launch_files.read_fsdp(file, default_version=2)
+        launch_files.read_fsdp(file, default_version=_usual_fsdp_version())
         return
     file.ignore("fsdp_config")
     if (path := launch_files.find_file(name, *file.places)) is None:
         raise CensusError(f"{file.path}: fsdp_config: there is no file {parsing.shown(name)}")
     with launch_files.part_of(file, path, {"fsdp_config": read_mapping(path)}) as part:
-        launch_files.read_fsdp(part, default_version=2)
+        launch_files.read_fsdp(part, default_version=_usual_fsdp_version())
+
+
+def _usual_fsdp_version() -> int:
+    """That of `Trainer`, in the Transformers that is installed."""
+    major, minor = map(int, importlib.metadata.version("transformers").split(".")[:2])
+    return 2 if (major, minor) >= (5, 10) else 1
 
 
 def _command(file: JobFile) -> str:
