@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from census_support import real_model
+from census_support import real_model, small_census
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -132,3 +132,11 @@ def test_replacing_a_name_that_has_moved_is_an_error_and_changes_nothing():
     with pytest.raises(AttributeError, match="moved"), _internals.replacing(torch, {"pi": 3, "moved": 0}):
         pass
     assert torch.pi > 3
+
+
+def test_a_split_embedding_is_priced_after_another_that_gave_the_same_tensor():
+    def peak(precision):
+        changes = {"tie_word_embeddings": True, "num_hidden_layers": 1}
+        return small_census("llama", changes, tp=2, seq_len=24, dtype="bf16", precision=precision).peak_bytes
+
+    assert peak("mixed") > peak("pure")

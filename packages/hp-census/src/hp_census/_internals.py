@@ -123,6 +123,11 @@ def fake_store() -> Any:
     return importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
 
 
+def forget_redistributions() -> None:
+    """DTensor caches each plan with its placements. A split embedding's then holds another call's mask buffer."""
+    importlib.import_module("torch.distributed.tensor._redistribute")._gen_transform_infos.cache_clear()
+
+
 def no_init_weights() -> Any:
     """Transformers' context in which a new model's weights are left as they are. Release 5 moved it."""
     name = "initialization" if importlib.util.find_spec("transformers.initialization") else "modeling_utils"

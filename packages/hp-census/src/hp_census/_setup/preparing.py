@@ -106,6 +106,7 @@ def meshes_of(job: Job) -> Iterator[Mapping[str, Any]]:
     names, shape = {name: f"{name} of {degrees}" for name in degrees}, tuple(degrees.values())
     if dist.is_initialized():
         raise CensusError("--tp needs a process group of its own: take the census before starting yours")
+    _internals.forget_redistributions()
     hook = sys.excepthook  # init_process_group replaces it, and destroy_process_group does not restore it.
     dist.init_process_group("fake", store=_internals.fake_store(), rank=0, world_size=math.prod(shape))
     try:
