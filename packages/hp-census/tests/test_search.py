@@ -41,20 +41,23 @@ def exhaustive():
     spreads = [{}, {"fsdp": 2}, {"cp": 2}, {"cp": 2, "fsdp": 2}, {"tp": 2}, {"pp": 2}]
     spreads.append({"tp": 2, "sequence_parallel": True, "loss_parallel": True})
     gathered = {"fsdp": 2, "reshard_after_forward": False, "reshard_after_backward": False}
-    spreads += [gathered, gathered | {"grad_sync": "last"}, {"fsdp": 2, "grad_sync": "last"}]
+    syncs = [gathered, gathered | {"grad_sync": "last"}, {"fsdp": 2, "grad_sync": "last"}]
+    spreads += [*syncs, *(each | {"cp": 2} for each in syncs)]
+    # Only in a pipeline does it matter which one of the layers is recomputed.
+    choices = [*itertools.product(spreads, ([], [0], [0, 1])), ({"pp": 2}, [1])]
     found = []
-    for spread, batch_size, layers in itertools.product(spreads, (1, 2), ([], [0], [0, 1])):
+    for (spread, layers), batch_size in itertools.product(choices, (1, 2)):
         with contextlib.suppress(CensusError):
             options = {**JOB, **spread, "batch_size": batch_size, "recompute_layers": layers or None}
             report = small_census("llama", {"num_hidden_layers": 2}, **options)
             found.append((report.peak_bytes, report.cost["step_seconds"]))
-    assert len(found) == 60
+    assert len(found) == 80
     return found
 
 
 @pytest.mark.parametrize("share", [0.1, 0.35, 1])
 def test_the_best_is_that_of_an_exhaustive_run(exhaustive, share):
-    memory = sorted(peak for peak, _ in exhaustive)[round(share * 59)] + 5000
+    memory = sorted(peak for peak, _ in exhaustive)[round(share * 79)] + 5000
     report = small_census("llama", {"num_hidden_layers": 2}, **JOB, memory=memory, search=True)
     seconds = [entry["step_seconds"] for entry in report.search]
     assert seconds == sorted(seconds)
