@@ -238,6 +238,7 @@ def test_a_vendor_norm_five_percent_off_gives_way_to_our_kernel_and_that_to_torc
         wrong = mock.patch.object(library, "npu_rms_norm", lambda *given, **eps: (1.05 * right(*given, **eps)[0], None))
         with wrong, simulate("910b3") as record, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.simplefilter("ignore", DeprecationWarning)  # An old Triton's interpreter has them from numpy.
             hp_ops.rms_norm(x, weight)
             with mock.patch.object(Launch, "run", side_effect=RuntimeError("not compiled")):
                 hp_ops.rms_norm(x.float(), weight).sum().backward()
