@@ -201,3 +201,14 @@ def test_compiles_for_any_length(options):
     for length in (9, 13):
         arguments = projections(length)
         assert_close(evaluate(compiled, arguments), expected_results(SUITE, arguments | options), 1e-4)
+
+
+def test_compiles_when_the_lengths_decide_whether_it_is_causal():
+    def attend(query, key):
+        return attention(query, key, key, causal=query.shape[2] < key.shape[2])
+
+    torch._dynamo.reset()
+    compiled, key = torch.compile(attend, fullgraph=True, dynamic=True, backend="eager"), torch.randn(2, 3, 7, 16)
+    for length in (5, 9):
+        query = torch.randn(2, 3, length, 16)
+        torch.testing.assert_close(compiled(query, key), attend(query, key))

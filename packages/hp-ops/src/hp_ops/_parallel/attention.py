@@ -93,7 +93,7 @@ class _Rule(NamedTuple):
     boundaries: Sequence[int] | None
     unmasked: Sequence[tuple[int, int]] | None
 
-    def __call__(
+    def run(
         self, *operands: Tensor, mask: Tensor | None, boundaries: Sequence[int] | None = None, causal: bool = True
     ) -> Tensor:
         cu_seqlens = None if boundaries is None else torch.tensor(boundaries, dtype=torch.int32, device="cpu")
@@ -118,10 +118,10 @@ def _by_heads(rule: _Rule, query: Tensor, key: Tensor, value: Tensor, group: Any
     if rule.unmasked is not None:
         out = _attend_from(rule, operands[0], 0, operands[1], operands[2], 0)
     elif rule.boundaries is None:
-        out = rule(*operands, mask=rule.mask)
+        out = rule.run(*operands, mask=rule.mask)
     else:
         mask = None if rule.mask is None else rule.mask.reshape(1, 1, 1, -1)
-        out = rule(*(each.flatten(0, 1)[None] for each in operands), mask=mask, boundaries=rule.boundaries)
+        out = rule.run(*(each.flatten(0, 1)[None] for each in operands), mask=mask, boundaries=rule.boundaries)
         out = out[0].unflatten(0, (len(query), -1))
     return all_to_all(out, 1, 2, group)
 
@@ -175,7 +175,7 @@ def _attend_from(rule: _Rule, query: Tensor, start: int, key: Tensor, value: Ten
             if call.keys.start == call.keys.stop:
                 parts.append(_zeros(rule, *operands))
             else:
-                parts.append(rule(*operands, mask=mask, boundaries=call.boundaries, causal=call.is_causal))
+                parts.append(rule.run(*operands, mask=mask, boundaries=call.boundaries, causal=call.is_causal))
         rows.append(_joined(parts, 1))
     return _joined(rows, 0)
 

@@ -86,19 +86,20 @@ def _fused(
     query, key, value = autocast_operand(query), autocast_operand(key), autocast_operand(value)
     dtype, scale = attention_dtype(query, key, value), attention_scale(query, scale)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    causal = True if causal else False  # noqa: SIM210  Dynamo in torch 2.7 cannot call `bool` on a symbolic value.
     if window is not None and window >= max(query.shape[2], key.shape[2]):
         window = None
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())]
     if sinks is None and cu_seqlens is None:
-        out = fused_sdpa(query, key, value, mask, bool(causal), scale, window)
+        out = fused_sdpa(query, key, value, mask, causal, scale, window)
         if out is not None:
             return out
-    out = cuda_attention(query, key, value, sinks, mask, cu_seqlens, bool(causal), scale, window)
+    out = cuda_attention(query, key, value, sinks, mask, cu_seqlens, causal, scale, window)
     if out is not None:
         return out
     cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(query.device)
-    return attention_forward(query, key, value, sinks, mask, cu_seqlens, bool(causal), scale, window, backend)
+    return attention_forward(query, key, value, sinks, mask, cu_seqlens, causal, scale, window, backend)
 
 
 attention_forward.differentiate(_save, _backward)

@@ -5,7 +5,8 @@ A back end adds up this rank's columns, and the ranks merge their sums. The grad
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,8 @@ from hp_ops._core.operator import Operator
 from hp_ops._ops.linear_log_probs.softmax import Sums
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True)
+class Share:
     """This rank's share of a vocabulary of `classes`, which is cut in rank order as `torch.chunk` cuts it."""
 
     group: "dist.ProcessGroup"

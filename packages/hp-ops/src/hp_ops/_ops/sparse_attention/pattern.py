@@ -1,6 +1,6 @@
 """Which rows of the table each query attends to: as a list of its own, or as counts over rows that a tile shares."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch.nn import functional
 from hp_ops._core.key_table import check_in_range
 
 
-class Pattern(NamedTuple):
+@dataclass(frozen=True)
+class Pattern:
     """The arguments of the custom ops. `samples` and `tokens` are slices of the first and third axes of `query`."""
 
     query: Tensor  # [B,N,S,D]
