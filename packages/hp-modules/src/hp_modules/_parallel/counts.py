@@ -34,7 +34,6 @@ class SplitCounts(NamedTuple):
     counts: Tensor  # int32 [B, 1 + stop]: as for a step whose cache holds the tokens of the earlier ranks
     groups: dict[int, Groups]  # by the rate of compression
 
-    @property
     def is_plain(self) -> bool:
         """Whether each row of the whole batch is one sample with no padding."""
         return self.split.real is None and self.split.samples is None

@@ -73,7 +73,7 @@ def _takes_description(layer: Any, config: Any) -> bool:
     settings = find_settings(layer)
     if not isinstance(settings, AttentionSettings):
         # These layers are given the padding, and never a causal mask.
-        return isinstance(settings, DeltaNetSettings | MambaSettings)
+        return isinstance(settings, (DeltaNetSettings, MambaSettings))  # Dynamo in torch 2.7 cannot trace a union.
     is_ours = config._attn_implementation in settings.described_under and layer.config is config
     return is_ours and runs_fused_forward(layer) and not hooks_see_keywords(layer)
 

@@ -41,8 +41,8 @@ def is_quicker(
     does not count once its mask is large, because memory then matters more.
     """
     (_, heads, queries, _), keys, listed = query.shape, latent.shape[2], indices.shape[2]
-    projection = heads * layer.kv_lora_rank * (layer.qk_nope_head_dim + layer.v_head_dim)
-    dense = keys * (projection + queries * heads * (layer.qk_head_dim + layer.v_head_dim))
+    projection: int = heads * layer.kv_lora_rank * (layer.qk_nope_head_dim + layer.v_head_dim)
+    dense: int = keys * (projection + queries * heads * (layer.qk_head_dim + layer.v_head_dim))
     width, dtype = layer.kv_lora_rank + layer.qk_rope_head_dim, autocast_operand(query.new_empty(0)).dtype
     # These stand for the absorbed operands, which are costly to make.
     rows, table = (each[:, :1, :1, :1].to(dtype).expand(*each.shape[:3], width) for each in (query, latent))
@@ -50,8 +50,8 @@ def is_quicker(
     skips_half = is_causal and len(query) * queries * keys <= _LARGE_MASK_BYTES
     forward, backward = listed_key_cost(rows, table, indices, sinks, scale, against_causal=skips_half, **options)
     if layer.training or query.requires_grad or latent.requires_grad:  # The forward runs twice.
-        return bool(queries * (4 * projection + listed * (2 * forward + backward)) <= 3 * dense)
-    return bool(queries * (projection + listed * forward) <= dense)
+        return queries * (4 * projection + listed * (2 * forward + backward)) <= 3 * dense
+    return queries * (projection + listed * forward) <= dense
 
 
 def attend(

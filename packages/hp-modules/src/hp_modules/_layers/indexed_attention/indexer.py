@@ -128,7 +128,7 @@ def _select_on_stretch(indexer: Any, call: Mapping[str, Any], told: SplitCounts)
     # The padding stays among the keys until they are gathered.
     scorer = _scorer(indexer, {**call, MASK: torch.arange(length + 1, device=split.device).expand(rows, -1)})
     key = all_gather(scorer.key, 1, split.group)[:, : split.stop]
-    if told.is_plain:
+    if told.is_plain():
         return selection.select_causally(scorer._replace(key=key), rule, split.stop - length)
     scorer = scorer._replace(key=selection.without_padding(key, told.counts))
     samples = None if samples is None else Samples(samples.starts[:, : split.stop])

@@ -299,7 +299,7 @@ class _Known(NamedTuple):
 
 def _what_is_known(seen: _Unexpanded, keys: int, causal: CausalKeys | None, options: Mapping[str, Any]) -> _Known:
     if isinstance(seen, _OnStretch):
-        return _Known(False, seen.counts.is_plain, None)
+        return _Known(False, seen.counts.is_plain(), None)
     if causal is not None:
         return _Known(True, causal.is_plain, causal.description if keys <= options["indices"].shape[2] else None)
     told, samples, whole = options.get(SELECTIONS), options.get(SAMPLES), None

@@ -4,6 +4,7 @@ A key stands for one token, or for a group of consecutive ones. Padding has no k
 running count of real tokens, `[B,1+L]`. A token's rank is the count before it, and its place is its index in the row.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from hp_modules._layers.indexed_attention import unweighted
 from hp_modules._layers.packing.samples import Samples
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True)
+class Rule:
     """A query takes the best `budget // group` groups, and with `has_tail` also the tokens after its last whole one."""
 
     budget: int

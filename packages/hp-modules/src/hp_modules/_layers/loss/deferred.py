@@ -43,7 +43,8 @@ class DeferredLogits:
 
     def __init__(self, call: HeadCall, steps: Steps, dtype: torch.dtype) -> None:
         self.call, self.steps, self.dtype, self.device = call, steps, dtype, call.hidden.device
-        self.shape = torch.Size([*call.hidden.shape[:-1], call.head.out_features])
+        # Dynamo in torch 2.7 cannot call `torch.Size` on symbolic sizes.
+        self.shape = call.hidden.shape[:-1] + torch.Size([call.head.out_features])
         self._values: Tensor | None = None
 
     def computed(self) -> Tensor:

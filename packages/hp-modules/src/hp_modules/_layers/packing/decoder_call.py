@@ -84,7 +84,7 @@ def is_empty(cache: Any) -> bool:
     if type(cache) is not DynamicCache:
         return cache is None
     try:
-        return bool(cache.get_seq_length() == 0)
+        return not cache.get_seq_length()
     except ValueError:  # Before Transformers 5.25, a cache with no attention layer has no length.
         return not cache.has_previous_state()
 

@@ -94,8 +94,8 @@ def _require_splittable(layer: Any, needs_stock: bool) -> None:
 
 def _needs_stock(layer: Any, hidden: Tensor, call: Mapping[str, Any], has_counts: bool) -> bool:
     """Whether the call needs the dense attention weights, another implementation, or a tensor subclass's own rules."""
-    return bool(
-        call.get("output_attentions", layer.config.output_attentions)
+    return (
+        bool(call.get("output_attentions", layer.config.output_attentions))
         or (layer.training and layer.attention_dropout > 0)
         or layer.config._attn_implementation not in (None, "eager")
         or not reads_masks("eager")
@@ -129,7 +129,7 @@ class _Listing:
         """The entries, and an empty mask, so that the forward joins its masks at no cost."""
         band, boundaries = self.window.band, None if self.samples is None else self.samples.boundaries
         cached = band.cached if band is not None and self.has_counts else None
-        is_plain = self.window.is_plain and self.samples is None
+        is_plain = self.window.is_plain() and self.samples is None
         if self.has_counts and isinstance(args[3], SplitCounts):
             entries, self.chosen = split.choose(self.layer.compressor, *args[:4])
         else:

@@ -91,7 +91,7 @@ def choose(
     own, chosen = compressor(hidden, latent, positions, _GroupedCounts(counts, rate), **{SPLIT: split})
     entries = _all_entries(own[:, 0], groups, split)[:, None]
     if compressor.indexer is not None:
-        return entries, Chosen(chosen, rate, split.start, full_lists=counts.is_plain)
+        return entries, Chosen(chosen, rate, split.start, full_lists=counts.is_plain())
     if groups.first is None or groups.end is None:
         return entries, Chosen(None, rate, split.start)
     numbers = torch.arange(entries.shape[2], dtype=torch.int32, device=entries.device)

@@ -24,7 +24,6 @@ class Window(NamedTuple):
     keys: int
     band: Band | None = None  # A static cache's or a caller's own mask is not known to be one.
 
-    @property
     def is_plain(self) -> bool:
         """Whether each row of the batch is one whole sample, with no padding or cached token."""
         return self.band is not None and self.band.shown is None and self.band.cached == 0
