@@ -124,8 +124,19 @@ def compiled(module):
     return torch.compile(module, backend=backend, fullgraph=True), graphs
 
 
+def compiled_stock_notices(name):
+    norm, _ = _make_norm()
+    run, _ = compiled(norm)
+    before = run(X)
+    with pytest.MonkeyPatch.context() as patch:
+        CHANGES[name][0](norm, patch)
+        return not torch.equal(run(X), before)
+
+
 @pytest.mark.parametrize("name", CHANGES | BEFORE_COMPILING)
 def test_a_change_counts_under_compile(name, monkeypatch):
+    if name == "instance's method" and not compiled_stock_notices(name):
+        pytest.skip("this torch does not compile a stock module again when its instance is given a method")
     norm, _ = _make_norm()
     hp_modules.fuse(norm, quiet=True)
     run, graphs = compiled(norm)
