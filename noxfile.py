@@ -39,6 +39,8 @@ STACK_SAMPLE = (
     "packages/hp-ops/tests/test_routes.py",
     "packages/hp-modules/tests/test_families.py::test_fused_model_trains_and_generates_as_stock",
     "packages/hp-modules/tests/test_families.py::test_compiles_to_one_graph_that_holds_our_operators",
+    "packages/hp-modules/tests/test_families.py::test_compiles_for_dynamic_shapes[qwen3_next-False]",
+    "packages/hp-modules/tests/test_indexed_attention.py::test_a_compiled_layer_makes_one_graph",
     "packages/hp-modules/tests/test_fuse.py",
     "packages/hp-modules/tests/test_modes.py",
     "packages/hp-census/tests/test_command.py",
