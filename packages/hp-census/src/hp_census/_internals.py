@@ -124,7 +124,7 @@ def fake_store() -> Any:
 
 
 def forget_redistributions() -> None:
-    """DTensor caches each plan with its placements. A split embedding's then holds another call's mask buffer."""
+    """Clear DTensor's cached plans, from which a split embedding would get the mask buffer of an earlier census."""
     importlib.import_module("torch.distributed.tensor._redistribute")._gen_transform_infos.cache_clear()
 
 

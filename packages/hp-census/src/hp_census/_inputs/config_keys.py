@@ -66,3 +66,10 @@ def _numbers(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
             number = parsing.literal(item) if isinstance(item, str) else item
             if isinstance(number, int | float):
                 yield f"{prefix}{key}", str(key), number
+
+
+def is_hybrid(section: Mapping[str, Any]) -> bool:
+    """Whether a config, or its `text_config`, has layers of another kind than full or sliding attention."""
+    kinds = section["layer_types"] if isinstance(section.get("layer_types"), list) else []
+    has_others = any(kind not in ("full_attention", "sliding_attention") for kind in kinds)
+    return has_others or "linear_conv_kernel_dim" in section

@@ -76,7 +76,7 @@ def with_checkpoint(job: Job, found: tuple[Quantized, ...]) -> Job:
 
 
 def _is_dequantized(job: Job, method: str, keys: Mapping[str, Any]) -> bool:
-    """Transformers keeps these formats only on a device that has its kernels for them. Two trainers never do."""
+    """Transformers keeps FP8 and MXFP4 only where it has kernels for them. LLaMA-Factory and TRL never keep them."""
     if method not in ("fp8", "mxfp4"):
         return False
     if keys.get("dequantize") or (job.trainer is not None and job.trainer.name in ("llamafactory", "trl")):

@@ -10,6 +10,7 @@ from typing import Any
 
 from hp_census._errors import CensusError, LayoutError
 from hp_census._inputs import parsing
+from hp_census._inputs.config_keys import is_hybrid
 from hp_census._inputs.files import is_file, read_mapping
 from hp_census._inputs.job import STOCK, VENDOR, Job, read_setting
 from hp_census._inputs.job_file import NO_FILES, Checkpoint, JobFile, Launch
@@ -191,15 +192,19 @@ def _checkpoint(raw: RawConfig) -> Checkpoint:
     def number(*keys: str) -> int:
         return next((part[key] for part in parts[::-1] for key in keys if type(part.get(key)) is int), 0)
 
-    model_type = str(raw.keys.get("model_type")).strip().lower()
-    has_experts = number("num_experts", "num_local_experts", "n_routed_experts") > 0
-    keys = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size")
-    layers, heads, key_heads, vocabulary = map(number, keys)
-    found = Checkpoint(str(dtype), vision, audio, model_type, has_experts, layers, heads, key_heads, vocabulary)
-    kinds = {str(kind) for part in parts if isinstance(part.get("layer_types"), list) for kind in part["layer_types"]}
-    is_hybrid = bool(kinds - {"full_attention", "sliding_attention"}) or number("linear_conv_kernel_dim") > 0
-    has_router_loss = any(part.get("router_aux_loss_coef") for part in parts)
-    return found._replace(is_hybrid=is_hybrid, has_router_loss=has_router_loss)
+    return Checkpoint(
+        dtype=str(dtype),
+        has_vision=vision,
+        has_audio=audio,
+        model_type=str(raw.keys.get("model_type")).strip().lower(),
+        has_experts=number("num_experts", "num_local_experts", "n_routed_experts") > 0,
+        layers=number("num_hidden_layers"),
+        heads=number("num_attention_heads"),
+        key_heads=number("num_key_value_heads"),
+        vocabulary=number("vocab_size"),
+        has_router_loss=any(part.get("router_aux_loss_coef") for part in parts),
+        is_hybrid=any(map(is_hybrid, parts)),
+    )
 
 
 def _named_config(model: str, name: str, config: str | None) -> RawConfig:

@@ -69,7 +69,7 @@ def read_megatron_swift(file: JobFile) -> None:
     file.read("batch_size", "micro_batch_size")
     file.read("global_batch", "global_batch_size")
     stored = file.parse("dtype", "torch_dtype") or file.checkpoint.dtype
-    if stored == "float32" and file.peek("fp16") is None:  # That key is then on.
+    if stored == "float32" and file.peek("fp16") is None:  # Megatron-SWIFT then turns fp16 on.
         stored = "float16"
     file.settings["dtype"] = trainer_yaml.half_dtype(file) or stored
     for key in ("tuner_type", "train_type"):
@@ -104,14 +104,14 @@ def read_llamafactory_megatron(file: JobFile) -> None:
         file.ignore("lora_*")
     read_layout(file, default_recompute="none")
     if not file.is_on("use_megatron_bridge"):
-        _read_adapter_defaults(file)
+        _read_mcore_defaults(file)
     settings = {**file.settings, **file.overridden}
     llamafactory.read_encoders(file, prices_images=settings.get("pp", 1) == settings.get("cp", 1) == 1)
     _finish(file, "model_name_or_path", "per_device_train_batch_size")
 
 
-def _read_adapter_defaults(file: JobFile) -> None:
-    """Those of mcore_adapter, which need more than Megatron Bridge's. A YAML does not say which of them runs it."""
+def _read_mcore_defaults(file: JobFile) -> None:
+    """mcore_adapter's defaults need more memory than Megatron Bridge's, and a YAML does not say which runs it."""
     options = file.settings["megatron"]
     if file.peek("optimizer_offload_fraction") is None:
         file.settings.pop("offload", None)

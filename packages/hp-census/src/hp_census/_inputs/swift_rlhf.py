@@ -93,8 +93,8 @@ def _is_zero(value: object) -> bool:
 
 
 def _deletes_long_samples(file: JobFile) -> bool:
-    """That is the default of every trainer but GRPO's."""
-    is_gkd = objective_in(file.overridden, _TYPES.get(str(file.peek("rlhf_type")).lower(), "sft")) == "distillation"
+    """Of the trainers that generate, GKD deletes a long sample by default, and GRPO cuts it."""
+    is_gkd = file.settings["objective"] == "distillation"
     return str(file.peek("truncation_strategy") or ("delete" if is_gkd else "left")).lower() == "delete"
 
 

@@ -176,7 +176,7 @@ def _read_fsdp(file: JobFile) -> None:
 
 
 def _usual_fsdp_version() -> int:
-    """That of `Trainer`, in the Transformers that is installed."""
+    """The FSDP version that the installed Transformers' `Trainer` takes if a job names none."""
     major, minor = map(int, importlib.metadata.version("transformers").split(".")[:2])
     return 2 if (major, minor) >= (5, 10) else 1
 
@@ -229,7 +229,7 @@ def _read_objective(file: JobFile, *, is_flash: bool) -> None:
 
 
 def _read_router_loss(file: JobFile) -> None:
-    """Its weight defaults to the config's. Unless that is 0, the forward keeps every layer's router logits."""
+    """The router loss has the config's weight by default. Unless it is 0, the forward keeps all router logits."""
     weight = file.peek("router_aux_loss_coef")
     is_on = file.checkpoint.has_router_loss if weight is None else parsing.literal(str(weight)) != 0
     if is_on and file.checkpoint.has_experts:

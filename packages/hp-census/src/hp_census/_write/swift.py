@@ -5,6 +5,7 @@ import re
 from typing import Any, ClassVar
 
 from hp_census._errors import CensusError
+from hp_census._inputs.config_keys import is_hybrid
 from hp_census._inputs.environment import count_devices, is_device_list
 from hp_census._inputs.job import OBJECTIVES, VENDOR, Job
 from hp_census._write.edits import FILL_IN, REMOVED, Edits
@@ -182,6 +183,5 @@ def _check_sequence_parallelism(changes: Changes, job: Job) -> None:
         raise CensusError(
             f"ms-swift needs flash attention and padding_free for --cp {job.cp} with {key_heads} key heads"
         )
-    kinds = set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
-    if (kinds or "linear_conv_kernel_dim" in config) and not str(config.get("model_type")).startswith("qwen3_5"):
+    if is_hybrid(config) and not str(config.get("model_type")).startswith("qwen3_5"):
         raise CensusError("ms-swift's sequence parallelism does not split this model's layers")

@@ -36,7 +36,7 @@ def launch_flags(path: Path, command: str) -> dict[str, Any]:
 
 
 def _without_a_flag(script: Script, own: dict[str, Any]) -> list[str]:
-    """What the command changes in the job besides."""
+    """The keys and variables that the command changes in the job `own`, and that no flag of the census holds."""
     keys, variables = dict(script.document), own.get("ENV") or {}
     given = keys.pop("ENV", None) or {}
     changed = [key for key, value in keys.items() if value != own.get(key)]
@@ -46,6 +46,6 @@ def _without_a_flag(script: Script, own: dict[str, Any]) -> list[str]:
 
 
 def _is_harmless(key: str) -> bool:
-    """Such as those by which the nodes find each other."""
+    """Whether a launcher's key leaves memory alone, as the addresses of the nodes do."""
     patterns = ("node_rank", "master_*", *HARMLESS_IN_ACCELERATE)
     return any(fnmatch.fnmatchcase(key.lower(), pattern) for pattern in patterns)

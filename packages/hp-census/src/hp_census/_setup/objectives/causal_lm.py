@@ -88,7 +88,7 @@ class CausalLM:
         return chunked_cross_entropy(logits, self.job.split_loss_chunk)
 
     def _weighted_loss(self, models: Models, batch: Mapping[str, Any]) -> Tensor:
-        """LLaMA-Factory's. EAFT ranks a copy of the logits for each token's weight, and DFT needs only its loss."""
+        """LLaMA-Factory weighs each token: EAFT by ranking a copy of the logits, and DFT by the token's own loss."""
         logits = Head(self.job, models).logits(models.policy, batch)
         if self.job.precision == "mixed":  # accelerate then widens the model's output, and drops the original.
             logits = logits.float()
